@@ -1,0 +1,1 @@
+//! Statistics, findings, diff and the HTML report.

@@ -1,0 +1,1 @@
+//! Other tools' trace files, in and out.

@@ -1,0 +1,10 @@
+//! The records of hsatrace, and the file that holds them.
+//!
+//! Later releases add fields to the record structs. Build them with `..Default::default()`, and
+//! match them with `..`.
+
+mod record;
+#[doc(hidden)]
+pub mod text;
+
+pub use record::*;

@@ -1,0 +1,117 @@
+//! The record model. Times are nanoseconds of the host's `CLOCK_BOOTTIME`; `None` is unknown.
+
+mod address;
+mod call;
+mod machine;
+mod process;
+mod session;
+mod work;
+
+use std::sync::Arc;
+
+pub use address::Address;
+pub use call::*;
+pub use machine::*;
+pub use process::*;
+use serde::{Deserialize, Serialize};
+pub use session::*;
+pub use work::*;
+
+/// One fact of a trace. As JSON it is an object with a `kind`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant is documented on the type that it holds")]
+pub enum Record {
+    Session(Box<Session>),
+    End(End),
+    Clock(Clock),
+    Agent(Box<Agent>),
+    Process(Box<Process>),
+    Thread(Thread),
+    Exit(Exit),
+    Queue(Queue),
+    CodeObject(CodeObject),
+    Kernel(Arc<Kernel>),
+    Stack(Stack),
+    Name(Name),
+    #[serde(skip_deserializing)]
+    Call(Call),
+    #[serde(skip_deserializing)]
+    Dispatch(Dispatch),
+    Barrier(Barrier),
+    QueueSample(QueueSample),
+    Copy(MemoryCopy),
+    Memory(Memory),
+    Marker(Marker),
+    GpuEvent(GpuEvent),
+    GpuSample(GpuSample),
+    Coverage(Coverage),
+    Loss(Loss),
+    /// An operation that is still going on, as far as it is known. A record of the same
+    /// [`Operation`] follows and replaces it, unless the tracer dies first. Only live sessions
+    /// give this: a file's reader gives each operation once.
+    #[serde(skip)]
+    Begun(Box<Record>),
+}
+
+/// What ties a [`Record::Begun`] to the record that replaces it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are those of the records")]
+pub enum Operation {
+    Call { process: u32, correlation: u64 },
+    Marker { process: u32, marker: u64 },
+    Packet { process: u32, queue: u64, index: u64 },
+}
+
+impl Record {
+    /// The process that this is about, if any.
+    pub fn owner(&self) -> Option<Owner> {
+        match self {
+            Self::Process(r) => Some(r.owner),
+            Self::Thread(r) => Some(r.owner),
+            Self::Exit(r) => Some(r.owner),
+            Self::Queue(r) => Some(r.owner),
+            Self::CodeObject(r) => Some(r.owner),
+            Self::Kernel(r) => Some(r.owner),
+            Self::Stack(r) => Some(r.owner),
+            Self::Name(r) => Some(r.owner),
+            Self::Call(r) => Some(r.owner),
+            Self::Dispatch(Dispatch { packet, .. }) | Self::Barrier(Barrier { packet, .. }) => {
+                Some(packet.owner)
+            }
+            Self::QueueSample(r) => Some(r.owner),
+            Self::Copy(r) => Some(r.owner),
+            Self::Memory(r) => Some(r.owner),
+            Self::Marker(r) => Some(r.owner),
+            Self::GpuEvent(r) => r.owner,
+            Self::Coverage(r) => r.owner,
+            Self::Loss(r) => r.owner,
+            Self::Begun(r) => r.owner(),
+            Self::Session(_)
+            | Self::End(_)
+            | Self::Clock(_)
+            | Self::Agent(_)
+            | Self::GpuSample(_) => None,
+        }
+    }
+
+    /// The operation that this records, for the kinds that can be [`Record::Begun`].
+    pub fn operation(&self) -> Option<Operation> {
+        match self {
+            Self::Call(r) => {
+                Some(Operation::Call { process: r.owner.process, correlation: r.correlation })
+            }
+            Self::Marker(r) => {
+                Some(Operation::Marker { process: r.owner.process, marker: r.marker })
+            }
+            Self::Dispatch(Dispatch { packet, .. }) | Self::Barrier(Barrier { packet, .. }) => {
+                let Packet { owner, queue, index, .. } = *packet;
+                Some(Operation::Packet { process: owner.process, queue, index })
+            }
+            Self::Begun(r) => r.operation(),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,2 @@
+//! What the BPF programs and the collector share.
+#![no_std]

@@ -1,0 +1,1 @@
+//! Which functions exist, their arguments, and which are hot.

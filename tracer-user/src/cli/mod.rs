@@ -1,0 +1,39 @@
+//! The command line: a file a command, with arguments and printing only.
+
+mod notices;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Trace ROCm processes that are already running: no relaunch, preload or ptrace.
+#[derive(Parser)]
+#[command(name = "hsatrace", version, max_term_width = 100)]
+struct Cli {
+    /// Say more about what is probed, and why
+    #[arg(short, long, global = true)]
+    verbose: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    notices::install(cli.verbose);
+    let outcome: anyhow::Result<ExitCode> = match cli.command {};
+    outcome.unwrap_or_else(|error| fail(&error, ExitCode::FAILURE))
+}
+
+/// Prints the error and returns `status`. A reader that closed our output is no failure.
+fn fail(error: &anyhow::Error, status: ExitCode) -> ExitCode {
+    let closed = |cause: &std::io::Error| cause.kind() == std::io::ErrorKind::BrokenPipe;
+    if error.chain().filter_map(|cause| cause.downcast_ref()).any(closed) {
+        return ExitCode::SUCCESS;
+    }
+    log::error!("{error:#}");
+    status
+}

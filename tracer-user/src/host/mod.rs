@@ -1,0 +1,1 @@
+//! This machine: agents, clocks, processes, containers and jobs, GPU events.

@@ -1,0 +1,5 @@
+//! The `hsatrace` binary.
+
+fn main() -> std::process::ExitCode {
+    hsatrace::cli::main()
+}

@@ -1,0 +1,1 @@
+//! One process, read-only: libraries, queues, signals, code objects, threads.
