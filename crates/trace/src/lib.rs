@@ -5,6 +5,8 @@
 
 mod record;
 #[doc(hidden)]
+pub mod testing;
+#[doc(hidden)]
 pub mod text;
 
 pub use record::*;
