@@ -4,9 +4,11 @@
 //! match them with `..`.
 
 mod record;
+mod status;
 #[doc(hidden)]
 pub mod testing;
 #[doc(hidden)]
 pub mod text;
 
 pub use record::*;
+pub use status::{is_failure, status_name};
