@@ -1,1 +1,3 @@
 //! Other tools' trace files, in and out.
+
+pub mod names;
