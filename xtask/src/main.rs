@@ -1,3 +1,56 @@
-//! The project's chores.
+//! The project's chores. Each installs what it needs.
 
-fn main() {}
+mod demo;
+mod ebpf;
+mod fuzz;
+mod lint;
+mod run;
+mod setup;
+mod softgpu;
+mod test;
+
+use std::{env, process::ExitCode};
+
+const USAGE: &str = "usage: cargo xtask CHORE
+
+  demo                           attach to a running workload and print its report
+  test [--suite NAME] [FILTER]   run the tests; the named suites are rocm-6.3.3 and shared-data
+  lint                           check the format and lints of all code
+  fuzz [SECONDS]                 run the property tests on fresh seeds (default 60 s)
+  ebpf [--check]                 rebuild the checked-in BPF object, or compare it with its sources
+  softgpu                        build the software GPU and its workloads into target/softgpu
+  setup                          download what lint and every test suite need, ahead of time";
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    let outcome = match arguments[..] {
+        ["demo"] => demo::run(),
+        ["test", "--suite", suite] => test::suite(suite, None),
+        ["test", "--suite", suite, filter] => test::suite(suite, Some(filter)),
+        ["test"] => test::all(None),
+        ["test", filter] if !filter.starts_with('-') => test::all(Some(filter)),
+        ["lint"] => lint::run(),
+        ["fuzz"] => fuzz::run("60"),
+        ["fuzz", seconds] => fuzz::run(seconds),
+        ["ebpf"] => ebpf::update(),
+        ["ebpf", "--check"] => ebpf::check(),
+        ["softgpu"] => softgpu::build(),
+        ["setup"] => setup::downloads(),
+        ["help" | "--help" | "-h"] => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Starts a workload, attaches to it while it runs, and prints the report.
+
+use std::{
+    io::{BufRead, BufReader},
+    path::Path,
+    process::Stdio,
+    thread,
+};
+
+use anyhow::{Context, Result};
+
+use crate::{
+    run::{Run, as_root, command, root},
+    setup,
+    softgpu::{self, built},
+};
+
+const TRACE: &str = "target/demo.hsat";
+/// The workload ends by itself, a while after the recording.
+const WORKLOAD: &str = "--quiet --threads 2 --queues 2 --rate 1000 --duration 5 --kernel-us 300 \
+                        --copy-every 200";
+
+/// Runs the demo, on the machine's GPU if it has one.
+pub fn run() -> Result<()> {
+    let real_gpu = Path::new("/dev/kfd").exists();
+    if !real_gpu {
+        setup::kernel()?;
+    }
+    let fixture = thread::spawn(softgpu::build);
+    command("cargo").args(["build", "--package", "hsatrace"]).run()?;
+    fixture.join().expect("the build does not panic")?;
+
+    let mut workload = as_root(if real_gpu { "env".into() } else { built("softgpu-run") });
+    if !real_gpu {
+        eprintln!("xtask: this machine has no AMD GPU, so ROCm runs on the software GPU");
+        workload.arg("--");
+    }
+    workload.arg(built("hip-load")).args(WORKLOAD.split(' '));
+    let mut workload = workload.stdout(Stdio::piped()).spawn()?;
+    let mut log = BufReader::new(workload.stdout.take().context("the workload has no stdout")?);
+    let ready = (&mut log).lines().map_while(Result::ok).find(|line| line.contains(r#""ready""#));
+    let pid = ready.as_deref().and_then(pid).context("the workload did not start")?;
+
+    let hsatrace = root().join("target/debug/hsatrace");
+    let record = ["record", "-p", pid, "--duration", "2s", "-o", TRACE];
+    eprintln!("\n$ sudo hsatrace {}", record.join(" "));
+    let recorded = as_root(&hsatrace).args(record).run();
+    log.lines().map_while(Result::ok).for_each(drop);
+    workload.wait()?;
+    recorded?;
+    eprintln!("\n$ hsatrace report {TRACE}");
+    command(&hsatrace).args(["report", TRACE]).run()
+}
+
+/// The `pid` of a line of the workload's log.
+fn pid(line: &str) -> Option<&str> {
+    line.split_once(r#""pid":"#)?.1.split([',', '}']).next()
+}
