@@ -3,6 +3,7 @@
 //! Later releases add fields to the record structs. Build them with `..Default::default()`, and
 //! match them with `..`.
 
+mod file;
 mod record;
 mod status;
 #[doc(hidden)]
@@ -10,5 +11,6 @@ pub mod testing;
 #[doc(hidden)]
 pub mod text;
 
+pub use file::*;
 pub use record::*;
 pub use status::{is_failure, status_name};
