@@ -1,6 +1,9 @@
 //! The command line: a file a command, with arguments and printing only.
 
+mod dump;
+mod input;
 mod notices;
+mod output;
 
 use std::process::ExitCode;
 
@@ -18,13 +21,17 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    Dump(dump::Args),
+}
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     notices::install(cli.verbose);
-    let outcome: anyhow::Result<ExitCode> = match cli.command {};
+    let outcome = match cli.command {
+        Command::Dump(args) => dump::run(args),
+    };
     outcome.unwrap_or_else(|error| fail(&error, ExitCode::FAILURE))
 }
 

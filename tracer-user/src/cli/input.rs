@@ -1,0 +1,82 @@
+//! The one place where offline commands open FILE.
+
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use hsatrace_trace::{Loss, Reader, Record};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+pub const FILE_HELP: &str = "A trace of hsatrace, or a file of rocprofv3 or Kineto";
+
+type Records = Box<dyn Iterator<Item = anyhow::Result<Record>>>;
+
+/// The records of a file. It shows progress, and warns of a trace that is damaged or cut short.
+pub struct Input {
+    path: PathBuf,
+    records: Records,
+    progress: ProgressBar,
+    /// Whether the trace's `end` has come, or its absence has been told.
+    ended: bool,
+}
+
+pub fn open(path: &Path) -> anyhow::Result<Input> {
+    let style = ProgressStyle::with_template("reading {wide_bar} {percent}%, {eta} left")?;
+    let progress = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    let records = records(path, &progress).with_context(|| cannot_read(path))?;
+    Ok(Input { path: path.into(), records, progress, ended: false })
+}
+
+fn records(path: &Path, progress: &ProgressBar) -> anyhow::Result<Records> {
+    let file = File::open(path)?;
+    progress.set_length(file.metadata()?.len());
+    let reader = Reader::new(progress.wrap_read(file))?;
+    Ok(Box::new(reader.map(|record| Ok(record?))))
+}
+
+fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", path.display())
+}
+
+impl Input {
+    /// For a command that prints to the same terminal while it reads.
+    pub fn hide_progress(&mut self) {
+        self.progress.finish_and_clear();
+        self.progress.set_draw_target(indicatif::ProgressDrawTarget::hidden());
+    }
+
+    fn warn(&self, problem: &str) {
+        self.progress.suspend(|| log::warn!("{}: {problem}", self.path.display()));
+    }
+}
+
+impl Iterator for Input {
+    type Item = anyhow::Result<Record>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        let next = self.records.next();
+        match &next {
+            Some(Ok(Record::End(_))) => self.ended = true,
+            Some(Ok(Record::Loss(loss))) if loss.what == Loss::ANY_KIND => {
+                self.warn(&format!("records are missing: {}", loss.cause));
+            }
+            Some(Ok(_)) => {}
+            Some(Err(_)) => {
+                self.ended = true;
+                return next.map(|error| error.with_context(|| cannot_read(&self.path)));
+            }
+            None => {
+                self.progress.finish_and_clear();
+                if !std::mem::replace(&mut self.ended, true) {
+                    self.warn(
+                        "the trace was cut short, so what came after its last record is unknown",
+                    );
+                }
+            }
+        }
+        next
+    }
+}
