@@ -1,0 +1,118 @@
+//! Chooses each export's entry and exits, so that every call is seen once, under its own name.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    Entry, Function, Live,
+    code::{Body, Code},
+    entry,
+    exits::Exits,
+    tables::{self, Forward},
+};
+
+const SINGLE_STEPPED: &str = "it has no emulated instruction with the arguments intact";
+const SHARED: &str = "another function has the same API table target";
+const REACHED_UNSEEN: &str = "a function that is not traced jumps to its API table target";
+
+pub(super) fn find(
+    code: &Code,
+    wanted: &dyn Fn(&str) -> bool,
+    live: Option<&Live>,
+) -> Vec<Function> {
+    let exports = &code.image.exports;
+    let is_wanted = |names: &Vec<&str>| names.iter().any(|name| wanted(name));
+    let chosen: BTreeSet<_> = exports.iter().filter(|e| is_wanted(e.1)).map(|e| *e.0).collect();
+    if chosen.is_empty() {
+        return Vec::new();
+    }
+    let forwards = tables::forwards(code, live);
+    let body_of = |export: u64| code.body(export, &|at| Some(forwards.get(&at)?.slot.ok()?.target));
+    let bodies: Vec<_> = chosen.iter().map(|&export| (export, body_of(export))).collect();
+    let mut exits = Exits::new(code, bodies.iter().map(|(_, body)| body));
+    let mut targets = Targets::new(code, &forwards, &chosen, &body_of);
+
+    let mut functions = Vec::new();
+    // For each fragment, the function whose entry lies in it, and the functions that run it.
+    let (mut entered, mut run_by) = (Vec::new(), BTreeMap::<u64, Vec<usize>>::new());
+    for (export, body) in &bodies {
+        let Some(at_export) = entry::cheapest(code, *export, body) else { continue };
+        let slot = forwards.get(export).map(|forward| forward.slot).transpose();
+        let behind = (!at_export.emulated).then(|| targets.entry(*export, body));
+        let (start, entry) = behind.and_then(Result::ok).unwrap_or((*export, at_export));
+        let exits = slot.and_then(|_| exits.of(body));
+        let mut symbols: Vec<_> = exports[export].iter().map(|&name| name.to_owned()).collect();
+        symbols.sort_unstable();
+        symbols.dedup();
+        for fragment in &body.fragments {
+            run_by.entry(fragment.range.start).or_default().push(functions.len());
+        }
+        entered.push(start);
+        functions.push(Function {
+            symbols,
+            entry,
+            at_export,
+            slot: slot.ok().flatten(),
+            fallback: exits.as_ref().err().copied().or(behind.and_then(Result::err)),
+            exits: exits.unwrap_or_default(),
+            sees_internal_calls: start != *export,
+            reached_by: Vec::new(),
+        });
+    }
+    for (index, (function, start)) in functions.iter_mut().zip(entered).enumerate() {
+        function.reached_by = run_by.remove(&start).unwrap_or_default();
+        function.reached_by.retain(|&other| other != index);
+    }
+    functions
+}
+
+/// Hands out API table targets as entries, each to one export at most.
+struct Targets<'a> {
+    code: &'a Code<'a>,
+    forwards: &'a BTreeMap<u64, Forward>,
+    chosen: &'a BTreeSet<u64>,
+    body_of: &'a dyn Fn(u64) -> Body,
+    /// The export that may enter at each target.
+    owners: BTreeMap<u64, u64>,
+    /// The fragments that exports run which are not traced. Worked out on first use.
+    run_unseen: Option<BTreeSet<u64>>,
+}
+
+impl<'a> Targets<'a> {
+    fn new(
+        code: &'a Code<'a>,
+        forwards: &'a BTreeMap<u64, Forward>,
+        chosen: &'a BTreeSet<u64>,
+        body_of: &'a dyn Fn(u64) -> Body,
+    ) -> Self {
+        // Silent signal stores share the ordinary stores' targets, and are much the rarer.
+        let is_silent =
+            |export: u64| code.image.exports[&export].iter().any(|n| n.contains("silent"));
+        let mut owners = BTreeMap::new();
+        for (&export, forward) in forwards {
+            if let Ok(slot) = forward.slot {
+                let owner = owners.entry(slot.target).or_insert(export);
+                if !is_silent(export) && is_silent(*owner) {
+                    *owner = export;
+                }
+            }
+        }
+        Self { code, forwards, chosen, body_of, owners, run_unseen: None }
+    }
+
+    /// The export's target, and an emulated entry in it.
+    fn entry(&mut self, export: u64, body: &Body) -> Result<(u64, Entry), &'static str> {
+        let exports = &self.code.image.exports;
+        let forward = self.forwards.get(&export).filter(|forward| forward.keeps_arguments);
+        let target = forward.ok_or(SINGLE_STEPPED)?.slot?.target;
+        if self.owners[&target] != export || exports.contains_key(&target) {
+            return Err(SHARED);
+        }
+        let entry = entry::emulated(self.code, target, body).ok_or(SINGLE_STEPPED)?;
+        let run_unseen = self.run_unseen.get_or_insert_with(|| {
+            let unseen = exports.keys().filter(|export| !self.chosen.contains(export));
+            let fragments = unseen.flat_map(|&export| (self.body_of)(export).fragments);
+            fragments.map(|fragment| fragment.range.start).collect()
+        });
+        if run_unseen.contains(&target) { Err(REACHED_UNSEEN) } else { Ok((target, entry)) }
+    }
+}
