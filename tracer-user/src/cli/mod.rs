@@ -1,5 +1,6 @@
 //! The command line: a file a command, with arguments and printing only.
 
+mod agents;
 mod dump;
 mod input;
 mod notices;
@@ -22,6 +23,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Agents(agents::Args),
     Dump(dump::Args),
 }
 
@@ -30,6 +32,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     notices::install(cli.verbose);
     let outcome = match cli.command {
+        Command::Agents(args) => agents::run(args),
         Command::Dump(args) => dump::run(args),
     };
     outcome.unwrap_or_else(|error| fail(&error, ExitCode::FAILURE))

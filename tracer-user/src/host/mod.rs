@@ -1,1 +1,24 @@
 //! This machine: agents, clocks, processes, containers and jobs, GPU events.
+//!
+//! What reads devices or sysfs takes a `root`: `/`, or `/proc/PID/root` for those of a container.
+
+mod cgroup;
+pub mod clock;
+pub mod identity;
+mod product;
+mod root;
+#[cfg(test)]
+mod scratch;
+mod topology;
+
+pub use topology::agents;
+
+/// This machine's name.
+pub fn host_name() -> Option<String> {
+    Some(rustix::system::uname().nodename().to_str().ok()?.to_owned())
+}
+
+/// What tells this boot, and so this origin of the clock, from any other.
+pub fn boot_id() -> Option<String> {
+    Some(std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().to_owned())
+}

@@ -1,0 +1,193 @@
+//! The CPUs and GPUs of KFD's topology.
+
+use std::{collections::BTreeMap, io::ErrorKind, path::Path};
+
+use anyhow::{Context, Result};
+use hsatrace_trace::{Agent, AgentType};
+
+use super::{product, root::Root};
+
+/// The directory of the nodes, under a root.
+pub const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
+
+/// The agents that can be seen under `root`, by node number. None if there is no KFD.
+pub fn agents(root: &Path) -> Result<Vec<Agent>> {
+    let cannot_read = |path: &str| format!("cannot read {}", root.join(path).display());
+    let files = Root::open(root).with_context(|| cannot_read(""))?;
+    let names = match files.list(NODES) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        names => names.with_context(|| cannot_read(NODES))?,
+    };
+    let mut nodes: Vec<u32> = names.iter().filter_map(|name| name.parse().ok()).collect();
+    nodes.sort_unstable();
+    let mut agents = Vec::new();
+    for node in nodes {
+        let path = format!("{NODES}/{node}/properties");
+        match files.text(&path) {
+            // The device cgroup keeps this GPU from us, or it has just been removed.
+            Err(e) if matches!(e.kind(), ErrorKind::PermissionDenied | ErrorKind::NotFound) => {}
+            text => {
+                let properties = parse_properties(&text.with_context(|| cannot_read(&path))?);
+                agents.push(describe(&files, node, properties));
+            }
+        }
+    }
+    Ok(agents)
+}
+
+/// The sysfs directories that may hold a GPU's PCI files. The render node of a partition other
+/// than the first belongs to a platform device, which has none.
+pub fn device_dirs(agent: &Agent) -> impl Iterator<Item = String> {
+    let render = agent.render_minor.map(|minor| format!("sys/class/drm/renderD{minor}/device"));
+    let slot = agent.pci.as_ref().and_then(|pci| pci.rsplit_once('.'));
+    render.into_iter().chain(slot.map(|(slot, _)| format!("sys/bus/pci/devices/{slot}.0")))
+}
+
+fn parse_properties(text: &str) -> BTreeMap<String, u64> {
+    let property = |line: &str| {
+        let (name, value) = line.split_once(' ')?;
+        Some((name.to_owned(), value.trim().parse().ok()?))
+    };
+    text.lines().filter_map(property).collect()
+}
+
+fn describe(files: &Root, node: u32, properties: BTreeMap<String, u64>) -> Agent {
+    // The driver writes 0 for what it does not know.
+    let known = |name: &str| properties.get(name).copied().filter(|&value| value != 0);
+    let small = |name: &str| known(name).and_then(|value| u32::try_from(value).ok());
+    if known("simd_count").is_none() {
+        return Agent {
+            node,
+            agent_type: AgentType::Cpu,
+            product: cpu_model(files),
+            compute_units: small("cpu_cores_count"),
+            properties,
+            ..Default::default()
+        };
+    }
+    let dir = format!("{NODES}/{node}");
+    let bank = files.text(&format!("{dir}/mem_banks/0/properties")).unwrap_or_default();
+    let has_log = files.find(&format!("{dir}/dispatch_log_stream_format")).is_ok();
+    let timing = ["completion-signal", "sampled", "bounded"].into_iter();
+    let mut agent = Agent {
+        node,
+        agent_type: AgentType::Gpu,
+        gpu_id: files.value(&format!("{dir}/gpu_id")).filter(|&id| id != 0),
+        name: known("gfx_target_version").map(target_name),
+        uuid: known("unique_id").map(|id| format!("GPU-{id:016x}")),
+        pci: known("location_id").map(|at| pci_address(known("domain").unwrap_or(0), at)),
+        compute_units: small("simd_count").zip(small("simd_per_cu")).map(|(all, each)| all / each),
+        vram_bytes: parse_properties(&bank).remove("size_in_bytes").or(known("local_mem_size")),
+        render_minor: small("drm_render_minor"),
+        timing: timing.chain(has_log.then_some("dispatch-log")).map(String::from).collect(),
+        ..Default::default()
+    };
+    let revision = device_dirs(&agent).find_map(|dir| {
+        let text = files.text(&format!("{dir}/revision")).ok()?;
+        u64::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok()
+    });
+    agent.product = known("device_id").and_then(|id| product::name(id, revision));
+    Agent { properties, ..agent }
+}
+
+/// 90010 is `gfx90a`, and 110001 is `gfx1101`.
+fn target_name(version: u64) -> String {
+    format!("gfx{}{}{:x}", version / 10_000 % 100, version / 100 % 100, version % 100)
+}
+
+/// The driver puts a partition's number in the place of the function.
+fn pci_address(domain: u64, location: u64) -> String {
+    let (bus, device, function) = (location >> 8 & 0xff, location >> 3 & 0x1f, location & 7);
+    format!("{domain:04x}:{bus:02x}:{device:02x}.{function}")
+}
+
+fn cpu_model(files: &Root) -> Option<String> {
+    let text = files.text("proc/cpuinfo").ok()?;
+    let line = text.lines().find(|line| line.starts_with("model name"))?;
+    Some(line.split_once(':')?.1.trim().to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::BTreeSet, fs, process::Command};
+
+    use hsatrace_trace::testing::shared_data;
+
+    use super::*;
+    use crate::host::scratch::tree;
+
+    #[test]
+    fn a_machine_without_kfd_has_no_agents() {
+        assert_eq!(agents(tree(&[]).path()).unwrap(), []);
+    }
+
+    #[test]
+    fn what_sysfs_lacks_is_unknown() {
+        let root = tree(&[
+            (&format!("{NODES}/10/properties"), "simd_count 8\nsimd_per_cu 0\nunique_id 0\nx y\n"),
+            (&format!("{NODES}/10/dispatch_log_stream_format"), ""),
+            (&format!("{NODES}/9/properties"), "cpu_cores_count 4\n"),
+            (&format!("{NODES}/11/gpu_id"), "7\n"),
+            ("proc/cpuinfo", "processor\t: 0\nmodel name\t: EPYC 9654\n"),
+        ]);
+        let [cpu, gpu] = &agents(root.path()).unwrap()[..] else { panic!() };
+        assert_eq!((cpu.node, cpu.product.as_deref()), (9, Some("EPYC 9654")));
+        let timing = ["completion-signal", "sampled", "bounded", "dispatch-log"].map(String::from);
+        let properties = parse_properties("simd_count 8\nsimd_per_cu 0\nunique_id 0");
+        assert_eq!(*gpu, Agent { node: 10, timing: timing.into(), properties, ..Agent::default() });
+    }
+
+    fn real_gpus(name: &str, cpus: usize, cores: u32) -> Vec<Agent> {
+        let root = tree(&[]);
+        let topology = root.path().join("sys/class/kfd/kfd/topology");
+        fs::create_dir_all(&topology).unwrap();
+        let mut tar = Command::new("tar");
+        tar.arg("-xf").arg(shared_data("topologies.tar.zst")).arg("--strip-components=2");
+        tar.arg(format!("topologies/{name}")).current_dir(topology);
+        assert!(tar.status().unwrap().success());
+        let mut agents = agents(root.path()).unwrap();
+        assert!(agents.iter().zip(0..).all(|(agent, node)| agent.node == node));
+        for cpu in agents.drain(..cpus) {
+            assert_eq!((cpu.agent_type, cpu.compute_units), (AgentType::Cpu, Some(cores)));
+            assert_eq!((cpu.gpu_id, cpu.render_minor), (None, None));
+        }
+        agents
+    }
+
+    #[test]
+    #[ignore = "reads ../shared/data"]
+    fn shared_data_topologies_give_the_right_agents() {
+        for (tree, cpus, cores, gpus, name, product, units) in [
+            ("mi308x-cpx", 2, 112, 32, Some("gfx942"), Some("AMD Instinct MI308X"), 20),
+            ("mi300x-cpx", 2, 96, 63, Some("gfx942"), Some("AMD Instinct MI300X"), 38),
+            ("mi210-8gpu", 2, 64, 8, Some("gfx90a"), Some("AMD Instinct MI210"), 104),
+            ("vega10-2gpu", 1, 20, 2, None, None, 64),
+        ] {
+            let agents = real_gpus(tree, cpus, cores);
+            assert_eq!(agents.len(), gpus, "{tree}");
+            for (gpu, i) in agents.iter().zip(0..) {
+                assert_eq!((gpu.name.as_deref(), gpu.product.as_deref()), (name, product));
+                assert_eq!((gpu.agent_type, gpu.compute_units), (AgentType::Gpu, Some(units)));
+                let minor = if tree == "mi308x-cpx" { i / 4 * 8 + i % 4 } else { i };
+                assert_eq!(gpu.render_minor, Some(128 + minor));
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "reads ../shared/data"]
+    fn shared_data_partitions_have_their_own_ids_and_share_a_uuid() {
+        let gpus = real_gpus("mi308x-cpx", 2, 112);
+        assert_eq!(gpus.iter().map(|gpu| gpu.gpu_id).collect::<BTreeSet<_>>().len(), 32);
+        for (node, gpu_id, pci, uuid, vram_bytes) in [
+            (2, 24248, "0000:0a:00.0", "GPU-084cafeae17e7696", 51539607552),
+            (5, 2236, "0000:0a:00.3", "GPU-084cafeae17e7696", 51522830336),
+            (6, 22879, "0000:80:00.0", "GPU-a3cf578fd2faa689", 51539607552),
+            (33, 15601, "0001:c9:00.3", "GPU-5b460cb8a78b1fd3", 51522830336),
+        ] {
+            let gpu = &gpus[node - 2];
+            assert_eq!((gpu.gpu_id, gpu.vram_bytes), (Some(gpu_id), Some(vram_bytes)));
+            assert_eq!((gpu.pci.as_deref(), gpu.uuid.as_deref()), (Some(pci), Some(uuid)));
+        }
+    }
+}
