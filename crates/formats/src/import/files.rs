@@ -1,0 +1,119 @@
+//! Which files make up one run of another tool.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use rustc_hash::FxHashSet;
+
+use super::in_file;
+use crate::error::{Result, refuse};
+
+/// The CSV files of a set that are read, in order: later ones rely on the agents and the process
+/// ids of earlier ones.
+const TABLES: [&str; 9] = [
+    "agent_info",
+    "hip_api_trace",
+    "hsa_api_trace",
+    "rccl_api_trace",
+    "kfd_api_trace",
+    "marker_api_trace",
+    "kernel_trace",
+    "memory_copy_trace",
+    "memory_allocation_trace",
+];
+
+/// The other files that rocprofv3 or hsatrace writes for a set.
+const DERIVED_TABLES: [&str; 14] = [
+    "counter_collection",
+    "domain_stats",
+    "hip_api_stats",
+    "hsa_api_stats",
+    "kernel_stats",
+    "kernel_timing",
+    "kfd_api_stats",
+    "marker_api_stats",
+    "memory_allocation_stats",
+    "memory_copy_stats",
+    "memory_copy_timing",
+    "rccl_api_stats",
+    "scratch_memory_stats",
+    "scratch_memory_trace",
+];
+
+/// One path for each run among `paths`, in their order.
+///
+/// A directory gives the runs in it and in its subdirectories. Files that share rocprofv3's prefix
+/// are one run, so `out/*.csv` counts nothing twice.
+pub fn runs(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in paths {
+        if !path.is_dir() {
+            files.push(path.clone());
+            continue;
+        }
+        let mut found = traces_in(path, 2).map_err(|error| in_file(path, &error.into()))?;
+        if found.is_empty() {
+            refuse!("{} holds no trace: {}", path.display(), super::WHAT_IS_READ);
+        }
+        // Where a run was saved in several formats, CSV says the least.
+        found.sort_by_key(|file| (csv_prefix(file).is_some(), file.clone()));
+        let mut prefixes = FxHashSet::default();
+        found.retain(|file| prefixes.insert(results_prefix(file).unwrap_or(file).to_owned()));
+        found.retain(|file| csv_prefix(file).is_none_or(|set| !prefixes.contains(Path::new(set))));
+        files.extend(found);
+    }
+    let mut seen = FxHashSet::default();
+    files.retain(|file| {
+        let Some(prefix) = csv_prefix(file) else { return true };
+        let directory = std::path::absolute(file).and_then(|f| f.with_file_name("").canonicalize());
+        seen.insert((directory.ok(), Path::new(prefix).file_name().map(ToOwned::to_owned)))
+    });
+    Ok(files)
+}
+
+fn traces_in(directory: &Path, depth: u32) -> io::Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(directory)? {
+        let path = entry?.path();
+        let name = without_gz(&path).unwrap_or_default();
+        let is_trace = [".hsat", ".json", ".db"].iter().any(|end| name.ends_with(end))
+            || TABLES[1..].iter().any(|table| name.ends_with(&format!("{table}.csv")));
+        if path.is_dir() && depth > 0 {
+            found.extend(traces_in(&path, depth - 1)?);
+        } else if is_trace && path.is_file() && !name.ends_with("_config.json") {
+            found.push(path);
+        }
+    }
+    Ok(found)
+}
+
+fn without_gz(path: &Path) -> Option<&str> {
+    Some(path.to_str()?.trim_end_matches(".gz"))
+}
+
+fn results_prefix(path: &Path) -> Option<&Path> {
+    let stem = without_gz(path)?.rsplit_once('.')?.0;
+    stem.strip_suffix("_results").map(Path::new)
+}
+
+/// The path up to `_kernel_trace.csv` or the like.
+pub(super) fn csv_prefix(path: &Path) -> Option<&str> {
+    let stem = without_gz(path)?.strip_suffix(".csv")?;
+    let mut tables = TABLES.iter().chain(&DERIVED_TABLES);
+    tables.find_map(|table| stem.strip_suffix(table)?.strip_suffix('_'))
+}
+
+/// The file of a set's table, if there is one. Of a plain and a gzipped one, `named` is taken.
+pub(super) fn csv_table(named: &Path, table: &str) -> Option<PathBuf> {
+    let prefix = csv_prefix(named)?;
+    let mut paths = ["", ".gz"].map(|end| PathBuf::from(format!("{prefix}_{table}.csv{end}")));
+    paths.sort_by_key(|path| path != named);
+    paths.into_iter().find(|path| path.exists())
+}
+
+/// The files to read of the set that `named` belongs to.
+pub(super) fn csv_set(named: &Path) -> Vec<PathBuf> {
+    TABLES.iter().filter_map(|table| csv_table(named, table)).collect()
+}

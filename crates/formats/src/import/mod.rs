@@ -1,0 +1,81 @@
+//! Other tools' traces as records: rocprofv3's JSON, CSV and rocpd, and Kineto's JSON.
+
+mod assembly;
+mod csv;
+mod files;
+mod json;
+mod kineto;
+mod rocpd;
+mod rocprofv3_json;
+mod sheet;
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    path::Path,
+};
+
+use assembly::Assembly;
+pub use files::runs;
+use hsatrace_trace::Record;
+
+use crate::error::{Error, Result, refuse};
+
+/// The records of another tool's trace, in the order that a trace of ours has.
+pub type Records = Box<dyn Iterator<Item = Result<Record>>>;
+
+/// Reads a file, which is told by its content and may be gzipped, or every run in a directory.
+///
+/// One of rocprofv3's CSV files brings in the others of its set. All the input is read before this
+/// returns, and waits in a temporary file if it is large.
+pub fn open(path: &Path) -> Result<Records> {
+    let mut assembly = Assembly::default();
+    if path.is_dir() {
+        for run in runs(&[path.to_owned()])? {
+            read(&run, &mut assembly).map_err(|error| in_file(&run, &error))?;
+        }
+    } else {
+        read(path, &mut assembly)?;
+    }
+    assembly.finish()
+}
+
+fn read(path: &Path, assembly: &mut Assembly) -> Result<()> {
+    let (mut input, gzipped) = unpacked(path)?;
+    let start = input.fill_buf()?;
+    if start.starts_with(b"SQLite format 3\0") {
+        if !gzipped {
+            return rocpd::read(path, assembly);
+        }
+        let mut copy = tempfile::NamedTempFile::new()?;
+        io::copy(&mut input, &mut copy)?;
+        return rocpd::read(copy.path(), assembly);
+    }
+    match start.trim_ascii_start().first() {
+        None if start.is_empty() => refuse!("the file is empty"),
+        Some(b'{') => json::read(input, assembly),
+        _ => csv::read(path, input, assembly),
+    }
+}
+
+/// A file's content without any byte order mark, and whether it was gzipped.
+fn unpacked(path: &Path) -> io::Result<(impl BufRead + use<>, bool)> {
+    let mut file = BufReader::new(File::open(path)?);
+    let gzipped = file.fill_buf()?.starts_with(&[0x1f, 0x8b]);
+    let content: Box<dyn Read> =
+        if gzipped { Box::new(flate2::bufread::MultiGzDecoder::new(file)) } else { Box::new(file) };
+    let mut content = BufReader::with_capacity(64 << 10, content);
+    let mark = "\u{feff}".as_bytes();
+    if content.fill_buf()?.starts_with(mark) {
+        content.consume(mark.len());
+    }
+    Ok((content, gzipped))
+}
+
+/// Names the file of an error, where that is not the one that the user named.
+fn in_file(path: &Path, error: &Error) -> Error {
+    Error::Invalid(format!("{}: {error}", path.display()))
+}
+
+const WHAT_IS_READ: &str =
+    "hsatrace reads its own traces, rocprofv3's JSON, rocpd and CSV (UTF-8), and Kineto's JSON";
