@@ -3,10 +3,12 @@
 use std::{
     fs::File,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
-use anyhow::Context;
-use hsatrace_trace::{Loss, Reader, Record};
+use anyhow::{Context, bail};
+use hsatrace_formats::import;
+use hsatrace_trace::{Error, Loss, Reader, Record};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub const FILE_HELP: &str = "A trace of hsatrace, or a file of rocprofv3 or Kineto";
@@ -31,9 +33,22 @@ pub fn open(path: &Path) -> anyhow::Result<Input> {
 
 fn records(path: &Path, progress: &ProgressBar) -> anyhow::Result<Records> {
     let file = File::open(path)?;
-    progress.set_length(file.metadata()?.len());
-    let reader = Reader::new(progress.wrap_read(file))?;
-    Ok(Box::new(reader.map(|record| Ok(record?))))
+    let metadata = file.metadata()?;
+    if metadata.is_dir() {
+        return imported(path, progress);
+    }
+    progress.set_length(metadata.len());
+    match Reader::new(progress.wrap_read(file)) {
+        Err(Error::NotATrace) if metadata.is_file() => imported(path, progress),
+        Err(Error::NotATrace) => bail!("only a trace of hsatrace can be piped in: give a file"),
+        reader => Ok(Box::new(reader?.map(|record| Ok(record?)))),
+    }
+}
+
+fn imported(path: &Path, progress: &ProgressBar) -> anyhow::Result<Records> {
+    progress.set_style(ProgressStyle::with_template("importing {spinner} {elapsed}")?);
+    progress.enable_steady_tick(Duration::from_millis(100));
+    Ok(Box::new(import::open(path)?.map(|record| Ok(record?))))
 }
 
 fn cannot_read(path: &Path) -> String {

@@ -79,7 +79,8 @@ impl Set<'_> {
 
     /// Only calls give their process. Other rows go by their thread, or else the set's process.
     fn owner(&mut self, row: &Sheet<impl BufRead>) -> Result<Owner> {
-        let (guid, pid, tid) = (row.text("guid"), row.number("process_id")?, row.number("thread_id")?);
+        let (guid, pid, tid) =
+            (row.text("guid"), row.number("process_id")?, row.number("thread_id")?);
         let thread = (guid.clone(), tid.unwrap_or(0));
         let by_thread = self.threads.get(&thread).or(self.first_processes.get(&guid));
         if let Some(&owner) = by_thread.filter(|owner| pid.is_none_or(|pid| pid == owner.pid)) {
@@ -196,7 +197,8 @@ impl Set<'_> {
 
     fn memory<R: BufRead>(&mut self, row: &mut Sheet<R>) -> Result<()> {
         let node = self.node(row, "agent_id")?;
-        let holder = self.assembly.agents().find(|agent| Some(agent.node) == node).map(|a| a.gpu_id);
+        let holder =
+            self.assembly.agents().find(|agent| Some(agent.node) == node).map(|a| a.gpu_id);
         let freed = word(row, "operation").ends_with("FREE");
         let memory = Memory {
             time_ns: row.times()?[1],

@@ -173,7 +173,8 @@ pub(super) fn add(
             Some(&owner) => owner,
             None => {
                 let Job { rank, world_size } = job;
-                let owner = assembly.process(pid, Process { rank, world_size, ..Process::default() });
+                let owner =
+                    assembly.process(pid, Process { rank, world_size, ..Process::default() });
                 *owners.entry(pid).or_insert(owner?)
             }
         };

@@ -29,7 +29,9 @@ pub(super) fn read(path: &Path, assembly: &mut Assembly) -> Result<()> {
     let mut list_runs = database.prepare(list_runs)?;
     let suffixes = list_runs.query_map([], |row| row.get(0))?.collect::<Result<Vec<_>, _>>()?;
     if suffixes.is_empty() {
-        refuse!("this SQLite database is not rocprofv3's rocpd: it has no rocpd_info_process table");
+        refuse!(
+            "this SQLite database is not rocprofv3's rocpd: it has no rocpd_info_process table"
+        );
     }
     assembly.tool = "rocprofv3";
     for suffix in suffixes {

@@ -242,7 +242,15 @@ impl Tables {
         if let Some(info) = &event.dispatch_info {
             let (gpu_id, queue) = (agent(Some(info.agent_id)).flatten(), info.queue_id.handle);
             let dispatch = Dispatch {
-                packet: Packet { owner, tid, gpu_id, queue, stream, correlation, ..Packet::default() },
+                packet: Packet {
+                    owner,
+                    tid,
+                    gpu_id,
+                    queue,
+                    stream,
+                    correlation,
+                    ..Packet::default()
+                },
                 kernel: match self.symbols.get(&info.kernel_id) {
                     Some(s) => assembly.kernel(owner, &s.kernel_name, || Ok(s.details()))?,
                     None => None,

@@ -2,7 +2,7 @@
 
 use std::{
     borrow::Cow,
-    io::{self, BufRead, Read},
+    io::{self, BufRead},
 };
 
 use rustc_hash::FxHashMap;
@@ -57,7 +57,11 @@ impl<R: BufRead> Sheet<R> {
                 return Ok(Self {
                     reader: options.from_reader(input),
                     columns: names().zip(0..).filter(|(name, _)| !name.is_empty()).collect(),
-                    width: names().zip(1..).filter(|(n, _)| !n.is_empty()).last().map_or(0, |n| n.1),
+                    width: names()
+                        .zip(1..)
+                        .filter(|(n, _)| !n.is_empty())
+                        .last()
+                        .map_or(0, |n| n.1),
                     row: csv::ByteRecord::new(),
                     lines_above,
                     saved_again: !line.starts_with('"') || delimiter != b',',
@@ -74,7 +78,9 @@ impl<R: BufRead> Sheet<R> {
             self.reader.get_mut().set_limit(MAX_ROW_BYTES);
             let found = self.reader.read_byte_record(&mut self.row).map_err(io::Error::from)?;
             if self.reader.get_ref().limit() == 0 {
-                return Err(self.at_line(format!("a row passes the limit of {MAX_ROW_BYTES} bytes")));
+                return Err(
+                    self.at_line(format!("a row passes the limit of {MAX_ROW_BYTES} bytes"))
+                );
             }
             if !found {
                 return self.check_precision().map(|()| false);

@@ -95,7 +95,10 @@ fn difference(a: Key, b: Key) -> Key {
 fn in_temporary_file(error: io::Error) -> io::Error {
     let place = env::temp_dir();
     let fix = "set TMPDIR to a directory with room";
-    io::Error::other(format!("cannot write a temporary file in {}: {error}; {fix}", place.display()))
+    io::Error::other(format!(
+        "cannot write a temporary file in {}: {error}; {fix}",
+        place.display()
+    ))
 }
 
 fn damaged() -> io::Error {
