@@ -1,18 +1,12 @@
 //! Who a process is: its program and user, and its container, pod, job and rank.
 
-use std::{
-    ffi::CStr,
-    fs::{self, File},
-    io::{self, Read},
-    mem::MaybeUninit,
-    path::Path,
-    ptr,
-};
+use std::{ffi::CStr, fs, io, mem::MaybeUninit, path::Path, ptr};
 
 use hsatrace_trace::{Owner, Process};
 
 use super::{
     cgroup::{self, Placement},
+    proc_files::{Status, head, stat_field},
     root::Root,
 };
 
@@ -33,12 +27,7 @@ const RANK_VARIABLES: [(&str, &str); 6] = [
 /// A process's record, but for its number in the session and its libraries. What we may not read
 /// is unknown; the error is `NotFound` if there is no such process.
 pub fn describe(pid: u32) -> io::Result<Process> {
-    let status = head(pid, "status", MAX_COMMAND_BYTES)?;
-    let status = String::from_utf8_lossy(&status);
-    let numbers = |name: &str| {
-        let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
-        line.split_whitespace().filter_map(|number| number.parse::<u32>().ok())
-    };
+    let status = Status::of(pid)?;
     let cgroups = cgroup::of(pid).unwrap_or_default();
     let placement = Placement::of(&cgroups);
     let environment = Environment::of(pid);
@@ -47,9 +36,9 @@ pub fn describe(pid: u32) -> io::Result<Process> {
     let tick_ns = 1_000_000_000 / rustix::param::clock_ticks_per_second();
     Ok(Process {
         owner: Owner { pid, process: 0 },
-        ppid: numbers("PPid:").next().filter(|&ppid| ppid != 0),
-        ns_pid: numbers("NStgid:").next_back(),
-        uid: numbers("Uid:").next(),
+        ppid: status.numbers("PPid:").next().filter(|&ppid| ppid != 0),
+        ns_pid: status.numbers("NStgid:").next_back(),
+        uid: status.numbers("Uid:").next(),
         exe: fs::read_link(format!("/proc/{pid}/exe")).ok().map(|exe| exe.display().to_string()),
         command: command(&head(pid, "cmdline", MAX_COMMAND_BYTES + 1).unwrap_or_default()),
         start_ns: stat_field(pid, 22).map(|ticks| ticks * tick_ns),
@@ -75,20 +64,6 @@ pub fn user_name(uid: u32) -> Option<String> {
         libc::getpwuid_r(uid, entry.as_mut_ptr(), strings.as_mut_ptr(), strings.len(), &mut found);
         Some(CStr::from_ptr(found.as_ref()?.pw_name).to_string_lossy().into_owned())
     }
-}
-
-/// A number of `/proc/PID/stat`, counted from 1 as in proc(5).
-pub(super) fn stat_field(pid: u32, field: usize) -> Option<u64> {
-    let stat = head(pid, "stat", 4096).ok()?;
-    // The second field is a name, which may itself hold spaces and brackets.
-    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    str::from_utf8(after_name).ok()?.split_whitespace().nth(field - 3)?.parse().ok()
-}
-
-fn head(pid: u32, file: &str, limit: usize) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(4096);
-    File::open(format!("/proc/{pid}/{file}"))?.take(limit as u64).read_to_end(&mut bytes)?;
-    Ok(bytes)
 }
 
 fn command(cmdline: &[u8]) -> Vec<String> {

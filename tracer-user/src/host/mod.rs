@@ -4,12 +4,22 @@
 
 mod cgroup;
 pub mod clock;
+mod device;
+pub mod dispatch_log;
+pub mod gauges;
+pub mod gpu_clock;
 pub mod identity;
+mod proc_files;
+pub mod processes;
 mod product;
 mod root;
 #[cfg(test)]
 mod scratch;
+pub mod selector;
+pub mod smi;
+mod smi_line;
 mod topology;
+pub mod usage;
 
 pub use topology::agents;
 

@@ -73,7 +73,8 @@ fn by_descriptor(fd: &OwnedFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }
 
-fn reopen(found: &OwnedFd, access: OFlags) -> io::Result<File> {
+/// Opens what [`Root::find`] found.
+pub fn reopen(found: &OwnedFd, access: OFlags) -> io::Result<File> {
     let flags = access | OFlags::NONBLOCK | OFlags::CLOEXEC;
     Ok(open(by_descriptor(found), flags, Mode::empty())?.into())
 }

@@ -1,0 +1,56 @@
+//! A GPU's load, memory, power and temperature, from sysfs.
+
+use std::path::Path;
+
+use hsatrace_trace::{Agent, GpuSample};
+
+use super::{clock::now_ns, root::Root, topology::device_dirs};
+
+/// Reads a GPU's gauges, unless it has none. Those of a partition are its whole card's.
+pub fn sample(root: &Path, agent: &Agent) -> Option<GpuSample> {
+    let (gpu_id, files) = (agent.gpu_id?, Root::open(root).ok()?);
+    device_dirs(agent).find_map(|dir| {
+        let monitors = files.list(&format!("{dir}/hwmon")).unwrap_or_default();
+        let sensor = |names: [&str; 2]| {
+            let monitor = monitors.first()?;
+            names
+                .iter()
+                .find_map(|name| files.value::<i64>(&format!("{dir}/hwmon/{monitor}/{name}")))
+        };
+        let nothing = GpuSample { gpu_id, time_ns: now_ns(), ..Default::default() };
+        let sample = GpuSample {
+            busy_percent: files.value::<u8>(&format!("{dir}/gpu_busy_percent")).map(f64::from),
+            vram_used_bytes: files.value(&format!("{dir}/mem_info_vram_used")),
+            // MI300 has no average, and no sensor at the edge: its first is at the junction.
+            power_watts: sensor(["power1_average", "power1_input"]).map(|micro| micro as f64 / 1e6),
+            temperature_celsius: sensor(["temp1_input", "temp2_input"])
+                .map(|milli| milli as f64 / 1e3),
+            ..nothing
+        };
+        (sample != nothing).then_some(sample)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::scratch::tree;
+
+    #[test]
+    fn gauges_come_from_the_render_node_or_the_card_and_may_be_absent() {
+        let root = tree(&[
+            ("sys/class/drm/renderD128/device/gpu_busy_percent", "0\n"),
+            ("sys/class/drm/renderD128/device/mem_info_vram_used", "4096\n"),
+            ("sys/bus/pci/devices/0000:0a:00.0/hwmon/hwmon3/power1_input", "550500000\n"),
+            ("sys/bus/pci/devices/0000:0a:00.0/hwmon/hwmon3/temp2_input", "71000\n"),
+        ]);
+        let read = |minor, pci: &str| {
+            let (gpu_id, render_minor, pci) = (Some(9), Some(minor), Some(pci.into()));
+            let s = sample(root.path(), &Agent { gpu_id, render_minor, pci, ..Agent::default() })?;
+            Some((s.busy_percent, s.vram_used_bytes, s.power_watts, s.temperature_celsius))
+        };
+        assert_eq!(read(128, "0000:01:00.0"), Some((Some(0.0), Some(4096), None, None)));
+        assert_eq!(read(131, "0000:0a:00.3"), Some((None, None, Some(550.5), Some(71.0))));
+        assert_eq!(read(140, "0000:0b:00.0"), None);
+    }
+}

@@ -1,0 +1,173 @@
+//! The driver's stream of GPU events: faults, evictions, migrations, throttling and resets.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    mem,
+    path::Path,
+};
+
+use hsatrace_trace::{Agent, GpuEvent};
+
+use super::{clock::now_ns, device, proc_files::Status, smi_line};
+
+const AMDKFD_IOC_SMI_EVENTS: u32 = 0xC008_4B1F;
+/// Without `CAP_SYS_ADMIN` the driver ignores this, and sends only what concerns no process.
+const ALL_PROCESSES: u64 = 1 << 63;
+
+/// The ids that share a stream. A fault names a thread, whose name could forge a line of another
+/// id; and a storm of page faults must not crowd out a reset.
+const GROUPS: [&[u8]; 3] = [&[1], &[2, 3, 4, 9, 10], &[5, 6, 7, 8, 11]];
+
+/// The size of the driver's buffer for a stream, in Linux 6.12 and in later ones.
+const FIFO_BYTES: [usize; 2] = [1024, 8192];
+const MAX_LINE_BYTES: usize = 96;
+
+/// The event streams of some GPUs.
+///
+/// `/dev/kfd` is open only while they are being opened, but from then until we exit the driver
+/// counts us among its processes.
+pub struct Events {
+    streams: Vec<Stream>,
+    overflowed: Vec<u32>,
+}
+
+struct Stream {
+    gpu_id: u32,
+    ids: &'static [u8],
+    file: File,
+    /// A line whose end has not come yet.
+    partial: Vec<u8>,
+}
+
+impl Events {
+    /// Subscribes to the events of every GPU among `agents`.
+    pub fn open(root: &Path, agents: &[Agent]) -> io::Result<Self> {
+        let kfd = device::open_kfd(root)?;
+        let mut streams = Vec::new();
+        for gpu_id in agents.iter().filter_map(|agent| agent.gpu_id) {
+            for ids in GROUPS {
+                let file = subscribe(&kfd, gpu_id, ids).map_err(|error| {
+                    let text = format!("the driver gives no events for GPU {gpu_id}: {error}");
+                    io::Error::new(error.kind(), text)
+                })?;
+                streams.push(Stream { gpu_id, ids, file, partial: Vec::new() });
+            }
+        }
+        Ok(Self { streams, overflowed: Vec::new() })
+    }
+
+    /// The events so far, in time order, each with the host pid that it concerns. Never waits.
+    pub fn read(&mut self) -> Vec<(Option<u32>, GpuEvent)> {
+        let mut events = Vec::new();
+        let mut buffer = [0; FIFO_BYTES[1]];
+        for stream in &mut self.streams {
+            let length = stream.file.read(&mut buffer).unwrap_or(0);
+            let full =
+                FIFO_BYTES.iter().any(|&size| (size - MAX_LINE_BYTES..=size).contains(&length));
+            if full && !self.overflowed.contains(&stream.gpu_id) {
+                self.overflowed.push(stream.gpu_id);
+            }
+            stream.feed(&buffer[..length], &mut events);
+        }
+        events.sort_by_key(|(_, event)| event.time_ns);
+        events
+    }
+
+    /// The GPUs whose buffer was found full since this was last asked. The driver then drops
+    /// events, and does not count them.
+    pub fn take_overflowed(&mut self) -> Vec<u32> {
+        mem::take(&mut self.overflowed)
+    }
+}
+
+fn subscribe(kfd: &File, gpu_id: u32, ids: &[u8]) -> io::Result<File> {
+    let mut file = device::new_descriptor(|| {
+        let mut args = [gpu_id, u32::MAX];
+        // SAFETY: the struct holds no address.
+        unsafe { device::ioctl::<AMDKFD_IOC_SMI_EVENTS, _>(kfd, &mut args) }.map(|()| args[1])
+    })?;
+    let mask = ids.iter().fold(ALL_PROCESSES, |mask, id| mask | 1 << (id - 1));
+    file.write_all(&mask.to_ne_bytes())?;
+    Ok(file)
+}
+
+impl Stream {
+    fn feed(&mut self, bytes: &[u8], events: &mut Vec<(Option<u32>, GpuEvent)>) {
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            self.partial.extend_from_slice(piece);
+            self.partial.truncate(4 * MAX_LINE_BYTES);
+            if piece.ends_with(b"\n") {
+                let line = String::from_utf8_lossy(&self.partial);
+                let (task, event) = smi_line::parse(&line, self.ids, self.gpu_id, now_ns());
+                // A fault names a thread, and the rest a process.
+                events.push((task.map(|task| process_of(task).unwrap_or(task)), event));
+                self.partial.clear();
+            }
+        }
+    }
+}
+
+fn process_of(tid: u32) -> Option<u32> {
+    Status::of(tid).ok()?.numbers("Tgid:").next()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::OwnedFd;
+
+    use hsatrace_trace::testing::cases;
+    use rustix::pipe::{PipeFlags, pipe_with};
+
+    use super::*;
+
+    fn piped(ids: &'static [u8]) -> (Events, File) {
+        let (read, write): (OwnedFd, _) =
+            pipe_with(PipeFlags::NONBLOCK | PipeFlags::CLOEXEC).unwrap();
+        let stream = Stream { gpu_id: 9, ids, file: read.into(), partial: Vec::new() };
+        (Events { streams: vec![stream], overflowed: Vec::new() }, write.into())
+    }
+
+    #[test]
+    fn a_fault_goes_to_its_thread_s_process_and_a_name_forges_no_reset() {
+        let (mut events, mut driver) = piped(GROUPS[0]);
+        writeln!(driver, "1 {:x}:a\n3 1", rustix::thread::gettid().as_raw_nonzero()).unwrap();
+        let read: Vec<_> = events.read().into_iter().map(|(pid, e)| (pid, e.event)).collect();
+        assert_eq!(read, [(Some(std::process::id()), "fault".into()), (None, "unknown".into())]);
+        assert_eq!(events.read(), []);
+    }
+
+    #[test]
+    fn a_full_buffer_is_reported_once() {
+        let (mut events, mut driver) = piped(GROUPS[1]);
+        for (lines, overflowed) in [(170, &[9][..]), (3, &[])] {
+            driver.write_all("2 1:1\n".repeat(lines).as_bytes()).unwrap();
+            assert_eq!(events.read().len(), lines);
+            assert_eq!(events.take_overflowed(), overflowed);
+        }
+    }
+
+    #[test]
+    fn property_lines_survive_junk_between_them_and_any_split() {
+        for seed in cases(100) {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut text = Vec::new();
+            for time in 1..=10 {
+                text.extend(format!("{:x} ", rng.choice([5, 6, 7, 8, 11, 63]).unwrap()).bytes());
+                text.extend(
+                    (0..rng.usize(..600)).map(|_| rng.choice(*b"0f9 -@():>\0\xff").unwrap()),
+                );
+                text.extend(format!("\n9 {time} -1 9 2\n").bytes());
+            }
+            let (mut events, mut driver) = piped(&[5, 6, 7, 8, 9, 11]);
+            let mut read = Vec::new();
+            for piece in text.chunks(rng.usize(1..300)) {
+                driver.write_all(piece).unwrap();
+                read.extend(events.read().into_iter().map(|(_, event)| event));
+            }
+            assert_eq!(read.len(), 20, "seed {seed}");
+            let evictions = read.iter().filter(|event| event.event == "eviction");
+            assert!(evictions.map(|event| event.time_ns).eq(1..=10), "seed {seed}");
+        }
+    }
+}
