@@ -1,41 +1,34 @@
 //! From a GPU's ticks to the host's clock.
 //!
-//! Each read of a GPU's counter lies between two reads of the host's clock. One such bracket may be
-//! wide, but the true time is inside every one, so their intersection is narrow. The counter is read
-//! through the render node, which unlike `/dev/kfd` does not make us one of KFD's processes.
+//! The counter is read through the render node, which leaves no mark. Where that is too slow to
+//! give a time within a few microseconds, KFD reads both clocks for us, as it does for ROCr.
+//! `/dev/kfd` is then open during each refresh, and the driver lists us among its processes.
 
-use std::{collections::VecDeque, fs::File, io, path::Path};
+use std::{
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+};
 
 use hsatrace_trace::Agent;
 
-use super::{clock::now_ns, device};
+use super::{clock::now_ns, device, timeline::Timeline};
 
+const AMDKFD_IOC_GET_CLOCK_COUNTERS: u32 = 0xC028_4B05;
 const DRM_IOCTL_AMDGPU_INFO: u32 = 0x4020_6445;
 const QUERY_TIMESTAMP: u64 = 0x05;
 const QUERY_DEVICE: u64 = 0x16;
 
-/// A refresh reads the counter at least this often, and goes on while its bracket is wide.
-const MIN_READS: usize = 4;
-const MAX_READS: usize = 32;
-const NARROW_NS: f64 = 16_000.0;
-/// A minute or so of refreshes.
-const MAX_ANCHORS: usize = 256;
-/// The rate is measured over at least this long, and over at most about this many anchors.
-const RATE_SPAN_NS: f64 = 1e9;
-const RATE_ANCHORS: usize = 64;
-/// How far a prediction may drift in a nanosecond: the tolerance of a crystal.
-const DRIFT: f64 = 50e-6;
-/// Beyond what NTP can slew, the counter has been reset or the machine suspended.
-const JUMP: f64 = 2000e-6;
-
 /// The clocks of some GPUs.
 pub struct GpuClocks {
+    root: PathBuf,
     gpus: Vec<Gpu>,
 }
 
 struct Gpu {
     gpu_id: u32,
     node: File,
+    node_is_slow: bool,
     timeline: Timeline,
 }
 
@@ -47,19 +40,19 @@ impl GpuClocks {
             let gpu = Gpu::open(root, gpu_id, agent.render_minor?);
             gpu.inspect_err(|error| log::debug!("no clock for GPU {gpu_id}: {error}")).ok()
         };
-        let mut clocks = Self { gpus: agents.iter().filter_map(open).collect() };
+        let mut clocks = Self { root: root.into(), gpus: agents.iter().filter_map(open).collect() };
         clocks.refresh();
         clocks
     }
 
     /// Reads the clocks again. Call it several times a second.
     pub fn refresh(&mut self) {
-        for Gpu { node, timeline, .. } in &mut self.gpus {
-            timeline.refresh(|| {
-                let (before, ticks, after) = (now_ns(), query(node, QUERY_TIMESTAMP), now_ns());
-                let [ticks] = ticks.ok().filter(|&[ticks]| ticks != 0)?;
-                Some((before, ticks, after))
-            });
+        let needs_kfd = self.gpus.iter().any(|gpu| gpu.node_is_slow);
+        let kfd = needs_kfd.then(|| device::open_kfd(&self.root).ok()).flatten();
+        for Gpu { gpu_id, node, node_is_slow, timeline } in &mut self.gpus {
+            let kfd = kfd.as_ref().filter(|_| *node_is_slow);
+            timeline
+                .refresh(|| kfd.and_then(|kfd| read_kfd(kfd, *gpu_id)).or_else(|| read_node(node)));
         }
     }
 
@@ -72,12 +65,36 @@ impl GpuClocks {
 impl Gpu {
     fn open(root: &Path, gpu_id: u32, render_minor: u32) -> io::Result<Self> {
         let node = device::open_render(root, render_minor)?;
-        let info: [u64; 4] = query(&node, QUERY_DEVICE)?;
-        match info[3] >> 32 {
-            0 => Err(io::Error::other("the driver gives no rate for it")),
-            khz => Ok(Self { gpu_id, node, timeline: Timeline::new(1e6 / khz as f64) }),
+        let khz = query::<4>(&node, QUERY_DEVICE)?[3] >> 32;
+        if khz == 0 {
+            return Err(io::Error::other("the driver gives no rate for it"));
         }
+        let tick_ns = 1e6 / khz as f64;
+        let mut trial = Timeline::new(tick_ns);
+        trial.refresh(|| read_node(&node));
+        Ok(Self {
+            gpu_id,
+            node,
+            node_is_slow: !trial.is_narrow(),
+            timeline: Timeline::new(tick_ns),
+        })
     }
+}
+
+fn read_node(node: &File) -> Option<(u64, u64, u64)> {
+    let (before, answer, after) = (now_ns(), query(node, QUERY_TIMESTAMP), now_ns());
+    let [ticks] = answer.ok()?;
+    (ticks != 0).then_some((before, ticks, after))
+}
+
+fn read_kfd(kfd: &File, gpu_id: u32) -> Option<(u64, u64, u64)> {
+    let mut args = [0, 0, 0, 0, u64::from(gpu_id)];
+    let before = now_ns();
+    // SAFETY: the struct holds no address.
+    unsafe { device::ioctl::<AMDKFD_IOC_GET_CLOCK_COUNTERS, _>(kfd, &mut args) }.ok()?;
+    let [ticks, _, ns, ..] = args;
+    // The driver's time is not ours if we are in a time namespace.
+    (ticks != 0 && (before..=now_ns()).contains(&ns)).then_some((ns, ticks, ns))
 }
 
 /// The first `N` words of the answer to a query.
@@ -87,171 +104,4 @@ fn query<const N: usize>(node: &File, query: u64) -> io::Result<[u64; N]> {
     let mut args = [address, query << 32 | size_of_val(&answer) as u64, 0, 0];
     // SAFETY: the driver writes at most the given size at the address.
     unsafe { device::ioctl::<DRM_IOCTL_AMDGPU_INFO, _>(node, &mut args) }.map(|()| answer)
-}
-
-/// A value of the counter, and the host times between which it held.
-#[derive(Clone, Copy)]
-struct Anchor {
-    ticks: u64,
-    earliest: f64,
-    latest: f64,
-}
-
-impl Anchor {
-    fn time(self) -> f64 {
-        self.earliest.midpoint(self.latest)
-    }
-
-    /// What this says of another value of the counter.
-    fn moved(self, ticks: u64, tick_ns: f64, drift: f64) -> Self {
-        let elapsed = (i128::from(ticks) - i128::from(self.ticks)) as f64 * tick_ns;
-        let slack = elapsed.abs() * drift;
-        let (earliest, latest) = (self.earliest + elapsed - slack, self.latest + elapsed + slack);
-        Self { ticks, earliest, latest }
-    }
-
-    /// What this and another anchor say together, unless they disagree.
-    fn narrowed(self, other: Self, tick_ns: f64, drift: f64) -> Option<Self> {
-        let other = other.moved(self.ticks, tick_ns, drift);
-        let (earliest, latest) = (self.earliest.max(other.earliest), self.latest.min(other.latest));
-        (earliest <= latest).then_some(Self { earliest, latest, ..self })
-    }
-
-    fn width(self) -> f64 {
-        self.latest - self.earliest
-    }
-}
-
-/// One GPU's recent anchors, oldest first. A double keeps them to 8 ns for two years of uptime.
-struct Timeline {
-    nominal_tick_ns: f64,
-    tick_ns: f64,
-    anchors: VecDeque<Anchor>,
-}
-
-impl Timeline {
-    fn new(tick_ns: f64) -> Self {
-        Self { nominal_tick_ns: tick_ns, tick_ns, anchors: VecDeque::new() }
-    }
-
-    /// `read` gives the host's time, the counter, and the host's time again.
-    fn refresh(&mut self, mut read: impl FnMut() -> Option<(u64, u64, u64)>) {
-        let mut best: Option<Anchor> = None;
-        for reads in 1..=MAX_READS {
-            let Some((before, ticks, after)) = read() else { break };
-            let new =
-                Anchor { ticks, earliest: before as f64 - self.tick_ns, latest: after as f64 };
-            let new = best.and_then(|best| new.narrowed(best, self.tick_ns, DRIFT)).unwrap_or(new);
-            best = Some(new);
-            if reads >= MIN_READS && new.width() <= NARROW_NS {
-                break;
-            }
-        }
-        if let Some(anchor) = best {
-            self.add(anchor);
-        }
-    }
-
-    fn add(&mut self, mut anchor: Anchor) {
-        if let Some(&last) = self.anchors.back() {
-            if anchor.ticks <= last.ticks || anchor.narrowed(last, self.tick_ns, JUMP).is_none() {
-                *self = Self::new(self.nominal_tick_ns);
-            } else {
-                // This carries a good reading across a refresh that had only bad ones.
-                anchor = anchor.narrowed(last, self.tick_ns, DRIFT).unwrap_or(anchor);
-            }
-        }
-        if self.anchors.len() == MAX_ANCHORS {
-            self.anchors.pop_front();
-        }
-        self.anchors.push_back(anchor);
-        let first = self.anchors[self.anchors.len().saturating_sub(RATE_ANCHORS)];
-        let span = anchor.time() - first.time();
-        if span >= RATE_SPAN_NS && (anchor.width() + first.width()) / 2.0 <= span * DRIFT {
-            self.tick_ns = span / (anchor.ticks - first.ticks) as f64;
-        }
-    }
-
-    fn to_host_ns(&self, ticks: u64) -> Option<u64> {
-        let next = self.anchors.partition_point(|anchor| anchor.ticks <= ticks);
-        let from = *self.anchors.get(next.saturating_sub(1))?;
-        let tick_ns = match self.anchors.get(next) {
-            Some(to) if next > 0 => (to.time() - from.time()) / (to.ticks - from.ticks) as f64,
-            _ => self.tick_ns,
-        };
-        let ns = from.moved(ticks, tick_ns, 0.0).time();
-        (0.0..i64::MAX as f64).contains(&ns).then_some(ns as u64)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use hsatrace_trace::testing::cases;
-
-    use super::*;
-
-    /// A GPU whose 25 MHz crystal is off, on a machine where most reads are slow.
-    struct Model {
-        rng: fastrand::Rng,
-        now: u64,
-        origin: u64,
-        tick_ns: f64,
-    }
-
-    impl Model {
-        fn new(seed: u64) -> Self {
-            let mut rng = fastrand::Rng::with_seed(seed);
-            let tick_ns = 40.0 * (1.0 + (rng.f64() - 0.5) * 80e-6);
-            // A year of uptime.
-            Self { rng, now: 31_536_000_000_000_000, origin: 1 << 40, tick_ns }
-        }
-
-        fn ticks(&self, ns: u64) -> u64 {
-            ((ns - self.origin) as f64 / self.tick_ns) as u64
-        }
-
-        fn refresh(&mut self, timeline: &mut Timeline, fast_percent: u8) {
-            self.now += 200_000_000;
-            timeline.refresh(|| {
-                let before = self.now;
-                let [there, back] = [(); 2].map(|()| match self.rng.u8(..100) < fast_percent {
-                    true => self.rng.u64(3_000..10_000),
-                    false => self.rng.u64(10_000..200_000),
-                });
-                self.now += there + back;
-                Some((before, self.ticks(before + there), self.now))
-            });
-        }
-
-        fn error(&self, timeline: &Timeline, ns: u64) -> u64 {
-            timeline.to_host_ns(self.ticks(ns)).unwrap().abs_diff(ns)
-        }
-    }
-
-    #[test]
-    fn property_slow_reads_and_a_drifting_crystal_leave_a_small_error() {
-        for seed in cases(50) {
-            let (mut model, mut timeline) = (Model::new(seed), Timeline::new(40.0));
-            for round in 0..300 {
-                model.refresh(&mut timeline, if round % 7 == 6 { 0 } else { 40 });
-                for ns in [model.now - 100_000_000, model.now + 100_000_000] {
-                    let error = model.error(&timeline, ns);
-                    assert!(error < 15_000, "seed {seed}, round {round}: {error} ns");
-                }
-            }
-            assert_eq!(timeline.anchors.len(), MAX_ANCHORS);
-        }
-    }
-
-    #[test]
-    fn a_reset_counter_starts_a_new_timeline() {
-        let (mut model, mut timeline) = (Model::new(0), Timeline::new(40.0));
-        assert_eq!(timeline.to_host_ns(5), None);
-        for origin in [model.origin, model.now, 0] {
-            model.origin = origin;
-            model.refresh(&mut timeline, 100);
-            assert!(model.error(&timeline, model.now - 100_000_000) < 15_000);
-        }
-        assert_eq!(timeline.to_host_ns(u64::MAX), None);
-    }
 }

@@ -18,6 +18,7 @@ mod scratch;
 pub mod selector;
 pub mod smi;
 mod smi_line;
+mod timeline;
 mod topology;
 pub mod usage;
 

@@ -74,8 +74,8 @@ impl Events {
         events
     }
 
-    /// The GPUs whose buffer was found full since this was last asked. The driver then drops
-    /// events, and does not count them.
+    /// The GPUs whose buffer looked full since this was last asked, so that events may be missing:
+    /// the driver drops them without a count.
     pub fn take_overflowed(&mut self) -> Vec<u32> {
         mem::take(&mut self.overflowed)
     }
