@@ -16,8 +16,10 @@ const RATE_SPAN_NS: f64 = 1e9;
 const RATE_ANCHORS: usize = 64;
 /// How far a prediction may drift in a nanosecond: the tolerance of a crystal.
 const DRIFT: f64 = 50e-6;
-/// Beyond what NTP can slew, the counter has been reset or the machine suspended.
-const JUMP: f64 = 2000e-6;
+/// A reading that is off by more than a delay and all that NTP can slew means that the counter
+/// was reset, or the machine suspended.
+const MAX_DELAY_NS: f64 = 1e6;
+const MAX_SLEW: f64 = 2000e-6;
 
 /// A value of the counter, and the host times between which it held.
 #[derive(Clone, Copy)]
@@ -94,7 +96,11 @@ impl Timeline {
 
     fn add(&mut self, mut anchor: Anchor) {
         if let Some(&last) = self.anchors.back() {
-            if anchor.ticks <= last.ticks || anchor.narrowed(last, self.tick_ns, JUMP).is_none() {
+            let (earliest, latest) = (last.earliest - MAX_DELAY_NS, last.latest + MAX_DELAY_NS);
+            let plausible = Anchor { earliest, latest, ..last };
+            if anchor.ticks <= last.ticks
+                || anchor.narrowed(plausible, self.tick_ns, MAX_SLEW).is_none()
+            {
                 *self = Self::new(self.nominal_tick_ns);
             } else {
                 // This carries a good reading across a refresh that had only bad ones.
@@ -189,6 +195,9 @@ mod tests {
         let mut pairs = [(9_000, 100), (2_000, 200), (3_500, 300), (50_000, 400)].into_iter();
         timeline.refresh(|| pairs.next().map(|(ns, ticks)| (ns, ticks, ns)));
         assert!(timeline.to_host_ns(500).unwrap().abs_diff(5_000) <= 10);
+        // A late pair soon after is no reset, and does not move earlier times.
+        timeline.refresh(|| Some((30_000, 1_000, 30_000)));
+        assert!(timeline.to_host_ns(300).unwrap().abs_diff(3_000) <= 10);
     }
 
     #[test]
