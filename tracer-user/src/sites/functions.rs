@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     Entry, Function, Live,
-    code::{Body, Code},
+    code::{Body, Code, TOO_COMPLEX},
     entry,
     exits::Exits,
     tables::{self, Forward},
@@ -85,15 +85,12 @@ impl<'a> Targets<'a> {
         body_of: &'a dyn Fn(u64) -> Body,
     ) -> Self {
         // Silent signal stores share the ordinary stores' targets, and are much the rarer.
-        let is_silent =
-            |export: u64| code.image.exports[&export].iter().any(|n| n.contains("silent"));
+        let is_silent = |export| code.image.exports[export].iter().any(|n| n.contains("silent"));
+        let (silent, ordinary): (Vec<_>, Vec<_>) = forwards.iter().partition(|f| is_silent(f.0));
         let mut owners = BTreeMap::new();
-        for (&export, forward) in forwards {
+        for (&export, forward) in ordinary.into_iter().chain(silent) {
             if let Ok(slot) = forward.slot {
-                let owner = owners.entry(slot.target).or_insert(export);
-                if !is_silent(export) && is_silent(*owner) {
-                    *owner = export;
-                }
+                owners.entry(slot.target).or_insert(export);
             }
         }
         Self { code, forwards, chosen, body_of, owners, run_unseen: None }
@@ -113,6 +110,7 @@ impl<'a> Targets<'a> {
             let fragments = unseen.flat_map(|&export| (self.body_of)(export).fragments);
             fragments.map(|fragment| fragment.range.start).collect()
         });
+        self.code.spend(1).ok_or(TOO_COMPLEX)?;
         if run_unseen.contains(&target) { Err(REACHED_UNSEEN) } else { Ok((target, entry)) }
     }
 }

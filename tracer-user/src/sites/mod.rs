@@ -21,6 +21,8 @@ mod relocations;
 mod state;
 mod switch;
 mod tables;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 

@@ -104,7 +104,8 @@ impl State {
 
     /// The state in which a callee starts.
     pub fn for_callee(&self) -> Self {
-        let mut callee = Self { general: self.general, ..Self::default() };
+        let mut callee =
+            Self { general: self.general, vectors: self.vectors.clone(), stack: BTreeMap::new() };
         callee.set(Reg::RSP, Value::At(Origin::Stack, 0));
         callee
     }
@@ -117,12 +118,13 @@ impl State {
             Value::At(Origin::Stack, _) => Value::Unknown,
             _ => value,
         });
-        self.vectors.clear();
+        self.vectors.clone_from(&callee.vectors);
         saved.into_iter().for_each(|(register, value)| self.set(register, value));
     }
 
-    /// Forgets the general registers in which `other` differs.
+    /// Forgets the registers in which `other` differs.
     pub fn meet(&mut self, other: &Self) {
+        self.vectors.retain(|number, lanes| other.vectors.get(number) == Some(lanes));
         for (own, other) in self.general.iter_mut().zip(other.general) {
             if *own != other {
                 *own = Value::Unknown;
@@ -226,7 +228,9 @@ impl State {
         let top = self.get(Reg::RSP);
         let moved = match instruction.mnemonic() {
             // A forwarding export widens its narrow arguments in place; they mean the same.
-            Mnemonic::Movzx | Mnemonic::Movsx if to.full_register() == from.full_register() => {
+            Mnemonic::Mov | Mnemonic::Movzx | Mnemonic::Movsx
+                if to.is_gpr() && to.full_register() == from.full_register() =>
+            {
                 return;
             }
             Mnemonic::Push => {
