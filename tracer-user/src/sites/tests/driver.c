@@ -63,7 +63,8 @@ static void on_trap(int signal, siginfo_t *info, void *context) {
 }
 
 static void call_under_breakpoints(struct call *call) {
-    /* Many real functions fault on made-up arguments; that only ends their own process. */
+    /* Many real functions complain of made-up arguments or fault, which ends only this fork. */
+    close(STDERR_FILENO);
     signal(SIGSEGV, _exit);
     signal(SIGABRT, _exit);
     alarm(20);

@@ -63,7 +63,12 @@ static OUTLINE long lazy_body(long x) { return work(x) * work(6); }
 
 Table loaded_table, lazy_table;
 const Table *table;
-OUTLINE void fill(Table *to) { *to = {sizeof *to, store_body, store_body, create_body, amd_create_body}; }
+OUTLINE void fill(Table *to) {
+    to->size = sizeof *to;
+    to->store = to->silent_store = store_body;
+    to->create = create_body;
+    to->amd_create = amd_create_body;
+}
 OUTLINE void publish(const Table *filled) { table = filled; }
 static __attribute__((constructor)) void at_load() {
     sink = 1;
