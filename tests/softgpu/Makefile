@@ -39,7 +39,7 @@ $(OUT)/%.o: workloads/%.c workloads/common.h src/stamp.h | $(OUT)
 $(OUT)/softgpu-run: $(DEVICE)
 	$(CC) $(CFLAGS) -o $@ $^
 
-$(OUT)/libsoftgpu-shim.so: src/shim.c | $(OUT)
+$(OUT)/libsoftgpu-shim.so: src/shim.c src/shim.h | $(OUT)
 	$(CC) $(ALL_CFLAGS) -shared -fPIC -o $@ $<
 
 $(OUT)/kernels.hsaco: workloads/kernels.hip src/stamp.h | $(OUT)

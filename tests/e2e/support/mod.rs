@@ -1,0 +1,56 @@
+//! Starts programs on the software GPU, traces them, and compares the trace with the truth.
+//!
+//! ```text
+//! let machine = Machine::boot("--gpus 2");
+//! let mut workload = machine.start("hsa-load --queues 2");    // set up, and paused
+//! let recording = Recording::attach(&workload, "--trace dispatch");
+//! workload.run();                                             // done, and paused again
+//! let trace = recording.stop();
+//! dispatches(&trace, &machine.truth()).exact();
+//! ```
+//!
+//! Command lines are split at spaces. Whatever a test starts is killed when its value is dropped,
+//! or when the thread that started it ends. Every wait fails after [`PATIENCE`].
+
+mod compare;
+mod machine;
+mod records;
+mod running;
+mod tracer;
+mod workload;
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+pub use compare::{barriers, calls, dispatches, ioctls, senders};
+pub use machine::{Machine, NOBODY, built};
+pub use records::{Fields, Records};
+pub use running::{Finished, Running};
+pub use rustix::process::Signal;
+use rustix::time::{ClockId, clock_gettime};
+pub use tracer::{Recording, Trace, hsatrace};
+pub use workload::Workload;
+
+/// Far longer than anything takes, even on a busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Asks `probe` until it gives a value.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// The time on the clock of traces and logs.
+pub fn now_ns() -> u64 {
+    let now = Duration::try_from(clock_gettime(ClockId::Boottime)).expect("a time after boot");
+    now.as_nanos() as u64
+}

@@ -1,0 +1,137 @@
+//! The program under test.
+
+use std::{
+    ops::{Deref, Range},
+    path::PathBuf,
+    process::Command,
+};
+
+use tempfile::TempDir;
+
+use super::{Finished, Records, Running, Signal, now_ns};
+
+/// hsatrace outside any machine, as on the host of a container. See also `Machine::hsatrace`.
+pub fn hsatrace(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_hsatrace"));
+    command.args(arguments.split_whitespace());
+    command
+}
+
+/// A running `hsatrace record` that has said that it is attached.
+pub struct Recording {
+    process: Running,
+    directory: TempDir,
+    attached_ns: u64,
+}
+
+const FILE: &str = "trace.hsat";
+
+impl Recording {
+    /// Attaches to `target` from outside its machine.
+    #[track_caller]
+    pub fn attach(target: &Running, options: &str) -> Self {
+        Self::start(hsatrace(""), &format!("-p {} {options}", target.pid()))
+    }
+
+    /// Runs `hsatrace`, which has no subcommand yet, with `record -o FILE` and `arguments`.
+    #[track_caller]
+    pub fn start(mut hsatrace: Command, arguments: &str) -> Self {
+        let directory = TempDir::new().expect("a temporary directory");
+        let anyone = std::os::unix::fs::PermissionsExt::from_mode(0o777);
+        std::fs::set_permissions(&directory, anyone).expect("our own directory");
+        hsatrace.args(["record", "-o"]).arg(directory.path().join(FILE));
+        let started_ns = now_ns();
+        let process = Running::spawn(hsatrace.args(arguments.split_whitespace()));
+        process.until_stderr("hsatrace: attached");
+        // A command that hsatrace starts is at work by the time that we read the line.
+        let launched = arguments.split_whitespace().any(|word| word == "--");
+        Self { process, directory, attached_ns: if launched { started_ns } else { now_ns() } }
+    }
+
+    /// The file that it writes.
+    pub fn path(&self) -> PathBuf {
+        self.directory.path().join(FILE)
+    }
+
+    /// Interrupts it, and requires success.
+    #[track_caller]
+    pub fn stop(self) -> Trace {
+        self.stop_with(Signal::INT).succeeded()
+    }
+
+    /// Ends it with `signal`, whatever its status.
+    #[track_caller]
+    pub fn stop_with(self, signal: Signal) -> Trace {
+        let stopped_ns = now_ns();
+        self.signal(signal);
+        let mut trace = self.wait();
+        trace.watched.end = stopped_ns;
+        trace
+    }
+
+    /// Waits until it ends by itself, whatever its status.
+    #[track_caller]
+    pub fn wait(self) -> Trace {
+        let path = self.path();
+        let tracer = self.process.wait();
+        let watched = self.attached_ns..now_ns();
+        let dump = Finished::run(hsatrace("dump").arg(&path));
+        assert!(
+            dump.status.success(),
+            "{}after the recorder said:\n{}",
+            dump.stderr,
+            tracer.stderr
+        );
+        Trace { records: dump.records(), path, watched, tracer, _directory: self.directory }
+    }
+}
+
+impl Deref for Recording {
+    type Target = Running;
+
+    fn deref(&self) -> &Running {
+        &self.process
+    }
+}
+
+/// A finished recording, and the records that `dump` gives for it.
+pub struct Trace {
+    records: Records,
+    /// The file.
+    pub path: PathBuf,
+    /// When hsatrace was certainly attached. The comparisons expect all that happened then.
+    pub watched: Range<u64>,
+    /// How the recorder ended. Its stdout includes that of a command that it started.
+    pub tracer: Finished,
+    _directory: TempDir,
+}
+
+impl Trace {
+    /// Requires that the recorder ended with status 0.
+    #[track_caller]
+    pub fn succeeded(mut self) -> Self {
+        self.tracer = self.tracer.code(0);
+        self
+    }
+
+    /// Runs an offline command on the file, such as `report --format json`, and requires success.
+    #[track_caller]
+    pub fn view(&self, arguments: &str) -> Finished {
+        Finished::run(hsatrace(arguments).arg(&self.path)).code(0)
+    }
+
+    /// Requires that it has no `loss` record.
+    #[track_caller]
+    pub fn assert_lossless(&self) {
+        let losses: Vec<_> = self.of("loss").map(ToString::to_string).collect();
+        assert!(losses.is_empty(), "{}", losses.join("\n"));
+    }
+}
+
+impl Deref for Trace {
+    type Target = Records;
+
+    fn deref(&self) -> &Records {
+        &self.records
+    }
+}
