@@ -10,8 +10,8 @@ use iced_x86::{FlowControl, Instruction, Mnemonic};
 
 use super::{fragment::Fragment, image::Image, relocations::Pointer};
 
-/// The work that one question may take, in units of about one decoded byte. All of HIP takes
-/// under a tenth of it.
+/// The work that one question may take, in units of about one decoded byte. HIP has 4 MB of
+/// code in all.
 const BUDGET: u64 = 64 << 20;
 /// What it costs to look closely at one instruction.
 pub(super) const STEP: u64 = 16;

@@ -204,15 +204,16 @@ fn slice(file: &[u8], offset: u64, size: u64) -> Option<&[u8]> {
 fn segments<'a>(file: &'a [u8], headers: &Headers) -> Option<Vec<Segment<'a>>> {
     let mut segments: Vec<Segment> = Vec::new();
     for header in headers.segments.iter().filter(|header| header.p_type.get(LE) == elf::PT_LOAD) {
-        let (start, offset) = (header.p_vaddr.get(LE), header.p_offset.get(LE));
+        let start = header.p_vaddr.get(LE);
+        let offset = Some(header.p_offset.get(LE)).filter(|&offset| offset < MAX_ADDRESS)?;
         let end = start.checked_add(header.p_memsz.get(LE)).filter(|&end| end < MAX_ADDRESS)?;
         // A sparse copy may end before the data does.
         let bytes = file.get(offset as usize..).unwrap_or_default();
         let bytes = &bytes[..bytes.len().min(header.p_filesz.get(LE).min(end - start) as usize)];
         let executable = header.p_flags.get(LE) & elf::PF_X != 0;
         let clashes = |other: &Segment| {
-            let shares_bytes = other.offset < offset.saturating_add(bytes.len() as u64)
-                && offset < other.offset.saturating_add(other.bytes.len() as u64);
+            let shares_bytes = other.offset < offset + bytes.len() as u64
+                && offset < other.offset + other.bytes.len() as u64;
             (other.addresses.start < end && start < other.addresses.end)
                 || (executable && other.executable && shares_bytes)
         };

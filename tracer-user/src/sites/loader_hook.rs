@@ -33,7 +33,7 @@ fn functions_naming(code: &Code, addresses: [u64; 4]) -> Option<BTreeSet<u64>> {
     code.spend(bytes.len() as u64 / 4)?;
     let mentions = bytes.array_windows().zip(start + 4..).filter_map(|(displacement, end)| {
         let named = end.wrapping_add_signed(i32::from_le_bytes(*displacement).into());
-        addresses.iter().any(|&address| address == named).then_some(end - 4)
+        addresses.contains(&named).then_some(end - 4)
     });
     let functions = mentions.take(MAX_MENTIONS).filter_map(|at| code.image.fragment_around(at));
     Some(functions.map(|function| function.start).collect())

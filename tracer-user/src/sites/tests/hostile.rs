@@ -1,8 +1,12 @@
 //! Damaged files give an error or sites that keep the interface's promises, and never a panic.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, mem::offset_of};
 
 use hsatrace_trace::testing::cases;
+use object::{
+    LittleEndian as LE,
+    elf::{EM_AARCH64, FileHeader64, ProgramHeader64},
+};
 
 use super::{Subject, all_entries, reader, rocm::hsa};
 use crate::sites::{Error, Library, Live, needed_ranges};
@@ -11,7 +15,7 @@ use crate::sites::{Error, Library, Live, needed_ranges};
 fn other_files_are_refused() {
     let mut other_machine = Subject::compile("-O2").bytes;
     let cut_short = other_machine[..other_machine.len() - 1].to_vec();
-    other_machine[18] = object::elf::EM_AARCH64 as u8;
+    other_machine[offset_of!(FileHeader64<LE>, e_machine)] = EM_AARCH64 as u8;
     for (file, error) in [
         (vec![], Error::Unsupported),
         (vec![b'#'; 4096], Error::Unsupported),
@@ -21,6 +25,14 @@ fn other_files_are_refused() {
         assert_eq!(needed_ranges(reader(&file)).as_ref(), Err(&error));
         assert_eq!(Library::parse(&file).err(), Some(error));
     }
+}
+
+#[test]
+fn a_segment_at_an_impossible_offset_is_refused() {
+    let mut file = Subject::compile("-O2").bytes;
+    let first_segment = size_of::<FileHeader64<LE>>();
+    file[first_segment + offset_of!(ProgramHeader64<LE>, p_offset)..][..8].fill(0xff);
+    assert_eq!(Library::parse(&file).err(), Some(Error::Damaged("segments")));
 }
 
 #[test]

@@ -7,7 +7,7 @@ mod process;
 mod rocm;
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -36,10 +36,9 @@ impl Subject {
 
     /// `runtime.cpp`, stripped, built with these flags.
     fn compile(flags: &str) -> Self {
-        let compiler = env::var("CXX").unwrap_or("g++".into());
         let common =
             "-shared -fPIC -s -fvisibility=hidden -fcf-protection=none -fno-stack-protector";
-        let (directory, path) = build(&compiler, "runtime.cpp", &format!("{common} {flags}"));
+        let (directory, path) = build("g++", "runtime.cpp", &format!("{common} {flags}"));
         Self { _directory: Some(directory), ..Self::open(path) }
     }
 
