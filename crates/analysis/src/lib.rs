@@ -1,1 +1,24 @@
-//! Statistics, findings, diff and the HTML report.
+//! Statistics, findings, diff and the HTML report of hsatrace. Not a stable interface.
+//!
+//! An [`Analysis`] takes one file's records. It keeps totals in memory (`collect`) and spills what
+//! needs an order, which `timeline` sweeps at the end. That gives a [`Part`], and the parts of a
+//! job give a [`Report`](report::Report). Times and sizes are summed as `f64`, which no file can
+//! overflow.
+
+mod collect;
+pub mod diff;
+mod findings;
+mod part;
+mod profile;
+mod registry;
+pub mod report;
+mod spill;
+mod tally;
+mod timeline;
+mod windows;
+mod words;
+
+pub use collect::{Analysis, Selection};
+pub use findings::{Finding, Subject};
+pub use part::Part;
+pub use tally::Basis;

@@ -1,6 +1,7 @@
 //! The one place where offline commands open FILE.
 
 use std::{
+    collections::HashSet,
     fs::File,
     path::{Path, PathBuf},
     time::Duration,
@@ -12,6 +13,55 @@ use hsatrace_trace::{Error, Loss, Reader, Record};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub const FILE_HELP: &str = "A trace of hsatrace, or a file of rocprofv3 or Kineto";
+
+/// The part of a trace to read.
+#[derive(clap::Args)]
+pub struct Window {
+    /// Start this long after the trace's start, such as 2s or 1500ms
+    #[arg(long, value_name = "TIME", value_parser = offset)]
+    from: Option<u64>,
+    /// Stop this long after the trace's start
+    #[arg(long, value_name = "TIME", value_parser = offset)]
+    to: Option<u64>,
+}
+
+impl Window {
+    /// `--from` and `--to` in nanoseconds. If they are out of order, that is a usage error.
+    pub fn offsets(&self) -> (Option<u64>, Option<u64>) {
+        if self.to.is_some_and(|to| to <= self.from.unwrap_or(0)) {
+            let problem = "--to must be later than --from: both count from the trace's start\n";
+            clap::Error::raw(clap::error::ErrorKind::ValueValidation, problem).exit();
+        }
+        (self.from, self.to)
+    }
+}
+
+/// A bare number is seconds.
+fn offset(text: &str) -> anyhow::Result<u64> {
+    let unit = if text.trim().parse::<f64>().is_ok() { "s" } else { "" };
+    Ok(humantime::parse_duration(&format!("{}{unit}", text.trim()))?.as_nanos().try_into()?)
+}
+
+/// The files without repeats, which overlapping globs give and which would count twice.
+pub fn distinct(files: &[PathBuf]) -> Vec<PathBuf> {
+    let mut seen = HashSet::new();
+    let is_new = |file: &&PathBuf| seen.insert(file.canonicalize().unwrap_or((*file).clone()));
+    files.iter().filter(is_new).cloned().collect()
+}
+
+/// Shows on a terminal, until it is dropped, that work of unknown length goes on.
+pub fn spinner(work: &'static str) -> anyhow::Result<ProgressBar> {
+    let progress = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
+    spin(&progress, work)?;
+    Ok(progress)
+}
+
+fn spin(progress: &ProgressBar, work: &'static str) -> anyhow::Result<()> {
+    progress.set_style(ProgressStyle::with_template("{msg} {spinner} {elapsed}")?);
+    progress.set_message(work);
+    progress.enable_steady_tick(Duration::from_millis(100));
+    Ok(())
+}
 
 type Records = Box<dyn Iterator<Item = anyhow::Result<Record>>>;
 
@@ -46,8 +96,7 @@ fn records(path: &Path, progress: &ProgressBar) -> anyhow::Result<Records> {
 }
 
 fn imported(path: &Path, progress: &ProgressBar) -> anyhow::Result<Records> {
-    progress.set_style(ProgressStyle::with_template("importing {spinner} {elapsed}")?);
-    progress.enable_steady_tick(Duration::from_millis(100));
+    spin(progress, "importing")?;
     Ok(Box::new(import::open(path)?.map(|record| Ok(record?))))
 }
 

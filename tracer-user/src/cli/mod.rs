@@ -5,6 +5,7 @@ mod dump;
 mod input;
 mod notices;
 mod output;
+mod report;
 
 use std::process::ExitCode;
 
@@ -24,6 +25,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Agents(agents::Args),
+    Report(report::Args),
     Dump(dump::Args),
 }
 
@@ -33,6 +35,7 @@ pub fn main() -> ExitCode {
     notices::install(cli.verbose);
     let outcome = match cli.command {
         Command::Agents(args) => agents::run(args),
+        Command::Report(args) => report::run(args),
         Command::Dump(args) => dump::run(args),
     };
     outcome.unwrap_or_else(|error| fail(&error, ExitCode::FAILURE))

@@ -1,0 +1,129 @@
+//! The host, its GPUs and processes, and what befell them.
+
+use hsatrace_trace::{
+    Agent, Call, Exit, ExitReason, GpuEvent, Library, Owner, Process, State, text::cut,
+};
+
+use super::{Shared, clock::Clock};
+use crate::{registry::Registry, report::ProcessRow, spill::Event};
+
+/// The most that we keep of any text that a record gives.
+pub const MAX_TEXT: usize = 200;
+const MAX_THREADS: usize = 64;
+const MAX_LIBRARIES: usize = 16;
+
+#[derive(Default)]
+pub struct Context {
+    pub host: Option<String>,
+    pub processes: Registry<u32, ProcessFacts, { 1 << 15 }>,
+    /// Each GPU's name, by `gpu_id`.
+    pub gpu_names: Registry<u32, Option<String>, 1024>,
+    pub incidents: Registry<(u32, &'static str), Incident, 4096>,
+}
+
+#[derive(Default)]
+pub struct ProcessFacts {
+    pub owner: Owner,
+    pub row: ProcessRow,
+    pub libraries: Vec<Library>,
+    /// The signal that killed it, and when.
+    pub death: Option<(Option<i32>, u64)>,
+    /// The threads that launched kernels.
+    pub launchers: Vec<u32>,
+    /// The functions that threads never returned from.
+    pub unfinished: Vec<usize>,
+    pub calls: u64,
+}
+
+/// The events of one kind that a GPU's driver reported.
+pub struct Incident {
+    pub gpu_id: u32,
+    pub event: &'static str,
+    pub count: u64,
+    pub first_ns: u64,
+    pub pid: Option<u32>,
+}
+
+impl Context {
+    #[inline]
+    pub fn process(&mut self, owner: Owner) -> Option<usize> {
+        let row = || ProcessRow { pid: owner.pid, ..ProcessRow::default() };
+        self.processes.id(&owner.process, || ProcessFacts {
+            owner,
+            row: row(),
+            ..Default::default()
+        })
+    }
+
+    pub fn describe(&mut self, process: &Process) -> Option<()> {
+        let id = self.process(process.owner)?;
+        let facts = &mut self.processes[id];
+        facts.row.rank = process.rank;
+        facts.row.world_size = process.world_size;
+        facts.row.job = process.job.as_deref().map(kept);
+        facts.row.command = Some(kept(&process.command.join(" "))).filter(|text| !text.is_empty());
+        let library = |library: &Library| Library {
+            path: kept(library.path.rsplit('/').next().unwrap_or_default()),
+            version: library.version.as_deref().map(kept),
+            build_id: library.build_id.as_deref().map(kept),
+        };
+        facts.libraries = process.libraries.iter().take(MAX_LIBRARIES).map(library).collect();
+        Some(())
+    }
+
+    pub fn agent(&mut self, agent: &Agent) -> Option<()> {
+        let Some(gpu_id) = agent.gpu_id else { return Some(()) };
+        let name = agent.product.as_ref().or(agent.name.as_ref());
+        self.gpu_names.id(&gpu_id, || name.map(|name| kept(name))).map(drop)
+    }
+
+    pub fn exit(&mut self, exit: &Exit, clock: &mut Clock) -> Option<()> {
+        let id = self.process(exit.owner)?;
+        if clock.clip(exit.time_ns, exit.time_ns).is_some() && exit.reason == ExitReason::Signal {
+            self.processes[id].death = Some((exit.signal, exit.time_ns));
+        }
+        Some(())
+    }
+
+    pub fn incident(&mut self, event: &GpuEvent, shared: &mut Shared) -> Option<()> {
+        // The other events, such as migrations, are routine.
+        let name =
+            ["fault", "reset", "eviction", "throttle"].into_iter().find(|n| *n == event.event);
+        let (Some(name), Some(at)) = (name, shared.clock.clip(event.time_ns, event.time_ns)) else {
+            return Some(());
+        };
+        let (gpu_id, pid) = (event.gpu_id, event.owner.map(|owner| owner.pid));
+        let new = || Incident { gpu_id, event: name, count: 0, first_ns: at.0, pid };
+        let id = self.incidents.id(&(gpu_id, name), new)?;
+        if self.incidents[id].count == 0 {
+            shared.spill.push(Event::INCIDENT, id, at, 0);
+        }
+        self.incidents[id].count += 1;
+        Some(())
+    }
+}
+
+impl ProcessFacts {
+    #[inline]
+    pub fn launched_on(&mut self, tid: Option<u32>) {
+        if let Some(tid) = tid
+            && !self.launchers.contains(&tid)
+            && self.launchers.len() < MAX_THREADS
+        {
+            self.launchers.push(tid);
+        }
+    }
+
+    #[inline]
+    pub fn called(&mut self, call: &Call, function: usize) {
+        self.calls += 1;
+        let is_open = call.state == State::Unfinished && call.parent.is_none();
+        if is_open && self.unfinished.len() < MAX_THREADS && !self.unfinished.contains(&function) {
+            self.unfinished.push(function);
+        }
+    }
+}
+
+pub fn kept(text: &str) -> String {
+    cut(text, MAX_TEXT)
+}

@@ -1,0 +1,88 @@
+//! The kernels of a file, by symbol.
+
+use std::sync::Arc;
+
+use hsatrace_trace::Kernel;
+
+use crate::registry::{AddressCache, Registry};
+
+/// A kernel is communication if its name, in lower case and without `_`, has one of these.
+const COMMUNICATION: &[&str] = &[
+    "nccl",
+    "rccl",
+    "msccl",
+    "rocshmem",
+    "allreduce",
+    "allgather",
+    "reducescatter",
+    "alltoall",
+    "all2all",
+    "crossdevicereduce",
+    "quickreduce",
+];
+
+const MAX_NAME_BYTES: usize = 24 << 20;
+
+/// A kernel's names. The default stands for those that could not be named.
+#[derive(Debug, Default)]
+pub struct KernelName {
+    pub symbol: Option<String>,
+    pub kernel: Option<String>,
+    pub communication: bool,
+}
+
+impl KernelName {
+    pub fn shown(&self) -> &str {
+        self.kernel.as_deref().unwrap_or(UNNAMED)
+    }
+}
+
+pub const UNNAMED: &str = "[unnamed]";
+
+#[derive(Default)]
+pub struct Kernels {
+    pub names: Registry<String, Arc<KernelName>, { 1 << 16 }>,
+    cache: AddressCache<Kernel>,
+    name_bytes: usize,
+}
+
+impl Kernels {
+    #[inline]
+    pub fn id(&mut self, kernel: Option<&Arc<Kernel>>) -> Option<usize> {
+        let Some(kernel) = kernel else { return self.names.id("", Arc::default) };
+        self.cache.id(kernel, || {
+            if self.name_bytes > MAX_NAME_BYTES {
+                return self.names.find(kernel.symbol.as_str());
+            }
+            self.names.id(kernel.symbol.as_str(), || {
+                self.name_bytes += kernel.symbol.len() + kernel.kernel.len();
+                Arc::new(KernelName {
+                    symbol: Some(kernel.symbol.clone()),
+                    kernel: Some(kernel.kernel.clone()),
+                    communication: is_communication(&kernel.kernel),
+                })
+            })
+        })
+    }
+}
+
+/// Parameters and template arguments are left out: a compute kernel may mention a collective.
+fn is_communication(name: &str) -> bool {
+    let name = name.replace("(anonymous namespace)", "");
+    let name = name.split(['<', '(']).next().unwrap_or_default().replace('_', "").to_lowercase();
+    COMMUNICATION.iter().any(|word| name.contains(word) && !name.contains(&format!("sm{word}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn collectives_are_told_from_other_reductions() {
+        assert!(is_communication("ncclDevKernel_Generic_1(ncclDevKernelArgsStorage<4096ul>)"));
+        assert!(is_communication("void vllm::cross_device_reduce_1stage<half, 8>(int)"));
+        assert!(is_communication("void (anonymous namespace)::two_shot_all_reduce_kernel()"));
+        assert!(!is_communication("void at::native::reduce_kernel<512, 1>(AllReduceOp)"));
+        assert!(!is_communication("small_reduce_kernel"));
+    }
+}

@@ -1,0 +1,139 @@
+//! Allocations, who made them, and copies.
+
+use std::collections::VecDeque;
+
+use hsatrace_trace::{self as trace, Call, Direction, MemoryCopy, MemoryOp, Space, Stack, Timing};
+use rustc_hash::FxHashMap;
+
+use super::{Shared, calls::Role, clock::Clock, context::kept};
+use crate::{registry::Registry, report::CopyRow, spill::Event};
+
+const MAX_LIVE: usize = 400_000;
+/// How far apart an allocation and its call may stand among their kind.
+const NEARBY: usize = 32;
+/// Frames in these files say nothing of who wanted the memory.
+const RUNTIME_FILES: [&str; 3] = ["libamdhip64", "libhsa-runtime", "libhsakmt"];
+
+#[derive(Default)]
+pub struct Memory {
+    pub pools: Registry<(usize, Option<u32>, Option<Space>), Pool, { 1 << 15 }>,
+    /// By process and address.
+    pub live: FxHashMap<(usize, u64), Allocation>,
+    /// The first frames of each stack, by process and stack.
+    pub callers: Registry<(usize, u32), String, { 1 << 15 }>,
+    pub copies: Registry<Option<Direction>, CopyRow, 8>,
+    /// By process and correlation: calls that came before their allocations, and the reverse.
+    origins: VecDeque<((usize, u64), Origin)>,
+    addresses: VecDeque<((usize, u64), u64)>,
+}
+
+/// A process's memory in one place.
+#[derive(Default)]
+pub struct Pool {
+    pub process: usize,
+    pub gpu_id: Option<u32>,
+    pub space: Option<Space>,
+    pub allocations: u64,
+    pub frees: u64,
+    /// Frees of what was allocated before the trace.
+    pub older_frees: u64,
+    pub allocated_bytes: f64,
+}
+
+pub struct Allocation {
+    pub pool: u32,
+    pub time_ns: u64,
+    pub bytes: u64,
+    pub origin: Option<Origin>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Origin {
+    pub function: u32,
+    pub stack: Option<u32>,
+}
+
+impl Memory {
+    pub fn add(&mut self, process: usize, of: &trace::Memory, shared: &mut Shared) -> Option<()> {
+        let time = shared.clock.clip(of.time_ns, of.time_ns);
+        if shared.clock.is_past_selection(of.time_ns) {
+            return Some(());
+        }
+        let key = of.address.map(|address| (process, address.0));
+        let old = key.and_then(|key| self.live.remove(&key));
+        let Some(time) = time else { return Some(()) };
+        let new = || Pool { process, gpu_id: of.gpu_id, space: of.space, ..Pool::default() };
+        let id = match &old {
+            Some(old) if of.op == MemoryOp::Free => old.pool as usize,
+            _ => self.pools.id(&(process, of.gpu_id, of.space), new)?,
+        };
+        let pool = &mut self.pools[id];
+        if of.op == MemoryOp::Free {
+            pool.frees += 1;
+            pool.older_frees += u64::from(old.is_none());
+            let bytes = old.map(|old| old.bytes).or(of.bytes);
+            shared.spill.push(Event::FREE, id, time, bytes.unwrap_or(0));
+            return Some(());
+        }
+        let bytes = of.bytes.unwrap_or(0);
+        pool.allocations += 1;
+        pool.allocated_bytes += bytes as f64;
+        shared.spill.push(Event::ALLOCATE, id, time, bytes);
+        let Some(key) = key else { return Some(()) };
+        let call = of.correlation.map(|correlation| (process, correlation));
+        let origin = call.and_then(|call| take(&mut self.origins, call));
+        if let (Some(call), None) = (call, origin) {
+            remember(&mut self.addresses, (call, key.1));
+        }
+        let allocation = Allocation { pool: id as u32, time_ns: time.0, bytes, origin };
+        (self.live.len() < MAX_LIVE).then(|| drop(self.live.insert(key, allocation)))
+    }
+
+    #[inline]
+    pub fn called(&mut self, process: usize, call: &Call, function: usize, role: Role) {
+        if role != Role::Allocate {
+            return;
+        }
+        let origin = Origin { function: function as u32, stack: call.stack };
+        let Some(address) = take(&mut self.addresses, (process, call.correlation)) else {
+            return remember(&mut self.origins, ((process, call.correlation), origin));
+        };
+        if let Some(allocation) = self.live.get_mut(&(process, address)) {
+            allocation.origin = Some(origin);
+        }
+    }
+
+    pub fn stack(&mut self, process: usize, stack: &Stack) {
+        let is_runtime = |file: &str| RUNTIME_FILES.iter().any(|runtime| file.contains(runtime));
+        let frames = stack.frames.iter().filter(|f| !f.file.as_deref().is_some_and(is_runtime));
+        let names = frames.take(3).map(|frame| match (&frame.function, &frame.file) {
+            (Some(function), _) => function.clone(),
+            (None, Some(file)) => format!("{file}+{}", frame.offset),
+            (None, None) => frame.offset.to_string(),
+        });
+        self.callers.id(&(process, stack.stack), || kept(&names.collect::<Vec<_>>().join(" < ")));
+    }
+
+    pub fn copy(&mut self, copy: &MemoryCopy, clock: &mut Clock) -> Option<()> {
+        let stamps = copy.start_ns.zip(copy.end_ns).filter(|_| copy.timing == Timing::Measured);
+        let instant = copy.submit_ns.or(copy.end_ns).unwrap_or(clock.latest);
+        let (start, end) = stamps.unwrap_or((instant, instant));
+        if clock.clip(start, end).is_some() {
+            let row = CopyRow::of(copy, stamps.map(|(start, end)| end.saturating_sub(start)));
+            let new = || CopyRow { direction: copy.direction, ..CopyRow::default() };
+            self.copies.row(&copy.direction, new)?.add(row);
+        }
+        Some(())
+    }
+}
+
+fn remember<T>(recent: &mut VecDeque<T>, item: T) {
+    if recent.len() == NEARBY {
+        recent.pop_front();
+    }
+    recent.push_back(item);
+}
+
+fn take<K: PartialEq, V>(recent: &mut VecDeque<(K, V)>, key: K) -> Option<V> {
+    recent.remove(recent.iter().rposition(|item| item.0 == key)?).map(|item| item.1)
+}

@@ -1,0 +1,128 @@
+//! The one pass over a file's records, which may come in any order of time.
+
+pub mod calls;
+pub mod clock;
+pub mod collectives;
+pub mod context;
+pub mod gaps;
+pub mod kernels;
+pub mod markers;
+pub mod memory;
+pub mod queues;
+
+use std::io;
+
+pub use clock::Selection;
+use hsatrace_trace::{Call, Dispatch, Record};
+
+use self::{
+    calls::Calls, clock::Clock, collectives::Collectives, context::Context, gaps::Gaps,
+    markers::Markers, memory::Memory, queues::Queues,
+};
+use crate::{Part, spill::Spill, timeline};
+
+/// Analyses the records of one file, or of one live session, in bounded memory.
+#[derive(Default)]
+pub struct Analysis {
+    pub(crate) shared: Shared,
+    pub(crate) context: Context,
+    pub(crate) queues: Queues,
+    pub(crate) calls: Calls,
+    pub(crate) markers: Markers,
+    pub(crate) memory: Memory,
+    pub(crate) gaps: Gaps,
+    pub(crate) complete: bool,
+    /// Records for which one of our tables had no room.
+    pub(crate) left_out: u64,
+}
+
+/// What several kinds of record add to.
+#[derive(Default)]
+pub struct Shared {
+    pub clock: Clock,
+    pub spill: Spill,
+    pub collectives: Collectives,
+}
+
+impl Analysis {
+    /// A full analysis of the selected time. A long trace needs room in the temporary directory.
+    pub fn new(selection: Selection) -> Self {
+        let mut analysis = Self::default();
+        analysis.shared.clock = Clock::new(selection);
+        analysis
+    }
+
+    /// Totals only, which need no disk: no steps, busy shares, or findings that rest on them.
+    pub fn totals() -> Self {
+        let mut analysis = Self::default();
+        analysis.shared.spill.off = true;
+        analysis
+    }
+
+    /// Takes the next record.
+    #[inline]
+    pub fn push(&mut self, record: &Record) {
+        if self.take(record).is_none() {
+            self.left_out += 1;
+        }
+    }
+
+    /// Ends the analysis. It fails only if the temporary file did.
+    pub fn finish(mut self) -> io::Result<Part> {
+        self.queues.finish(&mut self.shared);
+        self.gaps.finish(&self.shared.clock);
+        let timeline = timeline::sweep(&mut self)?;
+        Ok(Part::new(self, timeline))
+    }
+
+    fn take(&mut self, record: &Record) -> Option<()> {
+        let Self { shared, context, queues, .. } = self;
+        match record {
+            Record::Call(call) => self.call(call)?,
+            Record::Dispatch(dispatch) => self.dispatch(dispatch)?,
+            Record::Barrier(r) => queues.barrier(context.process(r.packet.owner)?, r, shared)?,
+            Record::QueueSample(r) => queues.sample(context.process(r.owner)?, r, shared)?,
+            Record::Queue(r) => {
+                queues.id(context.process(r.owner)?, r.queue, r.gpu_id).map(drop)?
+            }
+            Record::Marker(r) => self.markers.add(context.process(r.owner)?, r, shared)?,
+            Record::Memory(r) => self.memory.add(context.process(r.owner)?, r, shared)?,
+            Record::Copy(copy) => self.memory.copy(copy, &mut shared.clock)?,
+            Record::Stack(stack) => self.memory.stack(context.process(stack.owner)?, stack),
+            Record::Session(session) => {
+                shared.clock.start(session.start_ns);
+                context.host = session.host.clone();
+            }
+            Record::End(end) => {
+                shared.clock.saw(end.time_ns);
+                self.complete = true;
+            }
+            Record::Clock(pair) => shared.clock.saw(pair.time_ns),
+            Record::Agent(agent) => context.agent(agent)?,
+            Record::Process(process) => context.describe(process)?,
+            Record::Exit(exit) => context.exit(exit, &mut shared.clock)?,
+            Record::GpuEvent(event) => context.incident(event, shared)?,
+            Record::Loss(loss) => self.gaps.loss(loss, &shared.clock)?,
+            Record::Coverage(coverage) => self.gaps.coverage(coverage, &shared.clock)?,
+            _ => {}
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn call(&mut self, call: &Call) -> Option<()> {
+        let process = self.context.process(call.owner)?;
+        let function = self.calls.add(process, call, &mut self.shared)?;
+        let role = self.calls.functions[function].role;
+        self.context.processes[process].called(call, function);
+        self.memory.called(process, call, function, role);
+        self.shared.collectives.called(process, call, role, &mut self.shared.clock)
+    }
+
+    #[inline]
+    fn dispatch(&mut self, dispatch: &Dispatch) -> Option<()> {
+        let process = self.context.process(dispatch.packet.owner)?;
+        self.context.processes[process].launched_on(dispatch.packet.tid);
+        self.queues.dispatch(process, dispatch, &mut self.shared)
+    }
+}

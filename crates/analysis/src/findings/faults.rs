@@ -1,0 +1,116 @@
+//! What went wrong outright: crashes, the driver's events, and calls that failed.
+
+use std::cmp::Reverse;
+
+use hsatrace_trace::{
+    status_name,
+    text::{count, counted},
+};
+
+use super::{CRASH, Evidence, Finding, GPU_FAULT, Subject};
+use crate::collect::{calls::Failure, context::Incident, queues::Queue};
+
+/// The most crashes, and kinds of failed call, that are told.
+const MOST: usize = 8;
+
+pub fn all(evidence: &Evidence) -> Vec<Finding> {
+    let context = &evidence.analysis.context;
+    let mut deaths: Vec<_> = (0..context.processes.len())
+        .filter_map(|process| Some((context.processes[process].death?, process)))
+        .collect();
+    // The first to die is the likeliest cause of the rest.
+    deaths.sort_by_key(|&((_, time), _)| time);
+    let crashes = deaths.into_iter().filter_map(|(death, process)| crash(evidence, process, death));
+    let incidents = context.incidents.iter().zip(&evidence.timeline.ran_then);
+    let mut failures: Vec<_> = evidence.analysis.calls.failures.iter().collect();
+    failures.sort_by_key(|failure| Reverse(failure.count));
+    let findings = crashes
+        .take(MOST)
+        .chain(incidents.map(|(incident, &kernel)| gpu_event(evidence, incident, kernel)))
+        .chain(failures.into_iter().take(MOST).map(|failure| failed_calls(evidence, failure)));
+    findings.collect()
+}
+
+fn crash(
+    evidence: &Evidence,
+    process: usize,
+    (signal, time): (Option<i32>, u64),
+) -> Option<Finding> {
+    let (facts, queues) =
+        (&evidence.analysis.context.processes[process], &evidence.analysis.queues);
+    let own: Vec<&Queue> = queues.queues.iter().filter(|queue| queue.process == process).collect();
+    if own.is_empty() && facts.calls == 0 {
+        return None;
+    }
+    let in_flight: Vec<_> = own.iter().flat_map(|queue| &queue.in_flight).take(MOST).collect();
+    let retired: Vec<_> =
+        own.iter().flat_map(|queue| queue.retired.iter().flatten()).take(MOST).collect();
+    let subject = evidence.subject(process, None);
+    let signal = signal.map_or("a signal".into(), signal_name);
+    let mut text = format!("{} died of {signal} at {}.", subject.process(), evidence.when(time));
+    let kernels = |ids: &[&usize]| ids.iter().map(|&&id| evidence.kernel(id)).collect::<Vec<_>>();
+    let functions = facts.unfinished.iter().take(MOST).map(|&id| evidence.function(id)).collect();
+    for (title, names) in [
+        ("Kernels in flight", kernels(&in_flight)),
+        ("Last retired", kernels(&retired)),
+        ("Calls that never returned", functions),
+    ] {
+        if !names.is_empty() {
+            text += &format!(" {title}: {}.", names.join("; "));
+        }
+    }
+    let symbol = in_flight.first().and_then(|&&id| queues.kernels.names[id].symbol.clone());
+    Some(Finding { id: "crash", text, symbol, subject, weight: CRASH, ..Finding::default() })
+}
+
+fn signal_name(signal: i32) -> String {
+    let names = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM";
+    let name = (1..).zip(names.split(' ')).find(|&(number, _)| number == signal);
+    name.map_or(format!("signal {signal}"), |(_, name)| format!("SIG{name}"))
+}
+
+fn gpu_event(evidence: &Evidence, incident: &Incident, kernel: Option<usize>) -> Finding {
+    let Incident { gpu_id, event, first_ns, pid, .. } = *incident;
+    let (weight, advice) = match event {
+        "fault" => (GPU_FAULT, "A kernel touched memory that it may not; `dmesg` has the address."),
+        "reset" => (GPU_FAULT, "All work on it was lost; `dmesg` says why."),
+        "eviction" => (
+            0.05,
+            "Queues stop while memory moves: look for too little VRAM, or pinned host memory that changes.",
+        ),
+        _ => (0.05, "Its clocks were lowered: check its cooling and its power limit."),
+    };
+    let running =
+        kernel.map(|id| format!(" The last kernel to start was {}.", evidence.kernel(id)));
+    let text = format!(
+        "GPU {gpu_id} reported {}, first at {}.{} {advice}",
+        counted(incident.count, event, &format!("{event}s")),
+        evidence.when(first_ns),
+        running.unwrap_or_default(),
+    );
+    Finding {
+        id: "gpu-event",
+        text,
+        symbol: kernel.and_then(|id| evidence.analysis.queues.kernels.names[id].symbol.clone()),
+        name: Some(event.into()),
+        subject: Subject { gpu_id: Some(gpu_id), pid, rank: None },
+        weight,
+        ..Finding::default()
+    }
+}
+
+fn failed_calls(evidence: &Evidence, failure: &Failure) -> Finding {
+    let row = &evidence.analysis.calls.functions[failure.function].row;
+    let status = status_name(row.domain, failure.status);
+    let subject = evidence.subject(failure.process, None);
+    let text = format!(
+        "{} failed with {} in {} of {}. {} met it first. `hsatrace dump` has each call's arguments.",
+        row.name,
+        status.map_or(format!("status {}", failure.status), String::from),
+        count(failure.count),
+        counted(row.calls, "call", "calls"),
+        subject.process(),
+    );
+    let name = Some(row.name.clone());
+    Finding { id: "failed-calls", text, name, subject, weight: 0.1, ..Finding::default() }
+}

@@ -1,0 +1,87 @@
+//! Allocations that outlive their steps.
+
+use std::collections::BTreeMap;
+
+use hsatrace_trace::text::{bytes, counted};
+
+use super::{Evidence, Finding};
+use crate::collect::memory::Origin;
+
+/// Growth is steady if each of this many slices of the time adds to it. Loading a model adds only
+/// to the first, and a buffer that is replaced only to the last.
+const SLICES: u64 = 4;
+
+#[derive(Default)]
+struct Survivors {
+    count: u64,
+    bytes: f64,
+    slices: [bool; SLICES as usize],
+    /// Their bytes, by where they were made.
+    origins: BTreeMap<Option<Origin>, f64>,
+}
+
+pub fn all(evidence: &Evidence) -> Vec<Finding> {
+    let Evidence { analysis, timeline, .. } = evidence;
+    let mut spans = vec![None; timeline.hosts.len()];
+    for worker in &timeline.workers {
+        spans[worker.process] = spans[worker.process].or(worker.occupancy.extent);
+    }
+    let span = |process: usize| {
+        let steady = timeline.hosts[process].periods.steady.extent();
+        steady.or(spans[process]).unwrap_or(analysis.shared.clock.extent())
+    };
+    let mut pools = BTreeMap::<usize, Survivors>::new();
+    for (&(process, _), allocation) in &analysis.memory.live {
+        let (start, end) = span(process);
+        if (start..end).contains(&allocation.time_ns) {
+            let survivors = pools.entry(allocation.pool as usize).or_default();
+            survivors.count += 1;
+            survivors.bytes += allocation.bytes as f64;
+            let slice = (allocation.time_ns - start) / (end - start).div_ceil(SLICES);
+            survivors.slices[slice as usize] = true;
+            *survivors.origins.entry(allocation.origin).or_default() += allocation.bytes as f64;
+        }
+    }
+    let growing = pools.into_iter().filter(|(pool, survivors)| {
+        // New buffers may only have replaced older ones, whose sizes we never saw.
+        let replaced = analysis.memory.pools[*pool].older_frees;
+        survivors.slices.iter().all(|&added| added) && survivors.count > 2 * replaced
+    });
+    growing
+        .map(|(pool, of)| finding(evidence, pool, &of, span(analysis.memory.pools[pool].process)))
+        .collect()
+}
+
+fn finding(evidence: &Evidence, pool: usize, survivors: &Survivors, span: (u64, u64)) -> Finding {
+    let memory = &evidence.analysis.memory;
+    let (process, gpu_id) = (memory.pools[pool].process, memory.pools[pool].gpu_id);
+    let subject = evidence.subject(process, gpu_id);
+    let growth = match &evidence.timeline.hosts[process].steps {
+        Some(steps) => bytes((survivors.bytes / steps.steady_count) as u64) + " a step",
+        None => bytes((survivors.bytes * 1e9 / (span.1 - span.0) as f64) as u64) + " a second",
+    };
+    let origin =
+        survivors.origins.iter().max_by(|a, b| a.1.total_cmp(b.1)).and_then(|most| *most.0);
+    let name = origin.map(|origin| evidence.function(origin.function as usize).to_owned());
+    let caller = origin.and_then(|origin| memory.callers.find(&(process, origin.stack?)));
+    let made = match (&name, caller) {
+        (Some(name), Some(caller)) => {
+            format!(" Most came from {name}, in {}.", memory.callers[caller])
+        }
+        (Some(name), None) => format!(" Most came from {name}."),
+        (None, _) => String::new(),
+    };
+    let text = format!(
+        "{} grows by {growth}{}: {} of {} in all, made from {} to {}, were never freed.{made} Look \
+         for a list or a cache that keeps them.",
+        subject.process(),
+        gpu_id.map(|id| format!(" on GPU {id}")).unwrap_or_default(),
+        counted(survivors.count, "allocation", "allocations"),
+        bytes(survivors.bytes as u64),
+        evidence.when(span.0),
+        evidence.when(span.1),
+    );
+    // A leak ends the job sooner or later, so it ranks with a large cost, and by its size.
+    let weight = 0.5 + survivors.bytes / 1e15;
+    Finding { id: "memory-growth", text, name, subject, weight, ..Finding::default() }
+}

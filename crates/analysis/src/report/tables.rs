@@ -1,0 +1,230 @@
+//! Each of a report's tables as text.
+
+use hsatrace_trace::text::{Table, bytes, count, cut, duration, printable, short_names};
+use serde::Serialize;
+
+use super::*;
+use crate::words::{PAGE, amount, cell};
+
+/// A last column is never narrower than this, even if that makes the line too long.
+const MIN_NAME: usize = 24;
+
+fn tenths(percent: Option<f64>) -> String {
+    cell(percent, |percent| format!("{percent:.1}%"))
+}
+
+fn plain(value: Option<impl ToString>) -> String {
+    cell(value, |value| value.to_string())
+}
+
+/// An enumerator's word in JSON.
+fn word(value: impl Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().into()
+}
+
+fn rate(bytes_per_s: Option<f64>) -> String {
+    cell(bytes_per_s, |rate| bytes(rate as u64) + "/s")
+}
+
+fn signed(change: i64) -> String {
+    format!("{}{}", if change < 0 { '-' } else { '+' }, bytes(change.unsigned_abs()))
+}
+
+fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Table {
+    let mut table = Table::new(&headings);
+    rows.for_each(|row| table.row(row));
+    table
+}
+
+/// A table whose last column is fitted to the page by `fit`.
+pub(crate) fn fitted<const N: usize>(
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+    fit: impl Fn(&[String], usize) -> Vec<String>,
+) -> Table {
+    let mut rows: Vec<_> = rows.collect();
+    let offset = table(headings, rows.iter().cloned()).last_column_offset();
+    let names: Vec<_> = rows.iter().map(|row| row[N - 1].clone()).collect();
+    let names = fit(&names, PAGE.saturating_sub(offset).max(MIN_NAME));
+    rows.iter_mut().zip(names).for_each(|(row, name)| row[N - 1] = name);
+    table(headings, rows.into_iter())
+}
+
+pub(crate) fn cut_each(texts: &[String], width: usize) -> Vec<String> {
+    texts.iter().map(|text| cut(&printable(text), width)).collect()
+}
+
+pub fn gpus(rows: &[GpuRow]) -> Table {
+    let headings = [
+        ">GPU",
+        ">RANK",
+        ">DISPATCHES",
+        ">BUSY",
+        ">STEADY",
+        ">EXPOSED COMM",
+        ">STEADY",
+        "BASIS",
+        "NAME",
+    ];
+    let hosts_differ = rows.iter().any(|row| row.host != rows[0].host);
+    let rows = rows.iter().map(|row| {
+        let host = row.host.iter().filter(|_| hosts_differ);
+        [
+            plain(row.gpu_id),
+            plain(row.rank),
+            count(row.dispatches),
+            tenths(row.whole.busy_percent),
+            tenths(row.steady.busy_percent),
+            tenths(row.whole.exposed_communication_percent),
+            tenths(row.steady.exposed_communication_percent),
+            plain(row.basis),
+            host.chain(&row.name).cloned().collect::<Vec<_>>().join(" "),
+        ]
+    });
+    fitted(headings, rows, cut_each)
+}
+
+pub fn processes(rows: &[ProcessRow]) -> Table {
+    let headings =
+        [">PID", ">RANK", ">DISPATCHES", ">STEPS", ">MEDIAN", ">IN COLLECTIVES", "COMMAND"];
+    let rows = rows.iter().map(|row| {
+        [
+            row.pid.to_string(),
+            plain(row.rank),
+            count(row.dispatches),
+            cell(row.steps.median_ns, |_| count(row.steps.count)),
+            cell(row.steps.median_ns, duration),
+            tenths(row.communication_percent),
+            plain(row.command.as_ref()),
+        ]
+    });
+    fitted(headings, rows, cut_each)
+}
+
+pub fn kernels(rows: &[KernelRow]) -> Table {
+    let rows = rows.iter().map(|row| {
+        // No sample says only that it is small.
+        let time_ns = row.time_ns.filter(|_| row.samples != Some(0));
+        [
+            cell(time_ns, duration),
+            tenths(time_ns.and(row.time_percent)),
+            count(row.dispatches),
+            cell(time_ns.and_then(|ns| ns.checked_div(row.dispatches)), duration),
+            plain(row.basis),
+            row.kernel.as_deref().unwrap_or(crate::collect::kernels::UNNAMED).into(),
+        ]
+    });
+    fitted([">TIME", ">SHARE", ">COUNT", ">MEAN", "BASIS", "KERNEL"], rows, short_names)
+}
+
+pub fn calls(rows: &[CallRow]) -> Table {
+    let rows = rows.iter().map(|row| {
+        [
+            cell(row.time_ns, duration),
+            count(row.calls),
+            count(row.errors),
+            cell(row.time_ns.and_then(|ns| ns.checked_div(row.calls)), duration),
+            cell(row.longest_ns, duration),
+            row.name.clone(),
+        ]
+    });
+    fitted([">TIME", ">CALLS", ">ERRORS", ">MEAN", ">LONGEST", "FUNCTION"], rows, cut_each)
+}
+
+pub fn markers(rows: &[MarkerRow]) -> Table {
+    let rows = rows.iter().map(|row| {
+        let mean = row.time_ns.and_then(|ns| ns.checked_div(row.count));
+        [cell(row.time_ns, duration), count(row.count), cell(mean, duration), row.text.clone()]
+    });
+    fitted([">TIME", ">COUNT", ">MEAN", "TEXT"], rows, cut_each)
+}
+
+pub fn copies(rows: &[CopyRow]) -> Table {
+    let rows = rows.iter().map(|row| {
+        [
+            word(row.direction),
+            count(row.copies),
+            cell(row.bytes, bytes),
+            count(row.measured),
+            cell(row.time_ns, duration),
+            rate(row.bytes_per_s),
+        ]
+    });
+    table(["DIRECTION", ">COPIES", ">BYTES", ">MEASURED", ">THEIR TIME", ">BANDWIDTH"], rows)
+}
+
+pub fn memory(rows: &[MemoryRow]) -> Table {
+    let headings = [
+        ">PID",
+        ">GPU",
+        "SPACE",
+        ">ALLOCATIONS",
+        ">FREES",
+        ">ALLOCATED",
+        ">PEAK",
+        ">AT END",
+        "OVER TIME",
+    ];
+    let rows = rows.iter().map(|row| {
+        [
+            row.pid.to_string(),
+            plain(row.gpu_id),
+            word(row.space),
+            count(row.allocations),
+            count(row.frees),
+            bytes(row.allocated_bytes),
+            signed(row.peak_change_bytes),
+            signed(row.change_bytes),
+            sparkline(&row.over_time),
+        ]
+    });
+    table(headings, rows)
+}
+
+/// The level at even times from the first change to the last.
+fn sparkline(points: &[(u64, i64)]) -> String {
+    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    const WIDTH: u64 = 12;
+    let (Some(first), Some(last)) = (points.first(), points.last()) else { return String::new() };
+    let levels = points.iter().map(|point| point.1 as f64);
+    let (low, high) = (levels.clone().fold(0.0, f64::min), levels.fold(0.0, f64::max));
+    let bar = |remaining| {
+        let time = last.0 - (last.0 - first.0) / (WIDTH - 1) * remaining;
+        let level = points[points.partition_point(|point| point.0 <= time) - 1].1 as f64;
+        BARS[((level - low) / (high - low) * 7.0).round() as usize]
+    };
+    (0..WIDTH).rev().map(bar).collect()
+}
+
+pub fn collectives(rows: &[CollectiveRow]) -> Table {
+    let headings = [">GPU TIME", ">CALLS", ">RANKS", ">BYTES", ">BANDWIDTH", "BASIS", "OPERATION"];
+    let rows = rows.iter().map(|row| {
+        [
+            cell(row.time_ns, duration),
+            count(row.calls),
+            plain(row.world_size),
+            cell(row.bytes, bytes),
+            rate(row.bytes_per_s),
+            plain(row.basis),
+            row.name.clone(),
+        ]
+    });
+    fitted(headings, rows, cut_each)
+}
+
+pub fn steps(steps: &Steps) -> Option<String> {
+    let (all, steady, median) =
+        (count(steps.count), count(steps.steady), duration(steps.median_ns?));
+    let work = cell(steps.dispatches.zip(steps.collectives), |(dispatches, collectives)| {
+        format!(
+            ", with {} dispatches, {} of them collectives",
+            amount(dispatches),
+            amount(collectives)
+        )
+    });
+    Some(format!(
+        "{all} steps, each from one start of {} to the next. The {steady} steady ones take \
+         {median} (median){work}.",
+        steps.marked_by.as_ref()?
+    ))
+}

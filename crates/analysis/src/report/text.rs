@@ -1,0 +1,127 @@
+//! A report as a page of text.
+
+use std::fmt::{self, Display, Formatter};
+
+use hsatrace_trace::text::{Table, count, counted, duration};
+
+use super::{Report, tables};
+use crate::{Basis, findings::write_findings, words::paragraph};
+
+const BRIEF_ROWS: usize = 5;
+
+impl Report {
+    /// The whole report, with at most `rows` rows in each long table.
+    pub fn text(&self, rows: usize) -> impl Display {
+        fmt::from_fn(move |f| {
+            self.headline(f)?;
+            write_findings(f, &self.findings)?;
+            section(f, "GPUs", &self.gpus, usize::MAX, tables::gpus)?;
+            if let Some(steps) = tables::steps(&self.steps) {
+                writeln!(f, "\nSteps")?;
+                paragraph(f, "", &steps)?;
+            }
+            let mut active = self.processes.clone();
+            active.retain(|process| process.dispatches > 0);
+            if active.len() > 1 {
+                section(f, "Processes", &active, usize::MAX, tables::processes)?;
+            }
+            self.kernels_and_calls(f, rows)?;
+            section(f, "Markers", &self.markers, rows, tables::markers)?;
+            section(f, "Copies", &self.copies, rows, tables::copies)?;
+            section(f, "Memory, against the trace's start", &self.memory, rows, tables::memory)?;
+            section(f, "Collectives", &self.collectives, rows, tables::collectives)?;
+            self.omissions(f, rows)
+        })
+    }
+
+    /// A few lines: the totals, the largest kernels and calls, and what is missing.
+    pub fn brief(&self) -> impl Display {
+        fmt::from_fn(|f| {
+            self.headline(f)?;
+            self.kernels_and_calls(f, BRIEF_ROWS)?;
+            self.omissions(f, BRIEF_ROWS)
+        })
+    }
+
+    /// The table of calls by function.
+    pub fn calls_table(&self) -> Table {
+        tables::calls(&self.calls)
+    }
+
+    fn headline(&self, f: &mut Formatter) -> fmt::Result {
+        writeln!(
+            f,
+            "{}: {}, {}, {}, {}",
+            duration(self.duration_ns),
+            counted(self.processes.len() as u64, "process", "processes"),
+            counted(self.gpus.len() as u64, "GPU", "GPUs"),
+            counted(self.kernels.iter().map(|row| row.dispatches).sum(), "dispatch", "dispatches"),
+            counted(self.calls.iter().map(|row| row.calls).sum(), "call", "calls"),
+        )?;
+        if !self.complete {
+            writeln!(f, "The trace was cut short: what came after its last record is unknown.")?;
+        }
+        if !self.lost.is_empty() {
+            writeln!(f, "Records were lost, so counts and times are lower bounds.")?;
+        }
+        if self.kernels.is_empty() && self.calls.is_empty() {
+            writeln!(f, "No dispatch or call was recorded in this time.")?;
+        }
+        Ok(())
+    }
+
+    fn kernels_and_calls(&self, f: &mut Formatter, rows: usize) -> fmt::Result {
+        section(f, "Kernels", &self.kernels, rows, tables::kernels)?;
+        let shows = |basis| self.kernels.iter().take(rows).any(|row| row.basis == basis);
+        if shows(Some(Basis::Sampled)) {
+            writeln!(
+                f,
+                "A sampled time is an estimate, from how often the kernel headed its queue."
+            )?;
+        }
+        if shows(None) {
+            writeln!(f, "A kernel with no basis was neither measured nor sampled.")?;
+        }
+        section(f, "Calls", &self.calls, rows, tables::calls)
+    }
+
+    fn omissions(&self, f: &mut Formatter, rows: usize) -> fmt::Result {
+        for loss in heading(f, "Lost", &self.lost, rows)? {
+            let number = loss.count.map_or("an unknown number".into(), count);
+            paragraph(f, "- ", &format!("{number} of kind {}: {}", loss.what, loss.cause))?;
+        }
+        for spell in heading(f, "Not watched", &self.not_watched, rows)? {
+            let time = duration(spell.longest_ns);
+            paragraph(f, "- ", &format!("{}, for up to {time}: {}", spell.what, spell.cause))?;
+        }
+        Ok(())
+    }
+}
+
+/// Writes a heading if there are any rows, and gives those to show.
+pub(crate) fn heading<'a, T>(
+    f: &mut Formatter,
+    title: &str,
+    rows: &'a [T],
+    most: usize,
+) -> Result<&'a [T], fmt::Error> {
+    match rows.len() {
+        0 => {}
+        all if all <= most => writeln!(f, "\n{title}")?,
+        all => writeln!(f, "\n{title} (the first {most} of {})", count(all as u64))?,
+    }
+    Ok(&rows[..rows.len().min(most)])
+}
+
+pub(crate) fn section<T>(
+    f: &mut Formatter,
+    title: &str,
+    rows: &[T],
+    most: usize,
+    table: impl FnOnce(&[T]) -> Table,
+) -> fmt::Result {
+    match heading(f, title, rows, most)? {
+        [] => Ok(()),
+        shown => table(shown).fmt(f),
+    }
+}

@@ -1,0 +1,92 @@
+//! Finds what marks a step: a kernel that runs once in each, or a marker range.
+
+use crate::collect::{
+    markers::{Family, STEP_WORDS},
+    queues::Site,
+};
+
+/// Fewer turns than this may be chance, or the layers of one pass.
+const MIN_STEPS: u64 = 5;
+/// A range that calls itself a step is believed sooner.
+const MIN_NAMED_STEPS: u64 = 3;
+
+/// How a kernel recurs among the dispatches of its queue.
+#[derive(Default)]
+pub struct Cadence {
+    count: u64,
+    first: u64,
+    last: u64,
+    distance: u64,
+    /// How often it came about as far after the last as that did after the one before.
+    regular: u64,
+    correlation: Option<u64>,
+    /// How often one call, such as a graph's launch, gave it twice running.
+    same_call: u64,
+}
+
+impl Cadence {
+    #[inline]
+    pub fn saw(&mut self, ordinal: u64, correlation: Option<u64>) {
+        if self.count == 0 {
+            (self.first, self.last) = (ordinal, ordinal);
+        }
+        let distance = ordinal - self.last;
+        self.regular += u64::from(distance > 0 && distance.abs_diff(self.distance) <= distance / 8);
+        self.same_call += u64::from(correlation.is_some() && correlation == self.correlation);
+        (self.last, self.distance, self.correlation) = (ordinal, distance, correlation);
+        self.count += 1;
+    }
+
+    fn is_periodic(&self, dispatches: u64) -> bool {
+        self.count >= MIN_STEPS
+            && self.regular * 5 >= (self.count - 2) * 3
+            && self.same_call * 3 < self.count
+            && (self.last - self.first) * 2 >= dispatches
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Anchor {
+    Site(usize),
+    Marker(usize),
+}
+
+/// The anchor of a process's steps, and how often it came. `sites` are those of its busiest queue.
+pub fn choose(sites: &[(usize, &Site)], markers: &[(usize, &Family)]) -> Option<(Anchor, u64)> {
+    let longest = |wanted: &dyn Fn(&Family) -> bool| {
+        let fit = markers.iter().filter(|(_, family)| wanted(family) && !overlaps_itself(family));
+        let (id, family) = fit.max_by_key(|(_, family)| family.row.time_ns)?;
+        Some((Anchor::Marker(*id), family.ranges))
+    };
+    let named = longest(&|family| {
+        let text = family.row.text.to_lowercase();
+        family.ranges >= MIN_NAMED_STEPS
+            && text
+                .split(|c: char| !c.is_alphabetic())
+                .any(|word| STEP_WORDS.contains(&word) || word.ends_with("step"))
+    });
+    match (by_kernel(sites), named) {
+        // Where both agree, the kernel is on the GPU's time, which the host may run ahead of.
+        (Some(kernel), Some(marker)) if kernel.1.abs_diff(marker.1) > 2 + marker.1 / 10 => named,
+        (kernel, _) => kernel.or(named).or_else(|| longest(&|family| family.ranges >= MIN_STEPS)),
+    }
+}
+
+fn overlaps_itself(family: &Family) -> bool {
+    family.row.time_ns.is_some_and(|time| time > family.extent.1 - family.extent.0)
+}
+
+/// A model's layers repeat too, and so does the logging of every tenth step. The step is the
+/// slowest rhythm that a fair number of kernels keep.
+fn by_kernel(sites: &[(usize, &Site)]) -> Option<(Anchor, u64)> {
+    let dispatches = sites.iter().map(|(_, site)| site.cadence.count).sum();
+    let cadences = sites.iter().map(|(id, site)| (*id, &site.cadence));
+    let mut periodic: Vec<_> = cadences.filter(|(_, c)| c.is_periodic(dispatches)).collect();
+    periodic.sort_by_key(|(_, cadence)| cadence.count);
+    // A trace that starts or ends inside a step has some kernels once more than others.
+    let rhythms: Vec<_> = periodic.chunk_by(|a, b| b.1.count - a.1.count <= 1).collect();
+    let most = rhythms.iter().map(|kernels| kernels.len()).max()?;
+    let rhythm = rhythms.iter().find(|kernels| kernels.len() * 5 >= most)?;
+    let (id, first) = rhythm.iter().min_by_key(|(_, cadence)| cadence.first)?;
+    Some((Anchor::Site(*id), first.count))
+}
