@@ -13,6 +13,8 @@ mod profile;
 mod registry;
 pub mod report;
 mod spill;
+#[doc(hidden)]
+pub mod synthetic;
 mod tally;
 mod timeline;
 mod windows;

@@ -20,7 +20,7 @@ pub struct Profile {
     pub shares: Shares,
     pub steps: Option<Pace>,
     pub kernels: Vec<(Arc<KernelName>, Cost)>,
-    /// The time of stalls, by a phrase for what the host was in.
+    /// The time of gaps, by a phrase for what the host was in.
     pub culprits: Vec<(String, f64)>,
     /// The time between steady steps that belongs to none of them.
     pub paused_ns: f64,
@@ -51,6 +51,16 @@ impl Cost {
             time_ns: basis.map_or(0.0, |basis| tally.time_ns(basis)),
             variance: basis.map_or(0.0, |basis| tally.variance(basis)),
             basis,
+        }
+    }
+
+    /// The same, for each of this many units of work.
+    pub fn per(self, units: f64) -> Self {
+        Self {
+            dispatches: self.dispatches / units,
+            time_ns: self.time_ns / units,
+            variance: self.variance / units.powi(2),
+            ..self
         }
     }
 

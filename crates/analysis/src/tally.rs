@@ -74,8 +74,11 @@ impl Tally {
                 let of_mean = self.measured_ns.powi(2) / self.measured.max(1) as f64;
                 (self.measured_squares - of_mean).max(0.0)
             }
-            // A count of samples varies by at most its square root.
-            Basis::Sampled => self.sampled_ns.powi(2) / self.samples.max(1.0),
+            // A count of samples varies by at most its square root, and by one for each dispatch.
+            Basis::Sampled => {
+                let period_ns = self.sampled_ns / self.samples.max(1.0);
+                period_ns.powi(2) * self.samples.min(self.dispatches.max(1) as f64)
+            }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The command line: a file a command, with arguments and printing only.
 
 mod agents;
+mod diff;
 mod dump;
 mod input;
 mod notices;
@@ -26,6 +27,7 @@ struct Cli {
 enum Command {
     Agents(agents::Args),
     Report(report::Args),
+    Diff(diff::Args),
     Dump(dump::Args),
 }
 
@@ -36,6 +38,7 @@ pub fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Agents(args) => agents::run(args),
         Command::Report(args) => report::run(args),
+        Command::Diff(args) => diff::run(args),
         Command::Dump(args) => dump::run(args),
     };
     outcome.unwrap_or_else(|error| fail(&error, ExitCode::FAILURE))

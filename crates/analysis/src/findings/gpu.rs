@@ -17,7 +17,7 @@ const BRIEF_GAPS: f64 = 0.3;
 /// Kernels that average less than this are short.
 const SHORT_KERNEL_NS: f64 = 100_000.0;
 /// Fewer dispatches than this show no habit.
-const MIN_DISPATCHES: u64 = 50;
+const MIN_DISPATCHES: u64 = 30;
 
 pub fn all(evidence: &Evidence, profiles: &[Profile]) -> Vec<Finding> {
     let of_gpus = evidence.timeline.gpus.iter().flat_map(|gpu| {

@@ -57,7 +57,7 @@ pub struct Subject {
 
 impl Subject {
     /// Starts a sentence.
-    fn process(&self) -> String {
+    pub(crate) fn process(&self) -> String {
         match (self.rank, self.pid) {
             (Some(rank), Some(pid)) => format!("Rank {rank} (pid {pid})"),
             (_, pid) => format!("Process {}", pid.unwrap_or_default()),

@@ -9,11 +9,11 @@ use crate::words::{PAGE, amount, cell};
 /// A last column is never narrower than this, even if that makes the line too long.
 const MIN_NAME: usize = 24;
 
-fn tenths(percent: Option<f64>) -> String {
+pub fn tenths(percent: Option<f64>) -> String {
     cell(percent, |percent| format!("{percent:.1}%"))
 }
 
-fn plain(value: Option<impl ToString>) -> String {
+pub fn plain(value: Option<impl ToString>) -> String {
     cell(value, |value| value.to_string())
 }
 
@@ -37,7 +37,7 @@ fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String
 }
 
 /// A table whose last column is fitted to the page by `fit`.
-pub(crate) fn fitted<const N: usize>(
+pub fn fitted<const N: usize>(
     headings: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
     fit: impl Fn(&[String], usize) -> Vec<String>,
@@ -50,7 +50,7 @@ pub(crate) fn fitted<const N: usize>(
     table(headings, rows.into_iter())
 }
 
-pub(crate) fn cut_each(texts: &[String], width: usize) -> Vec<String> {
+pub fn cut_each(texts: &[String], width: usize) -> Vec<String> {
     texts.iter().map(|text| cut(&printable(text), width)).collect()
 }
 

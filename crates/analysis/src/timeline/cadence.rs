@@ -17,7 +17,7 @@ pub struct Cadence {
     first: u64,
     last: u64,
     distance: u64,
-    /// How often it came about as far after the last as that did after the one before.
+    /// The sum of the distances that were about the same as the one before.
     regular: u64,
     correlation: Option<u64>,
     /// How often one call, such as a graph's launch, gave it twice running.
@@ -31,7 +31,9 @@ impl Cadence {
             (self.first, self.last) = (ordinal, ordinal);
         }
         let distance = ordinal - self.last;
-        self.regular += u64::from(distance > 0 && distance.abs_diff(self.distance) <= distance / 8);
+        if self.count == 1 || distance.abs_diff(self.distance) <= distance / 8 {
+            self.regular += distance;
+        }
         self.same_call += u64::from(correlation.is_some() && correlation == self.correlation);
         (self.last, self.distance, self.correlation) = (ordinal, distance, correlation);
         self.count += 1;
@@ -39,7 +41,7 @@ impl Cadence {
 
     fn is_periodic(&self, dispatches: u64) -> bool {
         self.count >= MIN_STEPS
-            && self.regular * 5 >= (self.count - 2) * 3
+            && self.regular * 10 >= (self.last - self.first) * 7
             && self.same_call * 3 < self.count
             && (self.last - self.first) * 2 >= dispatches
     }
@@ -52,7 +54,11 @@ pub enum Anchor {
 }
 
 /// The anchor of a process's steps, and how often it came. `sites` are those of its busiest queue.
-pub fn choose(sites: &[(usize, &Site)], markers: &[(usize, &Family)]) -> Option<(Anchor, u64)> {
+pub fn choose(
+    sites: &[(usize, &Site)],
+    markers: &[(usize, &Family)],
+    duration_ns: u64,
+) -> Option<(Anchor, u64)> {
     let longest = |wanted: &dyn Fn(&Family) -> bool| {
         let fit = markers.iter().filter(|(_, family)| wanted(family) && !overlaps_itself(family));
         let (id, family) = fit.max_by_key(|(_, family)| family.row.time_ns)?;
@@ -60,7 +66,9 @@ pub fn choose(sites: &[(usize, &Site)], markers: &[(usize, &Family)]) -> Option<
     };
     let named = longest(&|family| {
         let text = family.row.text.to_lowercase();
-        family.ranges >= MIN_NAMED_STEPS
+        // One or two that fill the trace show that whatever repeats in them is a layer.
+        let fills = family.row.time_ns.is_some_and(|ns| ns >= duration_ns / 10 * 9);
+        (family.ranges >= MIN_NAMED_STEPS || fills)
             && text
                 .split(|c: char| !c.is_alphabetic())
                 .any(|word| STEP_WORDS.contains(&word) || word.ends_with("step"))

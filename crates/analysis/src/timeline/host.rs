@@ -17,7 +17,7 @@ pub struct Host {
     pub periods: Periods,
     /// The steady steps' calls, by function. `None` stands for `memory` records.
     pub habits: FxHashMap<Option<u32>, Habit>,
-    /// The time of stalls, by what was open in them.
+    /// The time of gaps, by what was open in them.
     pub culprits: FxHashMap<Blame, f64>,
     /// Recent calls and ranges.
     spans: Vec<Event>,

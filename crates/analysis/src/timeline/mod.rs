@@ -155,7 +155,7 @@ impl Timeline {
     }
 }
 
-/// Gives the stall that the event ends, if any.
+/// Gives the gap that the event ends, if it is long enough to charge.
 #[inline]
 fn occupy(
     occupancy: &mut Occupancy,

@@ -8,6 +8,8 @@ const STALL_NS: u64 = 1_000_000;
 pub const LONG_NS: u64 = 10_000_000;
 /// Samples tell a stall from a queue that is often empty only if it outlasts this many of them.
 const STALL_SAMPLES: f64 = 2.5;
+/// From this length on, a gap is charged to what the host was in.
+const BLAMED_NS: u64 = 500_000;
 const LISTED: usize = 3;
 
 /// Gaps of one class.
@@ -106,7 +108,7 @@ impl Occupancy {
         }
     }
 
-    /// There was work in hand, which the host gave at `given`. Returns the stall that this ends.
+    /// There was work in hand, which the host gave at `given`. Returns a gap to charge.
     #[inline]
     pub fn work(&mut self, time: (u64, u64), given: u64, periods: &Periods) -> Option<(u64, u64)> {
         let (_, until) = self.extent.get_or_insert(time);
@@ -131,10 +133,13 @@ impl Occupancy {
             class.count += u64::from(part > 0);
             class.ns += part as f64;
         }
-        (ns >= self.stall_ns).then_some((start, end))
+        (ns >= BLAMED_NS).then_some((start, end))
     }
 
     pub fn list(&mut self, gap: Gap) {
+        if gap.ns < self.stall_ns {
+            return;
+        }
         self.longest.insert(self.longest.partition_point(|other| other.ns >= gap.ns), gap);
         self.longest.truncate(LISTED);
     }

@@ -110,7 +110,9 @@ fn anchors(analysis: &Analysis) -> Vec<Option<Starts>> {
     for (id, family) in markers.families.iter().enumerate() {
         candidates[family.process].1.push((id, family));
     }
-    let chosen: Vec<_> = candidates.iter().map(|of| cadence::choose(&of.0, &of.1)).collect();
+    let (start, end) = analysis.shared.clock.extent();
+    let chosen: Vec<_> =
+        candidates.iter().map(|of| cadence::choose(&of.0, &of.1, end - start)).collect();
     let room = MAX_STARTS / chosen.iter().flatten().count().max(1) as u64;
     chosen
         .into_iter()

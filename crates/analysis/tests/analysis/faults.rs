@@ -1,0 +1,149 @@
+//! Planted faults are named, and their healthy twins give no finding.
+
+use hsatrace_trace::{testing::cases, *};
+
+use super::*;
+
+fn findings(view: View, fault: Fault) -> Vec<Finding> {
+    report(job(view, Some(fault)).steps(STEPS)).findings
+}
+
+#[test]
+fn property_a_healthy_job_has_no_finding() {
+    for seed in cases(12) {
+        let (view, ranks) = (VIEWS[seed as usize % 3], 1 + 3 * (seed as u32 % 2));
+        let report = report(Job { seed, ranks, view, fault: None }.steps(40));
+        assert_eq!(ids(&report.findings), [""; 0], "seed {seed}\n{}", report.text(10));
+    }
+}
+
+#[test]
+fn faults_that_the_queues_show_are_named_in_every_view() {
+    for view in VIEWS {
+        assert_eq!(ids(&findings(view, Fault::HostStall)), ["idle-gaps"], "{view:?}");
+        assert_eq!(ids(&findings(view, Fault::SlowCollective)), ["exposed-communication"]);
+        let tiny = report(job(view, Some(Fault::TinyKernels)).steps(1000)).findings;
+        assert_eq!(tiny[0].id, "launch-bound", "{view:?}");
+    }
+}
+
+#[test]
+fn faults_that_calls_show_are_named_with_their_function() {
+    for view in [View::Measured, View::Probed] {
+        for (fault, id, name) in [
+            (Fault::Allocation, "allocation-in-loop", "hipMalloc"),
+            (Fault::Leak, "memory-growth", "hipMalloc"),
+            (Fault::Sync, "sync-in-loop", "hipStreamSynchronize"),
+            (Fault::Copy, "copy-in-loop", "hipMemcpy"),
+        ] {
+            let found = findings(view, fault);
+            let finding = found.iter().find(|finding| finding.id == id);
+            assert_eq!(finding.and_then(|of| of.name.as_deref()), Some(name), "{view:?} {found:?}");
+        }
+        assert_eq!(ids(&findings(view, Fault::Allocation)), ["allocation-in-loop"]);
+        assert!(findings(view, Fault::Leak)[0].text.contains("2.0 MiB a step on GPU 100"));
+        assert!(findings(view, Fault::HostStall)[0].text.contains("in the marker \"load_batch\""));
+    }
+}
+
+#[test]
+fn the_straggler_is_the_rank_with_the_least_time_in_collectives() {
+    for view in VIEWS {
+        for (fault, cause) in
+            [(Fault::SlowGpu(2), "that GPU's clocks"), (Fault::LateHost(2), "host is late")]
+        {
+            let job = Job { ranks: 4, ..job(view, Some(fault)) };
+            let of_rank = |rank: u32| {
+                let is_its =
+                    move |r: &Record| r.owner().is_none_or(|owner| owner.process == rank + 1);
+                part(job.steps(STEPS).filter(is_its))
+            };
+            for report in [report(job.steps(STEPS)), Report::new((0..4).map(of_rank))] {
+                let Finding { id, subject, text, .. } = &report.findings[0];
+                assert_eq!((*id, subject.rank, subject.gpu_id), ("straggler", Some(2), Some(102)));
+                assert!(text.contains(cause), "{view:?}: {text}");
+            }
+        }
+    }
+}
+
+#[test]
+fn lost_dispatches_are_not_taken_for_an_idle_gpu() {
+    let records: Vec<_> = job(View::Measured, None).steps(60).collect();
+    let time =
+        |record: &Record| if let Record::Dispatch(r) = record { r.packet.start_ns } else { None };
+    let start_ns = time(records.iter().find(|record| time(record).is_some()).unwrap())
+        .map(|t| t + 200_000_000);
+    let end_ns = start_ns.map(|start| start + 200_000_000);
+    let mut kept: Vec<_> =
+        records.into_iter().filter(|r| !(start_ns..end_ns).contains(&time(r))).collect();
+    assert_eq!(ids(&report(kept.clone()).findings), ["idle-gaps"]);
+    kept.push(Record::Loss(Loss { what: "dispatch".into(), start_ns, end_ns, ..Loss::default() }));
+    let report = report(kept);
+    assert_eq!((ids(&report.findings), report.lost[0].count), (vec![], None));
+    assert_near(report.gpus[0].whole.busy_percent, 98.0, 1.0);
+}
+
+#[test]
+fn a_crash_comes_first_with_what_ran_and_what_failed() {
+    let mut records: Vec<_> = job(View::Probed, None).steps(20).collect();
+    let Some(Record::End(End { time_ns, .. })) = records.pop() else { panic!("no end") };
+    let last = |wanted: &str| {
+        let is_wanted = |record: &&Record| match record {
+            Record::Dispatch(r) => r.kernel.as_ref().is_some_and(|kernel| kernel.symbol == wanted),
+            Record::Call(r) => r.function.name == wanted,
+            _ => false,
+        };
+        records.iter().rfind(is_wanted).cloned()
+    };
+    let (Some(Record::Dispatch(mut hung)), Some(Record::Call(call))) =
+        (last("gemm"), last("hipLaunchKernel"))
+    else {
+        panic!("no launch")
+    };
+    let (owner, submit_ns) = (call.owner, Some(time_ns + 2_000_000));
+    hung.packet = Packet {
+        index: 1 << 20,
+        submit_ns,
+        start_ns: None,
+        end_ns: None,
+        timing: Timing::None,
+        ..hung.packet
+    };
+    let time_ns = time_ns + 3_000_000;
+    records.extend([
+        Record::Call(Call { result: Some(2), ..call }),
+        Record::GpuEvent(GpuEvent {
+            gpu_id: 100,
+            time_ns,
+            event: "fault".into(),
+            ..GpuEvent::default()
+        }),
+        Record::GpuEvent(GpuEvent {
+            gpu_id: 100,
+            time_ns,
+            event: "migration".into(),
+            ..GpuEvent::default()
+        }),
+        Record::Exit(Exit {
+            owner,
+            time_ns,
+            reason: ExitReason::Signal,
+            code: None,
+            signal: Some(6),
+        }),
+        Record::Dispatch(hung),
+    ]);
+    let report = report(records);
+    assert_eq!(ids(&report.findings), ["crash", "gpu-event", "failed-calls"]);
+    assert_eq!(report.findings[1].symbol.as_deref(), Some("gemm"));
+    let text = report.text(10).to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+    for part in [
+        "cut short",
+        "died of SIGABRT",
+        "in flight: gemm. Last retired: add_bias; ncclDevKernel_Generic_1; adam_step.",
+        "hipLaunchKernel failed with hipErrorOutOfMemory in 1 of 1,981 calls",
+    ] {
+        assert!(text.contains(part), "{part}: {text}");
+    }
+}

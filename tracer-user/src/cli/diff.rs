@@ -1,0 +1,67 @@
+//! `hsatrace diff`: what changed between two runs, and why.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::{Context, ensure};
+use hsatrace_analysis::{Selection, diff::Diff};
+use hsatrace_trace::text::write_json_line;
+
+use super::{input, output, report::analyse};
+
+/// The status of a regression.
+const REGRESSED: u8 = 3;
+
+/// Say what changed between two runs, and why
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(help = format!("The earlier run. {}", input::FILE_HELP))]
+    a: PathBuf,
+    /// The later run
+    b: PathBuf,
+    /// What to write
+    #[arg(long, value_enum, ignore_case = true, default_value = "text")]
+    format: Format,
+    /// Exit with status 3 if B takes this much longer than A, beyond noise
+    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    fail_over: Option<f64>,
+    /// The most rows in each table of the text
+    #[arg(long, default_value_t = 10, value_name = "ROWS")]
+    top: usize,
+    /// Write to this file
+    #[arg(short, long, value_name = "OUT", default_value = "-", hide_default_value = true)]
+    output: PathBuf,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+fn percent(text: &str) -> anyhow::Result<f64> {
+    let value: f64 = text.trim().trim_end_matches('%').trim().parse()?;
+    ensure!(value >= 0.0 && value.is_finite(), "give a percentage of 0 or more, such as 5");
+    Ok(value)
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let [a, b] = [&args.a, &args.b];
+    let diff = Diff::new(analyse(a, Selection::default())?, analyse(b, Selection::default())?);
+    let written = output::write_file(&args.output, &[a.clone(), b.clone()], |mut out| {
+        match args.format {
+            Format::Text => write!(out, "{}", diff.text(args.top))?,
+            Format::Json => write_json_line(&mut out, &diff)?,
+        }
+        Ok(ExitCode::SUCCESS)
+    });
+    // A closed pipe must not turn a regression into success.
+    let Some(limit) = args.fail_over else { return written };
+    let status = written.unwrap_or_else(|error| super::fail(&error, ExitCode::FAILURE));
+    let regressed = diff.is_slower_than(limit).context(
+        "--fail-over needs dispatches in both runs: record again while the GPU is at work",
+    )?;
+    if regressed {
+        log::info!("B takes more than {limit}% longer than A");
+    }
+    Ok(if regressed { ExitCode::from(REGRESSED) } else { status })
+}
