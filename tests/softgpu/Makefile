@@ -1,5 +1,5 @@
 # make [OUT=dir] [ROCM=prefix] [all|check|clean]
-# ROCM is a second runtime, such as a conda prefix, used beside the system's.
+# ROCM is a second runtime for `check`, such as a conda prefix. The same build runs on any.
 OUT ?= ../../target/softgpu
 ROCM ?=
 # The newest clang that has its bundler and linker beside it.
@@ -7,53 +7,102 @@ CLANG ?= $(lastword $(foreach n,$(shell seq 15 99),\
 	$(if $(word 3,$(wildcard $(addsuffix -$n,/usr/bin/clang /usr/bin/clang-offload-bundler /usr/bin/ld.lld))),clang-$n)))
 CFLAGS ?= -O2 -g
 
-ALL_CFLAGS = -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -idirafter src/compat $(CFLAGS)
+INCLUDES = $(addprefix -I$(CURDIR)/,src workloads/lib workloads/libraries)
+WARNINGS = -Wall -Wextra -Werror
+COMPILE = $(CC) -std=gnu11 -D_GNU_SOURCE -fPIC $(WARNINGS) $(INCLUDES) -idirafter src/compat $(CFLAGS)
 # Version 4 is what ROCm 5.2 toolchains emit; later runtimes load it too.
 CODE_OBJECT_VERSION ?= 4
-HIPFLAGS = -x hip -std=c++17 -O2 --offload-arch=gfx90a -nogpulib -nogpuinc \
-	-mcode-object-version=$(CODE_OBJECT_VERSION) --no-offload-new-driver
+HIPCC = $(CLANG) -x hip -std=c++17 -O2 --offload-arch=gfx90a -nogpulib -nogpuinc $(WARNINGS) \
+	-mcode-object-version=$(CODE_OBJECT_VERSION) --no-offload-new-driver $(INCLUDES) -c
+DEVICE_CC = $(HIPCC) --offload-device-only --no-gpu-bundle-output
 
-DEVICE = $(patsubst src/%.c,$(OUT)/%.o,$(filter-out src/shim.c,$(wildcard src/*.c)))
-HIP_LOAD = $(OUT)/hip_load.o $(OUT)/common.o $(OUT)/fatbin.o
-PROGRAMS = softgpu-run libsoftgpu-shim.so kernels.hsaco hsa-load hip-load $(if $(ROCM),hip-load-rocm)
+OBJ = $(OUT)/obj
+HEADERS = $(wildcard src/*.h workloads/*/*.h) Makefile
+objects = $(patsubst %,$(OBJ)/%.o,$(basename $1))
+WORKLOADS = $(subst _,-,$(basename $(notdir $(wildcard workloads/*.c))))
+LIBRARIES = $(addprefix $(OUT)/,libroctx64.so.4 librccl.so.1)
+# A workload gets only the libraries that it calls.
+LINK = $(CC) $(CFLAGS) -pthread -Wl,--as-needed,-rpath,'$$ORIGIN' -o $@ $^ -lhsa-runtime64 -lstdc++
+LINKED = $(OBJ)/libworkload.a $(LIBRARIES) $(OBJ)/libamdhip64.so
 
-all: $(addprefix $(OUT)/,$(PROGRAMS))
+all: $(addprefix $(OUT)/,softgpu-run libsoftgpu-shim.so $(WORKLOADS) hsa-load.so hip-load.so \
+	hip-ctypes replay-plan librocprofiler-sdk-roctx.so.1 \
+	kernels.hsaco twin-a.hsaco twin-b.hsaco hostile.hsaco)
 
 check: all
-	python3 check.py $(OUT) $(ROCM)
+	python3 check.py $(OUT)
+	$(if $(ROCM),python3 check.py --rocm $(ROCM) $(OUT))
 
 clean:
-	rm -f $(addprefix $(OUT)/,$(PROGRAMS) hip-load-rocm *.o)
+	rm -rf $(OUT)
 
 .PHONY: all check clean
+.DELETE_ON_ERROR:
+.SECONDARY:
+.SECONDEXPANSION:
 
-$(OUT):
-	mkdir -p $@
+$(OBJ):
+	mkdir -p $(addprefix $@/,src workloads/lib workloads/libraries)
 
-$(OUT)/%.o: src/%.c $(wildcard src/*.h) | $(OUT)
-	$(CC) $(ALL_CFLAGS) -c -o $@ $<
+$(OBJ)/%.o: %.c $(HEADERS) | $(OBJ)
+	$(COMPILE) -c -o $@ $<
 
-$(OUT)/%.o: workloads/%.c workloads/common.h src/stamp.h | $(OUT)
-	$(CC) $(ALL_CFLAGS) -c -o $@ $<
+$(OBJ)/%.o: %.cc $(HEADERS) | $(OBJ)
+	$(CXX) -fPIC $(WARNINGS) $(CFLAGS) -c -o $@ $<
 
-$(OUT)/softgpu-run: $(DEVICE)
+$(OBJ)/%.o: %.hip $(HEADERS) | $(OBJ)
+	$(HIPCC) -fPIC -o $@ $<
+
+# The device
+
+$(OUT)/softgpu-run: $(call objects,$(filter-out src/shim.c,$(wildcard src/*.c)))
 	$(CC) $(CFLAGS) -o $@ $^
 
-$(OUT)/libsoftgpu-shim.so: src/shim.c src/shim.h | $(OUT)
-	$(CC) $(ALL_CFLAGS) -shared -fPIC -o $@ $<
+$(OUT)/libsoftgpu-shim.so: $(OBJ)/src/shim.o
+	$(CC) $(CFLAGS) -shared -o $@ $^
 
-$(OUT)/kernels.hsaco: workloads/kernels.hip src/stamp.h | $(OUT)
-	$(CLANG) $(HIPFLAGS) --offload-device-only --no-gpu-bundle-output -c -o $@ $<
+# Code objects
 
-$(OUT)/fatbin.o: workloads/kernels.hip src/stamp.h | $(OUT)
-	$(CLANG) $(HIPFLAGS) -fPIC -c -o $@ $<
+$(OUT)/kernels.hsaco: workloads/lib/kernels.hip $(HEADERS) | $(OBJ)
+	$(DEVICE_CC) -o $@ $<
 
-$(OUT)/hsa-load: $(OUT)/hsa_load.o $(OUT)/common.o
-	$(CC) $(CFLAGS) -o $@ $^ -pthread -lhsa-runtime64
+$(OUT)/%.hsaco: tools/code_object.py $(HEADERS) | $(OBJ)
+	python3 $< $* $@ $(DEVICE_CC)
 
-$(OUT)/hip-load: $(HIP_LOAD)
-	$(CC) $(CFLAGS) -o $@ $^ -pthread -lamdhip64
+$(OUT)/replay-plan: Makefile | $(OBJ)
+	printf '#!/bin/sh\nexec python3 -B %s "$$1" "$$2" %s\n' $(CURDIR)/tools/replay_plan.py '$(DEVICE_CC)' >$@
+	chmod +x $@
 
-# HIP's soname changes with its major version, so ROCM needs its own link.
-$(OUT)/hip-load-rocm: $(HIP_LOAD)
-	$(CC) $(CFLAGS) -o $@ $^ -pthread $(ROCM)/lib/libamdhip64.so -Wl,--allow-shlib-undefined
+# Libraries
+
+# HIP's soname changes with its major version. Linking against this list of its functions makes a
+# workload ask for the unversioned name, which every installation with headers has.
+$(OBJ)/libamdhip64.so: Makefile | $(OBJ)
+	nm -D --defined-only --without-symbol-versions $$($(CC) -print-file-name=libamdhip64.so) | \
+		awk '$$2 == "T" && $$3 ~ /^(_Z[0-9]+|__)?hip/ && !seen[$$3]++ { print "void " $$3 "(void) {}" }' | \
+		$(CC) -x c -shared -Wl,-soname,$(@F) -o $@ -
+
+$(OUT)/libroctx64.so.4: workloads/libraries/roctx.c $(HEADERS) | $(OBJ)
+	$(COMPILE) -shared -Wl,-soname,$(@F) -o $@ $<
+
+$(OUT)/librocprofiler-sdk-roctx.so.1: workloads/libraries/roctx.c $(HEADERS) | $(OBJ)
+	$(COMPILE) -DSDK -shared -Wl,-soname,$(@F) -o $@ $<
+
+$(OUT)/librccl.so.1: $(call objects,$(addprefix workloads/libraries/,rccl.c rccl_kernel.hip)) $(OBJ)/libamdhip64.so
+	$(CC) $(CFLAGS) -shared -Wl,-soname,$(@F) -o $@ $^
+
+# Workloads
+
+$(OBJ)/libworkload.a: $(call objects,$(filter-out %.h,$(wildcard workloads/lib/*)))
+	rm -f $@
+	$(AR) rcs $@ $^
+
+$(addprefix $(OUT)/,$(WORKLOADS)): $(OUT)/%: $(OBJ)/workloads/$$(subst -,_,$$*).o $(LINKED)
+	$(LINK)
+
+# For late-load.
+$(OUT)/%-load.so: $(OBJ)/workloads/%_load.o $(LINKED)
+	$(LINK) -shared -Wl,-Bsymbolic
+
+$(OUT)/hip-ctypes: workloads/hip_ctypes.py | $(OBJ)
+	install $< $@
