@@ -1,8 +1,37 @@
 //! The fixture itself, on which every other test's verdict rests.
 
-use std::fs;
+use std::{env, fs, process::Command};
 
-use crate::support::{Fields, Machine, NOBODY, Workload};
+use crate::support::{Fields, Finished, Machine, NOBODY, Workload, built};
+
+/// Runs one module of `tests/softgpu/checks`.
+fn check(module: &str) {
+    let _turn = Machine::boot("");
+    let mut python = Command::new("python3");
+    python.args(["-B", concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/softgpu/check.py")]);
+    python.args(env::var("HSATRACE_TEST_ROCM").map(|prefix| format!("--rocm={prefix}")));
+    Finished::run(python.arg(built("")).arg(format!("checks.{module}."))).code(0);
+}
+
+#[test]
+fn the_device_agrees_with_the_runtime() {
+    check("device");
+}
+
+#[test]
+fn the_drivers_files_follow_the_device() {
+    check("driver");
+}
+
+#[test]
+fn the_hsa_workloads_do_what_they_log() {
+    check("hsa");
+}
+
+#[test]
+fn the_hip_workloads_do_what_they_log() {
+    check("hip");
+}
 
 #[test]
 fn a_workload_runs_between_its_gates_on_the_rocm_under_test() {

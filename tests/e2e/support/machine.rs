@@ -90,7 +90,7 @@ impl Machine {
         command
     }
 
-    /// A command on this machine, such as `hsa-load --count 5` or `env RANK=1 hip-ranks`.
+    /// A command on this machine, such as `hsa-load --count 5` or `env RANK=1 hip-train`.
     pub fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
         let mut command = Command::new(words.next().expect("a program"));

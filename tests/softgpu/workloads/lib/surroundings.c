@@ -38,6 +38,7 @@ void confine(void)
 		ALLOW(brk), ALLOW(futex), ALLOW(clone), ALLOW(clone3), ALLOW(rseq), ALLOW(set_robust_list),
 		ALLOW(rt_sigaction), ALLOW(rt_sigprocmask), ALLOW(rt_sigtimedwait), ALLOW(getpid),
 		ALLOW(gettid), ALLOW(clock_gettime), ALLOW(clock_nanosleep), ALLOW(sched_yield),
+		ALLOW(get_mempolicy), ALLOW(unlink),
 		ALLOW(sched_getaffinity), ALLOW(restart_syscall), ALLOW(exit), ALLOW(exit_group),
 		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
 	};
