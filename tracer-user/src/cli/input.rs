@@ -36,10 +36,8 @@ impl Window {
     }
 }
 
-/// A bare number is seconds.
 fn offset(text: &str) -> anyhow::Result<u64> {
-    let unit = if text.trim().parse::<f64>().is_ok() { "s" } else { "" };
-    Ok(humantime::parse_duration(&format!("{}{unit}", text.trim()))?.as_nanos().try_into()?)
+    Ok(super::units::duration(text)?.as_nanos().try_into()?)
 }
 
 /// The files without repeats, which overlapping globs give and which would count twice.

@@ -4,9 +4,13 @@ mod agents;
 mod diff;
 mod dump;
 mod input;
+mod live;
 mod notices;
 mod output;
+mod record;
 mod report;
+mod trace;
+mod units;
 
 use std::process::ExitCode;
 
@@ -25,6 +29,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Record(record::Args),
+    Trace(trace::Args),
     Agents(agents::Args),
     Report(report::Args),
     Diff(diff::Args),
@@ -36,6 +42,8 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     notices::install(cli.verbose);
     let outcome = match cli.command {
+        Command::Record(args) => Ok(record::run(args)),
+        Command::Trace(args) => Ok(trace::run(args)),
         Command::Agents(args) => agents::run(args),
         Command::Report(args) => report::run(args),
         Command::Diff(args) => diff::run(args),

@@ -1,6 +1,6 @@
 //! Who a process is: its program and user, and its container, pod, job and rank.
 
-use std::{ffi::CStr, fs, io, mem::MaybeUninit, path::Path, ptr};
+use std::{fs, io, path::Path};
 
 use hsatrace_trace::{Owner, Process};
 
@@ -51,19 +51,6 @@ pub fn describe(pid: u32) -> io::Result<Process> {
         world_size,
         ..Default::default()
     })
-}
-
-/// The login name of a user of this machine.
-pub fn user_name(uid: u32) -> Option<String> {
-    let mut entry = MaybeUninit::<libc::passwd>::uninit();
-    let mut strings = vec![0; 16 << 10];
-    let mut found = ptr::null_mut();
-    // SAFETY: each pointer is valid for its length. On success `found` points to `entry`, whose
-    // name is a C string in `strings`, and both outlive the copy.
-    unsafe {
-        libc::getpwuid_r(uid, entry.as_mut_ptr(), strings.as_mut_ptr(), strings.len(), &mut found);
-        Some(CStr::from_ptr(found.as_ref()?.pw_name).to_string_lossy().into_owned())
-    }
 }
 
 fn command(cmdline: &[u8]) -> Vec<String> {

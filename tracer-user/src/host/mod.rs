@@ -21,7 +21,9 @@ mod smi_line;
 mod timeline;
 mod topology;
 pub mod usage;
+pub mod users;
 
+pub use root::Root;
 pub use topology::agents;
 
 /// This machine's name.

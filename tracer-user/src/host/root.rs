@@ -30,14 +30,19 @@ impl Root {
         Ok(Self { dir, is_ours: path == Path::new("/") })
     }
 
-    /// The first page of a regular file.
-    pub fn text(&self, path: &str) -> io::Result<String> {
+    /// Opens a file, unless it is a device, a FIFO or the like.
+    pub fn file(&self, path: impl AsRef<Path>) -> io::Result<File> {
         let found = self.find(path)?;
         if FileType::from_raw_mode(fstat(&found)?.st_mode) != FileType::RegularFile {
             return Err(io::Error::other("not a regular file"));
         }
+        reopen(&found, OFlags::RDONLY)
+    }
+
+    /// The first page of a regular file.
+    pub fn text(&self, path: &str) -> io::Result<String> {
         let mut bytes = Vec::new();
-        reopen(&found, OFlags::RDONLY)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+        self.file(path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
@@ -57,8 +62,8 @@ impl Root {
     }
 
     /// Resolves a path without opening the file, which for a FIFO or a device has effects.
-    pub fn find(&self, path: &str) -> io::Result<OwnedFd> {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
+    pub fn find(&self, path: impl AsRef<Path>) -> io::Result<OwnedFd> {
+        let (path, flags) = (path.as_ref(), OFlags::PATH | OFlags::CLOEXEC);
         if self.is_ours {
             return Ok(openat(&self.dir, path, flags, Mode::empty())?);
         }

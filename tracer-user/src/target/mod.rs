@@ -1,1 +1,163 @@
 //! One process, read-only: libraries, queues, signals, code objects, threads.
+//!
+//! We may be root, and all that is read here is under the control of the process's user. So every
+//! walk, size and string is bounded.
+
+pub mod code;
+pub mod elf;
+pub mod libraries;
+pub mod maps;
+pub mod queues;
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+        unix::fs::FileExt,
+    },
+    path::PathBuf,
+};
+
+use bytemuck::Pod;
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::{Pid, PidfdFlags, pidfd_open},
+};
+
+/// Bytes by address or offset: a process's memory, a file, or a copy of either.
+pub trait Memory {
+    /// Fills `buffer`, or gives `None`.
+    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()>;
+
+    fn read<T: Pod>(&self, address: u64) -> Option<T> {
+        let mut value = T::zeroed();
+        self.read_into(address, bytemuck::bytes_of_mut(&mut value))?;
+        Some(value)
+    }
+
+    /// The caller bounds `count`.
+    fn read_many<T: Pod>(&self, address: u64, count: usize) -> Option<Vec<T>> {
+        let mut values = vec![T::zeroed(); count];
+        self.read_into(address, bytemuck::cast_slice_mut(&mut values))?;
+        Some(values)
+    }
+
+    /// A C string, cut at `limit` bytes.
+    fn read_text(&self, address: u64, limit: usize) -> Option<String> {
+        // In small aligned steps, since the next page may not be mapped.
+        const STEP: u64 = 256;
+        let mut text = Vec::new();
+        while text.len() < limit && !text.contains(&0) {
+            let next = address.checked_add(text.len() as u64)?;
+            text.extend(self.read_many::<u8>(next, (STEP - next % STEP) as usize)?);
+        }
+        text.truncate(limit);
+        Some(c_text(&text))
+    }
+}
+
+/// The text before the first NUL.
+pub fn c_text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+impl Memory for File {
+    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        self.read_exact_at(buffer, address).ok()
+    }
+}
+
+impl Memory for Vec<u8> {
+    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        buffer.copy_from_slice(self.get(usize::try_from(address).ok()?..)?.get(..buffer.len())?);
+        Some(())
+    }
+}
+
+/// A process, until it exits or calls exec.
+pub struct Target {
+    pub pid: u32,
+    /// Pids are reused, and this is not.
+    pidfd: OwnedFd,
+    /// A thread that was alive. `/proc/PID` is empty once the first thread has exited.
+    thread: u32,
+    /// Tied to the address space that the process had when this was opened.
+    memory: File,
+}
+
+impl Target {
+    pub fn open(pid: u32) -> io::Result<Self> {
+        let id = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(io::ErrorKind::NotFound)?;
+        let pidfd = pidfd_open(id, PidfdFlags::empty())?;
+        let thread = live_thread(pid)?;
+        let memory = File::open(format!("/proc/{thread}/mem"))?;
+        let target = Self { pid, pidfd, thread, memory };
+        if target.has_exited() { Err(io::ErrorKind::NotFound.into()) } else { Ok(target) }
+    }
+
+    /// The path of one of its files in `/proc`.
+    pub fn path(&self, name: &str) -> PathBuf {
+        let has_program = |thread: &u32| fs::read_link(format!("/proc/{thread}/exe")).is_ok();
+        let thread = Some(self.thread).filter(has_program).or_else(|| live_thread(self.pid).ok());
+        format!("/proc/{}/{name}", thread.unwrap_or(self.pid)).into()
+    }
+
+    /// Whether its first thread has exited, which blinds the kernel's filter for uprobes.
+    pub fn has_lost_leader(&self) -> bool {
+        fs::read_link(format!("/proc/{}/exe", self.pid)).is_err()
+    }
+
+    pub fn has_exited(&self) -> bool {
+        let mut pidfd = [PollFd::new(&self.pidfd, PollFlags::IN)];
+        poll(&mut pidfd, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+
+    /// Whether the address space is gone, by exit or exec. A live one has an error at address 0,
+    /// and a dead one an end of file.
+    pub fn has_lost_memory(&self) -> bool {
+        matches!(self.memory.read_at(&mut [0], 0), Ok(0))
+    }
+
+    /// How it ended, as `wait` gives it, where the kernel still knows.
+    pub fn wait_status(&self) -> Option<i32> {
+        let as_zombie = || {
+            let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid)).ok()?;
+            let fields: Vec<_> = stat.rsplit_once(") ")?.1.split_whitespace().collect();
+            fields.get(49).filter(|_| fields[0] == "Z")?.parse().ok()
+        };
+        self.reaped_status().or_else(as_zombie).or_else(|| self.reaped_status())
+    }
+
+    /// `PIDFD_GET_INFO` with `PIDFD_INFO_EXIT`, from Linux 6.15.
+    fn reaped_status(&self) -> Option<i32> {
+        const GET_INFO: libc::c_ulong = 0xc040_ff0b;
+        const EXIT: u32 = 1 << 3;
+        let mut info = [0u32; 16];
+        info[0] = EXIT;
+        // SAFETY: the command names the size of `info`.
+        let result = unsafe { libc::ioctl(self.pidfd.as_raw_fd(), GET_INFO, info.as_mut_ptr()) };
+        (result == 0 && info[0] & EXIT != 0).then_some(info[15] as i32)
+    }
+}
+
+impl AsFd for Target {
+    /// Readable once the process has exited.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+}
+
+impl Memory for Target {
+    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        self.memory.read_into(address, buffer)
+    }
+}
+
+fn live_thread(pid: u32) -> io::Result<u32> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task"))?.flatten();
+    let mut ids = threads.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let is_gone = |error: io::Error| error.kind() == io::ErrorKind::NotFound;
+    let is_live = |id: &u32| !fs::read_link(format!("/proc/{id}/exe")).is_err_and(is_gone);
+    ids.find(is_live).ok_or(io::ErrorKind::NotFound.into())
+}

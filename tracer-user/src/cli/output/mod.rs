@@ -18,12 +18,7 @@ use anyhow::{Context, ensure};
 use rustix::io::Errno;
 
 use self::place::{Found, Place};
-
-/// The user and group that ran us through sudo.
-pub fn invoking_user() -> Option<(u32, u32)> {
-    let id = |name| std::env::var(name).ok()?.parse().ok();
-    rustix::process::geteuid().is_root().then(|| id("SUDO_UID").zip(id("SUDO_GID")))?
-}
+use crate::host::users::invoking_user;
 
 /// Opens an output that is written as we go. It may also be a device, a FIFO or `-`.
 pub fn create(path: &Path) -> anyhow::Result<File> {

@@ -1,0 +1,75 @@
+//! One program serves every uprobe. The cookie of each site tells it what the site is.
+
+/// What a uprobe site is for, and what its cookie's argument means.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SiteKind {
+    /// A function is entered: its index in the table of functions.
+    Entry,
+    /// A function returns: the displacement from a base register to its return address.
+    Exit,
+    /// A queue's own doorbell function: where the signal's address lies, from `rdi`.
+    Doorbell,
+    /// A store to any signal, in `rdi`, where the doorbell function was not found.
+    SignalStore,
+    /// The signal in `rdi` is about to be destroyed.
+    SignalDestroy,
+    /// The queue in `rdi` is about to be destroyed.
+    QueueDestroy,
+    /// The loader's hook: the distance from the site to `_amdgpu_r_debug`.
+    Loader,
+}
+
+/// Bits 0 to 31 are the argument, then 4 for a result register, 1 for the base, 3 for the kind and
+/// 23 for the pid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cookie(pub u64);
+
+impl Cookie {
+    /// The cookie of a site, for no process yet.
+    pub fn new(kind: SiteKind, argument: i32) -> Self {
+        Self((kind as u64) << 37 | u64::from(argument as u32))
+    }
+
+    /// The cookie of an exit. `result_word` is the register's place in `pt_regs`.
+    pub fn exit(from_rbp: bool, displacement: i32, result_word: u8) -> Self {
+        let registers = u64::from(from_rbp) << 36 | u64::from(result_word & 15) << 32;
+        Self(Self::new(SiteKind::Exit, displacement).0 | registers)
+    }
+
+    /// The same site, for one process. The program checks the pid itself, since the kernel's own
+    /// filter lets a `vfork` child through, and cannot always be used.
+    pub fn for_process(self, pid: u32) -> Self {
+        Self(self.0 | u64::from(pid) << 40)
+    }
+
+    /// The process that the site was attached for.
+    #[inline(always)]
+    pub fn pid(self) -> u32 {
+        (self.0 >> 40) as u32
+    }
+
+    /// Whether the site is of this kind.
+    #[inline(always)]
+    pub fn is(self, kind: SiteKind) -> bool {
+        self.0 >> 37 & 7 == kind as u64
+    }
+
+    /// See [`SiteKind`].
+    #[inline(always)]
+    pub fn argument(self) -> i64 {
+        (self.0 as i32).into()
+    }
+
+    /// Whether an exit's displacement is from `rbp` rather than `rsp`.
+    #[inline(always)]
+    pub fn is_from_rbp(self) -> bool {
+        self.0 >> 36 & 1 != 0
+    }
+
+    /// Which word of `pt_regs` holds the result at an exit.
+    #[inline(always)]
+    pub fn result_word(self) -> u64 {
+        self.0 >> 32 & 15
+    }
+}

@@ -1,0 +1,252 @@
+//! The keys and values of the BPF maps.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The size of the table of functions. Its first 256 entries stand for the KFD ioctls.
+pub const MAX_FUNCTIONS: u32 = 1 << 16;
+/// In a [`Function`], "there is no such argument".
+pub const NO_SLOT: u8 = 0xff;
+
+/// Constants that the collector sets before the programs load.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Settings {
+    /// The inode of the collector's pid namespace, or 0 if that is the first one.
+    pub pid_namespace: u32,
+    /// Whether calls are counted in the kernel, and not sent.
+    pub count_only: u32,
+    /// Whether the children of a target become targets.
+    pub follow_children: u32,
+    /// Whether the end of every process is sent, target or not.
+    pub all_exits: u32,
+    /// Where this kernel keeps things.
+    pub layout: KernelLayout,
+}
+
+/// Offsets of members of the kernel's structs, named `struct_member`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[expect(missing_docs, reason = "the kernel's own names")]
+pub struct KernelLayout {
+    pub task_pid: u32,
+    pub task_tgid: u32,
+    pub task_thread_pid: u32,
+    pub task_group_leader: u32,
+    pub task_signal: u32,
+    pub task_exit_code: u32,
+    pub task_files: u32,
+    pub signal_live: u32,
+    pub signal_flags: u32,
+    pub signal_group_exit_code: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub pid_namespace_inum: u32,
+    pub files_fdt: u32,
+    pub fdtable_max_fds: u32,
+    pub fdtable_fd: u32,
+    pub file_inode: u32,
+    pub inode_ino: u32,
+    pub inode_rdev: u32,
+    pub inode_sb: u32,
+    pub super_block_dev: u32,
+    pub vma_pgoff: u32,
+}
+
+/// What to do when one function of one library file is entered.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Function {
+    /// How far the library's code reaches below the site. Its own calls return there.
+    pub code_below: u32,
+    /// The size of that code.
+    pub code_bytes: u32,
+    /// The return address is at `rsp + depth`.
+    pub depth: u32,
+    /// A nonzero status that is no failure.
+    pub benign_status: u32,
+    /// The constants below.
+    pub flags: u16,
+    /// How many argument words to send: six registers, then the stack.
+    pub slots: u8,
+    /// The argument whose pointee is sent at entry.
+    pub input_slot: u8,
+    /// The size of that pointee, or 0 for text.
+    pub input_bytes: u8,
+    /// The argument that is a HIP stream.
+    pub stream_slot: u8,
+    /// The arguments whose pointees are sent at exit.
+    pub output_slots: [u8; 2],
+}
+
+impl Function {
+    /// Its exits are probed.
+    pub const RETURNS: u16 = 1;
+    /// It may go on into another function's entry, with its own caller's return address.
+    pub const LEADS: u16 = 1 << 1;
+    /// Such a function may go on into this one.
+    pub const FOLLOWS: u16 = 1 << 2;
+    /// It belongs to HIP.
+    pub const HIP: u16 = 1 << 3;
+    /// It calls back into the program before it returns.
+    pub const CALLS_BACK: u16 = 1 << 4;
+    /// The caller's stack is wanted.
+    pub const STACK: u16 = 1 << 5;
+    /// Its result is a status.
+    pub const STATUS: u16 = 1 << 6;
+}
+
+/// Names a queue.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct QueueKey {
+    /// The process's number.
+    pub process: u64,
+    /// `hsa_queue_t.id`.
+    pub id: u64,
+}
+
+/// A queue whose doorbell has been seen. The collector removes it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct QueueState {
+    /// The first packet that no walk has taken.
+    pub cursor: u64,
+    /// The address of its `amd_queue_t`.
+    pub address: u64,
+    /// The address of its packets.
+    pub ring: u64,
+    /// The address of its doorbell register.
+    pub doorbell: u64,
+    /// The offset of the mapping that holds that register, or 0 if unknown.
+    pub doorbell_mapping_offset: u64,
+    /// The number of slots.
+    pub size: u64,
+    /// Barriers that a walk took and could not send.
+    pub lost_barriers: u64,
+    /// The same for packets that are neither barriers nor dispatches.
+    pub lost_others: u64,
+}
+
+/// What could not be sent.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lost {
+    /// The entry of a function, and so the whole call.
+    Entry,
+    /// The exit of a call whose entry was sent.
+    Exit,
+    /// A packet. The gap that it leaves in its queue counts it.
+    Packet,
+    /// A stack.
+    Stack,
+    /// A packet whose queue could not be followed.
+    Queue,
+    /// Something on the ring of rare events.
+    Rare,
+}
+
+impl Lost {
+    /// Every kind, in the order of its number.
+    pub const ALL: [Self; 6] =
+        [Self::Entry, Self::Exit, Self::Packet, Self::Stack, Self::Queue, Self::Rare];
+}
+
+/// Names a count of losses. Process 0 takes those that find the map full.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct LossKey {
+    /// The process's number.
+    pub process: u32,
+    /// A [`Lost`].
+    pub what: u16,
+    /// For an entry, the function.
+    pub function: u16,
+}
+
+/// A count of losses since the programs loaded.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct LossCount {
+    /// How many.
+    pub count: u64,
+    /// The time of the first.
+    pub first_ns: u64,
+    /// The time of the latest.
+    pub last_ns: u64,
+}
+
+/// The entries of the array of counters.
+#[repr(u32)]
+#[derive(Clone, Copy)]
+pub enum Counter {
+    /// Rises with every loss, so that the collector reads the losses only then.
+    Losses,
+    /// The last number given to a process that was forked or has called exec.
+    Processes,
+    /// The last correlation id handed to a thread.
+    Correlations,
+}
+
+/// Set in the numbers of processes that the collector adds, so that the kernel's differ.
+pub const ADDED_BY_COLLECTOR: u32 = 1 << 31;
+
+/// Names a bucket of one function's durations.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct CountKey {
+    /// Its index in the table of functions.
+    pub function: u16,
+    /// A [`duration_bucket`], or [`Self::ENTRIES`].
+    pub bucket: u16,
+}
+
+impl CountKey {
+    /// The bucket that counts entries, whether or not they return.
+    pub const ENTRIES: u16 = u16::MAX;
+}
+
+/// The calls in one bucket.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Count {
+    /// How many.
+    pub calls: u64,
+    /// How many of them failed.
+    pub errors: u64,
+    /// Their summed time.
+    pub time_ns: u64,
+}
+
+/// Sorts durations into buckets that are each at most a sixteenth wide.
+#[inline(always)]
+pub fn duration_bucket(ns: u64) -> u16 {
+    // BPF has no instruction that counts leading zeros.
+    let mut shift = 0;
+    for step in [32, 16, 8, 4, 2, 1] {
+        if ns >> (shift + step) >= 16 {
+            shift += step;
+        }
+    }
+    (shift * 16 + (ns >> shift)) as u16
+}
+
+/// The longest duration in a bucket.
+pub fn bucket_limit_ns(bucket: u16) -> u64 {
+    let shift = (bucket / 16).saturating_sub(1);
+    let first = u64::from(bucket - shift * 16) << shift;
+    first + ((1 << shift) - 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bucket_holds_its_durations_and_is_narrow() {
+        let near_powers = (1..64).flat_map(|bit| [(1 << bit) - 1, 1 << bit, 3 << (bit - 1)]);
+        for ns in (0..5000).chain(near_powers).chain([u64::MAX]) {
+            let limit = bucket_limit_ns(duration_bucket(ns));
+            assert!(ns <= limit && limit - ns <= ns / 16, "{ns} has the limit {limit}");
+        }
+    }
+}

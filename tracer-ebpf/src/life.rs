@@ -1,0 +1,84 @@
+//! Forks, execs and exits, which keep the map of targets.
+
+use aya_ebpf::{bindings::BPF_ANY, macros::raw_tracepoint, programs::RawTracePointContext};
+use aya_log_ebpf::debug;
+use tracer_common::{
+    maps::{Counter, Lost},
+    wire::kind,
+};
+
+use crate::{
+    helpers::member,
+    maps::{TARGETS, advance, count_loss, send_rare, setting, shared},
+    task::Task,
+    thread::Thread,
+};
+
+const SIGNAL_GROUP_EXIT: u32 = 4;
+
+#[inline(always)]
+fn number_of(pid: u32) -> Option<u32> {
+    shared(TARGETS.get_ptr_mut(pid)).copied()
+}
+
+/// Gives `pid` a new number, and says so.
+#[inline(always)]
+fn begin(context: &RawTracePointContext, kind: u8, pid: u32, details: [u64; 2]) {
+    let process = advance(Counter::Processes, 1) as u32 + 1;
+    if let Err(error) = TARGETS.insert(pid, process, BPF_ANY.into()) {
+        debug!(context, "pid {} could not be added to the targets: error {}", pid, error);
+        return count_loss(0, Lost::Rare, 0);
+    }
+    send_rare(kind, process, pid, [pid.into(), details[0], details[1]]);
+}
+
+#[raw_tracepoint]
+fn forked(context: RawTracePointContext) -> i32 {
+    let (parent, child) = (Task::current(), Task(context.arg(1)));
+    if setting(|s| &s.follow_children) != 0
+        && child.leader().0 == child.0
+        && let Some(parent) = number_of(parent.pid())
+    {
+        begin(&context, kind::FORK, child.pid(), [parent.into(), 0]);
+    }
+    0
+}
+
+#[raw_tracepoint]
+fn executed(context: RawTracePointContext) -> i32 {
+    let task = Task::current();
+    let pid = task.pid();
+    if let Some(old) = number_of(pid) {
+        if let Some(thread) = Thread::known() {
+            thread.process = 0;
+        }
+        let was_leader = context.arg::<u64>(1) as u32 == task.global_tid();
+        begin(&context, kind::EXEC, pid, [old.into(), was_leader.into()]);
+    }
+    0
+}
+
+#[raw_tracepoint]
+fn exited(_: RawTracePointContext) -> i32 {
+    let task = Task::current();
+    let signal = member(task.0, setting(|s| &s.layout.task_signal));
+    if member::<u32>(signal, setting(|s| &s.layout.signal_live)) != 0 {
+        if let Some(thread) = Thread::known() {
+            send_rare(kind::THREAD_END, thread.process, thread.tid, [0; 3]);
+        }
+        return 0;
+    }
+    let pid = task.pid();
+    // Two last threads can both get here. The one that removes the entry reports.
+    let process = number_of(pid).filter(|_| TARGETS.remove(pid).is_ok());
+    if process.is_some() || setting(|s| &s.all_exits) != 0 {
+        let flags: u32 = member(signal, setting(|s| &s.layout.signal_flags));
+        let status: u32 = if flags & SIGNAL_GROUP_EXIT != 0 {
+            member(signal, setting(|s| &s.layout.signal_group_exit_code))
+        } else {
+            member(task.leader().0, setting(|s| &s.layout.task_exit_code))
+        };
+        send_rare(kind::PROCESS_END, process.unwrap_or(0), pid, [pid.into(), status.into(), 0]);
+    }
+    0
+}

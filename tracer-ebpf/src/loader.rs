@@ -1,0 +1,137 @@
+//! Code loads and unloads, at the hook that ROCr's loader calls under its lock.
+
+use aya_ebpf::bindings::{BPF_ANY, BPF_RB_AVAIL_DATA};
+use tracer_common::{
+    aql::{LinkNode, LoaderState},
+    maps::Lost,
+    wire::{Header, Load, PIECE_BYTES, Piece, kind},
+};
+
+use crate::{
+    helpers::{Flow, at_most, now_ns, read, read_bytes, read_text, repeat},
+    maps::{AT_ONCE, QUIETLY, RARE, RARE_BYTES, UNLOADS, count_loss},
+    thread::Thread,
+};
+
+const MAX_NODES: u32 = 1 << 16;
+/// Code from memory may be gone before the collector wakes, so a small file is copied now. That
+/// is read from the host's buffer: touching VRAM from the target could make the driver move it.
+const MAX_COPY_BYTES: u64 = 256 << 10;
+
+#[inline(never)]
+pub fn changed(thread: &mut Thread, state_address: u64) {
+    let Some(state) = read::<LoaderState>(state_address) else { return };
+    match state.change {
+        LoaderState::DELETING => {
+            if UNLOADS.insert(thread.process, now_ns(), BPF_ANY.into()).is_err() {
+                count_loss(0, Lost::Rare, 0);
+            }
+        }
+        LoaderState::ADDING => {
+            thread.list_end = state_address + core::mem::offset_of!(LoaderState, first) as u64;
+            repeat(MAX_NODES, &mut &mut *thread, pass_node);
+        }
+        _ if thread.list_end != 0 => {
+            repeat(MAX_NODES, &mut &mut *thread, send_node);
+            thread.list_end = 0;
+        }
+        _ => {}
+    }
+}
+
+/// Moves past the next node of the list, and gives its address.
+#[inline(always)]
+fn next_node(thread: &mut Thread) -> Option<u64> {
+    let address = read::<u64>(thread.list_end).filter(|&address| address != 0)?;
+    thread.list_end = address + core::mem::offset_of!(LinkNode, next) as u64;
+    Some(address)
+}
+
+extern "C" fn pass_node(_: u64, thread: &mut &mut Thread) -> Flow {
+    if next_node(thread).is_some() { Flow::Continue } else { Flow::Stop }
+}
+
+extern "C" fn send_node(_: u64, thread: &mut &mut Thread) -> Flow {
+    let Some(address) = next_node(thread) else { return Flow::Stop };
+    if send_load(thread, address) {
+        return Flow::Continue;
+    }
+    count_loss(0, Lost::Rare, 0);
+    Flow::Stop
+}
+
+#[inline(always)]
+fn send_load(thread: &mut Thread, node_address: u64) -> bool {
+    let Some(node) = read::<LinkNode>(node_address) else { return false };
+    let header = thread.header(kind::PIECE, now_ns());
+    let text = &mut thread.entry_draft().tail[..URI_PREFIX_BYTES];
+    read_text(text, node.uri);
+    // The other scheme is `file`.
+    if text[0] == b'm' {
+        let mut buffer = Buffer { text, header, numbers: [0; 2], fields: 0 };
+        repeat(URI_PREFIX_BYTES as u32, &mut buffer, parse_character);
+        if buffer.numbers[1] <= MAX_COPY_BYTES
+            && RARE.query(BPF_RB_AVAIL_DATA.into()) < (RARE_BYTES / 2).into()
+        {
+            repeat(MAX_COPY_BYTES as u32 / PIECE_BYTES as u32, &mut buffer, send_piece);
+        }
+    }
+
+    let Some(mut room) = RARE.reserve::<Load>(0) else { return false };
+    // SAFETY: any bytes are a load.
+    let load = unsafe { room.assume_init_mut() };
+    let count = read_text(&mut load.uri, node.uri) as u32;
+    (load.header, load.base) = (Header { kind: kind::LOAD, count, ..header }, node.base);
+    room.submit(AT_ONCE);
+    true
+}
+
+/// Holds the longest `memory://PID#offset=0xHEX&size=DECIMAL`.
+const URI_PREFIX_BYTES: usize = 96;
+
+struct Buffer<'a> {
+    text: &'a mut [u8],
+    header: Header,
+    /// Its address and size.
+    numbers: [u64; 2],
+    /// How many `=` and `&` have been passed.
+    fields: u64,
+}
+
+extern "C" fn parse_character(index: u64, buffer: &mut Buffer) -> Flow {
+    let index = at_most(index as usize, URI_PREFIX_BYTES - 1);
+    // SAFETY: the text has that many bytes.
+    let character = unsafe { *buffer.text.get_unchecked(index) };
+    let digit = match character {
+        0 => return Flow::Stop,
+        b'=' | b'&' => {
+            buffer.fields += 1;
+            return Flow::Continue;
+        }
+        b'0'..=b'9' => u64::from(character - b'0'),
+        b'a'..=b'f' => u64::from(character - b'a' + 10),
+        _ => return Flow::Continue,
+    };
+    match buffer.fields {
+        1 => buffer.numbers[0] = buffer.numbers[0] << 4 | digit,
+        3 => buffer.numbers[1] = buffer.numbers[1].wrapping_mul(10).wrapping_add(digit),
+        _ => {}
+    }
+    Flow::Continue
+}
+
+extern "C" fn send_piece(_: u64, buffer: &mut Buffer) -> Flow {
+    let [address, left] = buffer.numbers;
+    let bytes = left.min(PIECE_BYTES as u64);
+    let Some(mut room) = RARE.reserve::<Piece>(0) else { return Flow::Stop };
+    // SAFETY: any bytes are a piece.
+    let piece = unsafe { room.assume_init_mut() };
+    piece.header = Header { count: bytes as u32, ..buffer.header };
+    if bytes == 0 || !read_bytes(&mut piece.bytes, bytes as usize, address) {
+        room.discard(QUIETLY);
+        return Flow::Stop;
+    }
+    room.submit(QUIETLY);
+    buffer.numbers = [address + bytes, left - bytes];
+    Flow::Continue
+}

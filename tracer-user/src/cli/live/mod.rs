@@ -1,0 +1,107 @@
+//! What the live commands share: their target, their options, and running a session to its end.
+
+mod options;
+mod rocprofv3;
+mod signals;
+mod tally;
+mod target;
+
+use std::{
+    os::unix::process::ExitStatusExt,
+    process::{Child, ExitCode},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+pub use options::Options;
+pub use tally::Tally;
+pub use target::TargetArgs;
+
+use crate::{Config, Error, Handle, Session, Targets};
+
+const USAGE: u8 = 2;
+/// As `env` and `timeout` do, since any lower status could be the command's own.
+const OWN_FAILURE: u8 = 125;
+/// Ctrl-C reaches the command too, so it is given this long to end by it.
+const COMMAND_GRACE: Duration = Duration::from_secs(2);
+
+/// Attaches, has `body` take the records, and gives the status to exit with.
+pub fn run(
+    config: Result<Config, Error>,
+    body: impl FnOnce(&mut Session) -> anyhow::Result<()>,
+) -> ExitCode {
+    let has_command = matches!(config, Ok(Config { targets: Targets::Command(_), .. }));
+    let (handle, is_signalled) =
+        (Arc::new(OnceLock::<Handle>::new()), Arc::new(AtomicBool::new(false)));
+    let stop = {
+        let (handle, is_signalled) = (handle.clone(), is_signalled.clone());
+        move || {
+            is_signalled.store(true, Ordering::SeqCst);
+            handle.get().inspect(|handle| handle.stop_because("signal"));
+        }
+    };
+    let trace = || {
+        signals::on_stop(stop.clone())?;
+        let mut session = Session::start(config?)?;
+        handle.get_or_init(|| session.handle());
+        if is_signalled.load(Ordering::SeqCst) {
+            stop();
+        }
+        let traced = body(&mut session);
+        session.finish();
+        anyhow::Ok((traced, session.child.take()))
+    };
+    let fail = |error: anyhow::Error| {
+        let status = match error.downcast_ref() {
+            Some(Error::Config(_) | Error::NeedsRocprofv3(_)) => USAGE,
+            _ if has_command => OWN_FAILURE,
+            _ => 1,
+        };
+        super::fail(&error, status.into())
+    };
+    match trace() {
+        Ok((Ok(()), child)) => {
+            child.map_or(ExitCode::SUCCESS, |child| status_of(child, &is_signalled))
+        }
+        Ok((Err(error), child)) => {
+            let status = fail(error);
+            let commands = child.map(|child| status_of(child, &is_signalled));
+            commands.filter(|_| status == ExitCode::SUCCESS).unwrap_or(status)
+        }
+        Err(error) => fail(error),
+    }
+}
+
+/// Starts a command that was being held, after saying that the session is recording.
+pub fn begin(session: &mut Session, doing: &str) -> Result<(), Error> {
+    let pids: Vec<_> = session.pids.iter().map(u32::to_string).collect();
+    match pids.len() {
+        0 => log::info!("attached; {doing}"),
+        1 => log::info!("attached to pid {}; {doing}", pids[0]),
+        2..=8 => log::info!("attached to pids {}; {doing}", pids.join(", ")),
+        count => log::info!("attached to {count} processes; {doing}"),
+    }
+    session.release_command()
+}
+
+/// Waits for the command. We never signal it, so after a signal of our own it may be left running.
+fn status_of(mut child: Child, is_signalled: &AtomicBool) -> ExitCode {
+    let mut give_up_at = None;
+    loop {
+        if let Ok(Some(status)) = child.try_wait() {
+            return (status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(0)
+                as u8)
+                .into();
+        }
+        if is_signalled.load(Ordering::SeqCst)
+            && Instant::now() > *give_up_at.get_or_insert(Instant::now() + COMMAND_GRACE)
+        {
+            log::info!("the command goes on as pid {}, no longer traced", child.id());
+            return ExitCode::SUCCESS;
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}

@@ -1,0 +1,92 @@
+//! The options that `record` and `trace` share.
+
+use std::time::Duration;
+
+use super::{
+    rocprofv3,
+    target::{TargetArgs, items},
+};
+use crate::{Config, Error, Trace, cli::units};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Tracing")]
+pub struct Options {
+    /// Stop after this long, such as 10s or 2m
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    duration: Option<Duration>,
+    /// What to trace, of dispatch, hsa, hip, kfd, marker, rccl, memory and gpu [default: all]
+    #[arg(long, value_name = "LIST", value_parser = traces)]
+    trace: Vec<Vec<Trace>>,
+    /// Only these functions, hot or not, such as 'hipMemcpy*,hipMalloc'
+    #[arg(long, value_name = "GLOB[,…]")]
+    calls: Vec<String>,
+    /// Also the functions that programs poll with, which are dear to trace
+    #[arg(long)]
+    hot: bool,
+    /// Dispatches by polling alone: nothing runs in the target, and root is not needed
+    #[arg(long)]
+    no_probes: bool,
+    /// The host stack of each launch and allocation
+    #[arg(long)]
+    stacks: bool,
+    /// Only between roctxProfilerResume and roctxProfilerPause
+    #[arg(long)]
+    selected_regions: bool,
+    /// Time kernels by the driver's dispatch log, where it has one
+    #[arg(long)]
+    dispatch_log: bool,
+    /// Samples of each queue in a second, which give GPU time by kernel; 0 for none
+    #[arg(long, value_name = "HZ", default_value_t = 1000)]
+    sample_rate: u32,
+    /// The kernel's ring buffer, rounded up to a power of two
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = units::size)]
+    buffer_size: u64,
+    #[command(flatten)]
+    target: TargetArgs,
+    #[command(flatten)]
+    rocprofv3: rocprofv3::Flags,
+}
+
+impl Options {
+    pub fn config(self) -> Result<Config, Error> {
+        if let Some((flag, feature)) = self.rocprofv3.refused {
+            return Err(Error::Config(format!("--{flag}: {}", Error::NeedsRocprofv3(feature))));
+        }
+        let no_target =
+            "name a target: -p PID, --all, --job ID, --pod NAME, --cgroup PATH, or -- COMMAND";
+        let targets = self.target.targets().ok_or(Error::Config(no_target.into()))?;
+        let config = Config {
+            children: !self.target.no_children,
+            trace: self.rocprofv3.apply(self.trace.into_iter().flatten().collect()),
+            calls: self.calls.iter().flat_map(|list| items(list)).map(String::from).collect(),
+            hot: self.hot,
+            probes: !self.no_probes,
+            stacks: self.stacks,
+            selected_regions: self.selected_regions,
+            dispatch_log: self.dispatch_log,
+            sample_rate: self.sample_rate,
+            buffer_bytes: self.buffer_size,
+            duration: self.duration.or(self.rocprofv3.duration),
+            ..Config::new(targets)
+        };
+        config.check().map(|()| config)
+    }
+}
+
+fn traces(text: &str) -> Result<Vec<Trace>, String> {
+    let named = |word: &str| match word.to_lowercase().as_str() {
+        "all" => Ok(Trace::ALL.to_vec()),
+        word => Trace::ALL
+            .into_iter()
+            .find(|trace| trace.to_string() == word)
+            .map(|trace| vec![trace])
+            .ok_or_else(|| {
+                format!(
+                    "{word} is not one of {}",
+                    Trace::ALL.map(|trace| trace.to_string()).join(", ")
+                )
+            }),
+    };
+    let traces = items(text).map(named).collect::<Result<Vec<_>, _>>()?.concat();
+    if traces.is_empty() { Err("the list is empty; try dispatch,hip".into()) } else { Ok(traces) }
+}

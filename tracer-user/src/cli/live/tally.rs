@@ -1,0 +1,87 @@
+//! What a session gave, for the lines that close it.
+
+use std::collections::BTreeMap;
+
+use hsatrace_trace::{
+    Record,
+    text::{self, counted},
+};
+
+#[derive(Default)]
+pub struct Tally {
+    dispatches: u64,
+    unnamed: u64,
+    calls: u64,
+    markers: u64,
+    others: u64,
+    span_ns: [u64; 2],
+    /// By what was lost and why: how many, and whether there were more that could not be counted.
+    losses: BTreeMap<(String, String), (u64, bool)>,
+    has_gaps: bool,
+}
+
+impl Tally {
+    #[inline]
+    pub fn add(&mut self, record: &Record) {
+        match record {
+            Record::Dispatch(dispatch) => {
+                self.dispatches += 1;
+                self.unnamed += u64::from(dispatch.kernel.is_none());
+            }
+            Record::Call(_) => self.calls += 1,
+            Record::Marker(_) => self.markers += 1,
+            Record::Barrier(_) | Record::Copy(_) | Record::Memory(_) | Record::GpuEvent(_) => {
+                self.others += 1
+            }
+            Record::Session(session) => self.span_ns[0] = session.start_ns,
+            Record::End(end) => self.span_ns[1] = end.time_ns,
+            Record::Coverage(coverage) => {
+                self.has_gaps |= !coverage.covered && coverage.what != "gpu_event"
+            }
+            Record::Loss(loss) => {
+                let (count, has_more) =
+                    self.losses.entry((loss.what.clone(), loss.cause.clone())).or_default();
+                (*count, *has_more) = (
+                    count.saturating_add(loss.count.unwrap_or(0)),
+                    *has_more || loss.count.is_none(),
+                );
+            }
+            _ => {}
+        }
+    }
+
+    /// Such as `1,000 dispatches and 12 calls in 2.01 s`.
+    pub fn totals(&self) -> String {
+        let span = text::duration(self.span_ns[1].saturating_sub(self.span_ns[0]));
+        if self.dispatches + self.calls + self.markers + self.others == 0 {
+            return format!("no events in {span}: the target was idle, or used no ROCm");
+        }
+        let mut dispatches = counted(self.dispatches, "dispatch", "dispatches");
+        if self.unnamed > 0 {
+            dispatches += &format!(" ({} with no name)", text::count(self.unnamed));
+        }
+        let markers = if self.markers > 0 {
+            format!(", {}", counted(self.markers, "marker", "markers"))
+        } else {
+            String::new()
+        };
+        format!("{dispatches}{markers} and {} in {span}", counted(self.calls, "call", "calls"))
+    }
+
+    pub fn warn_of_losses(&self) {
+        for ((what, cause), &(count, has_more)) in &self.losses {
+            match (count, has_more) {
+                (0, _) => log::warn!("an unknown number of {what} records may be missing: {cause}"),
+                (_, false) => log::warn!("lost {} {what} records: {cause}", text::count(count)),
+                (_, true) => {
+                    log::warn!("lost at least {} {what} records: {cause}", text::count(count))
+                }
+            }
+        }
+        if self.has_gaps {
+            log::info!(
+                "some things were not watched the whole time; the coverage records say which"
+            );
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! TARGET: which processes a live command is about.
+
+use std::ffi::OsString;
+
+use crate::Targets;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Target")]
+pub struct TargetArgs {
+    /// Running processes, by pid
+    #[arg(short, long, visible_alias = "attach", value_name = "PID[,PID…]", num_args = 1.., value_parser = pids, group = "target")]
+    pid: Vec<Vec<u32>>,
+    /// The processes in this cgroup that use a GPU
+    #[arg(long, value_name = "PATH", group = "target")]
+    cgroup: Option<String>,
+    /// Those of this Slurm job
+    #[arg(long, value_name = "SLURM_ID", group = "target")]
+    job: Option<String>,
+    /// Those of this Kubernetes pod
+    #[arg(long, value_name = "[NAMESPACE/]NAME", group = "target")]
+    pod: Option<String>,
+    /// Every process that uses a GPU
+    #[arg(long, group = "target")]
+    all: bool,
+    /// Leave out the target's descendants
+    #[arg(long)]
+    pub no_children: bool,
+    /// A command to start
+    #[arg(last = true, value_name = "COMMAND", group = "target")]
+    command: Vec<OsString>,
+}
+
+impl TargetArgs {
+    pub fn targets(&self) -> Option<Targets> {
+        let mut pids = self.pid.concat();
+        pids.sort_unstable();
+        pids.dedup();
+        (!pids.is_empty())
+            .then_some(Targets::Pids(pids))
+            .or(self.cgroup.clone().map(Targets::Cgroup))
+            .or(self.job.clone().map(Targets::Job))
+            .or(self.pod.clone().map(Targets::Pod))
+            .or(self.all.then_some(Targets::All))
+            .or((!self.command.is_empty()).then(|| Targets::Command(self.command.clone())))
+    }
+}
+
+/// The items of a list, apart by commas or by the spaces and newlines of `pidof` and `pgrep`.
+pub fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
+}
+
+fn pids(text: &str) -> Result<Vec<u32>, String> {
+    let pid =
+        |item: &str| item.parse().or(Err(format!("{item} is not a pid; `hsatrace ps` lists them")));
+    let pids: Vec<_> = items(text).map(pid).collect::<Result<_, _>>()?;
+    if pids.is_empty() {
+        Err("no pid is given; did the search for it find nothing?".into())
+    } else {
+        Ok(pids)
+    }
+}

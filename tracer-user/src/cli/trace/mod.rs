@@ -1,0 +1,138 @@
+//! `hsatrace trace`: events as they happen, like strace.
+
+mod counts;
+mod lines;
+
+use std::{
+    fs::File,
+    io::{self, BufWriter, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use hsatrace_trace::{Record, text::write_json_line};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::{
+    live::{self, Tally},
+    output,
+};
+use crate::{Config, Error, Session, Trace};
+
+/// A line appears within 200 ms, so whatever takes longer than this is shown as running.
+const SHOW_RUNNING_AFTER: Duration = Duration::from_millis(100);
+
+/// Print events as they happen, like strace
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sudo hsatrace trace -p 40211
+  sudo hsatrace trace -p 40211 --calls 'hipMalloc*,hipFree' --trace hip
+  sudo hsatrace trace -p 40211 -c --duration 10s")]
+pub struct Args {
+    /// Print counts by function at the end instead
+    #[arg(short = 'c', long = "count")]
+    counts: bool,
+    /// What to print
+    #[arg(long, value_enum, ignore_case = true, default_value = "text")]
+    format: Format,
+    /// Write to this file
+    #[arg(short, long, value_name = "FILE", default_value = "-", hide_default_value = true)]
+    output: PathBuf,
+    #[command(flatten)]
+    options: live::Options,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Jsonl,
+}
+
+pub fn run(args: Args) -> ExitCode {
+    let config = args.options.config().and_then(|mut config| {
+        config.announce_after = SHOW_RUNNING_AFTER;
+        if args.counts { counting(config) } else { Ok(config) }
+    });
+    live::run(config, |session| {
+        let mut out = BufWriter::new(output::create(&args.output)?);
+        live::begin(session, if args.counts { "counting calls" } else { "tracing" })?;
+        let print = if args.counts { print_counts } else { print_events };
+        print(session, &mut out, args.format)
+            .and_then(|()| out.flush())
+            .map_err(|error| explain(error, &args.output))
+    })
+}
+
+fn explain(error: io::Error, path: &Path) -> anyhow::Error {
+    if error.kind() == io::ErrorKind::BrokenPipe {
+        error.into()
+    } else {
+        output::explain(error.into(), path)
+    }
+}
+
+fn counting(mut config: Config) -> Result<Config, Error> {
+    config
+        .trace
+        .retain(|trace| matches!(trace, Trace::Hsa | Trace::Hip | Trace::Rccl | Trace::Kfd));
+    if config.trace.is_empty() {
+        return Err(Error::Config(
+            "-c counts calls; give --trace one of hsa, hip, rccl and kfd".into(),
+        ));
+    }
+    if config.stacks || config.selected_regions {
+        return Err(Error::Config(
+            "-c only counts; leave out --stacks and --selected-regions, or -c".into(),
+        ));
+    }
+    Ok(Config { count_only: true, ..config })
+}
+
+/// The next records. A reader that has gone ends the session even if nothing happens.
+fn next(session: &mut Session, out: &mut BufWriter<File>) -> io::Result<Option<Vec<Record>>> {
+    out.flush()?;
+    let mut output = [PollFd::new(out.get_ref(), PollFlags::empty())];
+    if poll(&mut output, Some(&Timespec::default())).is_ok()
+        && output[0].revents().contains(PollFlags::ERR)
+    {
+        return Err(io::ErrorKind::BrokenPipe.into());
+    }
+    Ok(session.next(Duration::from_millis(100)))
+}
+
+fn print_events(
+    session: &mut Session,
+    out: &mut BufWriter<File>,
+    format: Format,
+) -> io::Result<()> {
+    let (mut tally, mut lines) = (Tally::default(), lines::Lines::default());
+    while let Some(records) = next(session, out)? {
+        for record in &records {
+            tally.add(record);
+            match (format, record) {
+                (Format::Text, _) => lines.write(out, record)?,
+                (Format::Jsonl, Record::Begun(_)) => {}
+                (Format::Jsonl, _) => write_json_line(out, record)?,
+            }
+        }
+    }
+    out.flush()?;
+    log::info!("{}", tally.totals());
+    tally.warn_of_losses();
+    Ok(())
+}
+
+fn print_counts(
+    session: &mut Session,
+    out: &mut BufWriter<File>,
+    format: Format,
+) -> io::Result<()> {
+    let (mut tally, mut summary) = (Tally::default(), counts::Summary::default());
+    while let Some(records) = next(session, out)? {
+        records.iter().inspect(|record| tally.add(record)).for_each(|record| summary.add(record));
+    }
+    summary.add_counts(session.finish().counts);
+    tally.warn_of_losses();
+    if format == Format::Text { summary.write_text(out) } else { summary.write_json(out) }
+}

@@ -1,0 +1,17 @@
+//! Turns what was seen into records: calls, one queue tracker for both ways in, names, GPU time.
+//! Nothing here does I/O or reads a clock, so it is tested on values.
+
+mod calls;
+mod names;
+mod queue;
+mod registers;
+mod signals;
+mod work;
+
+pub use calls::{Calls, Entered};
+pub use names::{Change, CodeImage, CodeObject, KernelSymbol, Names};
+pub use queue::{Doorbell, Ending, Pace, Producer, Sighting, Tracker};
+pub use signals::SignalReading;
+pub use work::{TickConverter, Work};
+
+const MILLISECOND: u64 = 1_000_000;

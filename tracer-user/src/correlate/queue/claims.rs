@@ -1,0 +1,167 @@
+//! Gives a packet to the thread that rang for it, or to none.
+//!
+//! A doorbell names one packet. The others of its batch lie before that one (ROCr's tools, newer
+//! HIP) or after it (HIP 7.1). So a packet with no doorbell of its own belongs to the doorbell on
+//! one side of it, and the write index that the earlier doorbell saw tells which.
+
+use std::collections::VecDeque;
+
+use tracer_common::aql::Packet;
+
+use super::{Held, LATE_DOORBELL_NS, MILLISECOND};
+
+/// Threads that have rung one queue. Beyond this, the longest silent is forgotten.
+const MAX_PRODUCERS: usize = 64;
+/// No walk goes further, so no batch does.
+const MAX_BATCH: usize = 4096;
+
+/// Who rang, and from which call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Producer {
+    pub tid: u32,
+    pub correlation: Option<u64>,
+    pub stream: Option<u64>,
+}
+
+/// The doorbell at which a packet was seen.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Doorbell {
+    pub producer: Producer,
+    /// The queue's write index then.
+    pub write_index: u64,
+    /// It was rung with this packet's index.
+    pub is_own: bool,
+    /// This is the one walk that took the packet.
+    pub is_walked: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Rung {
+    index: u64,
+    time_ns: u64,
+    doorbell: Doorbell,
+}
+
+#[derive(Default)]
+pub struct Claims {
+    pub watched_from: u64,
+    pub lost_until_ns: u64,
+    /// A doorbell that is still to come will not be seen.
+    pub is_cut_short: bool,
+    /// Each thread, with the time of its last doorbell.
+    producers: Vec<(u32, u64)>,
+    /// The doorbells on either side of the first packet that is held.
+    before: Option<Rung>,
+    after: Option<Rung>,
+    /// Whether batches have been seen to end at their doorbell's packet, and to start at it.
+    rings_last: bool,
+    rings_first: bool,
+}
+
+impl Claims {
+    pub fn new(watched_from: u64) -> Self {
+        Self { watched_from, ..Self::default() }
+    }
+
+    pub fn note_ring(&mut self, tid: u32, time_ns: u64) {
+        // This may be a late doorbell that lies before the one that was found.
+        self.after = None;
+        if let Some(known) = self.producers.iter_mut().find(|known| known.0 == tid) {
+            known.1 = time_ns;
+            return;
+        }
+        if self.producers.len() == MAX_PRODUCERS {
+            self.producers.sort_unstable_by_key(|known| std::cmp::Reverse(known.1));
+            self.producers.pop();
+        }
+        self.producers.push((tid, time_ns));
+    }
+
+    /// Whether the doorbell of a packet that was seen then may have been lost.
+    pub fn may_have_lost(&self, seen_ns: u64) -> bool {
+        self.lost_until_ns > 0 && seen_ns < self.lost_until_ns + LATE_DOORBELL_NS
+    }
+
+    fn after(&mut self, held: &VecDeque<Held>) -> Option<Rung> {
+        let front = held.front()?.index;
+        if self.after.is_none_or(|after| after.index < front) {
+            self.after = held.iter().take(MAX_BATCH).find_map(rung);
+        }
+        self.after
+    }
+
+    /// Whether no other thread can still be about to ring for a packet that was seen at `seen_ns`.
+    fn has_heard_from_all_but(&self, tid: u32, seen_ns: u64) -> bool {
+        self.producers.iter().all(|&(other, rang_ns)| other == tid || rang_ns > seen_ns)
+    }
+
+    /// Whether the first packet, which has no doorbell of its own, need not wait for one. That
+    /// takes a queue that is known to carry batches.
+    pub fn is_settled(&mut self, held: &VecDeque<Held>) -> bool {
+        let Some(front) = held.front() else { return true };
+        let batch = match (self.rings_first, self.rings_last) {
+            (true, false) => self.before,
+            (false, true) => self.after(held),
+            _ => None,
+        };
+        front.index < self.watched_from
+            || batch.is_some_and(|batch| {
+                self.has_heard_from_all_but(
+                    batch.doorbell.producer.tid,
+                    front.seen_ns.max(batch.time_ns),
+                )
+            })
+    }
+
+    /// The first packet's producer. It is called once for each packet, in order.
+    pub fn producer_of_front(&mut self, held: &VecDeque<Held>) -> Option<Producer> {
+        let front = held.front()?;
+        if let Some(own) = rung(front) {
+            self.before = Some(own);
+            return Some(own.doorbell.producer);
+        }
+        if front.index < self.watched_from
+            || self.may_have_lost(front.seen_ns)
+            || self.producers.is_empty()
+        {
+            return None;
+        }
+        // A doorbell cannot be for a packet that was reserved after it, or that had gone before it.
+        let before = self.before.filter(|before| front.index < before.doorbell.write_index);
+        let was_gone = |after: &Rung| {
+            let is_consumed = front.packet.is_none_or(|packet| Packet::is_invalid(packet.header));
+            is_consumed && front.seen_ns <= after.time_ns
+                || front.times.had_ended_by(after.time_ns.saturating_sub(MILLISECOND))
+        };
+        let producer = match (before, self.after(held)) {
+            (None, after) => {
+                let after = after.filter(|after| !was_gone(after))?;
+                self.rings_last = true;
+                after.doorbell.producer
+            }
+            // Both batches were reserved when the earlier doorbell rang.
+            (Some(before), Some(after)) if after.index < before.doorbell.write_index => {
+                let (before, after) = (before.doorbell.producer, after.doorbell.producer);
+                match (self.rings_first, self.rings_last) {
+                    (true, false) => before,
+                    (false, true) => after,
+                    _ if before == after => before,
+                    _ => (before.tid == after.tid)
+                        .then_some(Producer { tid: before.tid, ..Producer::default() })?,
+                }
+            }
+            // The rest of what was reserved then has no doorbell. Its producer may have died.
+            (Some(_), _) if self.rings_last && self.producers.len() > 1 => return None,
+            (Some(before), _) => {
+                self.rings_first = true;
+                before.doorbell.producer
+            }
+        };
+        (!self.is_cut_short || self.has_heard_from_all_but(producer.tid, front.seen_ns))
+            .then_some(producer)
+    }
+}
+
+fn rung(held: &Held) -> Option<Rung> {
+    Some(Rung { index: held.index, time_ns: held.submit_ns?, doorbell: held.own? })
+}

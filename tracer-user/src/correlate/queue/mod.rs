@@ -1,0 +1,394 @@
+//! Follows one queue's packets, from either source, and gives each one once and in order.
+//!
+//! A packet is held until its place, its thread and its times are settled. An index that never
+//! turns up is a loss, so received + lost = emitted by construction.
+
+mod claims;
+mod times;
+
+use std::{collections::VecDeque, sync::Arc};
+
+use claims::Claims;
+pub use claims::{Doorbell, Producer};
+use hsatrace_trace::{Address, Barrier, Dispatch, Kernel, Loss, Owner, Packet, Record, Source};
+use times::{Progress, Times};
+use tracer_common::aql::{self, PacketKind};
+
+use super::MILLISECOND;
+
+/// More than the largest ring. Beyond it, packets are given as far as they are known.
+const MAX_HELD: usize = 160_000;
+/// Time for a signal to be read, and a later packet's stamps to tighten a bound.
+const AFTER_END_NS: u64 = 10 * MILLISECOND;
+/// How long a thread may take from publishing a packet to ringing for it.
+const LATE_DOORBELL_NS: u64 = 1000 * MILLISECOND;
+
+/// One look at a packet.
+#[derive(Clone, Debug, Default)]
+pub struct Sighting {
+    pub index: u64,
+    /// `None` if only its doorbell was seen.
+    pub packet: Option<aql::Packet>,
+    pub kernel: Option<Arc<Kernel>>,
+    pub time_ns: u64,
+    /// `None` if it was polled.
+    pub doorbell: Option<Doorbell>,
+}
+
+/// When packets are to be given.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace {
+    /// All that happened before this has been seen.
+    pub now_ns: u64,
+    /// A packet that was seen before this, and is still held, is announced.
+    pub announce_ns: u64,
+    /// Whether doorbells are probed, so that a polled packet's may yet be seen.
+    pub expects_doorbells: bool,
+}
+
+/// Why no more will be seen of a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// We stopped watching.
+    Detached,
+    /// It was destroyed, or its process ended. Its last write index may be unknown.
+    Gone { is_tail_known: bool },
+}
+
+struct Held {
+    index: u64,
+    packet: Option<aql::Packet>,
+    kernel: Option<Arc<Kernel>>,
+    seen_ns: u64,
+    /// The first doorbell that revealed it.
+    submit_ns: Option<u64>,
+    /// The doorbell that was rung with its index.
+    own: Option<Doorbell>,
+    is_walked: bool,
+    times: Times,
+}
+
+/// Of the packets that are not dispatches: barriers, and the rest.
+type Kinds = [u64; 2];
+
+pub struct Tracker {
+    owner: Owner,
+    id: u64,
+    pub gpu_id: Option<u32>,
+    /// In order of index.
+    held: VecDeque<Held>,
+    /// Every index below this has been given, or counted as lost.
+    next: u64,
+    /// Below this, an index that is not held will never be seen.
+    final_below: u64,
+    /// Every index below this is known to have been published.
+    published_below: u64,
+    /// A doorbell has let the GPU have every index below this.
+    rung_below: u64,
+    announced_below: u64,
+    last_given_ns: Option<u64>,
+    /// How many of each kind the doorbell probe lost, and how many of those are accounted for.
+    lost_kinds: Kinds,
+    accounted_kinds: Kinds,
+    unknown_packets: u64,
+    /// A packet has been given that no doorbell was seen for.
+    pub has_silent_doorbells: bool,
+    claims: Claims,
+    progress: Progress,
+}
+
+impl Tracker {
+    /// Follows packets from `first`. Those below `watched_from` were sent before we came.
+    pub fn new(owner: Owner, id: u64, gpu_id: Option<u32>, first: u64, watched_from: u64) -> Self {
+        Self {
+            owner,
+            id,
+            gpu_id,
+            held: VecDeque::new(),
+            next: first,
+            final_below: first,
+            published_below: first,
+            rung_below: 0,
+            announced_below: first,
+            last_given_ns: None,
+            lost_kinds: [0; 2],
+            accounted_kinds: [0; 2],
+            unknown_packets: 0,
+            has_silent_doorbells: false,
+            claims: Claims::new(watched_from),
+            progress: Progress::new(first),
+        }
+    }
+
+    fn place(&self, index: u64) -> Result<usize, usize> {
+        let Some(last) = self.held.back().filter(|last| last.index >= index) else {
+            return Err(self.held.len());
+        };
+        let guess = (self.held.len() - 1).checked_sub((last.index - index) as usize);
+        guess
+            .filter(|&place| self.held[place].index == index)
+            .map_or_else(|| self.held.binary_search_by_key(&index, |held| held.index), Ok)
+    }
+
+    /// Whether the body of this packet is still to be seen.
+    #[inline]
+    pub fn lacks(&self, index: u64) -> bool {
+        index >= self.next
+            && !self.place(index).is_ok_and(|place| self.held[place].packet.is_some())
+    }
+
+    /// The first index whose body is still to be seen, and may yet be.
+    pub fn first_lacking(&mut self) -> u64 {
+        self.final_below = self.final_below.max(self.next);
+        let from = self.place(self.final_below).unwrap_or_else(|place| place);
+        for held in self.held.range(from..) {
+            if held.index != self.final_below || held.packet.is_none() {
+                break;
+            }
+            self.final_below += 1;
+        }
+        self.final_below
+    }
+
+    /// Whether every packet came through a probed doorbell, so that none can follow unseen.
+    pub fn is_all_rung(&self) -> bool {
+        let is_silent = |held: &Held| {
+            held.submit_ns.is_none()
+                && held.index >= self.claims.watched_from.max(self.published_below)
+        };
+        !self.has_silent_doorbells && !self.held.iter().any(is_silent)
+    }
+
+    /// The slots below `index` have been written again.
+    pub fn overwritten_below(&mut self, index: u64) {
+        self.final_below = self.final_below.max(index);
+    }
+
+    /// What the doorbell probe has walked, and how many of those that it lost were no dispatches.
+    pub fn walked(&mut self, cursor: u64, lost_kinds: Kinds) {
+        self.published_below = self.published_below.max(cursor);
+        self.lost_kinds = lost_kinds;
+    }
+
+    /// Doorbells up to this time may have been lost.
+    pub fn note_lost_doorbells(&mut self, until_ns: u64) {
+        self.claims.lost_until_ns = until_ns;
+    }
+
+    pub fn see(&mut self, sighting: Sighting) {
+        let Sighting { index, packet, kernel, time_ns, doorbell } = sighting;
+        let is_released = index < self.rung_below;
+        if let Some(doorbell) = doorbell.filter(|doorbell| doorbell.is_own) {
+            self.claims.note_ring(doorbell.producer.tid, time_ns);
+            self.rung_below = self.rung_below.max(index + 1);
+        }
+        if index < self.next {
+            return;
+        }
+        let place = self.place(index).unwrap_or_else(|place| {
+            let times =
+                self.progress.times_of_new(index, self.held.get(place).map(|later| &later.times));
+            let held = Held {
+                index,
+                packet: None,
+                kernel: None,
+                seen_ns: time_ns,
+                submit_ns: None,
+                own: None,
+                is_walked: false,
+                times,
+            };
+            if place == self.held.len() {
+                self.held.push_back(held)
+            } else {
+                self.held.insert(place, held)
+            }
+            place
+        });
+        let held = &mut self.held[place];
+        if held.packet.is_none() {
+            (held.packet, held.kernel) = (packet, kernel);
+        }
+        let Some(doorbell) = doorbell else { return };
+        held.is_walked |= doorbell.is_walked;
+        if doorbell.is_own {
+            held.own.get_or_insert(doorbell);
+        }
+        if held.submit_ns.is_none() && (doorbell.is_own || index >= self.claims.watched_from) {
+            held.submit_ns = Some(time_ns);
+            self.progress.note_submitted(held, time_ns, is_released);
+        }
+    }
+
+    /// Gives the packets that are settled.
+    pub fn settle(&mut self, pace: Pace, out: &mut Vec<Record>) {
+        while self.is_front_settled(pace) {
+            self.give_front(out);
+        }
+        let from = self.place(self.announced_below).unwrap_or_else(|place| place);
+        for held in self.held.range(from..).take_while(|held| held.seen_ns < pace.announce_ns) {
+            let so_far = self.record(held, held.own.map(|own| own.producer));
+            out.extend(so_far.map(|record| Record::Begun(Box::new(record))));
+            self.announced_below = held.index + 1;
+        }
+        self.report_unknown(out);
+    }
+
+    fn is_front_settled(&mut self, pace: Pace) -> bool {
+        let Some(front) = self.held.front() else { return false };
+        if self.held.len() > MAX_HELD {
+            return true;
+        }
+        let age = pace.now_ns.saturating_sub(front.seen_ns);
+        let is_placed =
+            front.index < self.final_below || front.index == self.next && front.packet.is_some();
+        let may_be_rung = front.own.is_none() && pace.expects_doorbells;
+        front.times.has_ended_for(AFTER_END_NS, pace.now_ns)
+            && (age > LATE_DOORBELL_NS
+                || is_placed && (!may_be_rung || self.claims.is_settled(&self.held)))
+    }
+
+    fn give_front(&mut self, out: &mut Vec<Record>) {
+        let producer = self.claims.producer_of_front(&self.held);
+        let Some(front) = self.held.front().filter(|front| front.packet.is_some()) else {
+            self.held.pop_front();
+            return;
+        };
+        let (index, seen_ns) = (front.index, front.seen_ns);
+        self.report_gap(index, Some(seen_ns), out);
+        let Some(mut held) = self.held.pop_front() else { return };
+        self.progress.raise_start(&mut held);
+        (self.next, self.last_given_ns) = (index + 1, Some(seen_ns));
+        self.has_silent_doorbells |= held.submit_ns.is_none()
+            && index >= self.claims.watched_from
+            && !self.claims.may_have_lost(seen_ns);
+        if let Some(kind) =
+            held.refound_kind().filter(|&kind| self.accounted_kinds[kind] < self.lost_kinds[kind])
+        {
+            self.accounted_kinds[kind] += 1;
+        }
+        self.unknown_packets +=
+            u64::from(held.packet.is_some_and(|packet| packet.kind() == PacketKind::Unknown));
+        out.extend(self.record(&held, producer));
+    }
+
+    /// Counts the indexes from `next` to `end` as lost.
+    fn report_gap(&mut self, end: u64, end_ns: Option<u64>, out: &mut Vec<Record>) {
+        let mut left = end.saturating_sub(self.next);
+        if left == 0 {
+            return;
+        }
+        self.next = end;
+        let [barriers, _others] = [0, 1].map(|kind| {
+            let unaccounted = self.lost_kinds[kind].saturating_sub(self.accounted_kinds[kind]);
+            let refound =
+                || self.held.iter().filter(|held| held.refound_kind() == Some(kind)).count();
+            let count = if unaccounted == 0 {
+                0
+            } else {
+                unaccounted.saturating_sub(refound() as u64).min(left)
+            };
+            self.accounted_kinds[kind] += count;
+            left -= count;
+            count
+        });
+        let cause = if self.claims.lost_until_ns > 0 {
+            "the buffer was full; raise --buffer-size"
+        } else {
+            "the ring was written again before it was read; some of these may have been barriers"
+        };
+        for (what, count) in [("dispatch", left), ("barrier", barriers)] {
+            out.extend((count > 0).then(|| self.loss(what, Some(count), end_ns, cause)));
+        }
+    }
+
+    fn report_unknown(&mut self, out: &mut Vec<Record>) {
+        let count = std::mem::take(&mut self.unknown_packets);
+        let cause = "packets of a type that hsatrace does not know";
+        out.extend((count > 0).then(|| self.loss("packet", Some(count), None, cause)));
+    }
+
+    fn loss(&self, what: &str, count: Option<u64>, end_ns: Option<u64>, cause: &str) -> Record {
+        let start_ns = self.last_given_ns.filter(|&start| end_ns.is_some_and(|end| start <= end));
+        let (owner, queue) = (Some(self.owner), Some(self.id));
+        Record::Loss(Loss {
+            owner,
+            queue,
+            start_ns,
+            end_ns,
+            what: what.into(),
+            count,
+            cause: cause.into(),
+        })
+    }
+
+    /// Gives all that is held, and counts what is missing.
+    pub fn end(mut self, ending: Ending, now_ns: u64, out: &mut Vec<Record>) {
+        self.claims.is_cut_short = ending == Ending::Detached;
+        self.published_below = self.published_below.max(self.progress.read_index);
+        while let Some(front) = self.held.front() {
+            // A slot that was reserved and never published is no loss.
+            self.report_gap(front.index.min(self.published_below), Some(now_ns), out);
+            self.next = self.next.max(self.held.front().map_or(0, |front| front.index));
+            self.published_below = self.published_below.max(self.next + 1);
+            self.give_front(out);
+        }
+        self.report_gap(self.published_below, Some(now_ns), out);
+        self.report_unknown(out);
+        if ending == (Ending::Gone { is_tail_known: false }) {
+            let cause =
+                "the queue ended between two polls, so any packets after the last one went unseen";
+            out.push(self.loss("dispatch", None, Some(now_ns), cause));
+        }
+    }
+
+    fn record(&self, held: &Held, producer: Option<Producer>) -> Option<Record> {
+        let body = held.packet.as_ref()?;
+        let mut packet = Packet {
+            owner: self.owner,
+            tid: producer.map(|producer| producer.tid),
+            gpu_id: self.gpu_id,
+            queue: self.id,
+            index: held.index,
+            stream: producer.and_then(|producer| producer.stream).map(Address),
+            correlation: producer.and_then(|producer| producer.correlation),
+            source: if held.submit_ns.is_some() || held.is_walked {
+                Source::Probe
+            } else {
+                Source::Poll
+            },
+            recovered: aql::Packet::is_invalid(body.header),
+            submit_ns: held.submit_ns,
+            ..Packet::default()
+        };
+        held.times.fill(&mut packet);
+        match body.kind() {
+            PacketKind::Dispatch | PacketKind::ExtendedDispatch => {
+                Some(Record::Dispatch(Dispatch {
+                    packet,
+                    kernel: held.kernel.clone(),
+                    grid: body.grid_items(),
+                    workgroup: Some(body.workgroup.map(u32::from)),
+                    lds_bytes: Some(body.lds_bytes),
+                    scratch_bytes: Some(body.scratch_bytes),
+                }))
+            }
+            PacketKind::Barrier | PacketKind::BarrierValue => Some(Record::Barrier(Barrier {
+                packet,
+                waits_on: body.waits_on().map(Address).collect(),
+            })),
+            PacketKind::Pm4 | PacketKind::Unknown => None,
+        }
+    }
+}
+
+impl Held {
+    /// Its place in [`Kinds`], if it is no dispatch and the walk that took it was not seen.
+    fn refound_kind(&self) -> Option<usize> {
+        match self.packet.filter(|_| !self.is_walked)?.kind() {
+            PacketKind::Dispatch | PacketKind::ExtendedDispatch => None,
+            PacketKind::Barrier | PacketKind::BarrierValue => Some(0),
+            PacketKind::Pm4 | PacketKind::Unknown => Some(1),
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! The machine's user accounts.
+
+use std::ffi::{CStr, CString};
+
+/// The user and group that ran us through sudo.
+pub fn invoking_user() -> Option<(u32, u32)> {
+    let id = |name| std::env::var(name).ok()?.parse().ok();
+    rustix::process::geteuid().is_root().then(|| id("SUDO_UID").zip(id("SUDO_GID")))?
+}
+
+/// The login name of a user.
+pub fn name(uid: u32) -> Option<String> {
+    Some(account(uid)?.0.to_string_lossy().into_owned())
+}
+
+/// A user's name and home.
+pub fn account(uid: u32) -> Option<(CString, CString)> {
+    let (mut text, mut found) = (vec![0; 16 << 10], std::ptr::null_mut());
+    // SAFETY: the entry's strings point into `text`, which outlives their copying.
+    unsafe {
+        let mut entry: libc::passwd = std::mem::zeroed();
+        libc::getpwuid_r(uid, &mut entry, text.as_mut_ptr(), text.len(), &mut found);
+        (!found.is_null())
+            .then(|| (CStr::from_ptr(entry.pw_name).into(), CStr::from_ptr(entry.pw_dir).into()))
+    }
+}
+
+/// `/dev/kfd` is usually open only to the groups `render` and `video`.
+pub fn groups_of(name: &CStr, gid: u32) -> Vec<u32> {
+    let mut groups = vec![gid; 1 << 16];
+    let mut count = groups.len() as i32;
+    // SAFETY: the list has room for `count` groups.
+    unsafe { libc::getgrouplist(name.as_ptr(), gid, groups.as_mut_ptr(), &mut count) };
+    groups.truncate(count as usize);
+    groups
+}

@@ -1,0 +1,159 @@
+//! One queue, as the poller follows it.
+
+use tracer_common::aql::QueueHead;
+
+use super::{Taken, sampler::Sampler, take};
+use crate::{correlate::Tracker, host::clock::now_ns, target::Memory};
+
+/// No queue takes a packet more often than this. One that seems to has been overwritten.
+const FASTEST_PACKET_NS: u64 = 10;
+/// Above any index that a real queue reaches, and far from overflow.
+const MAX_INDEX: u64 = 1 << 56;
+
+#[derive(Default)]
+pub struct Followed {
+    pub address: u64,
+    pub ring: u64,
+    pub size: u32,
+    pub gpu_id: Option<u32>,
+    pub gfx_version: Option<u64>,
+    /// The address of its doorbell register.
+    pub doorbell: u64,
+    pub is_profiled: bool,
+    /// ROCr's own queues have none.
+    pub has_named_kernels: bool,
+    /// Some of its packets are rung for in a way that no probe sees.
+    pub has_silent_doorbells: bool,
+    /// Its last indexes were read as it was destroyed.
+    pub is_end_seen: bool,
+    pub is_gone: bool,
+    /// Its memory holds nonsense.
+    pub is_broken: bool,
+    /// The times before and after the last look.
+    pub looked_ns: [u64; 2],
+    /// When it last had work.
+    pub active_ns: u64,
+    /// The time that its packets have lately taken each, at the fastest.
+    packet_ns: Option<u64>,
+    pub(super) sampler: Sampler,
+    head: Option<QueueHead>,
+    is_fresh: bool,
+    /// The highest write index so far, and when.
+    written: (u64, u64),
+    /// Any packet that has not been taken was unsent, or still waiting, at this time.
+    taken_ns: u64,
+}
+
+impl Followed {
+    pub fn new(
+        address: u64,
+        ring: u64,
+        size: u32,
+        doorbell: u64,
+        gpu: (Option<u32>, Option<u64>),
+    ) -> Self {
+        Self { address, ring, size, doorbell, gpu_id: gpu.0, gfx_version: gpu.1, ..Self::default() }
+    }
+
+    pub(super) fn begin(&mut self, first: u64, since_ns: u64) {
+        (self.written, self.taken_ns, self.active_ns) = ((first, since_ns), since_ns, now_ns());
+    }
+
+    pub fn gpu(&self) -> (Option<u32>, Option<u64>) {
+        (self.gpu_id, self.gfx_version)
+    }
+
+    /// Whether a queue that was made at `since_ns` could have reached this index.
+    pub fn could_reach(index: u64, since_ns: u64, now_ns: u64) -> bool {
+        index <= now_ns.saturating_sub(since_ns) / FASTEST_PACKET_NS
+    }
+
+    /// Whether a real queue could have these indexes by now. If not, it is given up.
+    #[inline]
+    pub fn believes(&mut self, write_index: u64, read_index: u64, time_ns: u64) -> bool {
+        let room =
+            4 * u64::from(self.size) + time_ns.saturating_sub(self.written.1) / FASTEST_PACKET_NS;
+        let limit = self.written.0.saturating_add(room).min(MAX_INDEX);
+        self.is_broken |= write_index > limit || read_index > limit;
+        self.is_gone |= self.is_broken;
+        if write_index > self.written.0 && !self.is_broken {
+            (self.written, self.active_ns) = ((write_index, time_ns), time_ns);
+        }
+        !self.is_broken
+    }
+
+    /// A new queue often takes a destroyed one's address, but never its id.
+    fn read_head(&mut self, memory: &impl Memory, id: u64) -> Option<QueueHead> {
+        let is_same = |head: &QueueHead| {
+            head.is_plausible() && (head.id, head.ring, head.size) == (id, self.ring, self.size)
+        };
+        let head = memory.read(self.address).filter(is_same);
+        let head = head.filter(|head| self.believes(head.write_index, head.read_index, now_ns()));
+        self.is_gone |= head.is_none();
+        // The write index is read first, so the read index can seem to have passed it.
+        head.map(|mut head| {
+            head.write_index = head.write_index.max(head.read_index);
+            head
+        })
+    }
+
+    pub(super) fn look(&mut self, memory: &impl Memory, id: u64) -> Option<QueueHead> {
+        let before_ns = now_ns();
+        let mut head = self.read_head(memory, id)?;
+        if let Some(last) = self.head {
+            let packets = head.write_index.saturating_sub(last.write_index);
+            let latest = (before_ns - self.looked_ns[0]).checked_div(packets);
+            let eased = self.packet_ns.map(|ns| ns.saturating_add(ns / 16 + 1));
+            self.packet_ns = latest.into_iter().chain(eased).min();
+            head.read_index = head.read_index.max(last.read_index).min(head.write_index);
+        }
+        if head.read_index < head.write_index {
+            self.active_ns = before_ns;
+        }
+        (self.head, self.is_fresh, self.is_profiled) = (Some(head), true, head.is_profiled());
+        self.looked_ns = [before_ns, now_ns()];
+        Some(head)
+    }
+
+    /// How long a poll may wait and still find only a quarter of the ring written.
+    pub fn longest_wait_ns(&self) -> u64 {
+        self.packet_ns.map_or(u64::MAX, |ns| ns.saturating_mul(u64::from(self.size) / 4))
+    }
+
+    /// Takes what the tracker lacks, from `after` if this poll has taken some already.
+    pub(super) fn take(
+        &mut self,
+        memory: &impl Memory,
+        id: u64,
+        tracker: &mut Tracker,
+        after: Option<u64>,
+        taken: &mut Vec<Taken>,
+    ) {
+        let Some(head) = self.head.filter(|_| self.is_fresh) else { return };
+        let sent_after_ns = std::mem::replace(&mut self.taken_ns, self.looked_ns[0]);
+        let first = tracker.first_lacking().max(after.unwrap_or(0)).max(head.first_intact());
+        let mut intact_from = head.first_intact();
+        if first < head.end_of_slots() {
+            let packets = take::published(memory, &head, first).unwrap_or_default();
+            let seen_ns = now_ns();
+            let later = self.read_head(memory, id);
+            intact_from = later.map_or(u64::MAX, |later| later.first_intact()).max(intact_from);
+            // The kernel of a packet that is still waiting is loaded right now.
+            let retired_below = later.map_or(u64::MAX, |later| later.read_index);
+            let fresh = (first..)
+                .zip(packets)
+                .filter(|&(index, _)| index >= intact_from && tracker.lacks(index));
+            taken.extend(fresh.map(|(index, packet)| {
+                let sent_after_ns = if index < retired_below { sent_after_ns } else { seen_ns };
+                Taken { queue: id, index, packet, seen_ns, sent_after_ns }
+            }));
+        }
+        tracker.overwritten_below(intact_from.min(head.write_index));
+    }
+
+    /// The read index at the last look, and a time after it. It is given once.
+    pub(super) fn take_progress(&mut self) -> Option<(u64, u64)> {
+        let head = self.head.filter(|_| std::mem::take(&mut self.is_fresh))?;
+        Some((head.read_index, self.looked_ns[1]))
+    }
+}

@@ -1,0 +1,220 @@
+//! Attaches a library's sites for one process.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs::File,
+    io,
+    num::NonZero,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+    sync::{Arc, Mutex, OnceLock, PoisonError},
+    thread,
+};
+
+use aya::{
+    Ebpf,
+    programs::{
+        UProbe,
+        uprobe::{UProbeAttachPoint, UProbeLink, UProbeScope},
+    },
+};
+
+use super::{
+    Functions, Selection, Tier,
+    plan::{Plan, Planner},
+    sys::{self, Hook, Loader},
+    take_map,
+};
+use crate::{catalog::Family, sites::Live};
+
+/// How many analysed files are remembered. Each container has its own.
+const MAX_PLANS: usize = 256;
+
+/// Tells a file from any other, and from itself after a change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileId([u64; 5]);
+
+impl FileId {
+    pub fn of(file: &File) -> io::Result<Self> {
+        let about = file.metadata()?;
+        Ok(Self([
+            about.dev(),
+            about.ino(),
+            about.size(),
+            about.mtime() as u64,
+            about.mtime_nsec() as u64,
+        ]))
+    }
+}
+
+/// How this kernel attaches uprobes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Links {
+    /// uprobe_multi, for one process.
+    ByProcess,
+    /// uprobe_multi before Linux 6.10, whose filter passes only a process's first thread.
+    ForAll,
+    /// A perf event for each site, before Linux 6.6.
+    Perf,
+}
+
+enum Program {
+    Multi(OwnedFd),
+    Perf(Mutex<Ebpf>),
+}
+
+/// Shared by the threads that attach.
+pub struct Attacher {
+    program: Program,
+    pub links: Links,
+    pub selection: Selection,
+    pub functions: Arc<Functions>,
+    plans: Mutex<HashMap<FileId, Arc<OnceLock<Result<Arc<Plan>, String>>>>>,
+}
+
+impl Attacher {
+    pub(super) fn new(
+        mut ebpf: Ebpf,
+        loader: &Loader,
+        mut selection: Selection,
+    ) -> io::Result<Self> {
+        let multi = loader.load("site", Hook::UprobeMulti)?;
+        // No link is made: what counts is which of the wrong arguments the kernel objects to.
+        let objection = |pid| sys::link_uprobes(&multi, "/", &[(0, 0)], pid).err()?.raw_os_error();
+        let links = match (objection(0), objection(u32::MAX)) {
+            (Some(libc::EBADF), Some(libc::EINVAL)) => Links::ByProcess,
+            (Some(libc::EBADF), _) => Links::ForAll,
+            _ => Links::Perf,
+        };
+        selection.is_frugal = links == Links::Perf;
+        let functions = Arc::new(Functions::new(take_map(&mut ebpf, "FUNCTIONS")?, &selection));
+        let program = if links == Links::Perf {
+            uprobe(&mut ebpf)?.load().map_err(io::Error::other)?;
+            Program::Perf(Mutex::new(ebpf))
+        } else {
+            Program::Multi(multi)
+        };
+        Ok(Self { program, links, selection, functions, plans: Mutex::default() })
+    }
+
+    /// Plans the probes of `file` for `pid`. With `live`, the sites are checked against the
+    /// process's API tables. `for_all` is for a process that the kernel's own filter cannot follow.
+    pub fn prepare(
+        &self,
+        file: File,
+        families: &[Family],
+        live: Option<&Live>,
+        pid: u32,
+        for_all: bool,
+    ) -> io::Result<Attachment> {
+        let planner = Planner { selection: &self.selection, functions: &self.functions, live };
+        let plan =
+            || planner.plan(&file, families).map(Arc::new).map_err(|error| error.to_string());
+        let shared = {
+            let mut plans = self.plans.lock().unwrap_or_else(PoisonError::into_inner);
+            if plans.len() == MAX_PLANS {
+                plans.clear();
+            }
+            plans.entry(FileId::of(&file)?).or_default().clone()
+        };
+        let holds =
+            |plan: &Plan| live.is_none_or(|live| plan.slots.iter().all(|slot| slot.holds(live)));
+        let plan = match shared.get_or_init(plan) {
+            Ok(shared) if !holds(shared) => plan(),
+            shared => shared.clone(),
+        };
+        let for_all = for_all || self.links == Links::ForAll;
+        Ok(Attachment {
+            plan: plan.map_err(io::Error::other)?,
+            file,
+            pid,
+            for_all,
+            links: BTreeMap::new(),
+        })
+    }
+
+    /// Attaches the tiers that `wanted` accepts, and removes the others.
+    pub fn set_tiers(
+        &self,
+        attachment: &mut Attachment,
+        wanted: impl Fn(Tier) -> bool,
+    ) -> io::Result<()> {
+        close(attachment.links.extract_if(.., |&tier, _| !wanted(tier)).map(|(_, link)| link));
+        let path = format!("/proc/self/fd/{}", attachment.file.as_raw_fd());
+        let filter = if attachment.for_all { 0 } else { attachment.pid };
+        for (&tier, sites) in &attachment.plan.tiers {
+            if wanted(tier) && !sites.is_empty() && !attachment.links.contains_key(&tier) {
+                let sites: Vec<_> = sites
+                    .iter()
+                    .map(|(offset, cookie)| (*offset, cookie.for_process(attachment.pid).0))
+                    .collect();
+                attachment.links.insert(tier, self.link(&path, &sites, filter)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn link(&self, path: &str, sites: &[(u64, u64)], pid: u32) -> io::Result<Link> {
+        match &self.program {
+            Program::Multi(program) => {
+                Ok(Link::Multi { _link: sys::link_uprobes(program, path, sites, pid)? })
+            }
+            Program::Perf(ebpf) => {
+                let mut ebpf = ebpf.lock().unwrap_or_else(PoisonError::into_inner);
+                let program = uprobe(&mut ebpf)?;
+                let scope =
+                    NonZero::new(pid).map_or(UProbeScope::AllProcesses, UProbeScope::OneProcess);
+                let links = sites.iter().map(|&(offset, cookie)| {
+                    let point = UProbeAttachPoint { location: offset.into(), cookie: Some(cookie) };
+                    let id = program.attach(point, path, scope)?;
+                    program.take_link(id)
+                });
+                Ok(Link::Perf {
+                    _links: links.collect::<Result<_, _>>().map_err(io::Error::other)?,
+                })
+            }
+        }
+    }
+}
+
+fn uprobe(ebpf: &mut Ebpf) -> io::Result<&mut UProbe> {
+    ebpf.program_mut("site").ok_or(io::ErrorKind::NotFound)?.try_into().map_err(io::Error::other)
+}
+
+enum Link {
+    Multi { _link: OwnedFd },
+    Perf { _links: Vec<UProbeLink> },
+}
+
+/// The probes on one library in one process. They are removed when this is dropped.
+pub struct Attachment {
+    plan: Arc<Plan>,
+    file: File,
+    pid: u32,
+    for_all: bool,
+    links: BTreeMap<Tier, Link>,
+}
+
+impl Attachment {
+    /// Whether the loader's changes are reported.
+    pub fn sees_loads(&self) -> bool {
+        self.plan.sees_loads
+    }
+
+    /// Removes the probes of several libraries together.
+    pub fn remove_all(attachments: impl IntoIterator<Item = Self>) {
+        close(attachments.into_iter().flat_map(|attachment| attachment.links.into_values()));
+    }
+}
+
+/// Closing a link waits for a grace period of the kernel's, which many can share.
+fn close(links: impl Iterator<Item = Link>) {
+    thread::scope(|scope| {
+        for link in links {
+            // If there is no thread to be had, the link is dropped here.
+            let _ = thread::Builder::new().spawn_scoped(scope, || drop(link));
+        }
+    });
+}

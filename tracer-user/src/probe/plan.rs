@@ -1,0 +1,296 @@
+//! Turns a library's sites into the offsets and cookies to attach.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    fs::File,
+    io,
+    os::unix::fs::FileExt,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use aya::maps::{Array, MapData};
+use hsatrace_trace::is_failure;
+use tracer_common::{
+    cookie::{Cookie, SiteKind},
+    maps::{Function as Behaviour, NO_SLOT},
+};
+
+use super::Selection;
+use crate::{
+    Trace,
+    catalog::{self, Family, Input, Role, Spec},
+    sites::{self, Entry, Library, Live, Register, Slot},
+    target::{Memory, elf::Image, libraries::LOADER_STATE},
+};
+
+/// Sites that are attached and removed together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Tier {
+    /// The loader and the ends of queues and signals, which polling gains from too.
+    Lifetimes,
+    Doorbells,
+    Launches,
+    OtherCalls,
+    HotCalls,
+}
+
+impl Tier {
+    pub fn of(spec: &Spec) -> Self {
+        match spec.role {
+            Role::Launch | Role::GraphLaunch => Self::Launches,
+            _ if spec.hot => Self::HotCalls,
+            _ => Self::OtherCalls,
+        }
+    }
+}
+
+/// A function of one build of a library, or an ioctl.
+#[derive(Debug)]
+pub struct Probed {
+    pub spec: Arc<Spec>,
+    /// Whether its calls become `call` records.
+    pub is_recorded: bool,
+    /// How many of a call's traps the kernel emulates, and how many it single-steps.
+    pub traps: [u8; 2],
+}
+
+/// The table of functions, here and in the kernel. Equal builds share their entries.
+pub struct Functions(Mutex<Table>);
+
+struct Table {
+    kernel: Array<MapData, [u8; size_of::<Behaviour>()]>,
+    all: Vec<Arc<Probed>>,
+    ids: HashMap<(String, Vec<u8>), u16>,
+}
+
+impl Functions {
+    pub fn new(
+        kernel: Array<MapData, [u8; size_of::<Behaviour>()]>,
+        selection: &Selection,
+    ) -> Self {
+        let ioctl = |spec: Arc<Spec>| {
+            Arc::new(Probed { is_recorded: selection.records(&spec), spec, traps: [0; 2] })
+        };
+        let all = (0..=u8::MAX).map(catalog::ioctl).map(ioctl).collect();
+        Self(Mutex::new(Table { kernel, all, ids: HashMap::new() }))
+    }
+
+    /// Every function so far, by index.
+    pub fn all(&self) -> Vec<Arc<Probed>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).all.clone()
+    }
+
+    fn add(&self, probed: Probed, behaviour: Behaviour) -> io::Result<u16> {
+        let mut table = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (probed.spec.function.name.clone(), bytemuck::bytes_of(&behaviour).to_vec());
+        if let Some(&id) = table.ids.get(&key) {
+            return Ok(id);
+        }
+        let id = u16::try_from(table.all.len()).ok().filter(|&id| id < u16::MAX);
+        let id =
+            id.ok_or_else(|| io::Error::other("too many different builds of ROCm are probed"))?;
+        table
+            .kernel
+            .set(id.into(), bytemuck::cast::<_, [u8; size_of::<Behaviour>()]>(behaviour), 0)
+            .map_err(io::Error::other)?;
+        table.all.push(Arc::new(probed));
+        table.ids.insert(key, id);
+        Ok(id)
+    }
+}
+
+/// What to attach to one library file.
+#[derive(Default)]
+pub struct Plan {
+    /// File offsets and cookies. Exits come first, so that no entry lacks its exit. At one offset
+    /// the kernel runs the later site first, which is then the entry.
+    pub tiers: BTreeMap<Tier, Vec<(u64, Cookie)>>,
+    /// What the sites assume of the API tables.
+    pub slots: Vec<Slot>,
+    pub sees_loads: bool,
+}
+
+pub struct Planner<'a> {
+    pub selection: &'a Selection,
+    pub functions: &'a Functions,
+    pub live: Option<&'a Live<'a>>,
+}
+
+impl Planner<'_> {
+    pub fn plan(&self, file: &File, families: &[Family]) -> io::Result<Plan> {
+        let bytes = read_sparsely(file)?;
+        let library = Library::parse(&bytes).map_err(io::Error::other)?;
+        let mut plan = Plan::default();
+        for &family in families {
+            let spec = |symbol: &str| catalog::function(family, &[symbol.to_owned()]);
+            let wanted = |symbol: &str| family.owns(symbol) && self.selection.probes(&spec(symbol));
+            self.add_calls(&mut plan, &library, family, &library.functions(&wanted, self.live))?;
+            if family == Family::Hsa && self.selection.has(Trace::Dispatch) {
+                let is_ending = |symbol: &str| ENDINGS.iter().any(|ending| ending.0 == symbol);
+                add_dispatches(
+                    &mut plan,
+                    &library,
+                    &library.functions(&is_ending, self.live),
+                    file,
+                );
+            }
+        }
+        Ok(plan)
+    }
+
+    fn add_calls(
+        &self,
+        plan: &mut Plan,
+        library: &Library,
+        family: Family,
+        found: &[sites::Function],
+    ) -> io::Result<()> {
+        let leaders: BTreeSet<_> = found.iter().flat_map(|function| &function.reached_by).collect();
+        let (mut exits, mut entries) = (BTreeMap::new(), Vec::new());
+        for (index, function) in found.iter().enumerate() {
+            let spec = &catalog::function(family, &function.symbols);
+            let (tier, mut behaviour) = (Tier::of(spec), self.behaviour(library, function, spec));
+            behaviour.flags |= flag(Behaviour::LEADS, leaders.contains(&index))
+                | flag(Behaviour::HIP, family == Family::Hip);
+            if behaviour.flags & Behaviour::RETURNS != 0 {
+                exits.extend(
+                    function.exits.iter().map(|exit| ((tier, exit.offset), exit_cookie(exit))),
+                );
+            }
+            if let Some(reason) = function.fallback {
+                log::debug!(
+                    "{} is probed at its export or without its exit: {reason}",
+                    spec.function.name
+                );
+            }
+            let probed = Probed {
+                spec: spec.clone(),
+                is_recorded: self.selection.records(spec),
+                traps: traps(function, &behaviour),
+            };
+            let id = self.functions.add(probed, behaviour)?;
+            entries.push(((tier, function.entry.offset), Cookie::new(SiteKind::Entry, id.into())));
+            plan.slots.extend(function.slot);
+        }
+        for ((tier, offset), cookie) in exits.into_iter().chain(entries) {
+            plan.tiers.entry(tier).or_default().push((offset, cookie));
+        }
+        Ok(())
+    }
+
+    fn behaviour(&self, library: &Library, function: &sites::Function, spec: &Spec) -> Behaviour {
+        let (code, capture) = (library.extent(), spec.capture);
+        let (input_slot, input_bytes) = match capture.input {
+            Some(Input::Bytes { slot, len }) => (slot, len),
+            Some(Input::Text { slot }) => (slot, 0),
+            None => (NO_SLOT, 0),
+        };
+        let needs_exit = match spec.role {
+            Role::Marker(marker) => {
+                matches!(marker, catalog::Marker::Start | catalog::Marker::NameAgent)
+            }
+            _ => true,
+        };
+        let has_stack =
+            matches!(spec.role, Role::Launch | Role::GraphLaunch | Role::Allocate { .. });
+        let domain = spec.function.domain;
+        Behaviour {
+            code_below: (function.entry.address - code.start) as u32,
+            code_bytes: (code.end - code.start) as u32,
+            depth: function.entry.depth,
+            benign_status: (1..1000).find(|&status| !is_failure(domain, status)).unwrap_or(0)
+                as u32,
+            flags: flag(Behaviour::RETURNS, needs_exit && !function.exits.is_empty())
+                | flag(Behaviour::FOLLOWS, !function.reached_by.is_empty())
+                | flag(Behaviour::CALLS_BACK, spec.function.name.contains("iterate"))
+                | flag(Behaviour::STACK, has_stack && self.selection.stacks)
+                | flag(Behaviour::STATUS, spec.function.returns_status),
+            slots: capture.slots,
+            input_slot,
+            input_bytes,
+            stream_slot: capture.stream.unwrap_or(NO_SLOT),
+            output_slots: capture.outputs.map(|slot| slot.unwrap_or(NO_SLOT)),
+        }
+    }
+}
+
+/// The last chances to read a signal and a queue.
+const ENDINGS: [(&str, SiteKind); 2] = [
+    ("hsa_signal_destroy", SiteKind::SignalDestroy),
+    ("hsa_queue_destroy", SiteKind::QueueDestroy),
+];
+/// The exports that can ring a doorbell.
+const STORES: [&str; 4] = [
+    "hsa_signal_store_screlease",
+    "hsa_signal_store_relaxed",
+    "hsa_signal_silent_store_screlease",
+    "hsa_signal_silent_store_relaxed",
+];
+
+fn add_dispatches(plan: &mut Plan, library: &Library, found: &[sites::Function], file: &File) {
+    let site = |entry: Entry, kind, argument: i64| {
+        Some((entry.offset, Cookie::new(kind, argument.try_into().ok()?)))
+    };
+    let mut doorbells: Vec<_> = library
+        .doorbells()
+        .iter()
+        .filter_map(|bell| site(bell.entry, SiteKind::Doorbell, bell.signal_at))
+        .collect();
+    if doorbells.is_empty() {
+        log::debug!(
+            "ROCr's doorbell function was not found, so every signal store is probed at its export"
+        );
+        doorbells.extend(
+            STORES
+                .iter()
+                .filter_map(|symbol| site(library.export(symbol)?, SiteKind::SignalStore, 0)),
+        );
+    }
+    plan.tiers.insert(Tier::Doorbells, doorbells);
+
+    let loader = library.loader_hook().and_then(|hook| {
+        let state = Image::in_file(file)?.export(LOADER_STATE)?;
+        site(hook, SiteKind::Loader, state.wrapping_sub(hook.address) as i64)
+    });
+    plan.sees_loads = loader.is_some();
+    let endings = ENDINGS.iter().filter_map(|&(symbol, kind)| {
+        site(
+            found.iter().find(|function| function.symbols.iter().any(|name| name == symbol))?.entry,
+            kind,
+            0,
+        )
+    });
+    plan.tiers.insert(Tier::Lifetimes, endings.chain(loader).collect());
+}
+
+fn flag(flag: u16, is_set: bool) -> u16 {
+    if is_set { flag } else { 0 }
+}
+
+fn traps(function: &sites::Function, behaviour: &Behaviour) -> [u8; 2] {
+    let exit = (behaviour.flags & Behaviour::RETURNS != 0)
+        .then(|| function.exits.iter().all(|exit| exit.emulated));
+    let all = [Some(function.entry.emulated), exit];
+    [true, false]
+        .map(|is_emulated| all.iter().filter(|&&trap| trap == Some(is_emulated)).count() as u8)
+}
+
+fn exit_cookie(exit: &sites::Exit) -> Cookie {
+    use Register::*;
+    const PT_REGS: [Register; 15] =
+        [R15, R14, R13, R12, Rbp, Rbx, R11, R10, R9, R8, Rax, Rcx, Rdx, Rsi, Rdi];
+    let word = PT_REGS.iter().position(|&register| register == exit.result).unwrap_or_default();
+    Cookie::exit(exit.base == Rbp, exit.displacement, word as u8)
+}
+
+/// Reads only what analysis needs: most of a large library is GPU code. It is not mapped, since
+/// its owner could shorten it under us.
+fn read_sparsely(file: &File) -> io::Result<Vec<u8>> {
+    let ranges = sites::needed_ranges(|offset, size| file.read_many(offset, size))
+        .map_err(io::Error::other)?;
+    let mut bytes = vec![0; ranges.iter().map(|range| range.end).max().unwrap_or(0) as usize];
+    for range in ranges {
+        file.read_exact_at(&mut bytes[range.start as usize..range.end as usize], range.start)?;
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,95 @@
+//! Which functions to probe, and which of their calls to record.
+
+use std::collections::BTreeSet;
+
+use hsatrace_trace::Domain;
+use wildmatch::WildMatch;
+
+use crate::{
+    Trace,
+    catalog::{self, Family, Role, Spec},
+};
+
+/// What `--trace`, `--calls`, `--hot` and `--stacks` ask for.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub trace: BTreeSet<Trace>,
+    pub calls: Vec<WildMatch>,
+    pub hot: bool,
+    pub stacks: bool,
+    /// roctx's pause and resume are needed, whether or not markers are recorded.
+    pub regions: bool,
+    /// Without uprobe_multi, each site takes about 80 ms to remove, so the default is a few.
+    pub is_frugal: bool,
+}
+
+impl Selection {
+    pub fn has(&self, trace: Trace) -> bool {
+        self.trace.contains(&trace)
+    }
+
+    /// Whether its calls become `call` records.
+    pub fn records(&self, spec: &Spec) -> bool {
+        let trace = match spec.function.domain {
+            Domain::Hsa => Trace::Hsa,
+            Domain::Hip => Trace::Hip,
+            Domain::Rccl => Trace::Rccl,
+            _ => Trace::Kfd,
+        };
+        self.has(trace) && !matches!(spec.role, Role::Marker(_)) && self.allows(spec)
+    }
+
+    fn allows(&self, spec: &Spec) -> bool {
+        if !self.calls.is_empty() {
+            return self.calls.iter().any(|glob| glob.matches(&spec.function.name));
+        }
+        let name = spec.function.name.as_str();
+        let is_one_of_few = spec.function.domain == Domain::Kfd || FEW.contains(&name);
+        (self.hot || !spec.hot) && (is_one_of_few || !self.is_frugal)
+    }
+
+    /// Whether its calls are needed, for their own records or for others.
+    pub fn probes(&self, spec: &Spec) -> bool {
+        self.records(spec)
+            || match spec.role {
+                Role::Marker(_) => self.has(Trace::Marker) || self.regions,
+                Role::Allocate { .. } | Role::Free { .. } | Role::Copy { .. } => {
+                    self.has(Trace::Memory) && self.allows(spec)
+                }
+                _ => false,
+            }
+    }
+
+    pub fn wants_ioctls(&self) -> bool {
+        (0..=u8::MAX).any(|number| self.records(&catalog::ioctl(number)))
+    }
+
+    /// What a library's probes serve.
+    pub fn served_by(&self, family: Family) -> Vec<Trace> {
+        let traces: &[Trace] = match family {
+            Family::Hsa => &[Trace::Dispatch, Trace::Hsa, Trace::Memory],
+            Family::Hip => &[Trace::Hip, Trace::Memory],
+            Family::Roctx => &[Trace::Marker],
+            Family::Rccl => &[Trace::Rccl],
+        };
+        traces.iter().copied().filter(|&trace| self.has(trace)).collect()
+    }
+}
+
+/// What is probed where sites are dear.
+const FEW: [&str; 14] = [
+    "hipLaunchKernel",
+    "hipModuleLaunchKernel",
+    "hipExtModuleLaunchKernel",
+    "hipGraphLaunch",
+    "hipMalloc",
+    "hipFree",
+    "hipMemcpyAsync",
+    "hipStreamSynchronize",
+    "hipDeviceSynchronize",
+    "hsa_init",
+    "hsa_shut_down",
+    "hsa_queue_create",
+    "hsa_queue_destroy",
+    "ncclAllReduce",
+];

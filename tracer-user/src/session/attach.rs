@@ -1,0 +1,309 @@
+//! From a configuration to a collector that is attached to its first targets.
+
+use std::{fs, io, path::Path, sync::mpsc, time::Duration};
+
+use hsatrace_trace::{FORMAT_VERSION, Record, Session};
+
+use super::{
+    Config, Error, Targets, Trace,
+    collector::{Collector, Delivery},
+    command::{self, Held},
+    finder,
+    inbox::Inbox,
+    kernel::Kernel,
+    machine::Machine,
+    pace::Pacer,
+    roster::{Origin, Roster},
+    scout::{Brief, Order},
+};
+use crate::{
+    host::{self, clock, processes, selector::Selector},
+    probe::{self, IoctlHook, Links, Mmaps, Probes},
+    target::Target,
+};
+
+/// How long the attach waits for a process whose files do not answer.
+const READY_NS: u64 = 20_000_000_000;
+/// Without probes, a search is the only way to find a new queue before its ring laps.
+const SEARCH_PERIOD: Duration = Duration::from_millis(10);
+const SEARCH_PERIOD_WITH_PROBES: Duration = Duration::from_millis(100);
+
+pub fn attach(
+    config: Config,
+    deliveries: mpsc::SyncSender<Delivery>,
+) -> Result<(Collector, Option<Held>), Error> {
+    config.check()?;
+    check_machine()?;
+    let selector =
+        selector(&config.targets).map_err(|error| Error::Config(format!("{error:#}")))?;
+    let pids = match &config.targets {
+        Targets::Pids(pids) => pids.iter().map(|&pid| process_of(pid)).collect::<Result<_, _>>()?,
+        _ => Vec::new(),
+    };
+    if config.probes && !probe::has_privileges() {
+        return Err(Error::ProbesNotPermitted);
+    }
+    // Forked before anything is opened, so that it holds nothing of ours while it waits.
+    let held = match &config.targets {
+        Targets::Command(words) => Some((Held::new(words)?, words.clone())),
+        _ => None,
+    };
+    raise_descriptor_limit();
+    let mut collector = Collector::new(config, selector.is_none(), deliveries)?;
+    for pid in pids {
+        collector.adopt_tree(pid)?;
+    }
+    if let Some((held, words)) = &held {
+        let files =
+            if collector.kernel.is_some() { command::linked_libraries(words) } else { Vec::new() };
+        let tables = collector.kernel.as_mut().map(|kernel| &mut kernel.tables);
+        let number =
+            collector.roster.adopt(held.pid, Origin::Earlier, Order::Expect(files), tables)?;
+        collector.roster.traced.entry(number).and_modify(|traced| traced.is_placeholder = true);
+    }
+    if let Some(selector) = selector {
+        collector.adopt_selected(selector)?;
+    }
+    collector.await_scouts();
+    Ok((collector, held.map(|held| held.0)))
+}
+
+/// Each CPU takes a descriptor, and each process a dozen.
+fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+pub fn check_machine() -> Result<(), Error> {
+    if !cfg!(target_arch = "x86_64") {
+        return Err(Error::Architecture);
+    }
+    let is_ours = fs::read_link("/proc/self")
+        .is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
+    if is_ours { Ok(()) } else { Err(Error::ForeignProc) }
+}
+
+pub fn selector(targets: &Targets) -> anyhow::Result<Option<Selector>> {
+    Ok(Some(match targets {
+        Targets::All => Selector::All,
+        Targets::Cgroup(path) => Selector::cgroup(path)?,
+        Targets::Job(job) => Selector::job(job)?,
+        Targets::Pod(pod) => Selector::pod(pod)?,
+        Targets::Pids(_) | Targets::Command(_) => return Ok(None),
+    }))
+}
+
+/// The process that an id names. `top` and `htop` show the ids of threads too.
+pub fn process_of(id: u32) -> Result<u32, Error> {
+    let status = fs::read(format!("/proc/{id}/status")).or(Err(Error::NoSuchProcess(id)))?;
+    let status = String::from_utf8_lossy(&status);
+    let pid = status
+        .lines()
+        .find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+        .unwrap_or(id);
+    if pid != id {
+        log::info!("{id} is a thread of process {pid}, which is taken in its place");
+    }
+    Ok(pid)
+}
+
+/// Why a process that the user named cannot be opened.
+pub fn refusal(pid: u32, error: io::Error) -> Error {
+    match (error.kind(), error.raw_os_error()) {
+        (io::ErrorKind::PermissionDenied, _) => Error::ReadNotPermitted(pid),
+        (io::ErrorKind::NotFound, _) | (_, Some(libc::ESRCH)) => Error::NoSuchProcess(pid),
+        _ => Error::Io(error),
+    }
+}
+
+impl Collector {
+    fn new(
+        config: Config,
+        is_tree: bool,
+        deliveries: mpsc::SyncSender<Delivery>,
+    ) -> Result<Self, Error> {
+        let (inbox, start_ns, follows) =
+            (Inbox::new()?, clock::now_ns(), is_tree && config.children);
+        let options = probe::Options {
+            selection: config.selection(),
+            buffer_bytes: config.buffer_bytes.next_power_of_two() as u32,
+            count_only: config.count_only,
+            follow_children: follows,
+            whole_machine: false,
+        };
+        let (mut attacher, mut kernel, mut refusal) = (None, None, None);
+        match config.probes.then(|| Probes::load(&options)) {
+            Some(Ok(Probes { attacher: loaded, rings, tables, hooks })) => {
+                kernel = Some(Kernel::new(rings, tables, hooks, loaded.functions.clone()));
+                attacher = Some(loaded);
+            }
+            Some(Err(error)) if config.has(Trace::Dispatch) && !config.count_only => {
+                refusal = Some(error)
+            }
+            Some(Err(error)) => return Err(Error::KernelTooOld(error)),
+            None => {}
+        }
+        let has_probes = kernel.is_some();
+        let brief = Brief {
+            inbox: inbox.sender.clone(),
+            attacher,
+            finds_queues: config.has(Trace::Dispatch),
+            finds_children: follows && !has_probes,
+            finds_execs: !has_probes,
+            period: if has_probes { SEARCH_PERIOD_WITH_PROBES } else { SEARCH_PERIOD },
+        };
+        let session = Session {
+            format_version: FORMAT_VERSION,
+            tool_version: crate::VERSION.into(),
+            id: fs::read_to_string("/proc/sys/kernel/random/uuid")?.trim().to_owned(),
+            host: host::host_name(),
+            boot_id: host::boot_id(),
+            options: config.options(),
+            start_ns,
+            start_time: Some(clock::rfc3339(start_ns)),
+        };
+        let mut collector = Self {
+            roster: Roster::new(brief, config.dispatch_log),
+            pacer: Pacer::new(&config, has_probes),
+            mmaps: has_probes
+                .then(|| {
+                    Mmaps::open()
+                        .inspect_err(|error| {
+                            log::debug!("new libraries are found by polling: {error}")
+                        })
+                        .ok()
+                })
+                .flatten(),
+            out: vec![Record::Session(Box::new(session)), Record::Clock(clock::pair())],
+            machine: Machine::default(),
+            finder: None,
+            is_attached: false,
+            stop: None,
+            wants_flush: false,
+            config,
+            inbox,
+            kernel,
+            deliveries,
+            start_ns,
+        };
+        collector.machine.watch(
+            Path::new("/"),
+            &collector.config,
+            &collector.inbox.sender,
+            &mut collector.out,
+        );
+        collector.explain_limits(refusal);
+        Ok(collector)
+    }
+
+    /// Says what this kernel makes dearer, or impossible.
+    fn explain_limits(&mut self, refusal: Option<io::Error>) {
+        if let Some(error) = refusal {
+            let cause = format!(
+                "this kernel cannot run the probes, which need Linux 5.17 or later with BTF ({error})"
+            );
+            log::warn!("{cause}; dispatches are polled instead, and no calls are traced");
+            let unwatched: Vec<_> = self
+                .config
+                .trace
+                .iter()
+                .filter(|trace| !matches!(trace, Trace::Dispatch | Trace::Gpu))
+                .copied()
+                .collect();
+            unwatched.iter().for_each(|trace| self.uncover(&trace.to_string(), &cause));
+        }
+        if self
+            .kernel
+            .as_ref()
+            .is_some_and(|kernel| kernel.hooks.ioctls == Some(IoctlHook::Syscalls))
+        {
+            log::info!(
+                "amdgpu's kfd_ioctl cannot be hooked here, so ioctls are taken from syscall tracepoints, which slow every system call on the machine a little; leave kfd out of --trace to avoid that"
+            );
+        }
+        match self.roster.brief().attacher.as_ref().map(|attacher| attacher.links) {
+            Some(Links::ForAll) => log::info!(
+                "this kernel cannot attach probes by process, so other users of the same libraries also pay a trap; Linux 6.10 can"
+            ),
+            Some(Links::Perf) => {
+                let cause = "this kernel lacks uprobe_multi (Linux 6.6), so only the main functions are probed unless --calls names others";
+                log::info!(
+                    "{cause}; each probe also takes about 80 ms to remove, so the exit is slow"
+                );
+                if self.config.calls.is_empty() {
+                    self.uncover("other functions", cause);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn adopt_tree(&mut self, pid: u32) -> Result<(), Error> {
+        Target::open(pid).map_err(|error| refusal(pid, error))?;
+        let tables = self.kernel.as_mut().map(|kernel| &mut kernel.tables);
+        self.roster
+            .adopt(pid, Origin::Earlier, Order::Look, tables)
+            .map_err(|error| refusal(pid, error))?;
+        let mut parents = if self.config.children { vec![pid] } else { Vec::new() };
+        while let Some(parent) = parents.pop() {
+            for child in
+                processes::children(parent).into_iter().filter(|&child| child != std::process::id())
+            {
+                self.adopt_or_warn(child, Origin::Earlier);
+                parents.push(child);
+            }
+        }
+        Ok(())
+    }
+
+    fn adopt_selected(&mut self, selector: Selector) -> io::Result<()> {
+        let scan = finder::scan(&selector);
+        if scan.hidden > 0 && !probe::has_privileges() {
+            let cause =
+                format!("no permission to look at {} processes of other users", scan.hidden);
+            log::warn!("{cause}; run it with sudo to include them");
+            self.uncover("process", &cause);
+        }
+        scan.pids.iter().for_each(|&pid| self.adopt_or_warn(pid, Origin::Earlier));
+        if scan.pids.is_empty() {
+            log::info!("no such process uses a GPU yet; watching for one");
+        }
+        self.finder = Some(finder::start(selector, scan.pids, self.inbox.sender.clone())?);
+        Ok(())
+    }
+
+    fn await_scouts(&mut self) {
+        let (first, limit_ns): (Vec<_>, _) =
+            (self.roster.traced.keys().copied().collect(), clock::now_ns() + READY_NS);
+        let unready = |roster: &Roster| {
+            roster
+                .live()
+                .find(|(number, traced)| first.contains(number) && !traced.is_ready)
+                .map(|(_, traced)| traced.owner().pid)
+        };
+        while let Some(pid) = unready(&self.roster) {
+            if clock::now_ns() > limit_ns {
+                let cause = format!("pid {pid} is slow to read, and may not be traced yet");
+                log::warn!("{cause}");
+                self.uncover("process", &cause);
+                break;
+            }
+            self.wait(limit_ns);
+        }
+        for traced in
+            self.roster.traced.values_mut().filter(|traced| !traced.record.libraries.is_empty())
+        {
+            traced.announce(&mut self.out);
+        }
+        let lacks_rocm = |traced: &super::traced::Traced| {
+            traced.record.libraries.is_empty() && traced.queues.poller.queues.is_empty()
+        };
+        if matches!(self.config.targets, Targets::Pids(_))
+            && self.roster.traced.values().all(lacks_rocm)
+        {
+            log::info!("the target has no ROCm runtime loaded yet; watching for one");
+        }
+        self.is_attached = true;
+    }
+}

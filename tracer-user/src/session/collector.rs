@@ -1,0 +1,295 @@
+//! The collector's thread: it polls, drains the rings, and hands records to the session.
+
+use std::{
+    os::fd::AsFd,
+    sync::mpsc,
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use hsatrace_trace::{Coverage, End, Exit, Record};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::{
+    Config, Outcome, inbox::Inbox, kernel::Kernel, machine::Machine, pace::Pacer, roster::Roster,
+    scout::Order,
+};
+use crate::{
+    host::clock::{self, now_ns},
+    probe::Mmaps,
+};
+
+const MILLISECOND: u64 = 1_000_000;
+/// Records are handed over when there are this many, or they have waited this long.
+const BATCH_RECORDS: usize = 2048;
+const BATCH_NS: u64 = 20 * MILLISECOND;
+const TIDY_NS: u64 = 1000 * MILLISECOND;
+const CLOCK_NS: u64 = 10_000 * MILLISECOND;
+/// How long the end waits for probes to be removed, where that is slow.
+const QUICK_DETACH: Duration = Duration::from_secs(2);
+
+pub enum Delivery {
+    Records(Vec<Record>),
+    /// A flush was asked for, and all that came before it has been delivered.
+    Flush,
+}
+
+pub struct Collector {
+    pub config: Config,
+    pub inbox: Inbox,
+    pub roster: Roster,
+    pub machine: Machine,
+    /// `None` without probes.
+    pub kernel: Option<Kernel>,
+    pub mmaps: Option<Mmaps>,
+    /// For targets that are chosen by a selector.
+    pub finder: Option<mpsc::SyncSender<(u32, u64)>>,
+    pub out: Vec<Record>,
+    pub deliveries: mpsc::SyncSender<Delivery>,
+    pub pacer: Pacer,
+    pub start_ns: u64,
+    /// Whether the session has been said to be attached.
+    pub is_attached: bool,
+    pub stop: Option<&'static str>,
+    pub wants_flush: bool,
+}
+
+impl Collector {
+    pub fn run(mut self) -> Outcome {
+        let stop_ns = self.config.duration.map_or(u64::MAX, |duration| {
+            now_ns().saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX))
+        });
+        let (mut deliver_ns, mut tidy_ns, mut clock_ns) =
+            (0, now_ns() + TIDY_NS, now_ns() + CLOCK_NS);
+        let reason = loop {
+            self.wait(self.pacer.next_poll_ns.min(stop_ns).min(if self.out.is_empty() {
+                u64::MAX
+            } else {
+                deliver_ns
+            }));
+            let now = now_ns();
+            if let Some(reason) = self.stop.or((now >= stop_ns).then_some("duration")) {
+                break reason;
+            }
+            if now >= self.pacer.next_poll_ns || self.wants_flush || !self.roster.endings.is_empty()
+            {
+                self.step(false);
+            }
+            if now >= tidy_ns {
+                self.roster
+                    .traced
+                    .values_mut()
+                    .for_each(|traced| traced.queues.tidy(now, &mut self.out));
+                tidy_ns = now + TIDY_NS;
+            }
+            if now >= clock_ns {
+                self.out.push(Record::Clock(clock::pair()));
+                clock_ns = now + CLOCK_NS;
+            }
+            if now >= deliver_ns || self.wants_flush || self.out.len() >= BATCH_RECORDS {
+                self.deliver();
+                deliver_ns = now + BATCH_NS;
+            }
+            if std::mem::take(&mut self.wants_flush) {
+                let _ = self.deliveries.send(Delivery::Flush);
+            }
+            if self.roster.traced.is_empty() && self.finder.is_none() {
+                break "targets-exited";
+            }
+        };
+        self.finish(reason)
+    }
+
+    /// Sleeps until then, or until something rare happens, and deals with that.
+    pub fn wait(&mut self, until_ns: u64) {
+        let rings = self.kernel.as_ref().map(|kernel| kernel.rings.as_fd());
+        let sources = [Some(self.inbox.as_fd()), rings, self.mmaps.as_ref().map(AsFd::as_fd)];
+        // Without BPF, each process's own descriptor tells of its exit.
+        let targets: Vec<_> = self
+            .roster
+            .live()
+            .filter(|_| rings.is_none())
+            .filter_map(|(number, traced)| Some((number, traced.target()?.clone())))
+            .collect();
+        let descriptors = sources
+            .map(|source| source.unwrap_or(self.inbox.as_fd()))
+            .into_iter()
+            .chain(targets.iter().map(|(_, target)| target.as_fd()));
+        let mut descriptors: Vec<_> = descriptors
+            .map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN))
+            .collect();
+        let timeout = Timespec::try_from(Duration::from_nanos(until_ns.saturating_sub(now_ns())))
+            .unwrap_or_default();
+        if poll(&mut descriptors, Some(&timeout)).unwrap_or(0) == 0 {
+            return;
+        }
+        let is_ready: Vec<_> =
+            descriptors.iter().map(|descriptor| !descriptor.revents().is_empty()).collect();
+        self.take_rare();
+        for (pid, inode) in self
+            .mmaps
+            .iter_mut()
+            .filter(|_| is_ready[2])
+            .flat_map(Mmaps::take)
+            .filter(|&(_, inode)| inode != 0)
+        {
+            match &self.finder {
+                Some(finder) if self.roster.number_of(pid).is_none() => {
+                    _ = finder.try_send((pid, inode))
+                }
+                _ => self.roster.order(pid, Order::Look),
+            }
+        }
+        for message in self.inbox.take() {
+            self.receive(message);
+        }
+        for ((number, target), _) in
+            targets.iter().zip(&is_ready[3..]).filter(|(_, is_ready)| **is_ready)
+        {
+            let number = self.roster.number_of(target.pid).unwrap_or(*number);
+            self.roster.exited(target.pid, number, now_ns(), target.wait_status());
+        }
+    }
+
+    /// One poll, with all that the ring held before it. Gives the time up to which all is seen.
+    fn step(&mut self, is_last: bool) -> u64 {
+        let began_ns = now_ns();
+        let sample_ns = self.pacer.is_sample(began_ns).then_some(began_ns);
+        if sample_ns.is_some() {
+            self.note_stall(began_ns);
+            self.pacer.last_sample_ns = began_ns;
+        }
+        for traced in self.roster.traced.values_mut() {
+            traced.queues.poller.look(sample_ns, &mut self.out);
+        }
+        let horizon_ns = now_ns();
+        if self.drain(horizon_ns, is_last) {
+            self.catch_up(horizon_ns);
+        }
+        self.pacer.plan(began_ns, self.roster.traced.values().map(|traced| &traced.queues.poller));
+        horizon_ns
+    }
+
+    fn note_stall(&mut self, now_ns: u64) {
+        if !self.pacer.has_stalled(now_ns) {
+            return;
+        }
+        self.roster
+            .traced
+            .values_mut()
+            .for_each(|traced| traced.queues.poller.interrupt_samples(&mut self.out));
+        for (time_ns, covered, cause) in [
+            (self.pacer.last_sample_ns, false, "the tracer was held up"),
+            (now_ns, true, "the tracer ran again"),
+        ] {
+            self.out.push(Record::Coverage(Coverage {
+                owner: None,
+                time_ns,
+                what: "queue_sample".into(),
+                covered,
+                cause: cause.into(),
+            }));
+        }
+    }
+
+    fn catch_up(&mut self, horizon_ns: u64) {
+        let mut searchers = Vec::new();
+        for traced in self.roster.traced.values_mut() {
+            let tables = self.kernel.as_mut().map(|kernel| &mut kernel.tables);
+            if traced.queues.catch_up(horizon_ns, &self.machine, tables, &mut self.out) {
+                searchers.push(traced.owner().pid);
+            }
+        }
+        searchers.into_iter().for_each(|pid| self.roster.order(pid, Order::SearchSoon));
+        self.settle(horizon_ns);
+        let ended: Vec<_> =
+            self.roster.endings.extract_if(.., |(_, exit)| exit.time_ns <= horizon_ns).collect();
+        ended
+            .into_iter()
+            .for_each(|(number, exit)| self.end_process(number, Some(exit), horizon_ns));
+    }
+
+    pub fn settle(&mut self, now_ns: u64) {
+        let announce_ns = now_ns.saturating_sub(self.config.announce_after.as_nanos() as u64);
+        self.roster
+            .traced
+            .values_mut()
+            .for_each(|traced| traced.settle(now_ns, announce_ns, &mut self.out));
+        if self.out.len() >= BATCH_RECORDS {
+            self.deliver();
+        }
+    }
+
+    fn end_process(&mut self, number: u32, exit: Option<Exit>, now_ns: u64) {
+        let Some(traced) = self.roster.traced.remove(&number) else { return };
+        let (pid, mut tables) =
+            (traced.owner().pid, self.kernel.as_mut().map(|kernel| &mut kernel.tables));
+        traced.end(exit, now_ns, &self.machine, tables.as_deref_mut(), &mut self.out);
+        if let Some(tables) = tables {
+            tables.forget_process(pid, number);
+        }
+        // Devices under a target's root must not outlive it: they would keep its container's mounts.
+        if !self.machine.is_ours
+            && self.roster.traced.values().all(|traced| traced.record.libraries.is_empty())
+        {
+            self.machine.release();
+        }
+    }
+
+    /// It waits for a slow reader. The ring then fills, and what does not fit is counted.
+    fn deliver(&mut self) {
+        if !self.out.is_empty() {
+            let room = Vec::with_capacity(self.out.len());
+            if self
+                .deliveries
+                .send(Delivery::Records(std::mem::replace(&mut self.out, room)))
+                .is_err()
+            {
+                self.stop.get_or_insert("requested");
+            }
+        }
+    }
+
+    fn finish(mut self, reason: &str) -> Outcome {
+        // A signal is read one poll after its packet is seen to have retired.
+        self.step(false);
+        let end_ns = self.step(true);
+        let counts = self.kernel.as_ref().map(Kernel::counts).unwrap_or_default();
+        let scouts = self.roster.dismiss();
+        let mut numbers: Vec<_> = self
+            .roster
+            .traced
+            .iter()
+            .map(|(&number, traced)| (traced.owner().process, number))
+            .collect();
+        numbers.sort_unstable();
+        for (_, number) in numbers {
+            let exit = self
+                .roster
+                .endings
+                .iter()
+                .find(|ending| ending.0 == number)
+                .map(|ending| ending.1.clone());
+            self.end_process(number, exit, end_ns);
+        }
+        self.out.extend([
+            Record::Clock(clock::pair()),
+            Record::End(End { time_ns: end_ns, reason: reason.into() }),
+        ]);
+        self.deliver();
+        let has_probes = self.kernel.is_some();
+        drop(self);
+        if has_probes {
+            await_detach(scouts);
+        }
+        Outcome { counts }
+    }
+}
+
+/// A scout can be stuck on a file that never answers. The kernel removes its probes when we exit.
+fn await_detach(scouts: Vec<JoinHandle<()>>) {
+    let began = Instant::now();
+    while !scouts.iter().all(JoinHandle::is_finished) && began.elapsed() < QUICK_DETACH {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}

@@ -1,0 +1,236 @@
+//! What a session is to watch.
+
+use std::{collections::BTreeSet, ffi::OsString, fmt, time::Duration};
+
+use wildmatch::WildMatch;
+
+use super::Error;
+use crate::{catalog, probe::Selection};
+
+/// Which processes to trace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Targets {
+    /// Processes that are running.
+    Pids(Vec<u32>),
+    /// A program and its arguments, to be started. Under sudo it runs as the invoking user.
+    Command(Vec<OsString>),
+    /// Every process that uses a GPU, now or later.
+    All,
+    /// Those of them in a cgroup or below it.
+    Cgroup(String),
+    /// Those of them in a Slurm job.
+    Job(String),
+    /// Those of them in a Kubernetes pod, given as `[NAMESPACE/]NAME`.
+    Pod(String),
+}
+
+/// Something to record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Trace {
+    /// Dispatches and barriers, with their queues, kernels and GPU time.
+    Dispatch,
+    /// Calls of the ROCr runtime.
+    Hsa,
+    /// Calls of the HIP runtime.
+    Hip,
+    /// Ioctls on `/dev/kfd`.
+    Kfd,
+    /// roctx marks and ranges.
+    Marker,
+    /// Calls of RCCL.
+    Rccl,
+    /// Allocations, frees and copies.
+    Memory,
+    /// The GPUs' own gauges and events.
+    Gpu,
+}
+
+impl Trace {
+    pub(crate) const ALL: [Self; 8] = [
+        Self::Dispatch,
+        Self::Hsa,
+        Self::Hip,
+        Self::Kfd,
+        Self::Marker,
+        Self::Rccl,
+        Self::Memory,
+        Self::Gpu,
+    ];
+}
+
+impl fmt::Display for Trace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        serde::Serialize::serialize(self, f)
+    }
+}
+
+/// What rocprofv3 can record and hsatrace cannot, since it takes code inside the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum InProcess {
+    /// Samples of the GPU's program counters.
+    PcSampling,
+    /// Hardware counters for each dispatch.
+    Counters,
+    /// The instruction trace of a kernel.
+    ThreadTrace,
+}
+
+impl fmt::Display for InProcess {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::PcSampling => "PC sampling",
+            Self::Counters => "collecting counters for each dispatch",
+            Self::ThreadTrace => "thread trace",
+        })
+    }
+}
+
+/// The options of a [`Session`](super::Session). Each is that of `hsatrace record` of the same name.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Which processes.
+    pub targets: Targets,
+    /// Whether their descendants, present and future, are traced too.
+    pub children: bool,
+    /// What to record.
+    pub trace: BTreeSet<Trace>,
+    /// Globs. If there are any, only these functions are probed, hot or not.
+    pub calls: Vec<String>,
+    /// Whether to probe the functions that programs poll with.
+    pub hot: bool,
+    /// Without probes, only dispatches and gauges are recorded, and nothing runs in the target.
+    pub probes: bool,
+    /// Whether to record the host stack of each launch and allocation.
+    pub stacks: bool,
+    /// Whether to record only between `roctxProfilerResume` and `roctxProfilerPause`.
+    pub selected_regions: bool,
+    /// Whether to time kernels by the driver's dispatch log.
+    pub dispatch_log: bool,
+    /// How many times a second each queue's head is sampled, or 0 for never.
+    pub sample_rate: u32,
+    /// The size of the kernel's ring buffer. It is rounded up to a power of two.
+    pub buffer_bytes: u64,
+    /// When to stop.
+    pub duration: Option<Duration>,
+    /// Asking for any of these gives [`Error::NeedsRocprofv3`].
+    pub in_process: Vec<InProcess>,
+    /// Calls are counted in the kernel, and give no records.
+    pub(crate) count_only: bool,
+    /// An operation that takes longer is announced by a `Record::Begun`.
+    pub(crate) announce_after: Duration,
+}
+
+const BUFFER_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=1 << 30;
+const MAX_SAMPLE_RATE: u32 = 20_000;
+
+impl Config {
+    /// The defaults of `hsatrace record`.
+    pub fn new(targets: Targets) -> Self {
+        Self {
+            targets,
+            children: true,
+            trace: Trace::ALL.into(),
+            calls: Vec::new(),
+            hot: false,
+            probes: true,
+            stacks: false,
+            selected_regions: false,
+            dispatch_log: false,
+            sample_rate: 1000,
+            buffer_bytes: 64 << 20,
+            duration: None,
+            in_process: Vec::new(),
+            count_only: false,
+            announce_after: Duration::from_millis(250),
+        }
+    }
+
+    pub(crate) fn has(&self, trace: Trace) -> bool {
+        self.trace.contains(&trace)
+    }
+
+    /// Refuses what cannot be done, or contradicts itself.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if let Some(&feature) = self.in_process.first() {
+            return Err(Error::NeedsRocprofv3(feature));
+        }
+        let needs_probes = [
+            ("--calls", !self.calls.is_empty()),
+            ("--hot", self.hot),
+            ("--stacks", self.stacks),
+            ("--selected-regions", self.selected_regions),
+            ("-c", self.count_only),
+        ];
+        let problem = if !BUFFER_BYTES.contains(&self.buffer_bytes) {
+            "--buffer-size must be from 16KiB to 1GiB".to_owned()
+        } else if self.sample_rate > MAX_SAMPLE_RATE {
+            format!("--sample-rate must be at most {MAX_SAMPLE_RATE}")
+        } else if self.trace.is_empty() {
+            "nothing is left to trace; give --trace one of dispatch, hsa, hip, kfd, marker, rccl, memory and gpu".to_owned()
+        } else if let Some((flag, _)) =
+            needs_probes.iter().find(|(_, is_set)| *is_set && !self.probes)
+        {
+            format!("{flag} needs probes; leave out --no-probes")
+        } else if !self.probes && !self.has(Trace::Dispatch) && !self.has(Trace::Gpu) {
+            "without probes only dispatch and gpu can be traced; add one to --trace, or leave out --no-probes".to_owned()
+        } else if matches!(&self.targets, Targets::Pids(pids) if pids.is_empty())
+            || matches!(&self.targets, Targets::Command(words) if words.is_empty())
+        {
+            "there is nothing to trace; name a process or a command".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Config(problem))
+    }
+
+    pub(super) fn selection(&self) -> Selection {
+        let calls: Vec<_> =
+            self.calls.iter().map(|glob| WildMatch::new_case_insensitive(glob)).collect();
+        for glob in calls.iter().filter(|glob| !catalog::names().any(|name| glob.matches(name))) {
+            log::warn!(
+                "--calls {glob} matches no function that hsatrace knows; a glob such as 'hipMemcpy*' must match the whole name"
+            );
+        }
+        Selection {
+            trace: self.trace.clone(),
+            calls,
+            hot: self.hot,
+            stacks: self.stacks,
+            regions: self.selected_regions,
+            is_frugal: false,
+        }
+    }
+
+    /// The `options` of the session's record. A command's arguments are in its `process` record.
+    pub(super) fn options(&self) -> serde_json::Map<String, serde_json::Value> {
+        use serde_json::json;
+        let target = match &self.targets {
+            Targets::Pids(pids) => ("pid", json!(pids)),
+            Targets::Command(_) => ("command", json!(true)),
+            Targets::All => ("all", json!(true)),
+            Targets::Cgroup(path) => ("cgroup", json!(path)),
+            Targets::Job(job) => ("job", json!(job)),
+            Targets::Pod(pod) => ("pod", json!(pod)),
+        };
+        let options = [
+            target,
+            ("children", json!(self.children)),
+            ("trace", json!(self.trace)),
+            ("calls", json!(self.calls)),
+            ("hot", json!(self.hot)),
+            ("probes", json!(self.probes)),
+            ("stacks", json!(self.stacks)),
+            ("selected_regions", json!(self.selected_regions)),
+            ("dispatch_log", json!(self.dispatch_log)),
+            ("sample_rate", json!(self.sample_rate)),
+            ("buffer_bytes", json!(self.buffer_bytes.next_power_of_two())),
+            ("duration_ns", json!(self.duration.map(|duration| duration.as_nanos() as u64))),
+        ];
+        options.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+}

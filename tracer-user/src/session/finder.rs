@@ -1,0 +1,132 @@
+//! Finds the processes of `--all`, `--cgroup`, `--job` and `--pod` as they come.
+
+use std::{
+    io,
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::inbox::{Message, Sender};
+use crate::{
+    host::{processes, selector::Selector},
+    target::{Target, libraries, maps},
+};
+
+const PERIOD: Duration = Duration::from_millis(100);
+/// A scan is followed by a rest this many times as long.
+const REST: u32 = 50;
+const MAX_FILES: usize = 1 << 16;
+
+/// What a scan of every process found.
+#[derive(Default)]
+pub struct Scan {
+    pub pids: Vec<u32>,
+    /// How many processes we may not look at.
+    pub hidden: usize,
+}
+
+pub fn scan(selector: &Selector) -> Scan {
+    let mut scan = Scan::default();
+    for pid in processes::all().into_iter().filter(|&pid| pid != std::process::id()) {
+        match processes::uses_gpu(pid) {
+            Ok(true) if selector.matches(pid) => scan.pids.push(pid),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => scan.hidden += 1,
+            _ => {}
+        }
+    }
+    scan
+}
+
+/// Starts the thread. It takes the pid and inode of new mappings of code, so as to find a process
+/// when it loads ROCm and not only after it has opened a GPU. It ends when the sender is dropped.
+pub fn start(
+    selector: Selector,
+    found: Vec<u32>,
+    inbox: Sender,
+) -> io::Result<mpsc::SyncSender<(u32, u64)>> {
+    let (hints, received) = mpsc::sync_channel(4096);
+    let has_matched = !found.is_empty();
+    let finder = Finder {
+        selector,
+        inbox,
+        known: found.into_iter().collect(),
+        has_matched,
+        is_rocm: FxHashMap::default(),
+    };
+    thread::Builder::new().name("finder".into()).spawn(move || finder.run(&received))?;
+    Ok(hints)
+}
+
+struct Finder {
+    selector: Selector,
+    inbox: Sender,
+    known: FxHashSet<u32>,
+    has_matched: bool,
+    /// By inode. Two file systems can share one, which only leaves a process to the next scan.
+    is_rocm: FxHashMap<u64, bool>,
+}
+
+impl Finder {
+    fn run(mut self, hints: &mpsc::Receiver<(u32, u64)>) {
+        let mut scan_at = Instant::now() + PERIOD;
+        loop {
+            match hints.recv_timeout(scan_at.saturating_duration_since(Instant::now())) {
+                Ok((pid, inode)) => self.consider(pid, inode),
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+            }
+            let began = Instant::now();
+            if began >= scan_at {
+                self.scan();
+                scan_at = Instant::now() + PERIOD.max(began.elapsed() * REST);
+            }
+        }
+    }
+
+    fn scan(&mut self) {
+        let found = scan(&self.selector).pids;
+        for &pid in found.iter().filter(|pid| !self.known.contains(pid)) {
+            self.inbox.send(Message::Adopt(pid));
+        }
+        self.has_matched |= !found.is_empty();
+        let is_empty = || {
+            !processes::all()
+                .into_iter()
+                .any(|pid| pid != std::process::id() && self.selector.matches(pid))
+        };
+        if found.is_empty() && self.has_matched && self.selector != Selector::All && is_empty() {
+            self.inbox.send(Message::Exhausted);
+        }
+        self.known = found.into_iter().collect();
+    }
+
+    fn consider(&mut self, pid: u32, inode: u64) {
+        if self.is_rocm.get(&inode) == Some(&false)
+            || pid == std::process::id()
+            || !self.selector.matches(pid)
+        {
+            return;
+        }
+        let identify = || {
+            let target = Target::open(pid).ok()?;
+            let maps = maps::read(&target).ok()?;
+            let index = maps
+                .iter()
+                .position(|mapping| mapping.inode == inode && mapping.is_code_of_a_file())?;
+            Some(libraries::identify(&target, &maps, index).is_some())
+                .filter(|_| !target.has_lost_memory())
+        };
+        let Some(is_rocm) = identify() else { return };
+        if self.is_rocm.len() == MAX_FILES {
+            self.is_rocm.clear();
+        }
+        self.is_rocm.insert(inode, is_rocm);
+        if is_rocm {
+            self.has_matched = true;
+            self.inbox.send(Message::Adopt(pid));
+        }
+    }
+}

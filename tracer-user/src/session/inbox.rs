@@ -1,0 +1,97 @@
+//! How other threads reach the collector.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{Arc, mpsc},
+};
+
+use hsatrace_trace::{GpuEvent, Library, Record};
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::{Trace, traced::FileIdentity};
+use crate::target::queues::Found;
+
+pub enum Message {
+    /// From a process's scout, with the process's number.
+    News(u32, News),
+    /// This process is one to trace.
+    Adopt(u32),
+    /// Nothing is left that the selector could match.
+    Exhausted,
+    /// With the host's pid of the process that it concerns.
+    GpuEvent(Option<u32>, GpuEvent),
+    Record(Record),
+    /// Hand over all that is settled, at once.
+    Flush,
+    /// With the reason for the `end` record.
+    Stop(&'static str),
+}
+
+pub enum News {
+    /// Every ROCm library that it has mapped, and what comes with them.
+    Libraries {
+        all: Vec<Library>,
+        loader_state: Option<u64>,
+        kfd: Option<FileIdentity>,
+    },
+    /// Probes are in place for these. They came late if the library was mapped after `late_from_ns`.
+    Probed {
+        traces: Vec<Trace>,
+        sees_loads: bool,
+        late_from_ns: Option<u64>,
+        time_ns: u64,
+    },
+    Unprobed {
+        traces: Vec<Trace>,
+        cause: String,
+    },
+    /// `is_first_search` if they may be older than our watch.
+    Queues {
+        found: Vec<Found>,
+        is_first_search: bool,
+    },
+    /// The first look is over.
+    Ready,
+    /// It has called exec. Only without BPF, which says so sooner.
+    Replaced,
+}
+
+#[derive(Clone)]
+pub struct Sender {
+    messages: mpsc::Sender<Message>,
+    bell: Arc<OwnedFd>,
+}
+
+impl Sender {
+    /// Gives false if the session has ended.
+    pub fn send(&self, message: Message) -> bool {
+        self.messages.send(message).is_ok()
+            && rustix::io::write(&self.bell, &1u64.to_ne_bytes()).is_ok()
+    }
+}
+
+pub struct Inbox {
+    messages: mpsc::Receiver<Message>,
+    pub sender: Sender,
+}
+
+impl Inbox {
+    pub fn new() -> io::Result<Self> {
+        let (sender, messages) = mpsc::channel();
+        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        Ok(Self { messages, sender: Sender { messages: sender, bell } })
+    }
+
+    pub fn take(&self) -> Vec<Message> {
+        let _ = rustix::io::read(&self.sender.bell, &mut [0; 8]);
+        self.messages.try_iter().collect()
+    }
+}
+
+impl AsFd for Inbox {
+    /// Readable when there is a message.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.sender.bell.as_fd()
+    }
+}

@@ -1,0 +1,326 @@
+//! Hands what the BPF programs send to the processes that it is about.
+
+use std::sync::Arc;
+
+use hsatrace_trace::{Loss, Record};
+use rustc_hash::FxHashMap;
+use tracer_common::{
+    maps::{CountKey, LossCount, LossKey, Lost},
+    wire::{Header, kind},
+};
+
+use super::{collector::Collector, counts::Counts, roster::Origin, traced::FileIdentity};
+use crate::{
+    catalog::Role,
+    host::clock::now_ns,
+    probe::{Event, Functions, Hooks, Probed, Rings, Tables},
+    target::c_text,
+};
+
+/// How many records are taken from the ring before those that are settled are passed on.
+const SLICE: usize = 4096;
+const FULL: &str = "the buffer was full; raise --buffer-size";
+
+pub struct Kernel {
+    pub rings: Rings,
+    pub tables: Tables,
+    pub hooks: Hooks,
+    table: Arc<Functions>,
+    /// A copy of that table, which takes no lock to read.
+    functions: Vec<Arc<Probed>>,
+    /// The files that have been some process's `/dev/kfd`.
+    pub kfd_files: Vec<FileIdentity>,
+    /// By thread: the copy of a code object's file that is arriving.
+    copies: FxHashMap<u32, Vec<u8>>,
+    /// The process, thread and time of threads that have exited.
+    ended_threads: Vec<(u32, u32, u64)>,
+    /// A record whose process had not been heard of when it was taken from the ring.
+    early: Option<Vec<u64>>,
+}
+
+impl Kernel {
+    pub fn new(rings: Rings, tables: Tables, hooks: Hooks, table: Arc<Functions>) -> Self {
+        let (functions, kfd_files, ended_threads) = (table.all(), Vec::new(), Vec::new());
+        Self {
+            rings,
+            tables,
+            hooks,
+            table,
+            functions,
+            kfd_files,
+            copies: FxHashMap::default(),
+            ended_threads,
+            early: None,
+        }
+    }
+
+    /// The calls that were counted in the kernel.
+    pub fn counts(&self) -> Counts {
+        let (functions, mut counts) = (self.table.all(), Counts::default());
+        for (CountKey { function, bucket }, count) in self.tables.counts() {
+            if let Some(probed) =
+                functions.get(usize::from(function)).filter(|probed| probed.is_recorded)
+            {
+                counts.add(&probed.spec.function, bucket, count);
+            }
+        }
+        counts
+    }
+}
+
+impl Collector {
+    /// Deals with forks, execs, exits and code loads.
+    pub fn take_rare(&mut self) {
+        let records =
+            self.kernel.as_mut().map(|kernel| kernel.rings.drain_rare()).unwrap_or_default();
+        for (header, event) in
+            records.iter().filter_map(|words| Event::parse(bytemuck::cast_slice(words)))
+        {
+            let Some(kernel) = &mut self.kernel else { return };
+            let Header { time_ns, process: number, tid, .. } = *header;
+            match (header.kind, event) {
+                (kind::FORK, Event::Words([pid, parent, _])) => {
+                    self.roster.adopt_numbered(
+                        pid as u32,
+                        number,
+                        Origin::Fork { parent: parent as u32, time_ns },
+                        &kernel.tables,
+                    );
+                }
+                (kind::EXEC, Event::Words([pid, old, by_leader])) => {
+                    let origin =
+                        Origin::Exec { old: old as u32, by_leader: by_leader != 0, time_ns };
+                    self.roster.adopt_numbered(pid as u32, number, origin, &kernel.tables);
+                }
+                (kind::PROCESS_END, Event::Words([pid, status, _])) => {
+                    self.roster.exited(pid as u32, number, time_ns, Some(status as i32))
+                }
+                (kind::THREAD_END, _) => kernel.ended_threads.push((number, tid, time_ns)),
+                (_, Event::Piece(bytes)) => kernel.copies.entry(tid).or_default().extend(bytes),
+                (_, Event::Load(load)) => {
+                    let copy = kernel.copies.remove(&tid).unwrap_or_default();
+                    let Some(traced) = self.roster.traced.get_mut(&number) else { continue };
+                    let poller = &mut traced.queues.poller;
+                    poller
+                        .code
+                        .last_unload_ns
+                        .get_or_insert_with(|| kernel.tables.last_unload_ns(number));
+                    poller.code.loaded(
+                        poller.target.as_deref(),
+                        &mut poller.names,
+                        time_ns,
+                        load.base,
+                        c_text(&load.uri),
+                        &copy,
+                    );
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Takes every call and packet from before `horizon_ns`. Gives false if one of them is still
+    /// being written. With `is_last`, what comes after the horizon is left out.
+    pub fn drain(&mut self, horizon_ns: u64, is_last: bool) -> bool {
+        let mut retries = 0;
+        self.take_rare();
+        self.take_losses();
+        loop {
+            let (reached_ns, is_empty) = self.drain_slice(horizon_ns, is_last);
+            let Some(kernel) = &mut self.kernel else { return true };
+            if kernel.early.is_some() {
+                self.take_rare();
+            } else if reached_ns > horizon_ns || is_empty && kernel.rings.is_empty() {
+                break;
+            } else if is_empty {
+                retries += 1;
+                if retries > if is_last { 10_000 } else { 2 } {
+                    return false;
+                }
+                std::thread::yield_now();
+            } else {
+                self.settle(reached_ns);
+            }
+        }
+        self.take_losses();
+        let ended = self.kernel.iter_mut().flat_map(|kernel| {
+            kernel.ended_threads.extract_if(.., |thread| thread.2 <= horizon_ns)
+        });
+        for (number, tid, _) in ended {
+            if let Some(traced) = self.roster.traced.get_mut(&number) {
+                traced.calls.end_thread(tid, &mut self.out);
+            }
+        }
+        true
+    }
+
+    /// Gives the time of the last record taken, and whether the ring gave no more.
+    fn drain_slice(&mut self, horizon_ns: u64, is_last: bool) -> (u64, bool) {
+        let Self { kernel: Some(kernel), roster, machine, out, .. } = self else {
+            return (horizon_ns, true);
+        };
+        let Kernel { rings, tables, table, functions, kfd_files, early, .. } = kernel;
+        let (mut reached_ns, mut room) = (0, SLICE);
+        let mut take = |header: &Header, event: Event| {
+            let Some(traced) = roster.traced.get_mut(&header.process) else { return false };
+            traced.announce(out);
+            match (header.kind, event) {
+                (_, Event::Rung(rung)) => traced.queues.rung(rung, tables, machine, out),
+                (_, Event::Entry(entry, slots, input)) => {
+                    let id = usize::from(header.function);
+                    if id >= functions.len() {
+                        *functions = table.all();
+                    }
+                    let is_ioctl = id <= usize::from(u8::MAX);
+                    let file = FileIdentity::from_words(slots).filter(|_| is_ioctl);
+                    if let Some(function) = functions
+                        .get(id)
+                        .filter(|_| file.is_none_or(|file| traced.is_kfd(file, kfd_files)))
+                    {
+                        traced.enter(
+                            function,
+                            entry,
+                            if is_ioctl { &[] } else { slots },
+                            input,
+                            out,
+                        );
+                    }
+                }
+                (_, Event::Exit(exit, output)) => traced.calls.exit(
+                    header.tid,
+                    exit.correlation,
+                    header.time_ns,
+                    exit.result,
+                    output,
+                    out,
+                ),
+                (kind::THREAD, Event::Words(name)) => traced.name_thread(header.tid, name, out),
+                (kind::SIGNAL_END, Event::Words([signal, start, end])) => {
+                    traced.queues.poller.work.end_signal(signal, [start, end], machine)
+                }
+                (kind::QUEUE_END, Event::Words(indexes)) => {
+                    traced.queues.destroyed(indexes, header.time_ns)
+                }
+                _ => {}
+            }
+            true
+        };
+        // Its process has been adopted by now, unless it has ended or its fork was lost.
+        if let Some((header, event)) =
+            early.take().as_deref().map(bytemuck::cast_slice).and_then(Event::parse)
+        {
+            take(header, event);
+        }
+        let is_empty = rings.drain(|bytes| {
+            let Some((header, event)) = Event::parse(bytes) else { return true };
+            (reached_ns, room) = (header.time_ns, room - 1);
+            if is_last && reached_ns > horizon_ns {
+                return false;
+            }
+            if !take(header, event) {
+                *early = Some(bytemuck::pod_collect_to_vec(bytes));
+                return false;
+            }
+            room > 0 && reached_ns <= horizon_ns
+        });
+        (reached_ns, is_empty)
+    }
+
+    fn take_losses(&mut self) {
+        let losses =
+            self.kernel.as_mut().map(|kernel| kernel.tables.new_losses()).unwrap_or_default();
+        for (key, count) in losses {
+            self.report_loss(key, count);
+        }
+    }
+
+    fn report_loss(&mut self, key: LossKey, LossCount { count, first_ns, last_ns }: LossCount) {
+        let Some(kernel) = &mut self.kernel else { return };
+        let mut traced = self.roster.traced.get_mut(&key.process);
+        let (what, count, cause) = match Lost::ALL[usize::from(key.what)] {
+            Lost::Entry => {
+                match kernel.table.all().get(usize::from(key.function)).filter(|_| key.process != 0)
+                {
+                    Some(probed) if matches!(probed.spec.role, Role::Marker(_)) => {
+                        ("marker", None, FULL)
+                    }
+                    Some(probed) if !probed.is_recorded && probed.spec.role == Role::Plain => {
+                        return;
+                    }
+                    Some(probed) if !probed.is_recorded => ("memory", None, FULL),
+                    _ => ("call", Some(count), FULL),
+                }
+            }
+            Lost::Exit => {
+                traced.iter_mut().for_each(|traced| traced.calls.note_lost_exits(last_ns));
+                (
+                    "call_end",
+                    Some(count),
+                    "the buffer was full, so these calls are entry-only; raise --buffer-size",
+                )
+            }
+            Lost::Packet => {
+                for (_, traced) in self
+                    .roster
+                    .traced
+                    .iter_mut()
+                    .filter(|(number, _)| key.process == 0 || **number == key.process)
+                {
+                    traced.announce(&mut self.out);
+                    traced.queues.lost_doorbells(
+                        last_ns,
+                        &kernel.tables,
+                        &self.machine,
+                        &mut self.out,
+                    );
+                }
+                return;
+            }
+            Lost::Stack => ("stack", Some(count), FULL),
+            Lost::Queue => ("dispatch", None, "a queue could not be read at its doorbell"),
+            Lost::Rare => {
+                self.recover_from_rare_loss(first_ns);
+                traced = None;
+                (
+                    "process",
+                    None,
+                    "processes started, ended or loaded code faster than they could be followed",
+                )
+            }
+        };
+        let loss = Loss {
+            start_ns: Some(first_ns).filter(|&ns| ns > 0),
+            end_ns: Some(last_ns),
+            what: what.into(),
+            count,
+            cause: cause.into(),
+            ..Loss::default()
+        };
+        match traced {
+            Some(traced) => traced.lose(loss, &mut self.out),
+            None => self.out.push(Record::Loss(loss)),
+        }
+    }
+
+    /// The kernel's map of targets is still right, so the roster is made to agree with it.
+    fn recover_from_rare_loss(&mut self, since_ns: u64) {
+        self.take_rare();
+        let Some(kernel) = &self.kernel else { return };
+        for traced in self.roster.traced.values_mut() {
+            traced.queues.poller.names.schedule(since_ns, crate::correlate::Change::Doubt(0));
+        }
+        let is_over = |(number, traced): &(u32, &super::traced::Traced)| {
+            kernel.tables.number_of(traced.owner().pid) != Some(*number)
+        };
+        let over: Vec<_> = self
+            .roster
+            .live()
+            .filter(is_over)
+            .map(|(number, traced)| (traced.owner().pid, number))
+            .collect();
+        over.into_iter().for_each(|(pid, number)| self.roster.exited(pid, number, now_ns(), None));
+        for (pid, number) in kernel.tables.targets() {
+            self.roster.adopt_numbered(pid, number, Origin::Found { since_ns }, &kernel.tables);
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! The GPUs themselves: which there are, their clocks, and their gauges and events.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock, PoisonError, RwLock, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use hsatrace_trace::{Agent, AgentType, Coverage, Loss, Record};
+
+use super::{
+    Config, Trace,
+    inbox::{Message, Sender},
+};
+use crate::{
+    correlate::TickConverter,
+    host::{self, clock::now_ns, gauges, gpu_clock::GpuClocks, smi},
+};
+
+/// The driver keeps only a few events, so they are read often.
+const EVENTS_EVERY: Duration = Duration::from_millis(50);
+const CLOCKS_EVERY: Duration = Duration::from_millis(250);
+const GAUGES_EVERY: Duration = Duration::from_secs(1);
+/// How long the attach waits for the devices to answer.
+const OPENING: Duration = Duration::from_secs(1);
+
+type SharedClocks = Arc<OnceLock<RwLock<GpuClocks>>>;
+
+#[derive(Default)]
+pub struct Machine {
+    pub agents: Vec<Agent>,
+    /// Whether the devices are under our own root, and not only under a target's.
+    pub is_ours: bool,
+    clocks: SharedClocks,
+    /// Dropping it ends the thread, which closes the devices.
+    watching: Option<mpsc::Sender<()>>,
+}
+
+impl Machine {
+    /// Starts to watch the GPUs under `root`, if there are any and none are watched yet.
+    pub fn watch(&mut self, root: &Path, config: &Config, inbox: &Sender, out: &mut Vec<Record>) {
+        if self.watching.is_some() {
+            return;
+        }
+        let agents =
+            host::agents(root).inspect_err(|error| log::debug!("{error:#}")).unwrap_or_default();
+        if agents.is_empty() {
+            return;
+        }
+        let is_new = |agent: &&Agent| {
+            !self
+                .agents
+                .iter()
+                .any(|known| (known.node, known.gpu_id) == (agent.node, agent.gpu_id))
+        };
+        let new: Vec<_> = agents.iter().filter(is_new).cloned().collect();
+        out.extend(new.iter().map(|agent| Record::Agent(Box::new(agent.clone()))));
+        self.agents.extend(new);
+
+        (self.is_ours, self.clocks) = (root == Path::new("/"), SharedClocks::default());
+        let ((watching, ended), (opened, is_open)) = (mpsc::channel(), mpsc::channel());
+        let gpus = agents.into_iter().filter(|agent| agent.agent_type == AgentType::Gpu).collect();
+        let (clocks, wants_health) =
+            (config.has(Trace::Dispatch).then(|| self.clocks.clone()), config.has(Trace::Gpu));
+        let watch =
+            Watch { root: root.to_owned(), gpus, clocks, wants_health, inbox: inbox.clone() };
+        if thread::Builder::new()
+            .name("gpus".into())
+            .spawn(move || watch.run(opened, &ended))
+            .is_ok()
+        {
+            self.watching = Some(watching);
+            let _: Result<(), _> = is_open.recv_timeout(OPENING);
+        }
+    }
+
+    /// Closes the devices.
+    pub fn release(&mut self) {
+        (self.watching, self.clocks) = (None, SharedClocks::default());
+    }
+
+    pub fn agent(&self, gpu_id: Option<u32>) -> Option<&Agent> {
+        self.agents.iter().find(|agent| gpu_id.is_some() && agent.gpu_id == gpu_id)
+    }
+
+    /// A GPU's id, with its `gfx_target_version`.
+    pub fn gpu(&self, gpu_id: Option<u32>) -> (Option<u32>, Option<u64>) {
+        (
+            gpu_id,
+            self.agent(gpu_id)
+                .and_then(|agent| agent.properties.get("gfx_target_version").copied()),
+        )
+    }
+}
+
+impl TickConverter for Machine {
+    fn to_host_ns(&self, gpu_id: u32, ticks: u64) -> Option<u64> {
+        self.clocks.get()?.read().unwrap_or_else(PoisonError::into_inner).to_host_ns(gpu_id, ticks)
+    }
+}
+
+struct Watch {
+    root: PathBuf,
+    gpus: Vec<Agent>,
+    clocks: Option<SharedClocks>,
+    wants_health: bool,
+    inbox: Sender,
+}
+
+impl Watch {
+    fn run(self, opened: mpsc::Sender<()>, ended: &mpsc::Receiver<()>) {
+        let clocks = self.clocks.as_ref().map(|clocks| {
+            clocks.get_or_init(|| RwLock::new(GpuClocks::open(&self.root, &self.gpus)))
+        });
+        let mut events = self.wants_health.then(|| self.open_events()).flatten();
+        drop(opened);
+        let (mut clocks_at, mut gauges_at) = (Instant::now() + CLOCKS_EVERY, Instant::now());
+        loop {
+            let now = Instant::now();
+            if let Some(clocks) = clocks.filter(|_| now >= clocks_at) {
+                clocks.write().unwrap_or_else(PoisonError::into_inner).refresh();
+                clocks_at = now + CLOCKS_EVERY;
+            }
+            if self.wants_health && now >= gauges_at {
+                for sample in self.gpus.iter().filter_map(|gpu| gauges::sample(&self.root, gpu)) {
+                    self.inbox.send(Message::Record(Record::GpuSample(sample)));
+                }
+                gauges_at = now + GAUGES_EVERY;
+            }
+            if let Some(events) = &mut events {
+                self.pass_on(events);
+            }
+            let rest = if events.is_some() { EVENTS_EVERY } else { CLOCKS_EVERY };
+            if ended.recv_timeout(rest) != Err(mpsc::RecvTimeoutError::Timeout) {
+                return;
+            }
+        }
+    }
+
+    fn open_events(&self) -> Option<smi::Events> {
+        let uncovered = |error: &std::io::Error| {
+            let cause = format!("the driver's stream of events cannot be opened: {error}");
+            log::debug!("{cause}");
+            let coverage = Coverage {
+                owner: None,
+                time_ns: now_ns(),
+                what: "gpu_event".into(),
+                covered: false,
+                cause,
+            };
+            self.inbox.send(Message::Record(Record::Coverage(coverage)));
+        };
+        smi::Events::open(&self.root, &self.gpus).inspect_err(uncovered).ok()
+    }
+
+    fn pass_on(&self, events: &mut smi::Events) {
+        for (pid, event) in events.read() {
+            self.inbox.send(Message::GpuEvent(pid, event));
+        }
+        for gpu_id in events.take_overflowed() {
+            let cause = format!("the driver's buffer for GPU {gpu_id} was full");
+            let loss =
+                Loss { end_ns: Some(now_ns()), what: "gpu_event".into(), cause, ..Loss::default() };
+            self.inbox.send(Message::Record(Record::Loss(loss)));
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! A session: its targets, its sources and its records, from start to stop.
+
+pub(crate) mod attach;
+mod collector;
+mod command;
+mod config;
+pub(crate) mod counts;
+mod error;
+pub(crate) mod finder;
+mod inbox;
+mod kernel;
+mod machine;
+mod news;
+mod pace;
+mod queues;
+mod roster;
+mod scout;
+mod traced;
+
+use std::{
+    ops::ControlFlow,
+    process::Child,
+    sync::mpsc,
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use collector::Delivery;
+pub use config::{Config, InProcess, Targets, Trace};
+pub use error::Error;
+use hsatrace_trace::Record;
+use inbox::Message;
+
+/// How many batches wait for a slow reader before the collector does.
+const WAITING_BATCHES: usize = 32;
+
+/// Traces some processes until it is stopped or dropped, its duration is over, or they exit.
+///
+/// Records are collected on a thread of the session's own. If they are taken too slowly, those
+/// that do not fit are counted in `loss` records; the traced processes never wait.
+pub struct Session {
+    deliveries: mpsc::Receiver<Delivery>,
+    handle: Handle,
+    collector: Option<JoinHandle<Outcome>>,
+    held: Option<command::Held>,
+    pub(crate) child: Option<Child>,
+    pub(crate) pids: Vec<u32>,
+}
+
+/// What is known only when the collector has stopped.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    pub counts: counts::Counts,
+}
+
+/// Stops or flushes a [`Session`] from any thread.
+#[derive(Clone)]
+pub struct Handle(inbox::Sender);
+
+impl Handle {
+    /// Ends the session. The records so far still arrive, and then an `end`.
+    pub fn stop(&self) {
+        self.stop_because("requested");
+    }
+
+    pub(crate) fn stop_because(&self, reason: &'static str) {
+        self.0.send(Message::Stop(reason));
+    }
+
+    /// Makes [`Session::for_each_batch`] give what it has, however few that is. A dispatch that
+    /// has not ended is not among them.
+    pub fn flush(&self) {
+        self.0.send(Message::Flush);
+    }
+}
+
+impl Session {
+    /// Attaches. Nothing that the targets do after this returns is missed, unless a `loss` or
+    /// `coverage` record says so. A [`Targets::Command`] starts when records are first asked for.
+    pub fn start(config: Config) -> Result<Self, Error> {
+        let (sender, deliveries) = mpsc::sync_channel(WAITING_BATCHES);
+        let (collector, held) = attach::attach(config, sender)?;
+        let handle = Handle(collector.inbox.sender.clone());
+        let mut pids: Vec<_> =
+            collector.roster.live().map(|(_, traced)| traced.owner().pid).collect();
+        pids.sort_unstable();
+        let collector =
+            Some(thread::Builder::new().name("collector".into()).spawn(move || collector.run())?);
+        Ok(Self { deliveries, handle, collector, held, child: None, pids })
+    }
+
+    /// A way to stop or flush it while another thread takes its records.
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    /// Gives each record to `take` until the session ends, or `take` breaks.
+    pub fn for_each(self, mut take: impl FnMut(Record) -> ControlFlow<()>) -> Result<(), Error> {
+        self.for_each_batch(1, |batch| batch.into_iter().try_for_each(&mut take))
+    }
+
+    /// Gives `take` the records whenever there are at least `watermark` of them, on a
+    /// [`Handle::flush`], and at the end. It stops early if `take` breaks.
+    pub fn for_each_batch(
+        mut self,
+        watermark: usize,
+        mut take: impl FnMut(Vec<Record>) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        self.release_command()?;
+        let mut batch = Vec::new();
+        loop {
+            let delivery = self.deliveries.recv().ok();
+            let (is_last, is_forced) =
+                (delivery.is_none(), !matches!(delivery, Some(Delivery::Records(_))));
+            if let Some(Delivery::Records(records)) = delivery {
+                batch.extend(
+                    records.into_iter().filter(|record| !matches!(record, Record::Begun(_))),
+                );
+            }
+            let is_due = !batch.is_empty() && (is_forced || batch.len() >= watermark);
+            if is_due && take(std::mem::take(&mut batch)).is_break() || is_last {
+                self.finish();
+                return Ok(());
+            }
+        }
+    }
+
+    pub(crate) fn release_command(&mut self) -> Result<(), Error> {
+        self.child =
+            self.held.take().map(command::Held::release).transpose()?.or(self.child.take());
+        Ok(())
+    }
+
+    /// The next records, [`Record::Begun`] among them: none if `timeout` passes first, and `None`
+    /// after the end.
+    pub(crate) fn next(&mut self, timeout: Duration) -> Option<Vec<Record>> {
+        match self.deliveries.recv_timeout(timeout) {
+            Ok(Delivery::Records(records)) => Some(records),
+            Ok(Delivery::Flush) | Err(mpsc::RecvTimeoutError::Timeout) => Some(Vec::new()),
+            Err(mpsc::RecvTimeoutError::Disconnected) => None,
+        }
+    }
+
+    /// Stops, drops the records that are left, and waits until the probes are gone.
+    pub(crate) fn finish(&mut self) -> Outcome {
+        self.handle.stop();
+        self.deliveries.iter().for_each(drop);
+        let outcome = self.collector.take().map(JoinHandle::join).transpose();
+        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).unwrap_or_default()
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if !thread::panicking() {
+            self.finish();
+        }
+    }
+}

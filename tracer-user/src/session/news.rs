@@ -1,0 +1,132 @@
+//! What the collector does with each message from another thread.
+
+use std::io;
+
+use hsatrace_trace::{GpuEvent, Record};
+
+use super::{
+    Trace,
+    collector::Collector,
+    inbox::{Message, News},
+    roster::Origin,
+    scout::Order,
+};
+use crate::host::clock::now_ns;
+
+impl Collector {
+    pub fn receive(&mut self, message: Message) {
+        match message {
+            Message::News(number, news) => self.hear(number, news),
+            Message::Adopt(pid) => {
+                self.adopt_or_warn(pid, Origin::Found { since_ns: self.start_ns })
+            }
+            Message::Exhausted => self.finder = None,
+            Message::GpuEvent(pid, event) => {
+                let mut traced = pid
+                    .and_then(|pid| self.roster.number_of(pid))
+                    .and_then(|number| self.roster.traced.get_mut(&number));
+                traced.iter_mut().for_each(|traced| traced.announce(&mut self.out));
+                // What befalls another user's process is not this trace's to tell.
+                if pid.is_none() || traced.is_some() {
+                    self.out.push(Record::GpuEvent(GpuEvent {
+                        owner: traced.map(|traced| traced.owner()),
+                        ..event
+                    }));
+                }
+            }
+            Message::Record(record) => self.out.push(record),
+            Message::Flush => self.wants_flush = true,
+            Message::Stop(reason) => _ = self.stop.get_or_insert(reason),
+        }
+    }
+
+    /// Adopts a process that the user did not name, and that may well have gone.
+    pub fn adopt_or_warn(&mut self, pid: u32, origin: Origin) {
+        if pid == std::process::id() {
+            return;
+        }
+        let tables = self.kernel.as_mut().map(|kernel| &mut kernel.tables);
+        if let Err(error) = self.roster.adopt(pid, origin, Order::Look, tables)
+            && error.kind() != io::ErrorKind::NotFound
+            && error.raw_os_error() != Some(libc::ESRCH)
+        {
+            let cause = format!("pid {pid} cannot be read, and is not traced: {error}");
+            log::warn!("{cause}");
+            self.uncover("process", &cause);
+        }
+    }
+
+    /// Says that something is not watched in any process.
+    pub fn uncover(&mut self, what: &str, cause: &str) {
+        let coverage = hsatrace_trace::Coverage {
+            owner: None,
+            time_ns: now_ns(),
+            what: what.into(),
+            covered: false,
+            cause: cause.into(),
+        };
+        self.out.push(Record::Coverage(coverage));
+    }
+
+    fn hear(&mut self, number: u32, news: News) {
+        let Some(traced) = self.roster.traced.get_mut(&number) else { return };
+        let (out, pid, Some(target)) =
+            (&mut self.out, traced.owner().pid, traced.target().cloned())
+        else {
+            return;
+        };
+        match news {
+            News::Libraries { all, loader_state, kfd } => {
+                traced.set_libraries(all, out);
+                traced.kfd = kfd.or(traced.kfd);
+                if let Some(known) = self.kernel.as_mut().map(|kernel| &mut kernel.kfd_files) {
+                    known.extend(kfd.filter(|kfd| !known.contains(kfd)));
+                }
+                self.machine.watch(&target.path("root"), &self.config, &self.inbox.sender, out);
+                let poller = &mut traced.queues.poller;
+                poller.code.loader_state = loader_state;
+                if self.kernel.is_none() && self.config.has(Trace::Dispatch) {
+                    poller.code.read_all(&target, &mut poller.names);
+                }
+            }
+            News::Probed { traces, sees_loads, late_from_ns, time_ns } => {
+                if let Some(from_ns) = late_from_ns {
+                    traced.cover(
+                        &traces,
+                        false,
+                        from_ns,
+                        "the library was loaded before its probes were in place",
+                        out,
+                    );
+                    traced.cover(&traces, true, time_ns, "the probes are in place", out);
+                }
+                let poller = &mut traced.queues.poller;
+                if let Some(kernel) =
+                    self.kernel.as_ref().filter(|_| traces.contains(&Trace::Dispatch))
+                {
+                    poller.sees_doorbells = true;
+                    poller.code.last_unload_ns =
+                        sees_loads.then(|| kernel.tables.last_unload_ns(number));
+                    poller.code.read_all(&target, &mut poller.names);
+                }
+            }
+            News::Unprobed { traces, cause } => {
+                if !target.has_lost_memory() {
+                    log::warn!("pid {pid}: {cause}");
+                }
+                traced.cover(&traces, false, traced.queues.poller.ids.since_ns, &cause, out);
+            }
+            News::Queues { found, is_first_search } => {
+                self.machine.watch(&target.path("root"), &self.config, &self.inbox.sender, out);
+                traced.announce(out);
+                traced.queues.found(&found, is_first_search, self.is_attached, &self.machine, out);
+                self.pacer.next_poll_ns = 0;
+            }
+            News::Ready => traced.is_ready = true,
+            News::Replaced => {
+                let time_ns = traced.queues.poller.ids.since_ns.max(now_ns());
+                self.adopt_or_warn(pid, Origin::Exec { old: number, by_leader: true, time_ns });
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! When the collector next polls, and whether that poll is a sample.
+
+use super::{Config, Trace};
+use crate::poll::Poller;
+
+const MICROSECOND: u64 = 1000;
+const MILLISECOND: u64 = 1_000_000;
+const SHORTEST_NS: u64 = 50 * MICROSECOND;
+/// Without sampling, polls only bound times and recover packets.
+const UNSAMPLED_NS: u64 = 10 * MILLISECOND;
+/// Polls slow down to this as queues stay idle. A sample stands for the time since the last one,
+/// so the first busy one overstates by at most a hundredth of the idle time before it.
+const IDLE_NS: u64 = 5 * MILLISECOND;
+const IDLE_SHARE: u64 = 100;
+/// With no queue to follow and no ring to drain.
+const ASLEEP_NS: u64 = 250 * MILLISECOND;
+/// Samples further apart than this, and than a few periods, do not stand for the time between.
+const STALL_NS: u64 = 250 * MILLISECOND;
+
+pub struct Pacer {
+    /// `None` if queues are not sampled.
+    sample_period_ns: Option<u64>,
+    /// `None` if there is no ring to drain.
+    drain_period_ns: Option<u64>,
+    next_sample_ns: u64,
+    pub last_sample_ns: u64,
+    pub next_poll_ns: u64,
+    random: fastrand::Rng,
+}
+
+impl Pacer {
+    pub fn new(config: &Config, has_ring: bool) -> Self {
+        let sample_period_ns = 1_000_000_000u64
+            .checked_div(config.sample_rate.into())
+            .filter(|_| config.has(Trace::Dispatch));
+        // A thread can fill about 100 bytes of the ring in a microsecond.
+        let drain_period_ns =
+            has_ring.then(|| config.buffer_bytes.clamp(100 * MICROSECOND, 10 * MILLISECOND));
+        Self {
+            sample_period_ns,
+            drain_period_ns,
+            next_sample_ns: 0,
+            last_sample_ns: 0,
+            next_poll_ns: 0,
+            random: fastrand::Rng::new(),
+        }
+    }
+
+    /// Whether a poll at this time is a sample.
+    pub fn is_sample(&self, now_ns: u64) -> bool {
+        self.sample_period_ns.is_some() && now_ns >= self.next_sample_ns
+    }
+
+    /// Whether a sample at this time comes far too late.
+    pub fn has_stalled(&self, now_ns: u64) -> bool {
+        self.last_sample_ns > 0 && now_ns > self.next_sample_ns + STALL_NS
+    }
+
+    /// Plans the next poll, after one that began at `now_ns`.
+    pub fn plan<'a>(&mut self, now_ns: u64, pollers: impl Iterator<Item = &'a Poller>) {
+        let (mut active_ns, mut longest_wait_ns) = (None, u64::MAX);
+        for poller in pollers {
+            for queue in poller.queues.values() {
+                active_ns = active_ns.max(Some(queue.active_ns));
+                if !poller.sees_doorbells || queue.has_silent_doorbells {
+                    longest_wait_ns = longest_wait_ns.min(queue.longest_wait_ns());
+                }
+            }
+        }
+        let base_ns = self.sample_period_ns.unwrap_or(UNSAMPLED_NS);
+        let period_ns = active_ns
+            .map_or(ASLEEP_NS, |active_ns| {
+                (now_ns.saturating_sub(active_ns) / IDLE_SHARE).min(IDLE_NS)
+            })
+            .max(base_ns);
+        if self.is_sample(now_ns) || self.next_sample_ns > now_ns + 2 * period_ns {
+            // Jitter keeps the samples from falling into step with the program's own rhythm.
+            self.next_sample_ns = now_ns + period_ns / 2 + self.random.u64(..=period_ns);
+        }
+        let due_ns =
+            if self.sample_period_ns.is_some() { self.next_sample_ns } else { now_ns + period_ns };
+        let wait_ns =
+            longest_wait_ns.min(self.drain_period_ns.unwrap_or(ASLEEP_NS)).max(SHORTEST_NS);
+        self.next_poll_ns = due_ns.min(now_ns + wait_ns);
+    }
+}

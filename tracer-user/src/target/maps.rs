@@ -1,0 +1,82 @@
+//! A process's mappings.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader},
+    ops::Range,
+};
+
+use super::Target;
+
+/// A line of `/proc/PID/maps`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub range: Range<u64>,
+    /// Such as `rw-p`.
+    pub permissions: [u8; 4],
+    pub offset: u64,
+    pub inode: u64,
+    /// Empty for anonymous memory.
+    pub path: String,
+}
+
+impl Mapping {
+    fn parse(line: &str) -> Option<Self> {
+        let mut fields = line.splitn(6, ' ');
+        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let (start, end) = fields.next()?.split_once('-')?;
+        Some(Self {
+            range: hex(start)?..hex(end)?,
+            permissions: fields.next()?.as_bytes().try_into().ok()?,
+            offset: hex(fields.next()?)?,
+            inode: fields.nth(1)?.parse().ok()?,
+            path: fields.next().unwrap_or_default().trim_start().to_owned(),
+        })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    pub fn is_code_of_a_file(&self) -> bool {
+        self.permissions[2] == b'x' && self.inode != 0
+    }
+
+    /// The GPU whose doorbells this maps.
+    pub fn doorbell_gpu(&self) -> Option<u32> {
+        tracer_common::aql::doorbell_gpu(self.offset)
+    }
+}
+
+/// In order of address. The kernel limits their number.
+pub fn read(target: &Target) -> io::Result<Vec<Mapping>> {
+    let lines = BufReader::with_capacity(64 << 10, File::open(target.path("maps"))?).split(b'\n');
+    let parse = |line: Vec<u8>| Mapping::parse(&String::from_utf8_lossy(&line));
+    lines.filter_map(|line| line.map(parse).transpose()).collect()
+}
+
+/// The mapping that holds `address`.
+pub fn find(maps: &[Mapping], address: u64) -> Option<&Mapping> {
+    let after = maps.partition_point(|mapping| mapping.range.end <= address);
+    maps.get(after).filter(|mapping| mapping.range.contains(&address))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_doorbell_mapping_names_its_gpu() {
+        let line = "7f00-9f00 rw-s e9eb000000000000 00:05 431          /dev/kfd";
+        let mapping = Mapping::parse(line).unwrap();
+        assert_eq!((mapping.doorbell_gpu(), mapping.bytes()), (Some(42924), 0x2000));
+    }
+
+    #[test]
+    fn a_path_keeps_its_spaces_and_anonymous_memory_has_none() {
+        let file =
+            Mapping::parse("1000-2000 r-xp 00001000 fe:00 77   /a b/c.so (deleted)").unwrap();
+        assert_eq!((file.path.as_str(), file.is_code_of_a_file()), ("/a b/c.so (deleted)", true));
+        assert_eq!(Mapping::parse("1000-2000 rw-p 00000000 00:00 0 ").unwrap().path, "");
+    }
+}

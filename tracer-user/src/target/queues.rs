@@ -1,0 +1,122 @@
+//! Finds a process's AQL queues from outside, by looking at pages that are resident.
+//!
+//! ROCr gives each queue's descriptor a page, and a queue proves itself: its doorbell signal points
+//! back at that page, and into a mapping of KFD's doorbells.
+
+use std::{fs::File, io};
+
+use rustc_hash::FxHashMap;
+use tracer_common::aql::{QueueHead, Signal};
+
+use super::{
+    Memory, Target,
+    maps::{self, Mapping},
+};
+
+const PAGE: u64 = 4096;
+/// The page has a mapping to itself, unless the kernel has merged it with its neighbours.
+const LIKELY_BYTES: u64 = 4 * PAGE;
+const MAX_BYTES: u64 = 1 << 20;
+/// A new mapping is looked at this many times, since the queue in it is made afterwards.
+const LOOKS: u8 = 4;
+
+/// A queue, as it was when it was found.
+#[derive(Clone, Copy, Debug)]
+pub struct Found {
+    pub address: u64,
+    pub head: QueueHead,
+    pub gpu_id: u32,
+    /// The address of its doorbell register.
+    pub doorbell: u64,
+}
+
+/// The queue whose descriptor is at `address`, if there is one.
+pub fn at(memory: &impl Memory, maps: &[Mapping], address: u64) -> Option<Found> {
+    let head = memory.read::<QueueHead>(address).filter(QueueHead::is_plausible)?;
+    let is_its_own = |signal: &Signal| signal.is_doorbell() && signal.queue == address;
+    let doorbell = memory.read(head.doorbell_signal).filter(is_its_own)?.value as u64;
+    Some(Found { address, head, doorbell, gpu_id: maps::find(maps, doorbell)?.doorbell_gpu()? })
+}
+
+/// Remembers where it has looked in one process, so that a later search is cheap.
+#[derive(Default)]
+pub struct Search {
+    /// How often each mapping has been looked at. One that has held a queue stays at 0, since the
+    /// next queue is likely to take its address.
+    looks: FxHashMap<(u64, u64), u8>,
+}
+
+/// Mappings that are still to be looked at, in the order to do so.
+pub struct Round<'a> {
+    pub likely: Vec<&'a Mapping>,
+    pub unlikely: Vec<&'a Mapping>,
+}
+
+impl Search {
+    /// Makes the next round look at every mapping again.
+    pub fn start_over(&mut self) {
+        self.looks.values_mut().for_each(|looks| *looks = (*looks).min(LOOKS - 1));
+    }
+
+    /// Whether some mapping is new enough that a queue may yet appear in it.
+    pub fn is_unsettled(&self) -> bool {
+        self.looks.values().any(|looks| (1..LOOKS).contains(looks))
+    }
+
+    pub fn round<'a>(&mut self, maps: &'a [Mapping]) -> Round<'a> {
+        // What was there before the first round is not new.
+        let first_look = if self.looks.is_empty() { LOOKS - 1 } else { 0 };
+        let earlier = std::mem::take(&mut self.looks);
+        let has_doorbells = maps.iter().any(|mapping| mapping.doorbell_gpu().is_some());
+        let candidates = maps.iter().filter(|mapping| has_doorbells && may_hold_queue(mapping));
+        let due = candidates.filter(|mapping| {
+            let looks = earlier.get(&key(mapping)).copied().unwrap_or(first_look);
+            self.looks.insert(key(mapping), (looks + 1).min(LOOKS));
+            looks < LOOKS
+        });
+        let (likely, unlikely) = due.partition(|mapping| mapping.bytes() <= LIKELY_BYTES);
+        Round { likely, unlikely }
+    }
+
+    pub fn look(
+        &mut self,
+        target: &Target,
+        maps: &[Mapping],
+        places: &[&Mapping],
+    ) -> io::Result<Vec<Found>> {
+        let (pagemap, mut found) = (File::open(target.path("pagemap"))?, Vec::new());
+        for mapping in places {
+            for page in resident_pages(&pagemap, mapping) {
+                if let Some(queue) = at(target, maps, page) {
+                    self.looks.insert(key(mapping), 0);
+                    found.push(queue);
+                }
+            }
+        }
+        Ok(found)
+    }
+}
+
+fn key(mapping: &Mapping) -> (u64, u64) {
+    (mapping.range.start, mapping.range.end)
+}
+
+/// Private memory, or with the MES scheduler one page of GTT through the render node.
+fn may_hold_queue(mapping: &Mapping) -> bool {
+    match &mapping.permissions {
+        b"rw-p" => mapping.inode == 0 && mapping.bytes() <= MAX_BYTES,
+        b"rw-s" => mapping.path.starts_with("/dev/dri/") && mapping.bytes() == PAGE,
+        _ => false,
+    }
+}
+
+/// Reading any other page would fault it in. A GPU's buffers are read through the driver instead.
+fn resident_pages(pagemap: &File, mapping: &Mapping) -> impl Iterator<Item = u64> {
+    const PRESENT: u64 = 1 << 63;
+    let entries = match mapping.inode {
+        0 => pagemap.read_many(mapping.range.start / PAGE * 8, (mapping.bytes() / PAGE) as usize),
+        _ => Some(vec![PRESENT]),
+    };
+    let pages = mapping.range.clone().step_by(PAGE as usize).zip(entries.unwrap_or_default());
+    pages.filter_map(|(page, entry)| (entry & PRESENT != 0).then_some(page))
+}
