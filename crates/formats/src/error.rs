@@ -14,6 +14,12 @@ pub enum Error {
     /// SQLite failed on a rocpd database.
     #[error("rocpd database: {0}")]
     Database(String),
+    /// A Parquet table could not be written.
+    #[error("Parquet table: {0}")]
+    Table(String),
+    /// The caller's source of records failed.
+    #[error(transparent)]
+    Input(Box<dyn std::error::Error + Send + Sync>),
 }
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -21,6 +27,12 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
         Self::Database(error.to_string())
+    }
+}
+
+impl From<parquet::errors::ParquetError> for Error {
+    fn from(error: parquet::errors::ParquetError) -> Self {
+        Self::Table(error.to_string())
     }
 }
 

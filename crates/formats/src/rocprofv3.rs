@@ -80,3 +80,8 @@ pub(crate) fn uuid_of(identity: impl Hash) -> String {
 pub(crate) fn is_formula(text: &str) -> bool {
     text.trim_start_matches('\'').starts_with(['=', '+', '-', '@', '\t', '\r'])
 }
+
+/// The number of a direction in [`COPY_OPERATIONS`].
+pub(crate) fn copy_operation(direction: Option<Direction>) -> usize {
+    COPY_OPERATIONS.iter().position(|(_, known)| *known == direction).unwrap_or(0)
+}

@@ -13,8 +13,7 @@ use hsatrace_trace::{
 };
 use rustc_hash::FxHashMap;
 
-use super::Records;
-use crate::{
+use crate::{Records,
     error::{Result, refuse},
     names::demangle,
     rocprofv3::{self, UNKNOWN_KERNEL},
@@ -243,7 +242,7 @@ impl Assembly {
         let since_epoch = self.epoch_ns.and_then(|epoch| epoch.checked_add(start_ns));
         let start = since_epoch.map(|ns| SystemTime::UNIX_EPOCH + Duration::from_nanos(ns));
         let session = Session {
-            format_version: 1,
+            format_version: hsatrace_trace::FORMAT_VERSION,
             tool_version: self.tool.to_owned(),
             id: rocprofv3::uuid_of((&self.host, pids, self.span, self.event_count)),
             host: self.host,

@@ -7,7 +7,6 @@ use hsatrace_trace::{
     Process, Space,
 };
 use rustc_hash::FxHashMap;
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
@@ -72,6 +71,7 @@ impl Set<'_> {
             () => refuse!("its columns are not those of a kernel, API, copy or allocation trace"),
         };
         while sheet.advance()? {
+            sheet.check_kind()?;
             add_row(self, &mut sheet)?;
         }
         Ok(())
@@ -101,7 +101,7 @@ impl Set<'_> {
 
     /// The node of `Agent 4` or `4`, or of `GPU 0`, which counts GPUs only.
     fn node(&self, row: &Sheet<impl BufRead>, column: &str) -> Result<Option<u32>> {
-        let label = row.text(column).to_ascii_uppercase();
+        let label = row.constant(column);
         let (word, number) = label.split_once(' ').unwrap_or(("", &label));
         let agent_type = match word {
             "GPU" => AgentType::Gpu,
@@ -138,7 +138,9 @@ impl Set<'_> {
             parent: None,
             measured: true,
         };
-        self.assembly.api_event(event, &word(row, "domain"), &row.text("function"))
+        let category = row.constant("domain");
+        let name = if category.starts_with("MARKER") { Sheet::text } else { Sheet::name };
+        self.assembly.api_event(event, &category, &name(row, "function"))
     }
 
     fn dispatch<R: BufRead>(&mut self, row: &mut Sheet<R>) -> Result<()> {
@@ -166,7 +168,7 @@ impl Set<'_> {
                 correlation: correlation(row)?,
                 ..Packet::default()
             },
-            kernel: self.assembly.kernel(owner, &row.text("kernel_name"), details)?,
+            kernel: self.assembly.kernel(owner, &row.name("kernel_name"), details)?,
             grid: sizes(["grid_size_x", "grid_size_y", "grid_size_z"])?,
             workgroup: sizes(["workgroup_size_x", "workgroup_size_y", "workgroup_size_z"])?,
             // `LDS_Block_Size` leaves out the launch's dynamic LDS, so it is the kernel's figure.
@@ -178,7 +180,7 @@ impl Set<'_> {
 
     fn copy<R: BufRead>(&mut self, row: &mut Sheet<R>) -> Result<()> {
         use Direction::{DeviceToDevice, DeviceToHost, HostToDevice};
-        let (times, direction) = (row.times()?, rocprofv3::direction(&word(row, "direction")));
+        let (times, direction) = (row.times()?, rocprofv3::direction(&row.constant("direction")));
         let mut copy = MemoryCopy {
             owner: self.owner(row)?,
             correlation: correlation(row)?,
@@ -199,14 +201,14 @@ impl Set<'_> {
         let node = self.node(row, "agent_id")?;
         let holder =
             self.assembly.agents().find(|agent| Some(agent.node) == node).map(|a| a.gpu_id);
-        let freed = word(row, "operation").ends_with("FREE");
+        let freed = row.constant("operation").ends_with("FREE");
         let memory = Memory {
             time_ns: row.times()?[1],
             owner: self.owner(row)?,
             correlation: correlation(row)?,
             op: if freed { MemoryOp::Free } else { MemoryOp::Allocate },
             space: holder.map(|gpu_id| gpu_id.map_or(Space::Host, |_| Space::Device)),
-            address: Address::deserialize(Value::from(row.text("address").to_lowercase())).ok(),
+            address: row.address("address")?,
             bytes: row.number("allocation_size")?.and_then(known),
             gpu_id: holder.flatten(),
             ..Memory::default()
@@ -217,9 +219,4 @@ impl Set<'_> {
 
 fn correlation(row: &Sheet<impl BufRead>) -> Result<Option<u64>> {
     Ok(row.number("correlation_id")?.and_then(known))
-}
-
-/// A cell that holds one of rocprofv3's constants.
-fn word(row: &Sheet<impl BufRead>, column: &str) -> String {
-    row.text(column).trim().to_ascii_uppercase()
 }

@@ -24,23 +24,9 @@ const TABLES: [&str; 9] = [
     "memory_allocation_trace",
 ];
 
-/// The other files that rocprofv3 or hsatrace writes for a set.
-const DERIVED_TABLES: [&str; 14] = [
-    "counter_collection",
-    "domain_stats",
-    "hip_api_stats",
-    "hsa_api_stats",
-    "kernel_stats",
-    "kernel_timing",
-    "kfd_api_stats",
-    "marker_api_stats",
-    "memory_allocation_stats",
-    "memory_copy_stats",
-    "memory_copy_timing",
-    "rccl_api_stats",
-    "scratch_memory_stats",
-    "scratch_memory_trace",
-];
+/// The other files of a set. Each table may also have a `_stats` file, and in an export of ours a
+/// `_timing` file.
+const OTHER_TABLES: [&str; 3] = ["counter_collection", "domain_stats", "scratch_memory_trace"];
 
 /// One path for each run among `paths`, in their order.
 ///
@@ -73,6 +59,11 @@ pub fn runs(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
+/// The files that reading a run opens, which an export must not replace.
+pub fn files_of(run: &Path) -> Vec<PathBuf> {
+    [csv_set(run), vec![run.to_owned()]].concat()
+}
+
 fn traces_in(directory: &Path, depth: u32) -> io::Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(directory)? {
@@ -98,11 +89,17 @@ fn results_prefix(path: &Path) -> Option<&Path> {
     stem.strip_suffix("_results").map(Path::new)
 }
 
+fn without_role(name: &str) -> &str {
+    ["_trace", "_stats", "_timing"].iter().find_map(|role| name.strip_suffix(role)).unwrap_or(name)
+}
+
 /// The path up to `_kernel_trace.csv` or the like.
 pub(super) fn csv_prefix(path: &Path) -> Option<&str> {
     let stem = without_gz(path)?.strip_suffix(".csv")?;
-    let mut tables = TABLES.iter().chain(&DERIVED_TABLES);
-    tables.find_map(|table| stem.strip_suffix(table)?.strip_suffix('_'))
+    // `my_kernel.csv` is in no set.
+    let has_role = |table: &&&str| (without_role(table) == **table) == (without_role(stem) == stem);
+    let mut tables = TABLES.iter().chain(&OTHER_TABLES).filter(has_role);
+    tables.find_map(|table| without_role(stem).strip_suffix(without_role(table))?.strip_suffix('_'))
 }
 
 /// The file of a set's table, if there is one. Of a plain and a gzipped one, `named` is taken.

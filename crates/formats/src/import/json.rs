@@ -14,7 +14,7 @@ use serde::{
 use super::{Assembly, WHAT_IS_READ, kineto, rocprofv3_json};
 use crate::{
     error::{Result, refuse},
-    spill::{Pack, Sorted, Sorter},
+    spill::{Key, Pack, Sorted, Sorter},
 };
 
 const MAX_DEPTH: u32 = 100;
@@ -35,6 +35,8 @@ struct Document {
     base_time_nanoseconds: Option<u64>,
     #[serde(rename = "host_name")]
     host: Option<String>,
+    #[serde(rename = "roctracer_version")]
+    roctracer: Option<serde::de::IgnoredAny>,
 }
 
 pub(super) fn read(input: impl Read, assembly: &mut Assembly) -> Result<()> {
@@ -55,7 +57,7 @@ pub(super) fn read(input: impl Read, assembly: &mut Assembly) -> Result<()> {
     assembly.host = document.host;
     assembly.epoch_ns = document.base_time_nanoseconds;
     let job = document.distributed_info.unwrap_or_default();
-    kineto::add(events, &document.device_properties.0, job, assembly)
+    kineto::add(events, &document.device_properties.0, job, document.roctracer.is_some(), assembly)
 }
 
 /// Enforces the limits that serde_json lacks: it buffers a whole string, and skips any nesting.
@@ -136,8 +138,8 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Short<T> {
 /// An item of a [`Spilled`] list.
 pub(super) trait Item: Pack {
     /// Its place among the others, or `None` if it is of no use.
-    fn order(&self) -> Option<u64> {
-        Some(0)
+    fn order(&self) -> Option<Key> {
+        Some(Key::default())
     }
 }
 
@@ -154,7 +156,7 @@ impl<'de, T: Deserialize<'de> + Item> Deserialize<'de> for Spilled<T> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let mut sorter = Sorter::new(4 << 20);
         let keep = |item: T| match item.order() {
-            Some(order) => sorter.push([order, 0, 0, 0], |out| item.pack(out)),
+            Some(order) => sorter.push(order, |out| item.pack(out)),
             None => Ok(()),
         };
         from.deserialize_seq(Each(keep, PhantomData))?;
@@ -169,16 +171,7 @@ impl<T: Item> Spilled<T> {
     }
 
     /// Skips to the first item whose [`Item::order`] is `order`, and takes it.
-    pub fn find(&mut self, order: u64) -> io::Result<Option<T>> {
-        while let Some([next, ..]) = self.0.as_ref().and_then(Sorted::peek) {
-            if next > order {
-                break;
-            }
-            let item = self.next()?;
-            if next == order {
-                return Ok(item);
-            }
-        }
-        Ok(None)
+    pub fn find(&mut self, order: Key) -> io::Result<Option<T>> {
+        self.0.as_mut().map_or(Ok(None), |sorted| sorted.find(order))
     }
 }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     error::{Result, refuse},
-    spill::{pack_fields, pack_variants},
+    spill::{Key, Pack, Sorter, pack_fields, pack_variants},
 };
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -93,13 +93,15 @@ pub(super) struct Event {
     device: Option<u32>,
     stream: Option<u64>,
     grid: Option<[u32; 3]>,
+    /// The grid as it is written.
+    plain_grid: Option<[u32; 3]>,
     workgroup: Option<[u32; 3]>,
     bytes: Option<u64>,
     lds_bytes: Option<u32>,
 }
 
 pack_variants!(Category);
-pack_fields!(Event: category name pid tid times measured correlation device stream grid workgroup
+pack_fields!(Event: category name pid tid times measured correlation device stream grid plain_grid workgroup
     bytes lds_bytes);
 
 impl Category {
@@ -110,8 +112,9 @@ impl Category {
 
 impl Item for Event {
     /// Host events go first, since they tell whose the GPU work is.
-    fn order(&self) -> Option<u64> {
-        (self.category != Category::Other).then_some(self.category.is_gpu_work().into())
+    fn order(&self) -> Option<Key> {
+        let key = [self.category.is_gpu_work().into(), self.correlation.unwrap_or(0), 0, 0];
+        (self.category != Category::Other).then_some(key)
     }
 }
 
@@ -147,6 +150,7 @@ impl From<Written> for Event {
             device: number(&args.device),
             stream: number(&args.stream).or(number(&event.tid)),
             grid,
+            plain_grid: Deserialize::deserialize(&args.grid).ok(),
             workgroup: block,
             bytes: number(&args.bytes),
             lds_bytes: number(&args.shared_memory),
@@ -157,37 +161,50 @@ impl From<Written> for Event {
 pub(super) fn add(
     mut events: Spilled<Event>,
     devices: &[Device],
-    job: Job,
+    Job { rank, world_size }: Job,
+    through_roctracer: bool,
     assembly: &mut Assembly,
 ) -> Result<()> {
     assembly.tool = "kineto";
     let mut owners = FxHashMap::<u32, Owner>::default();
     let mut first_pid = None;
-    while let Some(event) = events.next()? {
-        let Some(times) = event.times else {
+    let mut place = |event: &Event, assembly: &mut Assembly| {
+        let Event { tid, correlation, measured, times: Some(times), .. } = *event else {
             refuse!("an event of {:.80} has no `ts` that is a time", event.name)
         };
         let pid = event.pid.or(first_pid).unwrap_or(0);
         first_pid.get_or_insert(pid);
-        let owner = match owners.get(&pid) {
-            Some(&owner) => owner,
-            None => {
-                let Job { rank, world_size } = job;
-                let owner =
-                    assembly.process(pid, Process { rank, world_size, ..Process::default() });
-                *owners.entry(pid).or_insert(owner?)
-            }
-        };
-        let Event { tid, correlation, measured, ref name, .. } = event;
-        let host = HostEvent { owner, tid, correlation, parent: None, times, measured };
-        match event.category {
-            Category::CudaRuntime => assembly.call(host, Domain::Hip, name)?,
-            Category::HsaApi => assembly.call(host, Domain::Hsa, name)?,
-            Category::RcclApi => assembly.call(host, Domain::Rccl, name)?,
-            Category::KfdApi => assembly.call(host, Domain::Kfd, name)?,
-            Category::UserAnnotation => assembly.marker(host, Some(name), None)?,
-            _ => add_gpu_work(&event, &host, devices, assembly)?,
+        let process = || Process { rank, world_size, ..Process::default() };
+        let owner = owners.get(&pid).map_or_else(|| assembly.process(pid, process()), |o| Ok(*o))?;
+        owners.insert(pid, owner);
+        Ok(HostEvent { owner, tid, correlation, parent: None, times, measured })
+    };
+    // With roctracer, Kineto copies the grid of these launches, which is in work-items already.
+    let counts_items = ["hipExtModuleLaunchKernel", "hipHccModuleLaunchKernel"];
+    let launch = |event: &Event| [event.correlation.unwrap_or(0), 0, 0, 0];
+    let mut such_launches = Sorter::new(4 << 20);
+    let mut next = events.next()?;
+    while let Some(event) = next.take_if(|event| !event.category.is_gpu_work()) {
+        if through_roctracer && counts_items.contains(&&*event.name) {
+            such_launches.push(launch(&event), |out| true.pack(out))?;
         }
+        let host = place(&event, assembly)?;
+        match event.category {
+            Category::UserAnnotation => assembly.marker(host, Some(&event.name), None)?,
+            Category::HsaApi => assembly.call(host, Domain::Hsa, &event.name)?,
+            Category::RcclApi => assembly.call(host, Domain::Rccl, &event.name)?,
+            Category::KfdApi => assembly.call(host, Domain::Kfd, &event.name)?,
+            _ => assembly.call(host, Domain::Hip, &event.name)?,
+        }
+        next = events.next()?;
+    }
+    let mut such_launches = such_launches.finish()?;
+    while let Some(mut event) = next {
+        if such_launches.find::<bool>(launch(&event))?.is_some() {
+            event.grid = event.plain_grid;
+        }
+        add_gpu_work(&event, &place(&event, assembly)?, devices, assembly)?;
+        next = events.next()?;
     }
     Ok(())
 }

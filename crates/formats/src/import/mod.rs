@@ -16,13 +16,9 @@ use std::{
 };
 
 use assembly::Assembly;
-pub use files::runs;
-use hsatrace_trace::Record;
+pub use files::{files_of, runs};
 
-use crate::error::{Error, Result, refuse};
-
-/// The records of another tool's trace, in the order that a trace of ours has.
-pub type Records = Box<dyn Iterator<Item = Result<Record>>>;
+use crate::{Records, error::{Error, Result, refuse}};
 
 /// Reads a file, which is told by its content and may be gzipped, or every run in a directory.
 ///

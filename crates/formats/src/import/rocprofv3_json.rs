@@ -14,7 +14,7 @@ use super::{
 use crate::{
     error::{Result, refuse},
     rocprofv3,
-    spill::pack_fields,
+    spill::{Key, pack_fields},
 };
 
 /// One process.
@@ -168,14 +168,14 @@ impl Item for Symbol {}
 
 // Markers and their messages are both put in the order of correlation, to be read side by side.
 impl Item for Message {
-    fn order(&self) -> Option<u64> {
-        Some(self.key)
+    fn order(&self) -> Option<Key> {
+        Some([self.key, 0, 0, 0])
     }
 }
 
 impl Item for Event {
-    fn order(&self) -> Option<u64> {
-        Some(self.correlation_id.internal)
+    fn order(&self) -> Option<Key> {
+        Some([self.correlation_id.internal, 0, 0, 0])
     }
 }
 
@@ -299,7 +299,7 @@ impl Tables {
                 ..Memory::default()
             }),
             _ if kind.starts_with("MARKER_CORE") => {
-                let message = self.messages.find(event.correlation_id.internal)?;
+                let message = self.messages.find([event.correlation_id.internal, 0, 0, 0])?;
                 assembly.marker(host, message.map(|m| m.value).as_deref(), Some(operation))
             }
             _ => assembly.api_event(host, kind, operation),

@@ -5,6 +5,7 @@ use std::{
     io::{self, BufRead},
 };
 
+use hsatrace_trace::Address;
 use rustc_hash::FxHashMap;
 
 use super::{WHAT_IS_READ, assembly::Times};
@@ -132,6 +133,33 @@ impl<R: BufRead> Sheet<R> {
         guarded.unwrap_or(cell).to_owned()
     }
 
+    /// A cell that names a kernel or a function, whose only spaces are plain ones between words.
+    pub fn name(&self, column: &str) -> String {
+        self.text(column).trim().replace('\u{a0}', " ")
+    }
+
+    /// A cell that holds one of rocprofv3's constants.
+    pub fn constant(&self, column: &str) -> String {
+        self.name(column).to_ascii_uppercase()
+    }
+
+    /// Refuses a row that is no event, such as a spreadsheet's totals.
+    pub fn check_kind(&self) -> Result<()> {
+        let kind = self.constant("kind");
+        if self.has("kind") && !["KERNEL_DISPATCH", "MEMORY_COPY", "MEMORY_ALLOCATION"].contains(&&*kind) {
+            return Err(self.at_line(format!("{kind:.40} is no kind of event: remove the row")));
+        }
+        Ok(())
+    }
+
+    pub fn address(&self, column: &str) -> Result<Option<Address>> {
+        let text = self.constant(column);
+        match text.strip_prefix("0X").and_then(|hex| u64::from_str_radix(hex, 16).ok()) {
+            Some(address) => Ok(Some(Address(address))),
+            None => Ok(self.number(column)?.map(Address)),
+        }
+    }
+
     /// A whole number, or `None` for an empty cell.
     pub fn number<T: TryFrom<u64>>(&self, column: &str) -> Result<Option<T>> {
         let cell = self.cell(column);
@@ -141,7 +169,7 @@ impl<R: BufRead> Sheet<R> {
         }
         let number = whole_number(text).and_then(|number| number.try_into().ok());
         let cause = if text.contains("E+") || text.contains("e+") {
-            "which a spreadsheet has rounded"
+            "in scientific notation, to which spreadsheets round"
         } else {
             "not a whole number in range"
         };

@@ -171,6 +171,14 @@ impl Sorted {
     pub fn next<T: Pack>(&mut self) -> io::Result<Option<(Key, T)>> {
         self.next_with(T::unpack)
     }
+
+    /// Skips the values before `key`, and takes the next if it has that key.
+    pub fn find<T: Pack>(&mut self, key: Key) -> io::Result<Option<T>> {
+        while self.peek().is_some_and(|next| next < key) {
+            self.next_with(|_| Some(()))?;
+        }
+        if self.peek() == Some(key) { Ok(self.next()?.map(|(_, value)| value)) } else { Ok(None) }
+    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,109 @@
+//! What a reader of an export must be told, since the format cannot say it.
+
+use std::collections::BTreeMap;
+
+use hsatrace_trace::{Record, Timing, text::counted};
+
+use super::slice::{Work, doubt, lost};
+
+/// Losses and gaps of more kinds and causes than this are not told apart.
+const MAX_CAUSES: usize = 50;
+
+pub(super) const NO_EVENTS: &str =
+    "there are no events to export: the trace has none, or none between --from and --to";
+
+#[derive(Clone, Default)]
+pub(super) struct Caveats {
+    estimated_dispatches: u64,
+    untimed_dispatches: u64,
+    unnamed_dispatches: u64,
+    estimated_copies: u64,
+    untimed_copies: u64,
+    open_ended: u64,
+    /// By kind and cause: the count, and whether more of unknown count was lost.
+    losses: BTreeMap<(String, String), (u64, bool)>,
+    /// What was not watched at some time, and the first cause.
+    unwatched: BTreeMap<String, String>,
+}
+
+impl Caveats {
+    pub fn note(&mut self, record: &Record) {
+        let timing = Work::of(record).map(|work| work.timing);
+        let (estimated, untimed) = (timing == Some(Timing::Bounded), timing == Some(Timing::None));
+        match record {
+            Record::Dispatch(dispatch) => {
+                self.estimated_dispatches += u64::from(estimated);
+                self.untimed_dispatches += u64::from(untimed);
+                self.unnamed_dispatches += u64::from(dispatch.kernel.is_none());
+            }
+            Record::Copy(_) => {
+                self.estimated_copies += u64::from(estimated);
+                self.untimed_copies += u64::from(untimed);
+            }
+            Record::Call(_) | Record::Marker(_) => {
+                self.open_ended += u64::from(doubt(record).is_some());
+            }
+            Record::Loss(loss) => {
+                let key = (loss.what.clone(), loss.cause.clone());
+                self.lose(key, loss.count.unwrap_or(0), loss.count.is_none());
+            }
+            Record::Coverage(gap) if !gap.covered && self.unwatched.len() < MAX_CAUSES => {
+                self.unwatched.entry(gap.what.clone()).or_insert_with(|| gap.cause.clone());
+            }
+            _ => {}
+        }
+    }
+
+    fn lose(&mut self, mut key: (String, String), count: u64, unknown: bool) {
+        if self.losses.len() >= MAX_CAUSES && !self.losses.contains_key(&key) {
+            key = ("other".into(), "various causes".into());
+        }
+        let total = self.losses.entry(key).or_default();
+        *total = (total.0.saturating_add(count), total.1 || unknown);
+    }
+
+    pub fn merged<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut all = Self::default();
+        for part in parts {
+            all.estimated_dispatches += part.estimated_dispatches;
+            all.untimed_dispatches += part.untimed_dispatches;
+            all.unnamed_dispatches += part.unnamed_dispatches;
+            all.estimated_copies += part.estimated_copies;
+            all.untimed_copies += part.untimed_copies;
+            all.open_ended += part.open_ended;
+            for (key, &(count, unknown)) in &part.losses {
+                all.lose(key.clone(), count, unknown);
+            }
+            all.unwatched.extend(part.unwatched.clone());
+        }
+        all
+    }
+
+    pub fn sentences(&self) -> Vec<String> {
+        let estimate = "drawn as an estimate from bounded times, not measured: a tool that sums \
+                        these slices will be misled";
+        let dispatches = |count, what| (count, "dispatch is", "dispatches are", what);
+        let copies = |count, what| (count, "copy is", "copies are", what);
+        let untimed = "drawn with no length, since the GPU time is unknown";
+        let open = "without a start or an end in the trace, so no length is given";
+        let counts = [
+            dispatches(self.estimated_dispatches, estimate),
+            dispatches(self.untimed_dispatches, untimed),
+            dispatches(self.unnamed_dispatches, "of a kernel that could not be named"),
+            copies(self.estimated_copies, estimate),
+            copies(self.untimed_copies, untimed),
+            (self.open_ended, "call or range is", "calls or ranges are", open),
+        ];
+        let counts = counts.into_iter().filter(|(count, ..)| *count > 0);
+        let mut sentences: Vec<_> =
+            counts.map(|(n, one, many, what)| format!("{} {what}", counted(n, one, many))).collect();
+        for ((what, cause), &(count, unknown)) in &self.losses {
+            let more = if unknown && count > 0 { "at least " } else { "" };
+            let records = lost(what, (count > 0 || !unknown).then_some(count));
+            sentences.push(format!("the trace lacks {more}{records}: {cause}"));
+        }
+        let gap = |(what, cause)| format!("{what} was not always watched: {cause}");
+        sentences.extend(self.unwatched.iter().map(gap));
+        sentences
+    }
+}

@@ -1,0 +1,118 @@
+//! `hsatrace export`: a trace as another tool's files.
+
+use std::{
+    io::Write,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use clap::ValueEnum;
+use hsatrace_formats::{
+    Error, Records,
+    export::{self, Request, Window},
+    import,
+};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::{input, output};
+
+/// Convert traces for Perfetto, rocprofv3's scripts, Trace Compass, DuckDB and other tools
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(required = true, value_name = "FILE", help = input::FILE_HELP)]
+    files: Vec<PathBuf>,
+    /// What to write
+    #[arg(long, short, ignore_case = true)]
+    format: Format,
+    /// The file or directory to write
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    /// Leave out what ended before this time from the trace's start, such as 2s
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    from: Option<Duration>,
+    /// Leave out what began after this time
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    to: Option<Duration>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    /// A file for ui.perfetto.dev
+    #[value(alias = "pftrace")]
+    Perfetto,
+    /// A file in Kineto's dialect, or a directory with a file for each rank if OUT ends in /
+    #[value(alias = "kineto")]
+    Chrome,
+    /// A directory of rocprofv3's CSV files, with statistics
+    Csv,
+    /// A directory of rocprofv3's JSON files
+    Json,
+    /// A directory of rocprofv3's SQLite databases
+    Rocpd,
+    /// A directory for babeltrace2 and Trace Compass
+    Ctf,
+    /// A directory with a table for each kind of record, for DuckDB and Spark
+    Parquet,
+}
+
+type Warnings = Result<Vec<String>, Error>;
+
+enum Writer {
+    File(fn(Request<'_>, &mut dyn Write) -> Warnings),
+    Directory(fn(Request<'_>, &Path) -> Warnings),
+}
+
+impl Format {
+    fn writer(self, output: &Path) -> Writer {
+        match self {
+            Self::Perfetto => Writer::File(export::perfetto),
+            Self::Chrome if output.as_os_str().as_bytes().ends_with(b"/") => {
+                Writer::Directory(export::chrome_by_rank)
+            }
+            Self::Chrome => Writer::File(export::chrome),
+            Self::Csv => Writer::Directory(export::csv),
+            Self::Json => Writer::Directory(export::json),
+            Self::Rocpd => Writer::Directory(export::rocpd),
+            Self::Ctf => Writer::Directory(export::ctf),
+            Self::Parquet => Writer::Directory(export::parquet),
+        }
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let nanoseconds = |time: Duration| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX);
+    let window = Window { from_ns: args.from.map(nanoseconds), to_ns: args.to.map(nanoseconds) };
+    let runs = import::runs(&args.files)?;
+    let read: Vec<_> = runs.iter().flat_map(|run| import::files_of(run)).collect();
+
+    let style = ProgressStyle::with_template("writing {wide_bar} {percent}%, {eta} left")?;
+    let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    let progress = |written, total| {
+        if written == 0 {
+            bar.reset_eta();
+        }
+        bar.set_length(total);
+        bar.set_position(written);
+    };
+    let request = Request { inputs: &mut runs.iter().map(|run| open(run)), window, progress: &progress };
+    let warnings = match args.format.writer(&args.output) {
+        Writer::File(write) => output::write_file(&args.output, &read, |out| Ok(write(request, out)?)),
+        Writer::Directory(write) => output::write_directory(&args.output, &read, |directory| {
+            write(request, directory).map_err(|error| match error {
+                Error::Input(_) => error.into(),
+                Error::Io(error) => output::explain(error.into(), &args.output),
+                _ => output::explain(error.into(), &args.output),
+            })
+        }),
+    };
+    bar.finish_and_clear();
+    warnings?.iter().for_each(|warning| log::warn!("{warning}"));
+    Ok(ExitCode::SUCCESS)
+}
+
+fn open(path: &Path) -> Result<Records, Error> {
+    let failed = |error: anyhow::Error| Error::Input(error.into());
+    Ok(Box::new(input::open(path).map_err(failed)?.map(move |record| record.map_err(failed))))
+}
