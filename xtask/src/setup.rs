@@ -19,7 +19,7 @@ const SOFTGPU_PACKAGES: &[&str] =
     &["g++", "gcc", "libamdhip64-dev", "libhsa-runtime-dev", "make", "python3", "rocminfo"];
 
 /// The programs that tests and linters run. Python's are in `xtask/requirements.txt`.
-const TEST_PACKAGES: &[&str] = &["binutils", "python3-venv", "shellcheck", "strace", "util-linux"];
+const TEST_PACKAGES: &[&str] = &["babeltrace2", "binutils", "nodejs", "python3-venv", "shellcheck", "sqlite3", "strace", "util-linux"];
 
 /// The first release whose driver has the offload options that the workloads use.
 const OLDEST_CLANG: u32 = 15;
@@ -73,14 +73,15 @@ pub fn test_tools() -> Result<PathBuf> {
     apt(TEST_PACKAGES)?;
     let _turn = lock("venv")?;
     let venv = Path::new(CACHE).join("venv");
-    let requirements = root().join("xtask/requirements.txt");
-    let installed = venv.join("requirements.txt");
-    if fs::read(&installed).ok() != Some(fs::read(&requirements)?) {
-        command("python3").args(["-m", "venv"]).arg(&venv).run()?;
-        let mut pip = command(venv.join("bin/pip"));
-        pip.args(["install", "--quiet", "--disable-pip-version-check", "--requirement"]);
-        pip.arg(&requirements).run()?;
-        fs::copy(requirements, installed)?;
+    for (list, options) in [("requirements.txt", None), ("trace-readers.txt", Some("--no-deps"))] {
+        let (requirements, installed) = (root().join("xtask").join(list), venv.join(list));
+        if fs::read(&installed).ok() != Some(fs::read(&requirements)?) {
+            command("python3").args(["-m", "venv"]).arg(&venv).run()?;
+            let mut pip = command(venv.join("bin/pip"));
+            pip.args(["install", "--quiet", "--disable-pip-version-check"]).args(options);
+            pip.arg("--requirement").arg(&requirements).run()?;
+            fs::copy(requirements, installed)?;
+        }
     }
     Ok(venv.join("bin"))
 }

@@ -68,10 +68,13 @@ impl<W: Write + Send> Table<W> {
             .set_statistics_enabled(EnabledStatistics::Chunk);
         // Times and ids seldom repeat, and a dictionary of them only costs time.
         let unique = |name: &&str| name.ends_with("_ns") || ["index", "correlation"].contains(name);
-        let properties = columns.iter().map(|(name, _)| *name).filter(unique).fold(
-            properties,
-            |properties, name| properties.set_column_dictionary_enabled(name.into(), false),
-        );
+        let properties = columns
+            .iter()
+            .map(|(name, _)| *name)
+            .filter(unique)
+            .fold(properties, |properties, name| {
+                properties.set_column_dictionary_enabled(name.into(), false)
+            });
         Ok(Self {
             writer: SerializedFileWriter::new(out, schema, Arc::new(properties.build()))?,
             columns: columns.iter().map(|&(name, of)| Column::new(name, of)).collect(),
@@ -98,7 +101,11 @@ impl<W: Write + Send> Table<W> {
     fn end_row(&mut self) -> Result<()> {
         self.rows += 1;
         let text_bytes: usize = self.columns.iter().map(|column| column.text_bytes).sum();
-        if self.rows >= GROUP_ROWS || text_bytes >= GROUP_TEXT_BYTES { self.write_group() } else { Ok(()) }
+        if self.rows >= GROUP_ROWS || text_bytes >= GROUP_TEXT_BYTES {
+            self.write_group()
+        } else {
+            Ok(())
+        }
     }
 
     fn write_group(&mut self) -> Result<()> {
@@ -172,7 +179,9 @@ impl Column {
     fn encode(&mut self, value: &Value) -> Option<i64> {
         match (self.of, value) {
             (_, Value::Null) => None,
-            (Type::Integer | Type::Integers, _) => value.as_i64().or(value.as_u64().map(|n| n as i64)),
+            (Type::Integer | Type::Integers, _) => {
+                value.as_i64().or(value.as_u64().map(|n| n as i64))
+            }
             (Type::Real, _) => value.as_f64().map(|real| real.to_bits() as i64),
             (Type::Flag, _) => value.as_bool().map(i64::from),
             (_, Value::String(text)) => Some(self.intern(text.as_bytes())),
@@ -192,14 +201,17 @@ impl Column {
     }
 
     fn write(&mut self, writer: &mut SerializedColumnWriter<'_>) -> Result<()> {
-        let Self { values, texts, defined, repeated, .. } = std::mem::replace(self, Self::new(self.name, self.of));
-        let (defined, repeated) = (Some(&defined[..]), (!repeated.is_empty()).then_some(&repeated[..]));
+        let Self { values, texts, defined, repeated, .. } =
+            std::mem::replace(self, Self::new(self.name, self.of));
+        let (defined, repeated) =
+            (Some(&defined[..]), (!repeated.is_empty()).then_some(&repeated[..]));
         match self.of {
             Type::Integer | Type::Integers => {
                 writer.typed::<Int64Type>().write_batch(&values, defined, repeated)?
             }
             Type::Real => {
-                let values: Vec<_> = values.iter().map(|&bits| f64::from_bits(bits as u64)).collect();
+                let values: Vec<_> =
+                    values.iter().map(|&bits| f64::from_bits(bits as u64)).collect();
                 writer.typed::<DoubleType>().write_batch(&values, defined, repeated)?
             }
             Type::Flag => {
@@ -249,7 +261,8 @@ impl Row<'_> {
     }
 
     pub fn sizes(&mut self, sizes: Option<[u32; 3]>) -> &mut Self {
-        self.next(Type::Integers).push_list(sizes.map(|s| s.map(i64::from)).as_ref().map(|s| &s[..]));
+        self.next(Type::Integers)
+            .push_list(sizes.map(|s| s.map(i64::from)).as_ref().map(|s| &s[..]));
         self
     }
 

@@ -96,9 +96,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         bar.set_length(total);
         bar.set_position(written);
     };
-    let request = Request { inputs: &mut runs.iter().map(|run| open(run)), window, progress: &progress };
+    let request =
+        Request { inputs: &mut runs.iter().map(|run| open(run)), window, progress: &progress };
     let warnings = match args.format.writer(&args.output) {
-        Writer::File(write) => output::write_file(&args.output, &read, |out| Ok(write(request, out)?)),
+        Writer::File(write) => {
+            output::write_file(&args.output, &read, |out| Ok(write(request, out)?))
+        }
         Writer::Directory(write) => output::write_directory(&args.output, &read, |directory| {
             write(request, directory).map_err(|error| match error {
                 Error::Input(_) => error.into(),

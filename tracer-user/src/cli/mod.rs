@@ -3,6 +3,7 @@
 mod agents;
 mod diff;
 mod dump;
+mod export;
 mod input;
 mod live;
 mod notices;
@@ -35,6 +36,7 @@ enum Command {
     Report(report::Args),
     Diff(diff::Args),
     Dump(dump::Args),
+    Export(export::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -48,6 +50,7 @@ pub fn main() -> ExitCode {
         Command::Report(args) => report::run(args),
         Command::Diff(args) => diff::run(args),
         Command::Dump(args) => dump::run(args),
+        Command::Export(args) => export::run(args),
     };
     outcome.unwrap_or_else(|error| fail(&error, ExitCode::FAILURE))
 }

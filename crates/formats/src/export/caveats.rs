@@ -95,8 +95,9 @@ impl Caveats {
             (self.open_ended, "call or range is", "calls or ranges are", open),
         ];
         let counts = counts.into_iter().filter(|(count, ..)| *count > 0);
-        let mut sentences: Vec<_> =
-            counts.map(|(n, one, many, what)| format!("{} {what}", counted(n, one, many))).collect();
+        let mut sentences: Vec<_> = counts
+            .map(|(n, one, many, what)| format!("{} {what}", counted(n, one, many)))
+            .collect();
         for ((what, cause), &(count, unknown)) in &self.losses {
             let more = if unknown && count > 0 { "at least " } else { "" };
             let records = lost(what, (count > 0 || !unknown).then_some(count));

@@ -47,7 +47,8 @@ impl Links {
             let mut count = 0u64;
             while is_call && links.peek().is_some_and(|next| next[..2] == [group, correlation]) {
                 let next = links.next::<bool>()?;
-                count += u64::from(next.is_some_and(|(key, call)| !call && key[2..] > [start, end][..]));
+                count +=
+                    u64::from(next.is_some_and(|(key, call)| !call && key[2..] > [start, end][..]));
             }
             if count > 0 {
                 counts.push([group, start, end, correlation], |out| count.pack(out))?;

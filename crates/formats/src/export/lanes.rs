@@ -53,14 +53,19 @@ mod tests {
         for seed in cases(200) {
             let mut rng = fastrand::Rng::with_seed(seed);
             let (may_nest, mut lanes) = (rng.bool(), Lanes::default());
-            let mut spans: Vec<_> =
-                (0..40).map(|_| (rng.u64(..99), rng.u64(1..30))).map(|(at, n)| (at, at + n)).collect();
+            let mut spans: Vec<_> = (0..40)
+                .map(|_| (rng.u64(..99), rng.u64(1..30)))
+                .map(|(at, n)| (at, at + n))
+                .collect();
             spans.sort_by_key(|&(start, end)| (start, Reverse(end)));
             let mut placed = Vec::new();
             for (start_ns, end) in spans {
                 let lane = lanes.place(Span { start_ns, end_ns: Some(end) }, may_nest);
                 for &(_, earlier_end) in placed.iter().filter(|(other, _)| *other == lane) {
-                    assert!(earlier_end <= start_ns || may_nest && end <= earlier_end, "seed {seed}");
+                    assert!(
+                        earlier_end <= start_ns || may_nest && end <= earlier_end,
+                        "seed {seed}"
+                    );
                 }
                 placed.push((lane, end));
             }

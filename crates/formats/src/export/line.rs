@@ -42,7 +42,8 @@ impl Line {
             Value::Text(text) => self.raw(text),
             Value::Address(address) => {
                 let digits = (0..=address.0.checked_ilog(16).unwrap_or(0)).rev();
-                let digit = |place: u32| b"0123456789abcdef"[(address.0 >> (4 * place)) as usize & 15];
+                let digit =
+                    |place: u32| b"0123456789abcdef"[(address.0 >> (4 * place)) as usize & 15];
                 self.raw("0x").0.extend(digits.map(digit));
                 self
             }

@@ -198,7 +198,11 @@ impl Slice {
 /// `12 dispatch records`.
 pub(super) fn lost(what: &str, count: Option<u64>) -> String {
     let count = count.map_or("an unknown number of".to_owned(), text::count);
-    if what == Loss::ANY_KIND { format!("{count} records") } else { format!("{count} {what} records") }
+    if what == Loss::ANY_KIND {
+        format!("{count} records")
+    } else {
+        format!("{count} {what} records")
+    }
 }
 
 #[cfg(test)]
@@ -212,7 +216,8 @@ mod tests {
             let timing = if end_ns.is_some() { Timing::Bounded } else { Timing::None };
             let start_ns = end_ns.and(submit_ns);
             let packet = Packet { index, submit_ns, start_ns, end_ns, timing, ..Packet::default() };
-            let span = placer.place(&Record::Barrier(Barrier { packet, waits_on: vec![] })).unwrap();
+            let span =
+                placer.place(&Record::Barrier(Barrier { packet, waits_on: vec![] })).unwrap();
             (span.start_ns, span.end_ns.unwrap())
         };
         assert_eq!(place(1, Some(10), Some(50)), (10, 50));

@@ -86,7 +86,9 @@ impl Subject {
     pub fn describe(&mut self, record: Record) {
         match record {
             Record::Process(process) => self.process = *process,
-            Record::Thread(thread) => self.thread_names.extend(thread.name.map(|n| (thread.tid, n))),
+            Record::Thread(thread) => {
+                self.thread_names.extend(thread.name.map(|n| (thread.tid, n)))
+            }
             Record::Queue(queue) => self.queue_gpus.extend(queue.gpu_id.map(|g| (queue.queue, g))),
             Record::CodeObject(code) => drop(self.code_objects.insert(code.code_object, code)),
             _ => {}
@@ -173,7 +175,8 @@ impl Subjects {
         for subject in self.all.iter_mut().filter(|subject| subject.events > 0) {
             let pid = subject.process.owner.pid;
             let is_free = (1..FIRST_SPARE_PID).contains(&pid) && pids.insert(pid);
-            subject.unique_pid = if is_free { pid } else { FIRST_SPARE_PID + subject.number as u32 };
+            subject.unique_pid =
+                if is_free { pid } else { FIRST_SPARE_PID + subject.number as u32 };
             if !subject.is_machine {
                 let host = plain_name(self.traces[subject.trace].host(), "-");
                 let host = if several_hosts { format!("{host}_") } else { String::new() };

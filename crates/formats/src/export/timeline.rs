@@ -128,7 +128,8 @@ impl Loader<'_> {
 fn note_ids(record: &mut Record, subject: &mut Subject, trace: &mut Trace) {
     let (correlation, stream, gpus) = match record {
         Record::Dispatch(Dispatch { packet, .. }) | Record::Barrier(Barrier { packet, .. }) => {
-            packet.gpu_id = packet.gpu_id.or_else(|| subject.queue_gpus.get(&packet.queue).copied());
+            packet.gpu_id =
+                packet.gpu_id.or_else(|| subject.queue_gpus.get(&packet.queue).copied());
             (packet.correlation, packet.stream, [packet.gpu_id, None])
         }
         Record::Copy(copy) => (copy.correlation, copy.stream, [copy.src_gpu_id, copy.dst_gpu_id]),
@@ -182,7 +183,10 @@ impl Timeline<'_> {
     }
 
     /// The next slice, with the ids of the flows that start at a call or end at work.
-    pub fn next_with_flows(&mut self, subject: &Subject) -> io::Result<Option<(Slice, Range<u64>)>> {
+    pub fn next_with_flows(
+        &mut self,
+        subject: &Subject,
+    ) -> io::Result<Option<(Slice, Range<u64>)>> {
         let Some((key, slice)) = self.next_keyed(subject)? else { return Ok(None) };
         let flows = self.flows.of(key, &slice.record)?;
         Ok(Some((slice, flows)))

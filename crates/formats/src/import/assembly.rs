@@ -13,7 +13,8 @@ use hsatrace_trace::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::{Records,
+use crate::{
+    Records,
     error::{Result, refuse},
     names::demangle,
     rocprofv3::{self, UNKNOWN_KERNEL},

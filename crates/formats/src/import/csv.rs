@@ -13,6 +13,7 @@ use super::{
     assembly::{Assembly, HostEvent, known},
     files, in_file,
     sheet::Sheet,
+    unmeasured::Unmeasured,
     unpacked,
 };
 use crate::{
@@ -30,15 +31,14 @@ pub(super) fn read(named: &Path, content: impl BufRead, assembly: &mut Assembly)
         processes: FxHashMap::default(),
         threads: FxHashMap::default(),
         first_processes: FxHashMap::default(),
-        // An export of ours lists the rows whose times are not measurements in these files.
-        kernels_measured: files::csv_table(named, "kernel_timing").is_none(),
-        copies_measured: files::csv_table(named, "memory_copy_timing").is_none(),
+        unmeasured: Unmeasured::default(),
     };
     let paths = files::csv_set(named);
     if paths.is_empty() {
         return set.read(content);
     }
     for path in paths {
+        set.unmeasured = Unmeasured::beside(&path)?;
         let result = unpacked(&path).map_err(Into::into).and_then(|(input, _)| set.read(input));
         result.map_err(|error| if path == named { error } else { in_file(&path, &error) })?;
     }
@@ -52,8 +52,8 @@ struct Set<'a> {
     processes: FxHashMap<(String, u32), Owner>,
     threads: FxHashMap<(String, u32), Owner>,
     first_processes: FxHashMap<String, Owner>,
-    kernels_measured: bool,
-    copies_measured: bool,
+    /// Of the file being read.
+    unmeasured: Unmeasured,
 }
 
 impl Set<'_> {
@@ -136,7 +136,7 @@ impl Set<'_> {
             tid: row.required("thread_id")?,
             correlation: correlation(row)?,
             parent: None,
-            measured: true,
+            measured: self.unmeasured.spares(row)?,
         };
         let category = row.constant("domain");
         let name = if category.starts_with("MARKER") { Sheet::text } else { Sheet::name };
@@ -175,7 +175,7 @@ impl Set<'_> {
             lds_bytes: row.number("group_segment_size")?,
             scratch_bytes: row.number("scratch_size")?.or(row.number("private_segment_size")?),
         };
-        self.assembly.dispatch(dispatch, times, self.kernels_measured)
+        self.assembly.dispatch(dispatch, times, self.unmeasured.spares(row)?)
     }
 
     fn copy<R: BufRead>(&mut self, row: &mut Sheet<R>) -> Result<()> {
@@ -194,7 +194,7 @@ impl Set<'_> {
         if matches!(direction, Some(HostToDevice | DeviceToDevice)) {
             copy.dst_gpu_id = self.gpu(row, "destination_agent_id")?;
         }
-        self.assembly.copy(copy, times, self.copies_measured)
+        self.assembly.copy(copy, times, self.unmeasured.spares(row)?)
     }
 
     fn memory<R: BufRead>(&mut self, row: &mut Sheet<R>) -> Result<()> {

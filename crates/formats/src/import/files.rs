@@ -103,7 +103,7 @@ pub(super) fn csv_prefix(path: &Path) -> Option<&str> {
 }
 
 /// The file of a set's table, if there is one. Of a plain and a gzipped one, `named` is taken.
-pub(super) fn csv_table(named: &Path, table: &str) -> Option<PathBuf> {
+fn csv_table(named: &Path, table: &str) -> Option<PathBuf> {
     let prefix = csv_prefix(named)?;
     let mut paths = ["", ".gz"].map(|end| PathBuf::from(format!("{prefix}_{table}.csv{end}")));
     paths.sort_by_key(|path| path != named);
@@ -113,4 +113,10 @@ pub(super) fn csv_table(named: &Path, table: &str) -> Option<PathBuf> {
 /// The files to read of the set that `named` belongs to.
 pub(super) fn csv_set(named: &Path) -> Vec<PathBuf> {
     TABLES.iter().filter_map(|table| csv_table(named, table)).collect()
+}
+
+/// The `_timing.csv` file of a `_trace.csv` file, if it has one.
+pub(super) fn timing_of(trace: &Path) -> Option<PathBuf> {
+    let table = without_gz(trace)?.strip_prefix(csv_prefix(trace)?)?.strip_prefix('_')?;
+    csv_table(trace, &format!("{}_timing", table.strip_suffix("_trace.csv")?))
 }

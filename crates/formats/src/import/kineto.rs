@@ -175,7 +175,8 @@ pub(super) fn add(
         let pid = event.pid.or(first_pid).unwrap_or(0);
         first_pid.get_or_insert(pid);
         let process = || Process { rank, world_size, ..Process::default() };
-        let owner = owners.get(&pid).map_or_else(|| assembly.process(pid, process()), |o| Ok(*o))?;
+        let owner =
+            owners.get(&pid).map_or_else(|| assembly.process(pid, process()), |o| Ok(*o))?;
         owners.insert(pid, owner);
         Ok(HostEvent { owner, tid, correlation, parent: None, times, measured })
     };

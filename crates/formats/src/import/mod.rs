@@ -8,6 +8,7 @@ mod kineto;
 mod rocpd;
 mod rocprofv3_json;
 mod sheet;
+mod unmeasured;
 
 use std::{
     fs::File,
@@ -18,7 +19,10 @@ use std::{
 use assembly::Assembly;
 pub use files::{files_of, runs};
 
-use crate::{Records, error::{Error, Result, refuse}};
+use crate::{
+    Records,
+    error::{Error, Result, refuse},
+};
 
 /// Reads a file, which is told by its content and may be gzipped, or every run in a directory.
 ///

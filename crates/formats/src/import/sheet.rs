@@ -146,7 +146,9 @@ impl<R: BufRead> Sheet<R> {
     /// Refuses a row that is no event, such as a spreadsheet's totals.
     pub fn check_kind(&self) -> Result<()> {
         let kind = self.constant("kind");
-        if self.has("kind") && !["KERNEL_DISPATCH", "MEMORY_COPY", "MEMORY_ALLOCATION"].contains(&&*kind) {
+        if self.has("kind")
+            && !["KERNEL_DISPATCH", "MEMORY_COPY", "MEMORY_ALLOCATION"].contains(&&*kind)
+        {
             return Err(self.at_line(format!("{kind:.40} is no kind of event: remove the row")));
         }
         Ok(())

@@ -3,7 +3,12 @@
 use hsatrace_trace::{Direction, Domain, MarkerType, Record, Timing};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::export::{lanes::Lanes, line::Line, slice::{Slice, Work, doubt}, subjects::{Subject, Subjects}};
+use crate::export::{
+    lanes::Lanes,
+    line::Line,
+    slice::{Slice, Work, doubt},
+    subjects::{Subject, Subjects},
+};
 
 /// Above the ids of all processes and threads, and so free for rows that are neither.
 const FIRST_SPARE_ID: u64 = 1 << 29;
@@ -102,7 +107,8 @@ impl<'a> ProcessWriter<'a> {
             Record::Exit(_) | Record::GpuEvent(_) => ("event", Track::Named("events")),
             _ => return,
         };
-        let lane = self.lanes.entry(track).or_default().place(*span, matches!(track, Track::Thread(_)));
+        let lane =
+            self.lanes.entry(track).or_default().place(*span, matches!(track, Track::Thread(_)));
         let row = self.row(file, track, lane);
         let start_ns = span.start_ns + trace.shift_ns;
         let line = file.event(if span.end_ns.is_some() { "X" } else { "B" }, row);
@@ -124,7 +130,8 @@ impl<'a> ProcessWriter<'a> {
         line.known(",\"correlation\":", correlation).raw("}}");
         if has_flow {
             let is_call = matches!(record, Record::Call(_));
-            let line = file.event(if is_call { "s" } else { "f" }, row).known(",\"id\":", correlation);
+            let line =
+                file.event(if is_call { "s" } else { "f" }, row).known(",\"id\":", correlation);
             microseconds(line, ",\"ts\":", start_ns).raw(",\"cat\":\"ac2g\",\"name\":\"ac2g\"");
             line.raw(if is_call { "}" } else { ",\"bp\":\"e\"}" });
         }

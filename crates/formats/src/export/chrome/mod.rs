@@ -2,14 +2,22 @@
 
 mod events;
 
-use std::{io::{self, Write}, path::Path};
+use std::{
+    io::{self, Write},
+    path::Path,
+};
 
 use events::{File, ProcessWriter};
 use hsatrace_trace::AgentType;
 use rustc_hash::FxHashSet;
 use serde_json::json;
 
-use super::{Request, create, line::Line, subjects::{Subject, Subjects}, timeline::{self, Order, Timeline}};
+use super::{
+    Request, create,
+    line::Line,
+    subjects::{Subject, Subjects},
+    timeline::{self, Order, Timeline},
+};
 use crate::error::Result;
 
 /// Writes one file of all the processes.
@@ -98,4 +106,3 @@ fn write_file(
     }
     file.line.raw("\n]}\n").send(out)
 }
-

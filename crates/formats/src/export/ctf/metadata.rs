@@ -125,7 +125,8 @@ typealias integer {{ size = 64; align = 8; signed = false; map = clock.default.v
         for (function, &id) in functions {
             let (stream, name) = (Stream::of(function.domain), plain_name(&function.name, ""));
             // As rocprofv2 names them.
-            let [begin, end] = if stream == Stream::Hip { ["Begin", "End"] } else { ["_begin", "_end"] };
+            let [begin, end] =
+                if stream == Stream::Hip { ["Begin", "End"] } else { ["_begin", "_end"] };
             declare(id, stream, &format!("{name}{begin}"), &parameters(function));
             declare(id + 1, stream, &format!("{name}{end}"), "string _result;");
         }

@@ -122,7 +122,10 @@ impl Writer<'_> {
             Record::Dispatch(dispatch) => {
                 self.packet(record, &dispatch.packet, Event::KernelEnd, span);
                 self.body.text(timing).text(&slice.name());
-                for size in [dispatch.grid, dispatch.workgroup].map(Option::unwrap_or_default).as_flattened() {
+                for size in [dispatch.grid, dispatch.workgroup]
+                    .map(Option::unwrap_or_default)
+                    .as_flattened()
+                {
                     self.body.u32(Some(*size));
                 }
                 Event::KernelBegin
@@ -167,7 +170,8 @@ impl Writer<'_> {
     }
 
     fn call(&mut self, record: &Record, call: &Call, span: Span) -> io::Result<()> {
-        let (stream, id) = (Stream::of(call.function.domain), self.functions.begin_id(&call.function));
+        let (stream, id) =
+            (Stream::of(call.function.domain), self.functions.begin_id(&call.function));
         if call.end_ns.is_some() {
             self.body.start(record, Some(call.tid), Some(call.correlation));
             self.body.value(&call.result.map_or(Value::Unknown, Value::Signed));

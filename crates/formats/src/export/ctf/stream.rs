@@ -60,7 +60,8 @@ impl StreamFile {
             None => self.file.insert(File::create_new(&self.path)?),
         };
         let bits = 8 * (HEADER_BYTES + self.events.len()) as u64;
-        let context = [bits, bits, self.first_ns, self.last_ns, self.discarded].map(u64::to_le_bytes);
+        let context =
+            [bits, bits, self.first_ns, self.last_ns, self.discarded].map(u64::to_le_bytes);
         let header = [MAGIC, self.id].map(u32::to_le_bytes);
         file.write_all(&[header.as_flattened(), context.as_flattened()].concat())?;
         file.write_all(&self.events)?;

@@ -16,43 +16,87 @@ macro_rules! columns {
 /// The name and the columns of a record's table.
 pub(super) fn table_of(record: &Record) -> Option<(&'static str, Columns)> {
     Some(match record {
-        Record::Session(_) => ("session", columns!(format_version tool_version:Text id:Text host:Text boot_id:Text
-                options:Text start_ns start_time:Text)),
+        Record::Session(_) => (
+            "session",
+            columns!(format_version tool_version:Text id:Text host:Text boot_id:Text
+                options:Text start_ns start_time:Text),
+        ),
         Record::End(_) => ("end", columns!(time_ns reason:Text)),
         Record::Clock(_) => ("clock", columns!(time_ns time:Text)),
-        Record::Agent(_) => ("agent", columns!(node type:Text gpu_id name:Text product:Text uuid:Text pci:Text
-                compute_units vram_bytes render_minor timing:Texts properties:Text)),
-        Record::Process(_) => ("process", columns!(pid process ppid ns_pid uid exe:Text command:Texts start_ns cgroup:Text
+        Record::Agent(_) => (
+            "agent",
+            columns!(node type:Text gpu_id name:Text product:Text uuid:Text pci:Text
+                compute_units vram_bytes render_minor timing:Texts properties:Text),
+        ),
+        Record::Process(_) => (
+            "process",
+            columns!(pid process ppid ns_pid uid exe:Text command:Texts start_ns cgroup:Text
                 container:Text pod:Text namespace:Text job:Text rank world_size
-                libraries:Text)),
+                libraries:Text),
+        ),
         Record::Thread(_) => ("thread", columns!(pid process tid name:Text)),
         Record::Exit(_) => ("exit", columns!(pid process time_ns reason:Text code signal)),
         Record::Queue(_) => ("queue", columns!(pid process queue gpu_id ring:Text size)),
-        Record::CodeObject(_) => ("code_object", columns!(pid process code_object gpu_id uri:Text address:Text bytes hash:Text)),
-        Record::Kernel(_) => ("kernel", columns!(pid process kernel_id code_object symbol:Text kernel:Text lds_bytes
-                scratch_bytes vgprs accum_vgprs sgprs)),
+        Record::CodeObject(_) => (
+            "code_object",
+            columns!(pid process code_object gpu_id uri:Text address:Text bytes hash:Text),
+        ),
+        Record::Kernel(_) => (
+            "kernel",
+            columns!(pid process kernel_id code_object symbol:Text kernel:Text lds_bytes
+                scratch_bytes vgprs accum_vgprs sgprs),
+        ),
         Record::Stack(_) => ("stack", columns!(pid process stack frames:Text cut:Flag)),
         Record::Name(_) => ("name", columns!(pid process what:Text handle:Text name:Text)),
-        Record::Call(_) => ("call", columns!(pid process tid domain:Text name:Text start_ns end_ns state:Text
-                correlation parent result args:Text stack)),
-        Record::Dispatch(_) => ("dispatch", columns!(pid process tid gpu_id queue index stream:Text correlation source:Text
+        Record::Call(_) => (
+            "call",
+            columns!(pid process tid domain:Text name:Text start_ns end_ns state:Text
+                correlation parent result args:Text stack),
+        ),
+        Record::Dispatch(_) => (
+            "dispatch",
+            columns!(pid process tid gpu_id queue index stream:Text correlation source:Text
                 recovered:Flag submit_ns start_ns end_ns timing:Text bound_by:Text
                 kernel_id symbol:Text kernel:Text grid:Integers workgroup:Integers
-                lds_bytes scratch_bytes)),
-        Record::Barrier(_) => ("barrier", columns!(pid process tid gpu_id queue index stream:Text correlation source:Text
+                lds_bytes scratch_bytes),
+        ),
+        Record::Barrier(_) => (
+            "barrier",
+            columns!(pid process tid gpu_id queue index stream:Text correlation source:Text
                 recovered:Flag submit_ns start_ns end_ns timing:Text bound_by:Text
-                waits_on:Texts)),
-        Record::QueueSample(_) => ("queue_sample", columns!(pid process queue start_ns end_ns samples index pending)),
-        Record::Copy(_) => ("copy", columns!(pid process tid correlation stream:Text bytes direction:Text src_gpu_id
-                dst_gpu_id submit_ns start_ns end_ns timing:Text)),
-        Record::Memory(_) => ("memory", columns!(pid process tid correlation domain:Text time_ns op:Text space:Text
-                address:Text bytes gpu_id)),
-        Record::Marker(_) => ("marker", columns!(pid process tid marker type:Text text:Text start_ns end_ns state:Text)),
-        Record::GpuEvent(_) => ("gpu_event", columns!(pid process gpu_id time_ns event:Text details:Text)),
-        Record::GpuSample(_) => ("gpu_sample", columns!(gpu_id time_ns busy_percent:Real vram_used_bytes power_watts:Real
-                temperature_celsius:Real)),
-        Record::Coverage(_) => ("coverage", columns!(pid process time_ns what:Text covered:Flag cause:Text)),
-        Record::Loss(_) => ("loss", columns!(pid process queue start_ns end_ns what:Text count cause:Text)),
+                waits_on:Texts),
+        ),
+        Record::QueueSample(_) => {
+            ("queue_sample", columns!(pid process queue start_ns end_ns samples index pending))
+        }
+        Record::Copy(_) => (
+            "copy",
+            columns!(pid process tid correlation stream:Text bytes direction:Text src_gpu_id
+                dst_gpu_id submit_ns start_ns end_ns timing:Text),
+        ),
+        Record::Memory(_) => (
+            "memory",
+            columns!(pid process tid correlation domain:Text time_ns op:Text space:Text
+                address:Text bytes gpu_id),
+        ),
+        Record::Marker(_) => (
+            "marker",
+            columns!(pid process tid marker type:Text text:Text start_ns end_ns state:Text),
+        ),
+        Record::GpuEvent(_) => {
+            ("gpu_event", columns!(pid process gpu_id time_ns event:Text details:Text))
+        }
+        Record::GpuSample(_) => (
+            "gpu_sample",
+            columns!(gpu_id time_ns busy_percent:Real vram_used_bytes power_watts:Real
+                temperature_celsius:Real),
+        ),
+        Record::Coverage(_) => {
+            ("coverage", columns!(pid process time_ns what:Text covered:Flag cause:Text))
+        }
+        Record::Loss(_) => {
+            ("loss", columns!(pid process queue start_ns end_ns what:Text count cause:Text))
+        }
         _ => return None,
     })
 }

@@ -52,7 +52,8 @@ pub fn parquet(request: Request<'_>, directory: &Path) -> Result<Vec<String>> {
             let table = match tables.entry(kind) {
                 Entry::Occupied(table) => table.into_mut(),
                 Entry::Vacant(vacancy) => {
-                    let next = || *parts.entry(partition.clone()).and_modify(|n| *n += 1).or_insert(0);
+                    let next =
+                        || *parts.entry(partition.clone()).and_modify(|n| *n += 1).or_insert(0);
                     let name = format!("part-{}.parquet", part.get_or_insert_with(next));
                     let home = directory.join(kind).join(&partition);
                     fs::create_dir_all(&home)?;
@@ -98,7 +99,8 @@ fn add(table: &mut Table<File>, record: &Record, line: &mut Line) -> Result<()> 
             row.integer(dispatch.lds_bytes).integer(dispatch.scratch_bytes);
         }),
         Record::Barrier(barrier) => table.push(|row| {
-            row.packet(&barrier.packet, line).texts(barrier.waits_on.iter().map(Address::to_string));
+            row.packet(&barrier.packet, line)
+                .texts(barrier.waits_on.iter().map(Address::to_string));
         }),
         Record::QueueSample(sample) => table.push(|row| {
             row.owner(sample.owner).integer(Some(sample.queue));

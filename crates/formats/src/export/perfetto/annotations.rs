@@ -67,7 +67,8 @@ pub(super) fn describe(out: &mut Packets<'_>, slice: &Slice, subject: &Subject, 
             }
         }
         Record::Dispatch(dispatch) => {
-            let items = |sizes: [u32; 3]| sizes.iter().fold(1u64, |n, &m| n.saturating_mul(m.into()));
+            let items =
+                |sizes: [u32; 3]| sizes.iter().fold(1u64, |n, &m| n.saturating_mul(m.into()));
             out.number("grid_size", dispatch.grid.map(items));
             out.number("workgroup_size", dispatch.workgroup.map(items));
             out.number("LDS_Block_Size", dispatch.lds_bytes);

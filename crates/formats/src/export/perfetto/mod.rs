@@ -28,7 +28,8 @@ pub fn perfetto(request: Request<'_>, out: &mut dyn Write) -> Result<Vec<String>
     let (subjects, mut timeline) = timeline::load(request, Order::ProcessWithFlows)?;
     let mut packets = Packets::start(out, subjects.epoch_ns().map(|epoch_ns| (0, epoch_ns)))?;
     while let Some(subject) = timeline.next_subject(&subjects) {
-        let mut process = ProcessWriter::start(&mut packets, subject, &subjects.traces[subject.trace])?;
+        let mut process =
+            ProcessWriter::start(&mut packets, subject, &subjects.traces[subject.trace])?;
         while let Some((slice, flows)) = timeline.next_with_flows(subject)? {
             process.add(&slice, flows)?;
         }
@@ -63,9 +64,15 @@ struct ProcessWriter<'a, 'out> {
 }
 
 impl<'a, 'out> ProcessWriter<'a, 'out> {
-    fn start(packets: &'a mut Packets<'out>, subject: &'a Subject, trace: &'a Trace) -> io::Result<Self> {
+    fn start(
+        packets: &'a mut Packets<'out>,
+        subject: &'a Subject,
+        trace: &'a Trace,
+    ) -> io::Result<Self> {
         let mut process = Message::default();
-        process.number(track::PID, subject.unique_pid).text(track::PROCESS_NAME, &subject.title(trace));
+        process
+            .number(track::PID, subject.unique_pid)
+            .text(track::PROCESS_NAME, &subject.title(trace));
         for argument in &subject.process.command {
             process.text(track::CMDLINE, argument);
         }
@@ -80,7 +87,9 @@ impl<'a, 'out> ProcessWriter<'a, 'out> {
         let Slice { record, span } = slice;
         let track = match record {
             Record::Call(call) => Track::Thread(call.tid),
-            Record::Marker(marker) if marker.marker_type == MarkerType::ProcessRange => Track::Ranges,
+            Record::Marker(marker) if marker.marker_type == MarkerType::ProcessRange => {
+                Track::Ranges
+            }
             Record::Marker(marker) => Track::Thread(marker.tid),
             Record::Copy(copy) => Track::Copies(copy.dst_gpu_id.or(copy.src_gpu_id)),
             Record::Loss(_) | Record::Coverage(_) => Track::Gaps,
@@ -89,7 +98,8 @@ impl<'a, 'out> ProcessWriter<'a, 'out> {
             _ => return self.count(record, span.closed_end_ns()),
         };
         self.end_slices(span.start_ns)?;
-        let lane = self.lanes.entry(track).or_default().place(*span, matches!(track, Track::Thread(_)));
+        let lane =
+            self.lanes.entry(track).or_default().place(*span, matches!(track, Track::Thread(_)));
         let uuid = self.uuid(track, lane)?;
         annotations::describe(self.packets, slice, self.subject, self.trace);
         let is_call = matches!(record, Record::Call(_));
@@ -135,7 +145,9 @@ impl<'a, 'out> ProcessWriter<'a, 'out> {
                 ("temperature (Celsius)", sample.temperature_celsius),
             ]
             .into_iter()
-            .try_for_each(|(name, value)| self.set(Track::Gauge(sample.gpu_id, name), time_ns, value)),
+            .try_for_each(|(name, value)| {
+                self.set(Track::Gauge(sample.gpu_id, name), time_ns, value)
+            }),
             _ => Ok(()),
         }
     }
@@ -183,7 +195,9 @@ impl<'a, 'out> ProcessWriter<'a, 'out> {
         match track {
             Track::Thread(tid) => format!("THREAD {tid}, overlapping"),
             Track::Ranges => "RANGES".into(),
-            Track::Queue(gpu, queue) => format!("COMPUTE Agent [{}] QUEUE [{queue}] GPU", agent(gpu)),
+            Track::Queue(gpu, queue) => {
+                format!("COMPUTE Agent [{}] QUEUE [{queue}] GPU", agent(gpu))
+            }
             Track::Copies(gpu) => format!("COPY Agent [{}]", agent(gpu)),
             Track::Gaps => "GAPS".into(),
             Track::Events => "EVENTS".into(),

@@ -23,7 +23,11 @@ pub(super) fn type_name(agent: &Agent) -> &'static str {
 
 /// Its place among the agents of its type.
 pub(super) fn type_index(agent: &Agent, trace: &Trace) -> usize {
-    trace.agents.range(..agent.node).filter(|(_, other)| other.agent_type == agent.agent_type).count()
+    trace
+        .agents
+        .range(..agent.node)
+        .filter(|(_, other)| other.agent_type == agent.agent_type)
+        .count()
 }
 
 /// A value for each of [`COLUMNS`], by its name in lower case.

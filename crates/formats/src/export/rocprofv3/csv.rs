@@ -37,16 +37,18 @@ const ALLOCATION_COLUMNS: &str =
     "Kind Operation Agent_Id Allocation_Size Address Correlation_Id Start_Timestamp End_Timestamp";
 /// A row for each row of a trace whose times are not measurements. A kernel's row number is also
 /// its `Dispatch_Id`.
-const TIMING_COLUMNS: &str = "Row Correlation_Id Timing Earliest_Start Latest_End";
+const TIMING_COLUMNS: &str = "Row Start_Timestamp Timing Earliest_Start Latest_End";
 
 /// Writes `PID_kernel_trace.csv` and the rest of a set, for each process.
 pub fn csv(request: Request<'_>, directory: &Path) -> Result<Vec<String>> {
-    let (subjects, mut timeline) = timeline::load(request, Order::ProcessAndSection(Table::section))?;
+    let (subjects, mut timeline) =
+        timeline::load(request, Order::ProcessAndSection(Table::section))?;
     let warnings = subjects.warnings();
     while let Some(subject) = timeline.next_subject(&subjects) {
         let trace = &subjects.traces[subject.trace];
         let (line, domains) = Default::default();
-        let mut set = Set { directory, subject, trace, numbers: Numbers::new(subject), line, domains };
+        let mut set =
+            Set { directory, subject, trace, numbers: Numbers::new(subject), line, domains };
         set.write_agents()?;
         let mut next = timeline.next(subject)?;
         for table in Table::ALL {
@@ -67,7 +69,8 @@ pub fn csv(request: Request<'_>, directory: &Path) -> Result<Vec<String>> {
         set.write_statistics("domain", &domains)?;
         let notes = subjects.notes([subject]);
         if !notes.is_empty() {
-            let lines = notes.iter().map(|note| format!("{}\n", hsatrace_trace::text::printable(note)));
+            let lines =
+                notes.iter().map(|note| format!("{}\n", hsatrace_trace::text::printable(note)));
             fs::write(set.path("notes.txt"), lines.collect::<String>())?;
         }
     }
@@ -83,7 +86,8 @@ pub(super) trait Cells {
 impl Cells for Line {
     fn quoted(&mut self, before: &str, text: &str) -> &mut Self {
         self.raw(before).raw(if is_formula(text) { "\"'" } else { "\"" });
-        if text.contains('"') { self.raw(&text.replace('"', "\"\"")) } else { self.raw(text) }.raw("\"")
+        if text.contains('"') { self.raw(&text.replace('"', "\"\"")) } else { self.raw(text) }
+            .raw("\"")
     }
 
     fn agent(&mut self, node: Option<u32>) -> &mut Self {
@@ -128,7 +132,8 @@ impl Set<'_> {
         let mut file = self.create("agent_info", agents::COLUMNS)?;
         for fields in self.trace.agents.values().map(agents::fields) {
             for (place, column) in agents::COLUMNS.split(' ').enumerate() {
-                let (before, value) = (if place == 0 { "" } else { "," }, &fields[&column.to_lowercase()]);
+                let (before, value) =
+                    (if place == 0 { "" } else { "," }, &fields[&column.to_lowercase()]);
                 match value.as_str() {
                     Some(text) => self.line.quoted(before, text),
                     None => self.line.json(before, value),
@@ -171,7 +176,7 @@ impl Set<'_> {
 
     fn add(&mut self, files: &mut Files, slice: &Slice) -> Result<()> {
         files.rows += 1;
-        let correlation = self.row(slice);
+        self.row(slice);
         self.line.raw("\n").send(&mut files.trace)?;
         let Some(timing) = doubt(&slice.record) else {
             // The time that an allocation took is its call's.
@@ -182,27 +187,31 @@ impl Set<'_> {
         };
         let file = match &mut files.timing {
             Some(file) => file,
-            None => files.timing.insert(self.create(&format!("{}_timing", files.stem), TIMING_COLUMNS)?),
+            None => {
+                files.timing.insert(self.create(&format!("{}_timing", files.stem), TIMING_COLUMNS)?)
+            }
         };
         let work = Work::of(&slice.record);
-        let line = self.line.number("", files.rows).number(",", correlation).quoted(",", timing);
+        let line = self.line.number("", files.rows).number(",", slice.span.start_ns).quoted(",", timing);
         line.raw(",").known("", work.and_then(|work| work.start_ns));
         line.raw(",").known("", work.and_then(|work| work.end_ns));
         Ok(line.raw("\n").send(file)?)
     }
 
-    /// Builds a row, and returns its correlation id.
-    fn row(&mut self, slice: &Slice) -> u64 {
+    fn row(&mut self, slice: &Slice) {
         let Self { line, numbers, subject, trace, .. } = self;
         let pid = subject.process.owner.pid;
         let stream = |stream| subject.stream_id(stream).unwrap_or(0);
         let correlation = match &slice.record {
             Record::Dispatch(dispatch) => {
                 let packet = &dispatch.packet;
-                line.quoted("", DISPATCH.1).agent(trace.node(packet.gpu_id)).number(",", packet.queue);
+                line.quoted("", DISPATCH.1)
+                    .agent(trace.node(packet.gpu_id))
+                    .number(",", packet.queue);
                 line.number(",", stream(packet.stream)).number(",", packet.tid.unwrap_or(0));
                 line.number(",", numbers.dispatch());
-                line.number(",", numbers.kernel(dispatch.kernel.as_ref())).quoted(",", &slice.name());
+                line.number(",", numbers.kernel(dispatch.kernel.as_ref()))
+                    .quoted(",", &slice.name());
                 packet.correlation
             }
             Record::Call(call) => {
@@ -238,10 +247,11 @@ impl Set<'_> {
             line.number(",", dispatch.scratch_bytes.unwrap_or(0));
             let registers = kernel.map_or([None; 3], |k| [k.vgprs, k.accum_vgprs, k.sgprs]);
             let sizes = [dispatch.workgroup, dispatch.grid].map(Option::unwrap_or_default);
-            for number in registers.map(|count| count.unwrap_or(0)).iter().chain(sizes.as_flattened()) {
+            for number in
+                registers.map(|count| count.unwrap_or(0)).iter().chain(sizes.as_flattened())
+            {
                 line.number(",", *number);
             }
         }
-        correlation.unwrap_or(0)
     }
 }

@@ -25,7 +25,8 @@ use crate::{
 
 /// Writes `PID_results.json` for each process.
 pub fn json(request: Request<'_>, directory: &Path) -> Result<Vec<String>> {
-    let (subjects, mut timeline) = timeline::load(request, Order::ProcessAndSection(Table::section))?;
+    let (subjects, mut timeline) =
+        timeline::load(request, Order::ProcessAndSection(Table::section))?;
     while let Some(subject) = timeline.next_subject(&subjects) {
         let mut out = create(&directory.join(format!("{}_results.json", subject.prefix)))?;
         let writer = Writer {
@@ -68,7 +69,10 @@ impl Kinds {
         self.0[number].0 = kind;
         let operations = &mut self.0[number].1;
         let next = operations.len();
-        operations.get(name).copied().unwrap_or_else(|| *operations.entry(name.into()).or_insert(next))
+        operations
+            .get(name)
+            .copied()
+            .unwrap_or_else(|| *operations.entry(name.into()).or_insert(next))
     }
 
     fn to_json(&self) -> Value {
@@ -99,7 +103,12 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    fn write(mut self, timeline: &mut Timeline<'_>, notes: &[String], out: &mut impl Write) -> Result<()> {
+    fn write(
+        mut self,
+        timeline: &mut Timeline<'_>,
+        notes: &[String],
+        out: &mut impl Write,
+    ) -> Result<()> {
         let (metadata, agents) = (self.metadata(notes), self.agents());
         self.line.json("{\"rocprofiler-sdk-tool\":[{\"metadata\":", &metadata);
         self.line.json(",\n\"agents\":", &agents).raw(
@@ -123,7 +132,8 @@ impl Writer<'_> {
         self.line.json("},\n\"code_objects\":", &code_objects);
         self.line.json(",\n\"kernel_symbols\":", &kernel_symbols);
         self.line.json(",\n\"strings\":{\"buffer_records\":", &self.kinds.to_json());
-        self.line.raw(",\"callback_records\":[],\"correlation_id\":{\"external\":[]},\"marker_api\":[");
+        self.line
+            .raw(",\"callback_records\":[],\"correlation_id\":{\"external\":[]},\"marker_api\":[");
         let (mut messages, mut before) = (self.messages.finish()?, "\n{\"key\":");
         while let Some(([correlation, ..], text)) = messages.next::<String>()? {
             self.line.number(std::mem::replace(&mut before, ",\n{\"key\":"), correlation);
@@ -149,13 +159,15 @@ impl Writer<'_> {
 
     fn agents(&self) -> Vec<Value> {
         let describe = |agent: &hsatrace_trace::Agent| {
-            let (is_gpu, place) = (agent.agent_type == AgentType::Gpu, agents::type_index(agent, self.trace));
+            let (is_gpu, place) =
+                (agent.agent_type == AgentType::Gpu, agents::type_index(agent, self.trace));
             let mut fields = Value::Object(agents::fields(agent));
             fields["id"] = json!({"handle": handle(Some(agent.node))});
             fields["type"] = json!(if is_gpu { 2 } else { 1 });
             fields["logical_node_type_id"] = json!(place);
             fields["gpu_index"] = if is_gpu { json!(place) } else { json!(-1) };
-            fields["mem_banks"] = agent.vram_bytes.iter().map(|n| json!({"size_in_bytes": n})).collect();
+            fields["mem_banks"] =
+                agent.vram_bytes.iter().map(|n| json!({"size_in_bytes": n})).collect();
             fields
         };
         self.trace.agents.values().map(describe).collect()
@@ -183,7 +195,8 @@ impl Writer<'_> {
                 code_objects.len() - 1
             });
             let mut symbol = kernel_names(kernel);
-            symbol["kernel_name"] = json!(if id == 0 { String::new() } else { format!("{}.kd", kernel.symbol) });
+            symbol["kernel_name"] =
+                json!(if id == 0 { String::new() } else { format!("{}.kd", kernel.symbol) });
             (symbol["kernel_id"], symbol["code_object_id"]) = (json!(id), json!(code_id));
             for (name, number) in [
                 ("group_segment_size", kernel.lds_bytes),
@@ -254,13 +267,15 @@ impl Writer<'_> {
 
     fn dispatch_info(&mut self, dispatch: &Dispatch) {
         let agent = handle(self.trace.node(dispatch.packet.gpu_id));
-        let line = self.line.number(",\"dispatch_info\":{\"size\":0,\"agent_id\":{\"handle\":", agent);
+        let line =
+            self.line.number(",\"dispatch_info\":{\"size\":0,\"agent_id\":{\"handle\":", agent);
         line.number("},\"queue_id\":{\"handle\":", dispatch.packet.queue);
         line.number("},\"kernel_id\":", self.numbers.kernel(dispatch.kernel.as_ref()));
         line.number(",\"dispatch_id\":", self.numbers.dispatch());
         line.number(",\"private_segment_size\":", dispatch.scratch_bytes.unwrap_or(0));
         line.number(",\"group_segment_size\":", dispatch.lds_bytes.unwrap_or(0));
-        for (name, sizes) in [("workgroup_size", dispatch.workgroup), ("grid_size", dispatch.grid)] {
+        for (name, sizes) in [("workgroup_size", dispatch.workgroup), ("grid_size", dispatch.grid)]
+        {
             let [x, y, z] = sizes.unwrap_or_default();
             line.raw(",\"").raw(name).number("\":{\"x\":", x).number(",\"y\":", y);
             line.number(",\"z\":", z).raw("}");

@@ -108,7 +108,11 @@ fn marker_function(marker: &Marker) -> &'static str {
 }
 
 fn memory_operation(memory: &Memory) -> &'static str {
-    if memory.op == MemoryOp::Free { "MEMORY_ALLOCATION_FREE" } else { "MEMORY_ALLOCATION_ALLOCATE" }
+    if memory.op == MemoryOp::Free {
+        "MEMORY_ALLOCATION_FREE"
+    } else {
+        "MEMORY_ALLOCATION_ALLOCATE"
+    }
 }
 
 /// The nodes that a copy goes from and to. An end that is known to be the host has the first CPU.
@@ -155,7 +159,8 @@ impl Numbers {
     fn kernel(&mut self, kernel: Option<&Arc<Kernel>>) -> usize {
         *self.kernel_ids.entry(kernel.map(|kernel| kernel.kernel_id)).or_insert_with(|| {
             let name = || UNKNOWN_KERNEL.to_owned();
-            let unknown = || Arc::new(Kernel { symbol: name(), kernel: name(), ..Kernel::default() });
+            let unknown =
+                || Arc::new(Kernel { symbol: name(), kernel: name(), ..Kernel::default() });
             self.kernels.push(kernel.cloned().unwrap_or_else(unknown));
             self.kernels.len()
         })

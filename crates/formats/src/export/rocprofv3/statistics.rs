@@ -5,7 +5,8 @@ use rustc_hash::FxHashMap;
 use super::csv::Cells;
 use crate::export::line::Line;
 
-pub(super) const COLUMNS: &str = "Name Calls TotalDurationNs AverageNs Percentage MinNs MaxNs StdDev";
+pub(super) const COLUMNS: &str =
+    "Name Calls TotalDurationNs AverageNs Percentage MinNs MaxNs StdDev";
 
 /// A program can make up marker texts for ever. Past this many bytes of them, they share a row.
 const MAX_NAME_BYTES: usize = 16 << 20;

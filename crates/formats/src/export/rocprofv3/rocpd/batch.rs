@@ -2,7 +2,7 @@
 
 use rusqlite::{
     Connection, Statement,
-    types::{ToSqlOutput, ValueRef},
+    types::ValueRef,
 };
 
 use crate::error::Result;
@@ -77,7 +77,9 @@ impl<'a> Batch<'a> {
         }
         let mut statement = match self.full.take_if(|_| rows == BATCH_ROWS) {
             Some(statement) => statement,
-            None => self.database.prepare(&(self.head.clone() + &vec![&*self.row; rows].join(",")))?,
+            None => {
+                self.database.prepare(&(self.head.clone() + &vec![&*self.row; rows].join(",")))?
+            }
         };
         for (cell, place) in self.cells.drain(..).zip(1usize..) {
             let value = match cell {
@@ -85,7 +87,7 @@ impl<'a> Batch<'a> {
                 Cell::Integer(number) => ValueRef::Integer(number),
                 Cell::Text(start, end) => ValueRef::Text(&self.text[start..end]),
             };
-            statement.raw_bind_parameter(place, ToSqlOutput::Borrowed(value))?;
+            statement.raw_bind_parameter(place, value)?;
         }
         statement.raw_execute()?;
         self.text.clear();

@@ -34,7 +34,10 @@ pub(super) struct Referred {
 impl Referred {
     fn string(&mut self, text: &str) -> u64 {
         let next = self.strings.len() as u64 + 1;
-        self.strings.get(text).copied().unwrap_or_else(|| *self.strings.entry(text.into()).or_insert(next))
+        self.strings
+            .get(text)
+            .copied()
+            .unwrap_or_else(|| *self.strings.entry(text.into()).or_insert(next))
     }
 
     fn thread(&mut self, tid: Option<u32>) -> u32 {
@@ -89,7 +92,8 @@ impl<'a> Events<'a> {
             },
             last_event: 0,
             line: Line::default(),
-            events: run.batch("event", "category_id stack_id parent_stack_id extdata correlation_id=0"),
+            events: run
+                .batch("event", "category_id stack_id parent_stack_id extdata correlation_id=0"),
             arguments: run.batch("arg", "event_id position type name value"),
             regions: run.owned_batch("region", "event_id start end tid name_id"),
             samples: run.batch("sample", "event_id timestamp track_id"),
@@ -100,7 +104,8 @@ impl<'a> Events<'a> {
     }
 
     pub fn finish(mut self) -> Result<Referred> {
-        let Self { events, arguments, regions, samples, dispatches, copies, allocations, .. } = &mut self;
+        let Self { events, arguments, regions, samples, dispatches, copies, allocations, .. } =
+            &mut self;
         let batches = [events, arguments, regions, samples, dispatches, copies, allocations];
         batches.into_iter().try_for_each(Batch::flush)?;
         Ok(self.referred)
@@ -109,7 +114,8 @@ impl<'a> Events<'a> {
     /// Adds the `event` row that every other row has. rocprofv3's correlation id is its `stack_id`.
     fn event(&mut self, slice: &Slice, kind: Kind, ids: [Option<u64>; 2]) -> Result<u64> {
         self.line.0.clear();
-        let message = if let Record::Marker(marker) = &slice.record { marker.text.as_ref() } else { None };
+        let message =
+            if let Record::Marker(marker) = &slice.record { marker.text.as_ref() } else { None };
         self.line.raw("{").known("\"message\":", message);
         let before = if message.is_some() { ",\"timing\":" } else { "\"timing\":" };
         self.line.known(before, doubt(&slice.record)).raw("}");
@@ -123,9 +129,15 @@ impl<'a> Events<'a> {
     pub fn add(&mut self, slice: &Slice) -> Result<()> {
         let (Run { subject, trace, .. }, span) = (self.run, slice.span);
         let (kind, ids, tid) = match &slice.record {
-            Record::Call(call) => (call_kind(call), [Some(call.correlation), call.parent], Some(call.tid)),
-            Record::Marker(marker) => (MARKER, [Some(self.referred.numbers.marker()), None], Some(marker.tid)),
-            Record::Dispatch(Dispatch { packet, .. }) => (DISPATCH, [packet.correlation; 2], packet.tid),
+            Record::Call(call) => {
+                (call_kind(call), [Some(call.correlation), call.parent], Some(call.tid))
+            }
+            Record::Marker(marker) => {
+                (MARKER, [Some(self.referred.numbers.marker()), None], Some(marker.tid))
+            }
+            Record::Dispatch(Dispatch { packet, .. }) => {
+                (DISPATCH, [packet.correlation; 2], packet.tid)
+            }
             Record::Copy(copy) => (COPY, [copy.correlation; 2], copy.tid),
             Record::Memory(memory) => (ALLOCATION, [memory.correlation; 2], memory.tid),
             _ => return Ok(()),
@@ -159,7 +171,10 @@ impl<'a> Events<'a> {
                 row.number(referred.numbers.dispatch()).number(packet.queue);
                 row.number(referred.stream(subject.stream_id(packet.stream)));
                 row.known(dispatch.scratch_bytes).known(dispatch.lds_bytes);
-                for size in [dispatch.workgroup, dispatch.grid].map(Option::unwrap_or_default).as_flattened() {
+                for size in [dispatch.workgroup, dispatch.grid]
+                    .map(Option::unwrap_or_default)
+                    .as_flattened()
+                {
                     row.number(*size);
                 }
                 row.end_row()
@@ -167,7 +182,8 @@ impl<'a> Events<'a> {
             Record::Copy(copy) => {
                 begin(&mut self.copies);
                 let [from, to] = copy_nodes(copy, trace).map(|node| referred.agent(node));
-                let row = self.copies.number(referred.string(&slice.name())).number(from).number(to);
+                let row =
+                    self.copies.number(referred.string(&slice.name())).number(from).number(to);
                 row.number(copy.bytes.unwrap_or(0));
                 row.number(referred.stream(subject.stream_id(copy.stream))).end_row()
             }

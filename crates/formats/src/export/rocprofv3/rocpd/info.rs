@@ -42,10 +42,12 @@ pub(super) fn write(run: Run<'_>, guid: &str, referred: &Referred, notes: &[Stri
 fn process(run: Run<'_>, referred: &Referred) -> Result<()> {
     let process = &run.subject.process;
     let job = [("RANK", process.rank), ("WORLD_SIZE", process.world_size)];
-    let variable = |(name, value): (&str, Option<u32>)| Some((name.into(), json!(value?.to_string())));
+    let variable =
+        |(name, value): (&str, Option<u32>)| Some((name.into(), json!(value?.to_string())));
     let environment = serde_json::Value::Object(job.into_iter().filter_map(variable).collect());
     let (start_ns, end_ns) = (run.trace.session.start_ns, run.trace.end_ns);
-    let mut row = run.owned_batch("info_process", "id ppid init fini start end command environment");
+    let mut row =
+        run.owned_batch("info_process", "id ppid init fini start end command environment");
     row.number(process.owner.pid).known(process.ppid);
     row.number(start_ns).number(end_ns).number(start_ns).number(end_ns);
     row.text(process.command.join(" ")).text(environment.to_string()).flush()?;
@@ -59,7 +61,10 @@ fn process(run: Run<'_>, referred: &Referred) -> Result<()> {
 
     let mut rows = run.owned_batch("track", "id tid name_id");
     let name = referred.strings.get(MARKER.1).copied();
-    referred.tracks.iter().try_for_each(|&tid| rows.number(tid).number(tid).known(name).end_row())?;
+    referred
+        .tracks
+        .iter()
+        .try_for_each(|&tid| rows.number(tid).number(tid).known(name).end_row())?;
     rows.flush()
 }
 
@@ -71,7 +76,10 @@ fn machine(run: Run<'_>, referred: &Referred) -> Result<()> {
                    vendor_name='AMD' model_name=''";
     let mut rows = run.owned_batch("info_agent", columns);
     for agent in run.trace.agents.values() {
-        rows.number(agent.node).number(agent.node).number(agent.node).text(agents::type_name(agent));
+        rows.number(agent.node)
+            .number(agent.node)
+            .number(agent.node)
+            .text(agents::type_name(agent));
         rows.number(agents::type_index(agent, run.trace) as u64).known_text(agent.name.as_ref());
         rows.known_text(agent.product.as_ref()).known_text(agent.product.as_ref()).end_row()?;
     }
@@ -93,7 +101,11 @@ fn kernels(run: Run<'_>, referred: &Referred) -> Result<()> {
     for (kernel, id) in referred.numbers.kernels.iter().zip(1u64..) {
         let code = kernel.code_object.and_then(|code| run.subject.code_objects.get(&code));
         let code_id = code.map_or(0, |code| u64::from(code.code_object) + 1);
-        symbols.number(id).number(code_id).text(format!("{}.kd", kernel.symbol)).text(&kernel.kernel);
+        symbols
+            .number(id)
+            .number(code_id)
+            .text(format!("{}.kd", kernel.symbol))
+            .text(&kernel.kernel);
         symbols.known(kernel.lds_bytes).known(kernel.scratch_bytes).known(kernel.sgprs);
         symbols.known(kernel.vgprs).known(kernel.accum_vgprs);
         symbols.text(kernel_names(kernel).to_string()).end_row()?;

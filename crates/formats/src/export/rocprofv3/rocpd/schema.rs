@@ -7,37 +7,64 @@ use std::fmt::Write;
 const TABLES: [(&str, &str); 20] = [
     ("metadata", "tag:TEXT! value:TEXT!"),
     ("string", "string:TEXT!"),
-    ("info_node", "hash:BIGINT! machine_id:TEXT! system_name:TEXT hostname:TEXT release:TEXT \
-        version:TEXT hardware_name:TEXT domain_name:TEXT"),
-    ("info_process", "nid! ppid pid! init:BIGINT fini:BIGINT start:BIGINT end:BIGINT command:TEXT \
-        environment extdata"),
+    (
+        "info_node",
+        "hash:BIGINT! machine_id:TEXT! system_name:TEXT hostname:TEXT release:TEXT \
+        version:TEXT hardware_name:TEXT domain_name:TEXT",
+    ),
+    (
+        "info_process",
+        "nid! ppid pid! init:BIGINT fini:BIGINT start:BIGINT end:BIGINT command:TEXT \
+        environment extdata",
+    ),
     ("info_thread", "nid! ppid pid! tid! name:TEXT start:BIGINT end:BIGINT extdata"),
-    ("info_agent", "nid! pid! type:[CPU/GPU] absolute_index logical_index type_index uuid name:TEXT \
-        model_name:TEXT vendor_name:TEXT product_name:TEXT user_name:TEXT extdata"),
+    (
+        "info_agent",
+        "nid! pid! type:[CPU/GPU] absolute_index logical_index type_index uuid name:TEXT \
+        model_name:TEXT vendor_name:TEXT product_name:TEXT user_name:TEXT extdata",
+    ),
     ("info_queue", "nid! pid! name:TEXT extdata"),
     ("info_stream", "nid! pid! name:TEXT extdata"),
-    ("info_code_object", "nid! pid! agent_id uri:TEXT load_base:BIGINT load_size:BIGINT \
-        load_delta:BIGINT storage_type:[FILE/MEMORY] extdata"),
-    ("info_kernel_symbol", "nid! pid! code_object_id! kernel_name:TEXT display_name:TEXT \
+    (
+        "info_code_object",
+        "nid! pid! agent_id uri:TEXT load_base:BIGINT load_size:BIGINT \
+        load_delta:BIGINT storage_type:[FILE/MEMORY] extdata",
+    ),
+    (
+        "info_kernel_symbol",
+        "nid! pid! code_object_id! kernel_name:TEXT display_name:TEXT \
         kernel_object kernarg_segment_size kernarg_segment_alignment group_segment_size \
-        private_segment_size sgpr_count arch_vgpr_count accum_vgpr_count extdata"),
+        private_segment_size sgpr_count arch_vgpr_count accum_vgpr_count extdata",
+    ),
     ("track", "nid! pid tid name_id extdata"),
     ("event", "category_id stack_id parent_stack_id correlation_id call_stack line_info extdata"),
     ("arg", "event_id! position! type:TEXT! name:TEXT! value:TEXT extdata"),
     ("region", "nid! pid! tid! start:BIGINT! end:BIGINT! name_id! event_id extdata"),
     ("sample", "track_id! timestamp:BIGINT! event_id extdata"),
-    ("kernel_dispatch", "nid! pid! tid agent_id! kernel_id! dispatch_id! queue_id! stream_id! \
+    (
+        "kernel_dispatch",
+        "nid! pid! tid agent_id! kernel_id! dispatch_id! queue_id! stream_id! \
         start:BIGINT! end:BIGINT! private_segment_size group_segment_size workgroup_size_x! \
         workgroup_size_y! workgroup_size_z! grid_size_x! grid_size_y! grid_size_z! region_name_id \
-        event_id extdata"),
-    ("memory_copy", "nid! pid! tid start:BIGINT! end:BIGINT! name_id! dst_agent_id dst_address \
-        src_agent_id src_address size! queue_id stream_id region_name_id event_id extdata"),
-    ("memory_allocate", "nid! pid! tid agent_id type:[ALLOC/FREE/REALLOC/RECLAIM] \
+        event_id extdata",
+    ),
+    (
+        "memory_copy",
+        "nid! pid! tid start:BIGINT! end:BIGINT! name_id! dst_agent_id dst_address \
+        src_agent_id src_address size! queue_id stream_id region_name_id event_id extdata",
+    ),
+    (
+        "memory_allocate",
+        "nid! pid! tid agent_id type:[ALLOC/FREE/REALLOC/RECLAIM] \
         level:[REAL/VIRTUAL/SCRATCH] start:BIGINT! end:BIGINT! address size! queue_id stream_id \
-        event_id extdata"),
-    ("info_pmc", "nid! pid! agent_id target_arch:[CPU/GPU] event_code:INT instance_id name:TEXT! \
+        event_id extdata",
+    ),
+    (
+        "info_pmc",
+        "nid! pid! agent_id target_arch:[CPU/GPU] event_code:INT instance_id name:TEXT! \
         symbol:TEXT! description:TEXT long_description:TEXT component:TEXT units:TEXT \
-        value_type:[ABS/ACCUM/RELATIVE] block:TEXT expression:TEXT is_constant is_derived extdata"),
+        value_type:[ABS/ACCUM/RELATIVE] block:TEXT expression:TEXT is_constant is_derived extdata",
+    ),
     ("pmc_event", "event_id pmc_id! value:REAL extdata"),
 ];
 
@@ -84,7 +111,9 @@ pub(super) fn create(guid: &str, suffix: &str) -> String {
     let mut sql = String::new();
     for (table, columns) in TABLES {
         let mut parts = vec![r#""id" INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT"#.to_owned()];
-        parts.extend((table != "metadata").then(|| format!(r#""guid" TEXT DEFAULT "{guid}" NOT NULL"#)));
+        parts.extend(
+            (table != "metadata").then(|| format!(r#""guid" TEXT DEFAULT "{guid}" NOT NULL"#)),
+        );
         let mut keys = Vec::new();
         for column in columns.split(' ') {
             let bare = column.trim_end_matches('!');
@@ -102,10 +131,14 @@ pub(super) fn create(guid: &str, suffix: &str) -> String {
             keys.swap(first, first + 1);
         }
         parts.extend(keys.iter().map(|(name, parent)| {
-            format!("FOREIGN KEY ({name}) REFERENCES `rocpd_{parent}{suffix}` (id) ON UPDATE CASCADE")
+            format!(
+                "FOREIGN KEY ({name}) REFERENCES `rocpd_{parent}{suffix}` (id) ON UPDATE CASCADE"
+            )
         }));
-        let _ = writeln!(sql, "CREATE TABLE `rocpd_{table}{suffix}` (\n  {}\n);", parts.join(",\n  "));
-        let _ = writeln!(sql, "CREATE VIEW `rocpd_{table}` AS SELECT * FROM `rocpd_{table}{suffix}`;");
+        let _ =
+            writeln!(sql, "CREATE TABLE `rocpd_{table}{suffix}` (\n  {}\n);", parts.join(",\n  "));
+        let _ =
+            writeln!(sql, "CREATE VIEW `rocpd_{table}` AS SELECT * FROM `rocpd_{table}{suffix}`;");
     }
     sql + include_str!("views.sql")
 }

@@ -1,0 +1,10 @@
+//! Imports on real and hostile files, and each export as its own reader sees it.
+//!
+//! `cargo xtask test` installs the readers.
+#![cfg(test)]
+
+mod exports;
+mod imports;
+mod readers;
+mod round_trips;
+mod sample;
