@@ -2,5 +2,6 @@
 //!
 //! These tests need root. `cargo xtask test` installs what they run.
 
+mod exporting;
 mod software_gpu;
 mod support;

@@ -19,7 +19,16 @@ const SOFTGPU_PACKAGES: &[&str] =
     &["g++", "gcc", "libamdhip64-dev", "libhsa-runtime-dev", "make", "python3", "rocminfo"];
 
 /// The programs that tests and linters run. Python's are in `xtask/requirements.txt`.
-const TEST_PACKAGES: &[&str] = &["babeltrace2", "binutils", "nodejs", "python3-venv", "shellcheck", "sqlite3", "strace", "util-linux"];
+const TEST_PACKAGES: &[&str] = &[
+    "babeltrace2",
+    "binutils",
+    "nodejs",
+    "python3-venv",
+    "shellcheck",
+    "sqlite3",
+    "strace",
+    "util-linux",
+];
 
 /// The first release whose driver has the offload options that the workloads use.
 const OLDEST_CLANG: u32 = 15;

@@ -12,6 +12,7 @@ mod part;
 mod profile;
 mod registry;
 pub mod report;
+mod sampled;
 mod spill;
 #[doc(hidden)]
 pub mod synthetic;
@@ -23,4 +24,5 @@ mod words;
 pub use collect::{Analysis, Selection};
 pub use findings::{Finding, Subject};
 pub use part::Part;
+pub use sampled::{SampledKernel, SampledTimes};
 pub use tally::Basis;

@@ -5,13 +5,12 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     process::ExitCode,
-    time::Duration,
 };
 
 use clap::ValueEnum;
 use hsatrace_formats::{
     Error, Records,
-    export::{self, Request, Window},
+    export::{self, Request, Selection},
     import,
 };
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -29,12 +28,8 @@ pub struct Args {
     /// The file or directory to write
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
-    /// Leave out what ended before this time from the trace's start, such as 2s
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
-    from: Option<Duration>,
-    /// Leave out what began after this time
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
-    to: Option<Duration>,
+    #[command(flatten)]
+    window: input::Window,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -82,9 +77,9 @@ impl Format {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let nanoseconds = |time: Duration| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX);
-    let window = Window { from_ns: args.from.map(nanoseconds), to_ns: args.to.map(nanoseconds) };
-    let runs = import::runs(&args.files)?;
+    let (from_ns, to_ns) = args.window.offsets();
+    let window = Selection { from_ns, to_ns };
+    let runs = input::distinct(&args.files);
     let read: Vec<_> = runs.iter().flat_map(|run| import::files_of(run)).collect();
 
     let style = ProgressStyle::with_template("writing {wide_bar} {percent}%, {eta} left")?;

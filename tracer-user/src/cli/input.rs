@@ -40,8 +40,10 @@ fn offset(text: &str) -> anyhow::Result<u64> {
     Ok(super::units::duration(text)?.as_nanos().try_into()?)
 }
 
-/// The files without repeats, which overlapping globs give and which would count twice.
+/// A file for each run. Overlapping globs, or several files of one CSV set, would count it twice.
 pub fn distinct(files: &[PathBuf]) -> Vec<PathBuf> {
+    // A directory that cannot be listed stays, and opening it gives the error.
+    let files = import::runs(files).unwrap_or_else(|_| files.to_vec());
     let mut seen = HashSet::new();
     let is_new = |file: &&PathBuf| seen.insert(file.canonicalize().unwrap_or((*file).clone()));
     files.iter().filter(is_new).cloned().collect()

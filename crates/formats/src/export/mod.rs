@@ -18,6 +18,7 @@ mod timeline;
 
 use std::{fs::File, io::BufWriter, path::Path};
 
+pub use hsatrace_analysis::Selection;
 use hsatrace_trace::Record;
 
 pub use self::{
@@ -34,28 +35,17 @@ pub struct Request<'a> {
     /// The traces, each opened when its turn comes.
     pub inputs: &'a mut dyn Iterator<Item = Result<Records>>,
     /// What overlaps this is exported, whole.
-    pub window: Window,
+    pub window: Selection,
     /// Once all is read, is told now and then how many events are written, and of how many.
     pub progress: &'a dyn Fn(u64, u64),
 }
 
-/// A stretch of time, counted from the start of each trace.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Window {
-    /// Where it begins, if not with the trace.
-    pub from_ns: Option<u64>,
-    /// Where it ends, if not with the trace.
-    pub to_ns: Option<u64>,
-}
-
-impl Window {
-    fn keeps(&self, origin_ns: u64, record: &Record, span: slice::Span) -> bool {
-        let at = |offset| origin_ns.saturating_add(offset);
-        // What was said of coverage before the window still holds in it.
-        let end_ns = span.end_ns.filter(|_| !matches!(record, Record::Coverage(_)));
-        self.from_ns.is_none_or(|from| end_ns.is_none_or(|end| end >= at(from)))
-            && self.to_ns.is_none_or(|to| span.start_ns < at(to))
-    }
+fn in_window(window: Selection, origin_ns: u64, record: &Record, span: slice::Span) -> bool {
+    let at = |offset| origin_ns.saturating_add(offset);
+    // What was said of coverage before the window still holds in it.
+    let end_ns = span.end_ns.filter(|_| !matches!(record, Record::Coverage(_)));
+    window.from_ns.is_none_or(|from| end_ns.is_none_or(|end| end >= at(from)))
+        && window.to_ns.is_none_or(|to| span.start_ns < at(to))
 }
 
 fn create(path: &Path) -> Result<BufWriter<File>> {

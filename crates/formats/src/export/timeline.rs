@@ -5,8 +5,9 @@ use std::{io, ops::Range};
 use hsatrace_trace::{Barrier, Dispatch, Loss, Record};
 
 use super::{
-    Request, Window,
+    Request, Selection,
     flows::{Flows, Links},
+    in_window,
     slice::{Placer, Slice, Span, Work},
     subjects::{Subject, Subjects, Trace},
 };
@@ -37,24 +38,24 @@ pub(super) struct Timeline<'a> {
 
 struct Loader<'a> {
     order: Order,
-    window: Window,
+    window: Selection,
     subjects: Subjects,
     sorter: RecordSorter,
     links: Links,
     total: u64,
-    watch: &'a mut dyn FnMut(&Subject, &Trace, &Record),
+    watch: &'a mut dyn FnMut(usize, &Record),
 }
 
 /// Reads all the inputs.
 pub(super) fn load(request: Request<'_>, order: Order) -> Result<(Subjects, Timeline<'_>)> {
-    load_watching(request, order, &mut |_, _, _| {})
+    load_watching(request, order, &mut |_, _| {})
 }
 
-/// Reads all the inputs, and shows `watch` each record, in the window or not.
+/// Reads all the inputs, and shows `watch` each record, in the window or not, and its input's number.
 pub(super) fn load_watching<'a>(
     Request { inputs, window, progress }: Request<'a>,
     order: Order,
-    watch: &mut dyn FnMut(&Subject, &Trace, &Record),
+    watch: &mut dyn FnMut(usize, &Record),
 ) -> Result<(Subjects, Timeline<'a>)> {
     let (subjects, sorter, links) = Default::default();
     let mut loader = Loader { order, window, subjects, sorter, links, total: 0, watch };
@@ -87,7 +88,7 @@ impl Loader<'_> {
 
     fn add(&mut self, mut record: Record, placer: &mut Placer) -> io::Result<()> {
         let (subject, trace) = self.subjects.of(&record);
-        (self.watch)(subject, trace, &record);
+        (self.watch)(subject.trace, &record);
         let Some(span) = placer.place(&record) else {
             match record {
                 Record::Session(session) => {
@@ -100,7 +101,7 @@ impl Loader<'_> {
             return Ok(());
         };
         trace.end_ns = placer.now_ns;
-        if !self.window.keeps(trace.session.start_ns, &record, span) {
+        if !in_window(self.window, trace.session.start_ns, &record, span) {
             return Ok(());
         }
         subject.caveats.note(&record);

@@ -36,7 +36,9 @@ impl Unmeasured {
         }
         if list.required::<u64>("start_timestamp")? != row.required::<u64>("start_timestamp")? {
             let path = path.display();
-            refuse!("its rows have been moved, so {path} no longer tells which are estimates: export it again");
+            refuse!(
+                "its rows have been moved, so {path} no longer tells which are estimates: export it again"
+            );
         }
         if !list.advance()? {
             self.list = None;

@@ -1,6 +1,6 @@
 //! Each export of the sample, through a reader that is not ours.
 
-use hsatrace_formats::export::{self, Window};
+use hsatrace_formats::export::{self, Selection};
 use hsatrace_trace::Record;
 use serde_json::{Value, json};
 
@@ -16,23 +16,29 @@ fn check_timeline(exported: &Exported, kernel_category: &str, prefix: &str) {
          where category = '{kernel_category}' order by ts, dur"
     );
     let lost = "select name, dur from slice where name glob 'lost*'";
-    let [kernels, flows, open, nested, lost, processes] = exported.perfetto("trace", [
-        &kernels,
-        "select a.name, count(*), count(distinct a.id), min(b.ts - a.ts) from flow
+    let [kernels, flows, open, nested, lost, processes] = exported.perfetto(
+        "trace",
+        [
+            &kernels,
+            "select a.name, count(*), count(distinct a.id), min(b.ts - a.ts) from flow
          join slice a on a.id = slice_out join slice b on b.id = slice_in group by 1 order by 1",
-        "select distinct name from slice where dur < 0 order by 1",
-        "select distinct a.name, a.dur, b.dur from slice a join slice b on b.parent_id = a.id
+            "select distinct name from slice where dur < 0 order by 1",
+            "select distinct a.name, a.dur, b.dur from slice a join slice b on b.parent_id = a.id
          where b.name glob 'hsa_*'",
-        lost,
-        "select name from process where name glob 'python3*' order by 1",
-    ]);
+            lost,
+            "select name from process where name glob 'python3*' order by 1",
+        ],
+    );
     // The second host's clock is a second behind the first's.
     let later = |mut slice: Value| {
         slice[1] = json!(slice[1].as_u64().unwrap() + 1_000_000_000);
         slice
     };
     let first_host = drawn_dispatches().into_iter().flat_map(|slice| [slice.clone(), slice]);
-    assert_eq!(kernels, Value::from_iter(first_host.chain(drawn_dispatches().into_iter().map(later))));
+    assert_eq!(
+        kernels,
+        Value::from_iter(first_host.chain(drawn_dispatches().into_iter().map(later)))
+    );
     let expected = json!([
         ["hipGraphLaunch", 9, 3, 10_000],
         ["hipLaunchKernel", 12, 12, 5000],
@@ -78,7 +84,8 @@ fn holistic_trace_analysis_loads_each_rank() {
 
 #[test]
 fn two_runs_of_one_rank_get_a_file_each() {
-    let exported = Exported::directory(&[one_process(), one_process()].concat(), export::chrome_by_rank);
+    let exported =
+        Exported::directory(&[one_process(), one_process()].concat(), export::chrome_by_rank);
     assert_eq!(exported.names(), ["rank-0.json", "rank-1.json"]);
     assert!(exported.warnings.last().unwrap().ends_with("is written as rank 1"));
 }
@@ -87,7 +94,8 @@ fn two_runs_of_one_rank_get_a_file_each() {
 fn csv_has_a_row_for_each_dispatch_and_says_which_are_estimates() {
     let exported = Exported::directory(&job(), export::csv);
     let traces = exported.names().into_iter().filter(|name| name.ends_with("_kernel_trace.csv"));
-    let expected = ["node-a_100", "node-a_200", "node-b_100"].map(|p| format!("{p}_kernel_trace.csv"));
+    let expected =
+        ["node-a_100", "node-a_200", "node-b_100"].map(|p| format!("{p}_kernel_trace.csv"));
     assert_eq!(traces.collect::<Vec<_>>(), expected);
     let [kernels, markers, calls, agents, others] = exported.duckdb([
         "select Kernel_Name, k.Start_Timestamp, End_Timestamp - k.Start_Timestamp,
@@ -103,8 +111,11 @@ fn csv_has_a_row_for_each_dispatch_and_says_which_are_estimates() {
     expected[2][0] = json!(guarded);
     assert_eq!(kernels, json!(expected));
     assert_eq!(markers, json!([["(unknown text)"], [hostile()], ["42"], [guarded], ["open"]]));
-    let expected =
-        json!([["hipLaunchKernel", 4, 40_000], ["hipGraphLaunch", 1, 30_000], ["hipMemcpyAsync", 1, 10_000]]);
+    let expected = json!([
+        ["hipLaunchKernel", 4, 40_000],
+        ["hipGraphLaunch", 1, 30_000],
+        ["hipMemcpyAsync", 1, 10_000]
+    ]);
     assert_eq!(calls, expected);
     assert_eq!(agents, json!([[0, "CPU", 0, 0, null], [2, "GPU", 304, 7001, "gfx942"]]));
     assert_eq!(others, json!([["Agent 0", "Agent 2", "0x000000000ffff000"]]));
@@ -138,7 +149,8 @@ fn kernel_statistics_total_sampled_or_measured_time_and_never_estimates() {
 fn json_names_its_records_through_its_tables() {
     let exported = Exported::directory(&job(), export::json);
     assert_eq!(exported.names().len(), 3);
-    let run = "(select unnest(\"rocprofiler-sdk-tool\", max_depth := 2) from 'node-a_200_results.json')";
+    let run =
+        "(select unnest(\"rocprofiler-sdk-tool\", max_depth := 2) from 'node-a_200_results.json')";
     let [kernels, calls] = exported.duckdb([
         &format!(
             "select kernel_symbols[d.dispatch_info.kernel_id + 1].formatted_kernel_name,
@@ -170,7 +182,10 @@ fn rocpd_is_whole_and_its_views_lose_no_row() {
     assert_eq!(rows("agent_id, GpuTime, WallTime", "FROM busy"), json!([[2, 250_000, 580_000]]));
     let mark = rows("json_extract(extdata, '$.message'), timestamp", "FROM samples");
     assert_eq!(mark, json!([[FORMULA, at(45)]]));
-    assert_eq!(rows("value", "FROM region_args WHERE name = 'stream' GROUP BY 1"), json!([["0xab0"]]));
+    assert_eq!(
+        rows("value", "FROM region_args WHERE name = 'stream' GROUP BY 1"),
+        json!([["0xab0"]])
+    );
     for (view, count) in [
         ("regions_and_samples", 13),
         ("memory_copies", 1),
@@ -188,7 +203,8 @@ fn rocpd_is_whole_and_its_views_lose_no_row() {
 #[test]
 fn babeltrace2_reads_begins_ends_losses_and_the_wall_clock() {
     let exported = Exported::directory(&job(), export::ctf);
-    let (events, warnings) = exported.read_with("babeltrace2", &["--clock-gmt", "--clock-date", "."]);
+    let (events, warnings) =
+        exported.read_with("babeltrace2", &["--clock-gmt", "--clock-date", "."]);
     let named = |name: &str| -> Vec<_> {
         events.lines().filter(|line| line.contains(&format!(" {name}: "))).collect()
     };
@@ -209,7 +225,10 @@ fn babeltrace2_reads_begins_ends_losses_and_the_wall_clock() {
         assert_eq!(named(name).len(), 3 * count, "{name}");
     }
     let first = named("hip_op_begin")[0];
-    assert!(first.starts_with("[2026-01-01 00:00:00.000100000]") && first.contains(PLAIN), "{first}");
+    assert!(
+        first.starts_with("[2026-01-01 00:00:00.000100000]") && first.contains(PLAIN),
+        "{first}"
+    );
     assert!(named("hip_op_end")[23].starts_with("[2026-01-01 00:00:01.000705000]"));
     assert!(named("hipGraphLaunchBegin")[0].contains("stream = \"0xab0\", size = \"\""));
     assert_eq!(warnings.matches("discarded 12 events").count(), 3, "{warnings}");
@@ -222,13 +241,16 @@ fn parquet_has_every_field_of_every_record() {
     let kinds = exported.names();
     assert_eq!(kinds.len(), 23);
     let table = |kind| {
-        format!("select '{kind}', to_json(t)::text from read_parquet('{kind}/host=node-b/*/*', hive_partitioning = false) t")
+        format!(
+            "select '{kind}', to_json(t)::text from read_parquet('{kind}/host=node-b/*/*', hive_partitioning = false) t"
+        )
     };
     let [rows, partitions] = exported.duckdb([
         &kinds.iter().map(table).collect::<Vec<_>>().join(" union all "),
         "select host, session, pid, count(*) from 'dispatch/**/*.parquet' group by all order by all",
     ]);
-    let expected = [("node-a", "id-0", 100, 8), ("node-a", "id-0", 200, 8), ("node-b", "id-1", 100, 8)];
+    let expected =
+        [("node-a", "id-0", 100, 8), ("node-a", "id-0", 200, 8), ("node-b", "id-1", 100, 8)];
     assert_eq!(partitions, json!(expected));
     let mut rows = rows.as_array().unwrap().clone();
     for record in &inputs[1] {
@@ -238,7 +260,8 @@ fn parquet_has_every_field_of_every_record() {
         let row: Value = serde_json::from_str(row[1].as_str().unwrap()).unwrap();
         for (name, value) in fields {
             let cell = row.get(&name).unwrap_or_else(|| panic!("{kind} lacks {name}"));
-            let nested = cell.as_str().filter(|_| !value.is_string()).map(|text| text.parse().unwrap());
+            let nested =
+                cell.as_str().filter(|_| !value.is_string()).map(|text| text.parse().unwrap());
             assert_eq!(nested.as_ref().unwrap_or(cell), &value, "{kind}.{name}");
         }
     }
@@ -247,19 +270,25 @@ fn parquet_has_every_field_of_every_record() {
 
 #[test]
 fn a_window_keeps_whole_what_overlaps_it() {
-    let window = Window { from_ns: Some(260_000), to_ns: Some(450_000) };
+    let window = Selection { from_ns: Some(260_000), to_ns: Some(450_000) };
     let exported = Exported::within(window, &one_process(), export::rocpd);
-    let kernels = exported.sqlite("100_results.db", "name, start, duration, timing", "FROM kernels");
+    let kernels =
+        exported.sqlite("100_results.db", "name, start, duration, timing", "FROM kernels");
     assert_eq!(kernels, json!([drawn_dispatches()[1], drawn_dispatches()[3]]));
     let exported = Exported::within(window, &one_process(), export::parquet);
-    assert_eq!(exported.duckdb(["select index from 'dispatch/**/*.parquet'"]), [json!([[1], [15]])]);
+    assert_eq!(
+        exported.duckdb(["select index from 'dispatch/**/*.parquet'"]),
+        [json!([[1], [15]])]
+    );
 }
 
 #[test]
 fn an_empty_or_cut_trace_is_said_to_be_so() {
     let session = one_process()[0][..1].to_vec();
     let exported = Exported::file(&[session], export::perfetto);
-    assert!(exported.warnings[0].contains("cut short") && exported.warnings[1].contains("no events"));
+    assert!(
+        exported.warnings[0].contains("cut short") && exported.warnings[1].contains("no events")
+    );
     let [slices] = exported.perfetto("trace", ["select name from slice"]);
     assert_eq!(slices, json!([["lost: an unknown number of records"]]));
 }

@@ -49,7 +49,10 @@ fn a_csv_that_went_through_a_spreadsheet_gives_the_same_records() {
         format!("\u{feff}{}", bare.replace('\n', "\r\n")),
         bare.replace(',', ";").replace("1024", "1.024"),
         bare.replace(',', "\t").replace("1024", "1,024.00"),
-        format!("My run\n\n{}\n,,,,,,,\n", bare.to_lowercase().replace("_z", "_Z").replace('\n', ",\n")),
+        format!(
+            "My run\n\n{}\n,,,,,,,\n",
+            bare.to_lowercase().replace("_z", "_Z").replace('\n', ",\n")
+        ),
         bare.replace(',', " , "),
     ] {
         assert_eq!(read(&variant).unwrap(), records, "{variant}");
@@ -59,8 +62,14 @@ fn a_csv_that_went_through_a_spreadsheet_gives_the_same_records() {
 #[test]
 fn what_a_spreadsheet_spoilt_is_named() {
     let bare = KERNELS.replace('"', "");
-    refused(bare.replace("1550151853029637", "1.55015E+15"), "line 2: start_timestamp is 1.55015E+15");
-    refused(bare.replace("637", "630").replace("431", "430"), "rounded its timestamps to 15 digits");
+    refused(
+        bare.replace("1550151853029637", "1.55015E+15"),
+        "line 2: start_timestamp is 1.55015E+15",
+    );
+    refused(
+        bare.replace("637", "630").replace("431", "430"),
+        "rounded its timestamps to 15 digits",
+    );
     refused(bare.clone() + "Total,4,1,,1,2,1024\n", "line 3: TOTAL is no kind of event");
     refused(&bare[..bare.len() - 12], "line 2: it has 6 cells");
 }
@@ -100,7 +109,8 @@ fn kineto_grids_become_work_items_and_times_stay_exact() {
         ]
     };
     let events = [launch(1, "hipLaunchKernel"), launch(2, "hipExtModuleLaunchKernel")].concat();
-    let file = json!({"traceEvents": events, "roctracer_version": 4.1, "distributedInfo": {"rank": 3}});
+    let file =
+        json!({"traceEvents": events, "roctracer_version": 4.1, "distributedInfo": {"rank": 3}});
     let records = read(file.to_string()).unwrap();
     assert_eq!(fields(&records, "process", "pid rank"), [json!([9, 3])]);
     let expected = [(131_072, 6520618853488683_u64, 0), (512, 6520618853489683, 1)];
@@ -136,7 +146,10 @@ fn check_shape(records: &[Record], seed: u64) {
                 let packet = dispatch.packet;
                 assert!(packet.start_ns <= packet.end_ns, "seed {seed}");
                 assert!(queues.contains(&(packet.owner, packet.queue)), "seed {seed}");
-                assert!(dispatch.kernel.iter().all(|kernel| kernels.contains(&kernel)), "seed {seed}");
+                assert!(
+                    dispatch.kernel.iter().all(|kernel| kernels.contains(&kernel)),
+                    "seed {seed}"
+                );
             }
             _ => {}
         }
@@ -150,7 +163,8 @@ fn property_a_damaged_file_gives_an_error_or_a_sound_trace_that_exports() {
     for (_, write) in READ_BACK {
         let exported = Exported::directory(&one_process(), write);
         let names = exported.names().into_iter();
-        let is_trace = |name: &String| ["_trace.csv", ".json", ".db"].iter().any(|e| name.ends_with(e));
+        let is_trace =
+            |name: &String| ["_trace.csv", ".json", ".db"].iter().any(|e| name.ends_with(e));
         let contents = names.filter(is_trace).map(|name| fs::read(exported.path(&name)).unwrap());
         files.push(contents.collect::<Vec<_>>());
     }
@@ -192,8 +206,10 @@ fn shared_data_rocprofv3s_json_gives_the_dispatches_of_its_replay() {
     let replay = fs::File::open(shared_data("pytorch-mi350x-replay.csv.gz")).unwrap();
     let row = |row: std::collections::HashMap<String, String>| {
         let number = |name: &str| row[name].parse::<u64>().unwrap();
-        let (start, grid) = (63857982592000 + number("start_ns"), ["grid_x", "grid_y", "grid_z"].map(number));
-        let (symbol, end) = (row["mangled_name"].strip_suffix(".kd"), start + number("duration_ns"));
+        let (start, grid) =
+            (63857982592000 + number("start_ns"), ["grid_x", "grid_y", "grid_z"].map(number));
+        let (symbol, end) =
+            (row["mangled_name"].strip_suffix(".kd"), start + number("duration_ns"));
         json!([symbol, number("queue"), grid, number("lds"), start, end, number("thread")])
     };
     let rows = csv::Reader::from_reader(flate2::read::GzDecoder::new(replay)).into_deserialize();

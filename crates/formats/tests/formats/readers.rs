@@ -9,7 +9,7 @@ use std::{
 
 use hsatrace_formats::{
     Error, Records,
-    export::{Request, Window},
+    export::{Request, Selection},
     import,
 };
 use hsatrace_trace::Record;
@@ -26,23 +26,27 @@ pub struct Exported {
 
 impl Exported {
     pub fn within(
-        window: Window,
+        window: Selection,
         inputs: &[Vec<Record>],
         write: impl FnOnce(Request<'_>, &Path) -> Warnings,
     ) -> Self {
         let directory = TempDir::new().unwrap();
         let open = |input: &Vec<_>| Ok(Box::new(input.clone().into_iter().map(Ok)) as Records);
-        let request = Request { inputs: &mut inputs.iter().map(open), window, progress: &|_, _| {} };
+        let request =
+            Request { inputs: &mut inputs.iter().map(open), window, progress: &|_, _| {} };
         Self { warnings: write(request, directory.path()).unwrap(), directory }
     }
 
     pub fn directory(inputs: &[Vec<Record>], write: ToDirectory) -> Self {
-        Self::within(Window::default(), inputs, write)
+        Self::within(Selection::default(), inputs, write)
     }
 
     /// The file is called `trace`.
-    pub fn file(inputs: &[Vec<Record>], write: fn(Request<'_>, &mut dyn Write) -> Warnings) -> Self {
-        Self::within(Window::default(), inputs, |request, directory| {
+    pub fn file(
+        inputs: &[Vec<Record>],
+        write: fn(Request<'_>, &mut dyn Write) -> Warnings,
+    ) -> Self {
+        Self::within(Selection::default(), inputs, |request, directory| {
             let mut bytes = Vec::new();
             let warnings = write(request, &mut bytes);
             fs::write(directory.join("trace"), bytes)?;
@@ -80,12 +84,16 @@ impl Exported {
     /// The rows of each query. The trace processor must have counted no error.
     #[track_caller]
     pub fn perfetto<const N: usize>(&self, name: &str, queries: [&str; N]) -> [Value; N] {
-        json_lines(&self.read_with("node", &[&["TOOLS/perfetto-query", name], &queries[..]].concat()).0)
+        json_lines(
+            &self.read_with("node", &[&["TOOLS/perfetto-query", name], &queries[..]].concat()).0,
+        )
     }
 
     #[track_caller]
     pub fn duckdb<const N: usize>(&self, queries: [&str; N]) -> [Value; N] {
-        json_lines(&self.read_with("python3", &[&["TOOLS/duckdb_query.py"], &queries[..]].concat()).0)
+        json_lines(
+            &self.read_with("python3", &[&["TOOLS/duckdb_query.py"], &queries[..]].concat()).0,
+        )
     }
 
     /// The rows of `SELECT columns rest`.

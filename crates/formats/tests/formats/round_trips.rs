@@ -23,7 +23,9 @@ fn round_trip(inputs: &[Vec<Record>], write: ToDirectory) -> Vec<Record> {
 #[test]
 fn measured_work_calls_and_markers_come_back() {
     let mut inputs = one_process();
-    inputs[0].retain(|record| !matches!(record, Record::Dispatch(d) if d.packet.index > 2 || d.kernel.is_none()));
+    inputs[0].retain(
+        |record| !matches!(record, Record::Dispatch(d) if d.packet.index > 2 || d.kernel.is_none()),
+    );
     for (format, write) in READ_BACK {
         let records = round_trip(&inputs, write);
         let shape = "pid kernel grid workgroup correlation start_ns end_ns timing";
@@ -34,7 +36,10 @@ fn measured_work_calls_and_markers_come_back() {
         same("copy", "direction correlation start_ns end_ns timing");
         let calls = fields(&records, "call", "domain name tid start_ns end_ns");
         assert_eq!(calls.len(), 8, "{format}");
-        assert!(calls.contains(&json!(["hip", "hipGraphLaunch", 100, at(400), at(430)])), "{format}");
+        assert!(
+            calls.contains(&json!(["hip", "hipGraphLaunch", 100, at(400), at(430)])),
+            "{format}"
+        );
         let markers = fields(&records, "marker", "text start_ns end_ns");
         assert!(markers.contains(&json!([hostile(), at(10), at(50)])), "{format}");
         assert!(markers.contains(&json!([FORMULA, at(45), at(45)])), "{format}");
@@ -52,12 +57,20 @@ fn an_estimate_never_comes_back_as_a_measurement() {
         let dispatches = fields(&records, "dispatch", "timing kernel");
         assert_eq!(dispatches.len(), 24, "{format}");
         let count = |row: Value| dispatches.iter().filter(|found| **found == row).count();
-        assert_eq!((count(json!(["measured", PLAIN])), count(json!(["none", PLAIN]))), (3, 9), "{format}");
+        assert_eq!(
+            (count(json!(["measured", PLAIN])), count(json!(["none", PLAIN]))),
+            (3, 9),
+            "{format}"
+        );
         assert_eq!(count(json!(["none", null])), 3, "{format}");
         let calls = fields(&records, "call", "name end_ns");
         assert!(calls.contains(&json!(["hipDeviceSynchronize", null])), "{format}");
         if format != "csv" {
-            assert_eq!(fields(&records, "process", "rank"), [0, 1, 2].map(|n| json!([n])), "{format}");
+            assert_eq!(
+                fields(&records, "process", "rank"),
+                [0, 1, 2].map(|n| json!([n])),
+                "{format}"
+            );
         }
     }
 }
@@ -87,8 +100,14 @@ fn shared_data_the_real_trace_keeps_every_name_shape_and_time() {
 #[ignore = "reads ../shared/data"]
 fn shared_data_csv_headers_are_those_of_rocprofv3() {
     let exported = Exported::directory(&one_process(), export::csv);
-    for table in ["kernel_trace", "hsa_api_trace", "marker_api_trace", "memory_copy_trace",
-        "memory_allocation_trace", "hip_api_stats"] {
+    for table in [
+        "kernel_trace",
+        "hsa_api_trace",
+        "marker_api_trace",
+        "memory_copy_trace",
+        "memory_allocation_trace",
+        "hip_api_stats",
+    ] {
         let sample = std::fs::read_to_string(shared_data(&format!("rocprofv3-csv/{table}.csv")));
         let ours = exported.text(&format!("100_{table}.csv"));
         assert_eq!(ours.lines().next(), sample.unwrap().lines().next());

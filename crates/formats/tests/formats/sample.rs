@@ -33,7 +33,9 @@ pub fn drawn_dispatches() -> Vec<Json> {
         ("(unknown kernel)", 620, 20, "bounded"),
         (PLAIN, 705, 0, "none"),
     ];
-    drawn.map(|(name, start, length, timing)| json!([name, at(start), 1000 * length, timing])).into()
+    drawn
+        .map(|(name, start, length, timing)| json!([name, at(start), 1000 * length, timing]))
+        .into()
 }
 
 /// Ranks 0 and 1 on one host, and rank 2, with the pid of rank 0, on a host that booted 1 s later.
@@ -59,7 +61,9 @@ fn trace(host: &str, second: u32, processes: &[(u32, u32)]) -> Vec<Record> {
         record(json!({"kind": "agent", "node": 0, "type": "cpu", "properties": {}})),
         record(json!({"kind": "agent", "node": 2, "type": "gpu", "gpu_id": GPU, "name": "gfx942",
             "product": "MI300X", "compute_units": 304, "properties": {"hive_id": u64::MAX}})),
-        record(json!({"kind": "gpu_sample", "gpu_id": GPU, "time_ns": at(5), "power_watts": 512.5})),
+        record(
+            json!({"kind": "gpu_sample", "gpu_id": GPU, "time_ns": at(5), "power_watts": 512.5}),
+        ),
         record(json!({"kind": "gpu_event", "gpu_id": GPU, "time_ns": at(6), "event": "throttle",
             "details": {"why": "heat"}})),
     ];
@@ -94,7 +98,15 @@ fn events(owner: Owner) -> Vec<Record> {
     let names = [PLAIN, &hostile(), FORMULA, COLLECTIVE].map(String::from);
     let kernel = |(name, kernel_id): (String, u32)| {
         let (symbol, vgprs, code_object) = (name.clone(), Some(8), Some(0));
-        Arc::new(Kernel { owner, kernel_id, symbol, kernel: name, vgprs, code_object, ..Kernel::default() })
+        Arc::new(Kernel {
+            owner,
+            kernel_id,
+            symbol,
+            kernel: name,
+            vgprs,
+            code_object,
+            ..Kernel::default()
+        })
     };
     let kernels: Vec<_> = names.into_iter().zip(0..).map(kernel).collect();
     let call = |name: &str, correlation, start, end: Option<u64>| Call {
@@ -111,9 +123,13 @@ fn events(owner: Owner) -> Vec<Record> {
         state: if end.is_some() { State::Complete } else { State::Unfinished },
         correlation,
         result: end.map(|_| 0),
-        args: [Value::Address(Address(0xab0)), Value::Unknown, Value::Text(Arc::new("a\0\"".into()))]
-            .into_iter()
-            .collect(),
+        args: [
+            Value::Address(Address(0xab0)),
+            Value::Unknown,
+            Value::Text(Arc::new("a\0\"".into())),
+        ]
+        .into_iter()
+        .collect(),
         ..Call::default()
     };
     let packet = |index, correlation, submit: u64, timing, times: Option<(u64, u64)>| Packet {
@@ -133,7 +149,14 @@ fn events(owner: Owner) -> Vec<Record> {
     let dispatch = |kernel: Option<usize>, packet| {
         let kernel = kernel.map(|kernel| kernels[kernel].clone());
         let (grid, workgroup) = (Some([1024, 2, 1]), Some([256, 1, 1]));
-        Record::Dispatch(Dispatch { packet, kernel, grid, workgroup, lds_bytes: Some(100), scratch_bytes: Some(0) })
+        Record::Dispatch(Dispatch {
+            packet,
+            kernel,
+            grid,
+            workgroup,
+            lds_bytes: Some(100),
+            scratch_bytes: Some(0),
+        })
     };
     let marker = |marker, marker_type, text: Option<&str>, start: Option<u64>, end: Option<u64>| {
         let state = match (start, end) {
@@ -141,20 +164,43 @@ fn events(owner: Owner) -> Vec<Record> {
             (_, None) => State::Unfinished,
             _ => State::Complete,
         };
-        let (text, start_ns, end_ns) = (text.map(|t| Arc::new(t.into())), start.map(at), end.map(at));
+        let (text, start_ns, end_ns) =
+            (text.map(|t| Arc::new(t.into())), start.map(at), end.map(at));
         Record::Marker(Marker { owner, tid, marker, marker_type, text, start_ns, end_ns, state })
     };
     let sample = |start, end, index| {
         let (start_ns, end_ns) = (at(start), at(end));
-        Record::QueueSample(QueueSample { owner, queue: 1, start_ns, end_ns, samples: 4, index, pending: 2 })
+        Record::QueueSample(QueueSample {
+            owner,
+            queue: 1,
+            start_ns,
+            end_ns,
+            samples: 4,
+            index,
+            pending: 2,
+        })
     };
     let (start_ns, end_ns) = (Some(at(620)), Some(at(640)));
-    let polled = Packet { owner, queue: 2, source: Source::Poll, start_ns, end_ns, timing: Timing::Bounded, ..Packet::default() };
-    use {MarkerType::*, Timing::{Bounded, Measured}};
+    let polled = Packet {
+        owner,
+        queue: 2,
+        source: Source::Poll,
+        start_ns,
+        end_ns,
+        timing: Timing::Bounded,
+        ..Packet::default()
+    };
+    use {
+        MarkerType::*,
+        Timing::{Bounded, Measured},
+    };
     let mut events: Vec<_> = kernels.iter().cloned().map(Record::Kernel).collect();
     events.extend([
         marker(0, ThreadRange, None, None, Some(2)),
-        Record::Call(Call { parent: Some(1), ..call("hsa_signal_store_screlease", 2, 11, Some(20)) }),
+        Record::Call(Call {
+            parent: Some(1),
+            ..call("hsa_signal_store_screlease", 2, 11, Some(20))
+        }),
         Record::Call(call("hipLaunchKernel", 1, 10, Some(20))),
         Record::Call(call("hipLaunchKernel", 3, 20, Some(30))),
         dispatch(Some(0), packet(0, 1, 15, Measured, Some((100, 210)))),
@@ -164,10 +210,16 @@ fn events(owner: Owner) -> Vec<Record> {
         marker(1, Mark, Some(FORMULA), Some(45), Some(45)),
         marker(2, ThreadRange, Some(&hostile()), Some(10), Some(50)),
         marker(3, ProcessRange, Some("42"), Some(25), Some(420)),
-        owned(owner, json!({"kind": "loss", "start_ns": at(310), "end_ns": at(390),
-            "what": "dispatch", "count": 12, "cause": "the ring was full"})),
-        owned(owner, json!({"kind": "coverage", "time_ns": at(395), "what": "rccl",
-            "covered": false, "cause": "too dear"})),
+        owned(
+            owner,
+            json!({"kind": "loss", "start_ns": at(310), "end_ns": at(390),
+            "what": "dispatch", "count": 12, "cause": "the ring was full"}),
+        ),
+        owned(
+            owner,
+            json!({"kind": "coverage", "time_ns": at(395), "what": "rccl",
+            "covered": false, "cause": "too dear"}),
+        ),
         Record::Call(call("hipGraphLaunch", 5, 400, Some(430))),
         sample(100, 210, Some(0)),
         sample(410, 470, Some(15)),
@@ -182,11 +234,17 @@ fn events(owner: Owner) -> Vec<Record> {
         }),
         dispatch(None, polled),
         Record::Call(call("hipMemcpyAsync", 6, 650, Some(660))),
-        owned(owner, json!({"kind": "copy", "tid": tid, "correlation": 6, "stream": stream,
+        owned(
+            owner,
+            json!({"kind": "copy", "tid": tid, "correlation": 6, "stream": stream,
             "bytes": 4096, "direction": "host-to-device", "dst_gpu_id": GPU, "start_ns": at(670),
-            "end_ns": at(680), "timing": "measured"})),
-        owned(owner, json!({"kind": "memory", "tid": tid, "time_ns": at(690), "op": "allocate",
-            "space": "device", "address": "0xffff000", "bytes": 64, "gpu_id": GPU})),
+            "end_ns": at(680), "timing": "measured"}),
+        ),
+        owned(
+            owner,
+            json!({"kind": "memory", "tid": tid, "time_ns": at(690), "op": "allocate",
+            "space": "device", "address": "0xffff000", "bytes": 64, "gpu_id": GPU}),
+        ),
         Record::Call(call("hipLaunchKernel", 7, 700, Some(710))),
         owned(owner, json!({"kind": "exit", "time_ns": at(900), "reason": "signal", "signal": 6})),
         dispatch(Some(0), packet(19, 7, 705, Timing::None, None)),

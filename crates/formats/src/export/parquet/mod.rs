@@ -40,7 +40,7 @@ pub fn parquet(request: Request<'_>, directory: &Path) -> Result<Vec<String>> {
                 partition = partition_of(session);
             }
             if let Some(span) = placer.place(&record) {
-                if !request.window.keeps(origin_ns, &record, span) {
+                if !super::in_window(request.window, origin_ns, &record, span) {
                     continue;
                 }
                 any_event = true;

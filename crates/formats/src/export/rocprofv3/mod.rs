@@ -6,7 +6,6 @@ mod agents;
 mod csv;
 mod json;
 mod rocpd;
-mod statistics;
 
 use std::sync::Arc;
 

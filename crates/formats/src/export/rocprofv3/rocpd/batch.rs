@@ -1,9 +1,6 @@
 //! Inserts many rows with one statement, which is several times faster than one each.
 
-use rusqlite::{
-    Connection, Statement,
-    types::ValueRef,
-};
+use rusqlite::{Connection, Statement, types::ValueRef};
 
 use crate::error::Result;
 

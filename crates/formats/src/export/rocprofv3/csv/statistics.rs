@@ -1,9 +1,11 @@
 //! The `_stats.csv` files. Only measured or sampled time enters them, and never both in one.
 
+use hsatrace_analysis::{SampledTimes, Selection};
+use hsatrace_trace::{Owner, Record};
 use rustc_hash::FxHashMap;
 
-use super::csv::Cells;
-use crate::export::line::Line;
+use super::rows::Cells;
+use crate::{export::line::Line, rocprofv3::UNKNOWN_KERNEL};
 
 pub(super) const COLUMNS: &str =
     "Name Calls TotalDurationNs AverageNs Percentage MinNs MaxNs StdDev";
@@ -29,10 +31,6 @@ struct Spread {
 }
 
 impl Totals {
-    pub fn sampled(calls: u64, total_ns: u64) -> Self {
-        Self { calls, total_ns: total_ns.into(), spread: None }
-    }
-
     fn mean(&self) -> f64 {
         self.total_ns as f64 / self.calls.max(1) as f64
     }
@@ -102,6 +100,43 @@ impl Statistics {
             };
             line.raw("\n");
         }
+    }
+}
+
+/// Gathers the kernel statistics of the processes whose GPU time is best known from samples.
+pub(super) struct Sampler {
+    window: Selection,
+    /// The input being read, with its number.
+    current: Option<(usize, SampledTimes)>,
+    done: FxHashMap<(usize, Owner), Statistics>,
+}
+
+impl Sampler {
+    pub fn new(window: Selection) -> Self {
+        Self { window, current: None, done: FxHashMap::default() }
+    }
+
+    pub fn push(&mut self, input: usize, record: &Record) {
+        if self.current.as_ref().is_some_and(|(current, _)| *current != input) {
+            self.end_input();
+        }
+        self.current.get_or_insert_with(|| (input, SampledTimes::new(self.window))).1.push(record);
+    }
+
+    fn end_input(&mut self) {
+        let Some((input, times)) = self.current.take() else { return };
+        for row in times.finish() {
+            let totals =
+                Totals { calls: row.dispatches, total_ns: row.time_ns.into(), spread: None };
+            let statistics = self.done.entry((input, row.owner)).or_default();
+            statistics.add(row.kernel.as_deref().unwrap_or(UNKNOWN_KERNEL), totals);
+        }
+    }
+
+    /// By input and process.
+    pub fn finish(mut self) -> FxHashMap<(usize, Owner), Statistics> {
+        self.end_input();
+        self.done
     }
 }
 
