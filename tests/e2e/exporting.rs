@@ -12,8 +12,8 @@ const KERNELS: &str = "\"Kind\",\"Agent_Id\",\"Kernel_Name\",\"Start_Timestamp\"
 ";
 
 fn with_input() -> TempDir {
-    let directory = TempDir::new().unwrap();
-    fs::write(directory.path().join("7_kernel_trace.csv"), KERNELS).unwrap();
+    let directory = TempDir::new().expect("a temporary directory");
+    fs::write(directory.path().join("7_kernel_trace.csv"), KERNELS).expect("our own directory");
     directory
 }
 
@@ -22,7 +22,7 @@ fn export(directory: &TempDir, arguments: &str) -> Finished {
 }
 
 fn entries(directory: &Path) -> usize {
-    fs::read_dir(directory).unwrap().count()
+    fs::read_dir(directory).expect("our own directory").count()
 }
 
 #[test]
