@@ -29,7 +29,7 @@ pub struct Image<'a, M> {
     dynamic: Vec<Dyn64<LE>>,
 }
 
-fn structs<T: Pod>(bytes: &[u8]) -> Option<Vec<T>> {
+pub fn structs<T: Pod>(bytes: &[u8]) -> Option<Vec<T>> {
     Some(object::slice_from_all_bytes(bytes).ok()?.to_vec())
 }
 
@@ -52,6 +52,8 @@ impl<'a, M: Memory> Image<'a, M> {
         }
         let segments =
             structs(&at(header.e_phoff.get(LE), count * size_of::<ProgramHeader64<LE>>())?)?;
+        // A program that cannot be moved has absolute addresses.
+        let base = base.map(|base| if header.e_type.get(LE) == elf::ET_EXEC { 0 } else { base });
         let mut image = Self { memory, base, header, segments, dynamic: Vec::new() };
         let segment = *image.segments_of(elf::PT_DYNAMIC).next()?;
         let entries = (segment.p_filesz.get(LE) / 16).min(MAX_DYNAMIC_ENTRIES);
@@ -63,10 +65,10 @@ impl<'a, M: Memory> Image<'a, M> {
         self.segments.iter().filter(move |segment| segment.p_type.get(LE) == kind)
     }
 
-    /// The bytes at one of the image's own addresses.
-    pub fn bytes(&self, address: u64, count: u64) -> Option<Vec<u8>> {
-        let place = match self.base {
-            Some(base) => base.checked_add(address)?,
+    /// Where one of the image's own addresses is in its memory or file.
+    pub fn place(&self, address: u64) -> Option<u64> {
+        match self.base {
+            Some(base) => base.checked_add(address),
             None => self.segments_of(elf::PT_LOAD).find_map(|segment| {
                 let inside = address.checked_sub(segment.p_vaddr.get(LE))?;
                 segment
@@ -74,16 +76,21 @@ impl<'a, M: Memory> Image<'a, M> {
                     .get(LE)
                     .checked_add(inside)
                     .filter(|_| inside < segment.p_filesz.get(LE))
-            })?,
-        };
-        self.memory.read_many(place, (count <= MAX_TABLE_BYTES).then_some(count as usize)?)
+            }),
+        }
+    }
+
+    /// The bytes at one of the image's own addresses.
+    pub fn bytes(&self, address: u64, count: u64) -> Option<Vec<u8>> {
+        let count = (count <= MAX_TABLE_BYTES).then_some(count as usize)?;
+        self.memory.read_many(self.place(address)?, count)
     }
 
     fn array<T: Pod>(&self, address: u64, count: u64) -> Option<Vec<T>> {
         structs(&self.bytes(address, count.checked_mul(size_of::<T>() as u64)?)?)
     }
 
-    fn word(&self, table: u64, index: u64) -> Option<u32> {
+    pub fn word(&self, table: u64, index: u64) -> Option<u32> {
         self.array(table.checked_add(index * 4)?, 1)?
             .pop()
             .map(|word: object::U32<LE>| word.get(LE))
@@ -118,11 +125,37 @@ impl<'a, M: Memory> Image<'a, M> {
         Some(self.base.and_then(|base| value.checked_sub(base)).unwrap_or(value))
     }
 
-    /// Every dynamic symbol, with the table of their names. It needs `DT_HASH` for the count.
+    /// The address of `.eh_frame_hdr`.
+    pub fn unwind_index(&self) -> Option<u64> {
+        Some(self.segments_of(elf::PT_GNU_EH_FRAME).next()?.p_vaddr.get(LE))
+    }
+
+    /// Every dynamic symbol, and the address of their names.
+    pub fn dynamic_symbols(&self) -> Option<(Vec<Symbol>, u64)> {
+        let by_gnu_hash = || {
+            let table = self.tag(elf::DT_GNU_HASH)?;
+            let [buckets, first, bloom] = [0, 1, 2].map(|index| self.word(table, index));
+            let (buckets, first, start) = (u64::from(buckets?), first?, 4 + 2 * u64::from(bloom?));
+            let heads: Vec<object::U32<LE>> = self.array(table.checked_add(start * 4)?, buckets)?;
+            let last = heads.iter().map(|head| head.get(LE)).max()?.checked_sub(first)?;
+            let ends_chain = |&index: &u32| {
+                self.word(table, start + buckets + u64::from(index))
+                    .is_none_or(|hash| hash & 1 == 1)
+            };
+            (last..last.checked_add(MAX_CHAIN)?)
+                .find(ends_chain)?
+                .checked_add(first)?
+                .checked_add(1)
+        };
+        let count = self.tag(elf::DT_HASH).map_or_else(by_gnu_hash, |table| self.word(table, 1));
+        let count = count.filter(|&count| count <= MAX_SYMBOLS)?;
+        Some((self.array(self.tag(elf::DT_SYMTAB)?, count.into())?, self.tag(elf::DT_STRTAB)?))
+    }
+
+    /// Every dynamic symbol, with the table of their names.
     pub fn symbols(&self) -> Option<(Vec<Symbol>, Vec<u8>)> {
-        let count = self.word(self.tag(elf::DT_HASH)?, 1).filter(|&count| count <= MAX_SYMBOLS)?;
-        let names = self.bytes(self.tag(elf::DT_STRTAB)?, self.tag(elf::DT_STRSZ)?)?;
-        Some((self.array(self.tag(elf::DT_SYMTAB)?, count.into())?, names))
+        let (symbols, names) = self.dynamic_symbols()?;
+        Some((symbols, self.bytes(names, self.tag(elf::DT_STRSZ)?)?))
     }
 
     /// The address of a symbol that the image defines.

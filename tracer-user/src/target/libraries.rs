@@ -6,7 +6,7 @@ use std::fs::File;
 use hsatrace_trace::Library;
 
 use super::{Memory, Target, elf::Image, maps::Mapping};
-use crate::{catalog::Family, host::Root};
+use crate::catalog::Family;
 
 /// A ROCm library in a process.
 pub struct Mapped {
@@ -32,8 +32,7 @@ pub fn families(image: &Image<impl Memory>) -> Vec<Family> {
 /// The ROCm library, if any, whose code `maps[index]` holds.
 pub fn identify(target: &Target, maps: &[Mapping], index: usize) -> Option<Mapped> {
     let mapping = &maps[index];
-    let name = format!("map_files/{:x}-{:x}", mapping.range.start, mapping.range.end);
-    if let Ok(file) = Root::open("/".as_ref()).and_then(|root| root.file(target.path(&name))) {
+    if let Ok(file) = mapping.open(target) {
         let library = describe(&Image::in_file(&file)?, mapping)?;
         return Some(Mapped { file: Some(file), ..library });
     }

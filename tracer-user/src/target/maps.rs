@@ -7,6 +7,7 @@ use std::{
 };
 
 use super::Target;
+use crate::host::Root;
 
 /// A line of `/proc/PID/maps`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +41,12 @@ impl Mapping {
 
     pub fn is_code_of_a_file(&self) -> bool {
         self.permissions[2] == b'x' && self.inode != 0
+    }
+
+    /// The very file that is mapped, even if it has been deleted. Only root can open it.
+    pub fn open(&self, target: &Target) -> io::Result<File> {
+        let name = format!("map_files/{:x}-{:x}", self.range.start, self.range.end);
+        Root::open("/".as_ref())?.file(target.path(&name))
     }
 
     /// The GPU whose doorbells this maps.

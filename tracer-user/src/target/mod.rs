@@ -8,6 +8,7 @@ pub mod elf;
 pub mod libraries;
 pub mod maps;
 pub mod queues;
+pub mod unwind;
 
 use std::{
     fs::{self, File},

@@ -1,0 +1,120 @@
+//! A program or library as a process has loaded it: read from its file where we may open that,
+//! and from the process's memory where not.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    os::unix::fs::MetadataExt,
+    sync::{Arc, Mutex, OnceLock, Weak},
+};
+
+use hsatrace_formats::names::demangle;
+
+use super::{
+    rule::{self, Rule},
+    symbols::Symbols,
+};
+use crate::{
+    host::Root,
+    target::{Memory, Target, elf::Image, maps::Mapping},
+};
+
+/// The files in use, by device and inode. The ranks of a job map the same few hundred, and share
+/// their descriptors and symbols through this.
+static OPEN: Mutex<BTreeMap<(u64, u64), Weak<Module>>> = Mutex::new(BTreeMap::new());
+
+enum Source {
+    File(File),
+    /// With the address of the first byte.
+    Process(Arc<Target>, u64),
+}
+
+impl Memory for Source {
+    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        match self {
+            Self::File(file) => file.read_into(address, buffer),
+            Self::Process(target, _) => target.read_into(address, buffer),
+        }
+    }
+}
+
+struct Module {
+    source: Source,
+    symbols: OnceLock<Option<Symbols>>,
+}
+
+impl Module {
+    fn new(source: Source) -> Arc<Self> {
+        Arc::new(Self { source, symbols: OnceLock::new() })
+    }
+
+    fn of_file(target: &Target, mapping: &Mapping) -> Option<Arc<Self>> {
+        let by_path = || {
+            let file = Root::open(&target.path("root")).ok()?.file(&mapping.path).ok()?;
+            (file.metadata().ok()?.ino() == mapping.inode).then_some(file)
+        };
+        let file = mapping.open(target).ok().or_else(by_path)?;
+        let identity = file.metadata().map(|about| (about.dev(), about.ino())).ok()?;
+        let mut open = OPEN.lock().ok()?;
+        Some(open.get(&identity).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let module = Self::new(Source::File(file));
+            open.retain(|_, module| module.strong_count() > 0);
+            open.insert(identity, Arc::downgrade(&module));
+            module
+        }))
+    }
+
+    fn image(&self) -> Option<Image<'_, Source>> {
+        match self.source {
+            Source::File(_) => Image::in_file(&self.source),
+            Source::Process(_, base) => Image::loaded_at(&self.source, base),
+        }
+    }
+
+    fn symbols(&self) -> Option<&Symbols> {
+        let read = || {
+            let image = self.image()?;
+            let all = match &self.source {
+                Source::File(file) => Symbols::of_symtab(file, &image.header),
+                Source::Process(..) => None,
+            };
+            all.or_else(|| Symbols::of_dynsym(&image))
+        };
+        self.symbols.get_or_init(read).as_ref()
+    }
+}
+
+pub(super) struct Loaded {
+    module: Arc<Module>,
+    /// What the process adds to the module's own addresses.
+    bias: u64,
+}
+
+impl Loaded {
+    /// `base` is where the process has the file's first byte.
+    pub fn open(target: &Arc<Target>, mapping: &Mapping, base: Option<u64>) -> Option<Self> {
+        let in_memory = || Some(Module::new(Source::Process(target.clone(), base?)));
+        let module = Module::of_file(target, mapping).or_else(in_memory)?;
+        let bias = mapping.range.start.wrapping_sub(module.image()?.address_of(mapping.offset)?);
+        Some(Self { module, bias })
+    }
+
+    pub fn rule(&self, address: u64) -> Option<Rule> {
+        rule::find(&self.module.image()?, address.wrapping_sub(self.bias))
+    }
+
+    /// The name of the symbol that covers an address.
+    pub fn function(&self, address: u64) -> Option<String> {
+        let (_, name) = self.symbol_around(address)?;
+        Some(demangle(&name))
+    }
+
+    pub fn symbol_at(&self, address: u64) -> Option<String> {
+        let (within, name) = self.symbol_around(address)?;
+        (within == 0).then(|| demangle(&name))
+    }
+
+    fn symbol_around(&self, address: u64) -> Option<(u64, String)> {
+        self.module.symbols()?.around(&self.module.source, address.wrapping_sub(self.bias))
+    }
+}

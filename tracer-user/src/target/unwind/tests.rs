@@ -1,0 +1,128 @@
+use std::{arch::asm, fs, hint::black_box, io::Write, process, thread};
+
+use hsatrace_trace::testing::cases;
+
+use super::{symbols::Symbols, *};
+use crate::target::{Memory, elf::Image};
+
+fn ourselves() -> Arc<Target> {
+    Arc::new(Target::open(process::id()).unwrap())
+}
+
+#[inline(never)]
+fn innermost() -> (Registers, Vec<u8>) {
+    let (ip, sp, bp): (u64, u64, u64);
+    // SAFETY: it only reads registers.
+    unsafe {
+        asm!("lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp",
+            out("rax") ip, out("rcx") sp, out("rdx") bp);
+    }
+    let target = ourselves();
+    let end = maps::find(&maps::read(&target).unwrap(), sp).unwrap().range.end;
+    let stack = target.read_many(sp, (end - sp).min(64 << 10) as usize).unwrap();
+    (Registers { ip, sp, bp: Some(bp), is_return_address: false }, stack)
+}
+
+#[inline(never)]
+fn recurse(depth: u32) -> (Registers, Vec<u8>) {
+    black_box(if depth == 0 { innermost() } else { recurse(black_box(depth - 1)) })
+}
+
+fn captured(depth: u32) -> (Registers, Vec<u8>) {
+    thread::spawn(move || recurse(depth)).join().unwrap()
+}
+
+fn libc_mapping(target: &Target) -> (Mapping, u64) {
+    let maps = maps::read(target).unwrap();
+    let code = maps::find(&maps, libc::getpid as *const () as u64).unwrap().clone();
+    let base = maps.iter().find(|other| other.inode == code.inode).unwrap().range.start;
+    (code, base)
+}
+
+#[test]
+fn a_thread_is_unwound_to_its_first_frame_and_named() {
+    let (registers, stack) = captured(3);
+    let mut unwinder = Unwinder::new(ourselves());
+    let unwound = unwinder.unwind(registers, &stack);
+    let frames: Vec<_> = unwound.addresses.iter().map(|&at| unwinder.frame(at)).collect();
+    assert!(!unwound.cut, "{frames:#?}");
+    let is = |frame: &Frame, name| frame.function.as_ref().is_some_and(|it| it.contains(name));
+    assert!(is(&frames[0], "innermost"), "{frames:#?}");
+    assert_eq!(frames[1..].iter().take_while(|frame| is(frame, "recurse")).count(), 4);
+    assert!(frames.last().unwrap().file.as_ref().unwrap().contains("libc.so"));
+}
+
+#[test]
+fn a_short_copy_and_a_deep_stack_are_cut() {
+    let mut unwinder = Unwinder::new(ourselves());
+    let (registers, stack) = captured(3);
+    let only_ip = Unwound { addresses: vec![registers.ip], cut: true };
+    assert_eq!(unwinder.unwind(registers, &stack[..0]), only_ip);
+    let (registers, stack) = captured(300);
+    let unwound = unwinder.unwind(registers, &stack);
+    assert_eq!((unwound.addresses.len(), unwound.cut), (MAX_FRAMES, true));
+}
+
+#[test]
+fn an_address_in_no_symbol_has_no_name() {
+    let target = ourselves();
+    let (code, _) = libc_mapping(&target);
+    let mut unwinder = Unwinder::new(target);
+    // The PLT comes first.
+    let frame = unwinder.frame(code.range.start);
+    assert_eq!((frame.function, frame.offset), (None, Address(code.offset)));
+    assert_eq!(unwinder.frame(8), Frame { function: None, file: None, offset: Address(8) });
+    let getpid = libc::getpid as *const () as u64;
+    assert!(unwinder.symbol_at(getpid).unwrap().ends_with("getpid"));
+    assert_eq!(unwinder.symbol_at(getpid + 1), None);
+}
+
+#[test]
+fn a_file_that_cannot_be_opened_is_read_from_memory() {
+    let target = ourselves();
+    let (mut code, base) = libc_mapping(&target);
+    code.range.end += 1;
+    code.path += " (deleted)";
+    let loaded = Loaded::open(&target, &code, Some(base)).unwrap();
+    let qsort = libc::qsort as *const () as u64;
+    assert_eq!(loaded.function(qsort + 1).as_deref(), Some("qsort"));
+    assert!(matches!(loaded.rule(qsort), Some(Rule::Step(_))));
+}
+
+#[test]
+fn property_a_damaged_stack_gives_a_bounded_answer() {
+    let mut unwinder = Unwinder::new(ourselves());
+    let (registers, clean) = captured(20);
+    for seed in cases(200) {
+        let (mut random, mut stack) = (fastrand::Rng::with_seed(seed), clean.clone());
+        for _ in 0..random.usize(..200) {
+            stack[random.usize(..2048)] = random.u8(..);
+        }
+        let bp = random.bool().then(|| random.u64(..));
+        let unwound = unwinder.unwind(Registers { bp, ..registers }, &stack);
+        assert!((1..=MAX_FRAMES).contains(&unwound.addresses.len()), "seed {seed}");
+    }
+}
+
+#[test]
+fn property_a_damaged_file_gives_an_answer_or_none() {
+    let path = libc_mapping(&ourselves()).0.path.replace("libc.so.6", "libgcc_s.so.1");
+    let (clean, mut answers) = (fs::read(path).unwrap(), 0);
+    for seed in cases(100) {
+        let (mut random, mut bytes) = (fastrand::Rng::with_seed(seed), clean.clone());
+        for _ in 0..random.usize(..2000) {
+            bytes[random.usize(..clean.len())] = random.u8(..);
+        }
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&bytes).unwrap();
+        let Some(image) = Image::in_file(&bytes) else { continue };
+        let symbols = Symbols::of_symtab(&file, &image.header).or(Symbols::of_dynsym(&image));
+        for _ in 0..100 {
+            let address = random.u64(..clean.len() as u64);
+            answers += usize::from(rule::find(&image, address).is_some());
+            let name = symbols.as_ref().and_then(|symbols| symbols.around(&bytes, address));
+            assert!(name.is_none_or(|(_, name)| !name.is_empty()), "seed {seed}");
+        }
+    }
+    assert!(answers > 0);
+}
