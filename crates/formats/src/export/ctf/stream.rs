@@ -43,7 +43,11 @@ impl StreamFile {
         self.write_packet()
     }
 
+    /// A stream without events leaves an empty file, which replaces that of an earlier export.
     pub fn finish(&mut self) -> io::Result<()> {
+        if self.file.is_none() {
+            self.file = Some(File::create_new(&self.path)?);
+        }
         if self.events.is_empty() { Ok(()) } else { self.write_packet() }
     }
 
