@@ -28,6 +28,7 @@ const TEST_PACKAGES: &[&str] = &[
     "sqlite3",
     "strace",
     "util-linux",
+    "zstd",
 ];
 
 /// The first release whose driver has the offload options that the workloads use.

@@ -116,8 +116,11 @@ pub fn senders<'a>(
     log: &'a Records,
 ) -> Vec<(&'a Value, &'a Value)> {
     let tag = |record: &Value| (record.number("pid"), record.number("tag"));
-    let sent: HashMap<_, _> = log.of("dispatch").map(|line| (tag(line), line)).collect();
-    dispatches.iter().filter_map(|&(seen, packet)| Some((seen, *sent.get(&tag(packet))?))).collect()
+    // Each launch of a graph repeats its tags.
+    let mut sent = HashMap::<_, VecDeque<_>>::new();
+    log.of("dispatch").for_each(|line| sent.entry(tag(line)).or_default().push_back(line));
+    let mut sender = |packet| sent.get_mut(&tag(packet))?.pop_front();
+    dispatches.iter().filter_map(|&(seen, packet)| Some((seen, sender(packet)?))).collect()
 }
 
 /// The calls of `domain` against those that a workload logged with `--log-calls`: thread, name,

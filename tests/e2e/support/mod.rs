@@ -2,10 +2,8 @@
 //!
 //! ```text
 //! let machine = Machine::boot("--gpus 2");
-//! let mut workload = machine.start("hsa-load --queues 2");    // set up, and paused
-//! let recording = Recording::attach(&workload, "--trace dispatch");
-//! workload.run();                                             // done, and paused again
-//! let trace = recording.stop();
+//! let mut workload = machine.start("hsa-load --queues 2");       // set up, and paused
+//! let trace = Trace::of_run(&mut workload, "--trace dispatch");  // done, and paused again
 //! dispatches(&trace, &machine.truth()).exact();
 //! ```
 //!

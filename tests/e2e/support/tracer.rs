@@ -4,16 +4,19 @@ use std::{
     ops::{Deref, Range},
     path::PathBuf,
     process::Command,
+    thread,
+    time::Duration,
 };
 
 use tempfile::TempDir;
 
-use super::{Finished, Records, Running, Signal, now_ns};
+use super::{Fields, Finished, Records, Running, Signal, Workload, now_ns};
 
 /// hsatrace outside any machine, as on the host of a container. See also `Machine::hsatrace`.
 pub fn hsatrace(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_hsatrace"));
-    command.args(arguments.split_whitespace());
+    // The tests are root, also when sudo made them so.
+    command.args(arguments.split_whitespace()).env_remove("SUDO_UID").env_remove("SUDO_GID");
     command
 }
 
@@ -51,6 +54,15 @@ impl Recording {
     /// The file that it writes.
     pub fn path(&self) -> PathBuf {
         self.directory.path().join(FILE)
+    }
+
+    /// Waits until the records that have reached its file satisfy `holds`.
+    #[track_caller]
+    pub fn until_saved(&self, holds: impl Fn(&Records) -> bool) {
+        self.until("records to reach the file", |_| {
+            thread::sleep(Duration::from_millis(100));
+            holds(&Finished::run(hsatrace("dump").arg(self.path())).records())
+        });
     }
 
     /// Interrupts it, and requires success.
@@ -107,6 +119,22 @@ pub struct Trace {
 }
 
 impl Trace {
+    /// Attaches to a workload that is ready, and records its `run` phase.
+    #[track_caller]
+    pub fn of_run(workload: &mut Workload, options: &str) -> Self {
+        let recording = Recording::attach(workload, options);
+        workload.run();
+        recording.stop()
+    }
+
+    /// Attaches to a workload that is ready, and records it to its end. Gives its log too.
+    #[track_caller]
+    pub fn of_rest(workload: Workload, options: &str) -> (Self, Records) {
+        let recording = Recording::attach(&workload, options);
+        let log = workload.finish();
+        (recording.wait().succeeded(), log)
+    }
+
     /// Requires that the recorder ended with status 0.
     #[track_caller]
     pub fn succeeded(mut self) -> Self {
@@ -118,6 +146,13 @@ impl Trace {
     #[track_caller]
     pub fn view(&self, arguments: &str) -> Finished {
         Finished::run(hsatrace(arguments).arg(&self.path)).code(0)
+    }
+
+    /// How many records of a kind it says that it lost. Each such loss must have a count.
+    #[track_caller]
+    pub fn lost(&self, kind: &str) -> usize {
+        let losses = self.of("loss").filter(|loss| loss["what"] == kind);
+        losses.map(|loss| loss.number("count") as usize).sum()
     }
 
     /// Requires that it has no `loss` record.

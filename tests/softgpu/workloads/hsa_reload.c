@@ -2,10 +2,14 @@
  * a twin whose kernels have other names. */
 #include "hsa_kit.h"
 
+#define BUFFER_BYTES (1 << 20)
+
 enum { FROM_FILE, FROM_MEMORY };
 
 static long every = 10;
 static int from;
+/* On the heap: the runtime gives a file:// URI to whatever lies in a program's own segments. */
+static char *buffer;
 
 static const struct option_spec options[] = {
 	PACING_OPTIONS,
@@ -16,8 +20,6 @@ static const struct option_spec options[] = {
 
 static void load(struct module *m, const char *path)
 {
-	static char buffer[1 << 20];
-
 	if (from == FROM_FILE)
 		return module_load(m, 0, path);
 
@@ -25,7 +27,7 @@ static void load(struct module *m, const char *path)
 
 	if (!f)
 		fail("%s: %m", path);
-	module_load_memory(m, 0, buffer, fread(buffer, 1, sizeof(buffer), f));
+	module_load_memory(m, 0, buffer, fread(buffer, 1, BUFFER_BYTES, f));
 	fclose(f);
 }
 
@@ -47,6 +49,7 @@ static void work(struct worker *w)
 int main(int argc, char **argv)
 {
 	parse_options(argc, argv, options);
+	buffer = malloc(BUFFER_BYTES);
 	rig_open(4096);
 	return rig_run(work);
 }

@@ -1,0 +1,142 @@
+//! "Can I trust this file, whatever happened while it was written?"
+
+use std::{collections::HashSet, fs, os::unix::fs::MetadataExt};
+
+use serde_json::Value;
+
+use crate::support::{
+    Fields, Finished, Machine, Recording, Running, Signal, Trace, barriers, calls, dispatches,
+    eventually, hsatrace,
+};
+
+/// Stops a process, and waits until none of its threads runs.
+fn freeze(process: &Running) {
+    process.signal(Signal::STOP);
+    eventually("the tracer to stop", || {
+        let threads = fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap().flatten();
+        let mut states = threads.flat_map(|thread| fs::read_to_string(thread.path().join("stat")));
+        states.all(|stat| stat.contains(") T ")).then_some(())
+    });
+}
+
+#[test]
+fn with_a_small_buffer_and_the_tracer_stopped_received_plus_lost_is_emitted() {
+    let machine = Machine::boot("--gpus 2");
+    let load = "hsa-load --log-calls --threads 2 --queues 2 --count 3000 --queue-size 256";
+    let mut workload = machine.start(&format!("{load} --barrier-every 100 --kernel-us 1"));
+    let recording = Recording::attach(&workload, "--trace dispatch,hsa --hot --buffer-size 64KiB");
+    freeze(&recording);
+    workload.run();
+    recording.signal(Signal::CONT);
+    let trace = recording.stop();
+    let (truth, log) = (machine.truth(), workload.finish());
+
+    let kinds = [
+        ("dispatch", dispatches(&trace, &truth)),
+        ("barrier", barriers(&trace, &truth)),
+        ("call", calls(&trace, &log, "hsa")),
+    ];
+    for (kind, pairing) in kinds {
+        let pairing = pairing.none_wrong();
+        assert!(!pairing.missing.is_empty(), "no {kind} was lost");
+        assert_eq!(trace.lost(kind), pairing.missing.len(), "{kind}");
+    }
+    // What the buffer held is kept: the first packets, which their rings no longer hold.
+    let probed = trace.of("dispatch").filter(|dispatch| dispatch["source"] == "probe");
+    assert!(probed.filter(|dispatch| dispatch.number("index") < 256).count() >= 10);
+    assert!(trace.of("call").count() >= 100);
+    assert!(trace.tracer.stderr.contains("--buffer-size"), "{}", trace.tracer.stderr);
+    assert!(trace.view("report").stdout.to_lowercase().contains("lost"));
+}
+
+#[test]
+fn a_killed_tracer_leaves_all_that_it_had_flushed_marked_as_cut_short() {
+    let machine = Machine::boot("");
+    let mut workload = machine.start("hsa-load --count 50");
+    let recording = Recording::attach(&workload, "");
+    workload.run();
+    // The target is quiet now, so only the timer can flush.
+    recording.until_saved(|trace| trace.of("dispatch").count() == 50);
+    let trace = recording.stop_with(Signal::KILL);
+
+    dispatches(&trace, &machine.truth()).exact();
+    assert_eq!(trace.of("end").count(), 0);
+    trace.view("dump").says("cut short");
+    assert!(trace.view("report").stdout.contains("cut short"));
+    workload.finish();
+}
+
+#[test]
+fn each_signal_and_the_duration_give_a_complete_file() {
+    let machine = Machine::boot("");
+    let workload = machine.start("hsa-load");
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
+        let trace = Recording::attach(&workload, "").stop_with(signal).succeeded();
+        assert_eq!(trace.one("end")["reason"], "signal");
+    }
+    let trace = Recording::attach(&workload, "--duration 300ms").wait().succeeded();
+    let end = trace.one("end");
+    assert_eq!(end["reason"], "duration");
+    assert!(end.number("time_ns") - trace.one("session").number("start_ns") >= 300_000_000);
+    assert!(trace.tracer.stderr.contains("no events"), "{}", trace.tracer.stderr);
+}
+
+#[test]
+fn a_record_comes_before_the_first_that_refers_to_it() {
+    let machine = Machine::boot("--gpus 2");
+    let (trace, _) = Trace::of_rest(machine.start("hsa-reload --count 30"), "");
+    assert_eq!(trace[0]["kind"], "session");
+    let mut known = HashSet::new();
+    let defined = [
+        ("process", "process"),
+        ("agent", "gpu_id"),
+        ("queue", "queue"),
+        ("code_object", "code_object"),
+        ("kernel", "kernel_id"),
+    ];
+    for record in trace.iter() {
+        for (kind, id) in defined.into_iter().filter(|(_, id)| record[id] != Value::Null) {
+            if record["kind"] == kind {
+                known.insert((id, record.number(id)));
+            }
+            assert!(known.contains(&(id, record.number(id))), "no {kind} before {record}");
+        }
+    }
+    assert!(defined.iter().all(|(_, id)| known.iter().any(|(known, _)| known == id)));
+}
+
+#[test]
+fn the_default_file_is_private_and_the_next_command_is_given() {
+    let machine = Machine::boot("");
+    let recorded = Finished::run(&mut machine.hsatrace("record -- hsa-load --quiet")).code(0);
+    let (_, next) = recorded.stderr.split_once("hsatrace report ").expect("the next command");
+    let name = next.trim();
+    assert!(name.starts_with("hsatrace-") && name.ends_with(".hsat"), "{name}");
+    assert_eq!(fs::metadata(machine.path(name)).unwrap().mode() & 0o777, 0o600);
+
+    // It stands alone: the machine is gone, and so is the process.
+    let copy = tempfile::NamedTempFile::new().unwrap();
+    fs::copy(machine.path(name), &copy).unwrap();
+    drop(machine);
+    assert!(
+        Finished::run(hsatrace("report").arg(copy.path())).code(0).stdout.contains("vector_add")
+    );
+}
+
+#[test]
+fn damage_costs_only_the_chunk_that_it_touches() {
+    let machine = Machine::boot("");
+    let mut workload = machine.start("hsa-load --count 50");
+    let recording = Recording::attach(&workload, "--trace dispatch");
+    recording.until_saved(|trace| !trace.is_empty());
+    let first_chunk_end = fs::metadata(recording.path()).unwrap().len() as usize;
+    workload.run();
+    let trace = recording.stop();
+
+    let mut bytes = fs::read(&trace.path).unwrap();
+    bytes[first_chunk_end - 5] ^= 1;
+    fs::write(&trace.path, bytes).unwrap();
+    let damaged = trace.view("dump").says("records are missing").records();
+    assert_eq!(damaged.of("dispatch").count(), 50);
+    assert!(damaged.of("dispatch").eq(trace.of("dispatch")));
+}
