@@ -155,8 +155,9 @@ impl Queues {
             return;
         }
         tracker.read_by(rung.read_index, time_ns);
-        let packet = (!has(Rung::NO_BODY) && tracker.lacks(rung.index)).then_some(rung.packet);
-        let kernel = packet.filter(has_kernel).and_then(|packet| {
+        let body = (!has(Rung::NO_BODY) && tracker.lacks_name(rung.index)).then_some(rung.packet);
+        let packet = body.filter(|_| tracker.lacks(rung.index));
+        let kernel = body.filter(has_kernel).and_then(|packet| {
             names.advance(time_ns, out);
             names.kernel(packet.kernel_object, time_ns, queue.gpu(), out).or_else(|| {
                 code.check(

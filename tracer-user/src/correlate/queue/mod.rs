@@ -137,6 +137,13 @@ impl Tracker {
             && !self.place(index).is_ok_and(|place| self.held[place].packet.is_some())
     }
 
+    /// Whether its kernel is still to be named. A poll that came first may have been unsure of it.
+    #[inline]
+    pub fn lacks_name(&self, index: u64) -> bool {
+        index >= self.next
+            && !self.place(index).is_ok_and(|place| self.held[place].kernel.is_some())
+    }
+
     /// The first index whose body is still to be seen, and may yet be.
     pub fn first_lacking(&mut self) -> u64 {
         self.final_below = self.final_below.max(self.next);
@@ -207,7 +214,10 @@ impl Tracker {
         });
         let held = &mut self.held[place];
         if held.packet.is_none() {
-            (held.packet, held.kernel) = (packet, kernel);
+            held.packet = packet;
+        }
+        if held.kernel.is_none() {
+            held.kernel = kernel;
         }
         let Some(doorbell) = doorbell else { return };
         held.is_walked |= doorbell.is_walked;
