@@ -90,6 +90,7 @@ impl Collector {
                 }
             }
             News::Probed { traces, sees_loads, late_from_ns, time_ns } => {
+                traced.note_served(&traces);
                 if let Some(from_ns) = late_from_ns {
                     traced.cover(
                         &traces,
@@ -111,6 +112,7 @@ impl Collector {
                 }
             }
             News::Unprobed { traces, cause } => {
+                traced.note_served(&traces);
                 if !target.has_lost_memory() {
                     log::warn!("pid {pid}: {cause}");
                 }

@@ -124,6 +124,11 @@ impl Roster {
         let mut traced =
             Traced::new(record, number, target.clone(), born_ns.unwrap_or_else(now_ns));
         traced.queues.wants_log = self.wants_log;
+        if let Origin::Fork { parent, .. } = origin
+            && let Some(parent) = self.traced.get(&parent)
+        {
+            (traced.served, traced.awaited) = (parent.served.clone(), parent.served.clone());
+        }
         self.traced.insert(number, traced);
 
         let mut keeps_probes = false;

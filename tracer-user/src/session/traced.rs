@@ -56,6 +56,9 @@ pub struct Traced {
     pub is_placeholder: bool,
     /// Whether its scout's first look is over.
     pub is_ready: bool,
+    /// What its libraries serve, and the part of that which a forked child has no probes for yet.
+    pub served: Vec<Trace>,
+    pub awaited: Vec<Trace>,
     pub kfd: Option<FileIdentity>,
     pub calls: Calls,
     pub queues: Queues,
@@ -70,6 +73,8 @@ impl Traced {
             prelude: Some(Vec::new()),
             is_placeholder: false,
             is_ready,
+            served: Vec::new(),
+            awaited: Vec::new(),
             kfd: None,
             calls,
             queues,
@@ -121,6 +126,13 @@ impl Traced {
             .as_mut()
             .unwrap_or(out)
             .extend(traces.iter().map(coverage).map(Record::Coverage));
+    }
+
+    /// Its scout has probed a library that serves `traces`, or has said why not.
+    pub fn note_served(&mut self, traces: &[Trace]) {
+        self.awaited.retain(|trace| !traces.contains(trace));
+        self.served.retain(|trace| !traces.contains(trace));
+        self.served.extend(traces);
     }
 
     pub fn lose(&mut self, loss: Loss, out: &mut Vec<Record>) {
@@ -190,6 +202,9 @@ impl Traced {
         if self.is_placeholder {
             return;
         }
+        let (awaited, born_ns) =
+            (std::mem::take(&mut self.awaited), self.queues.poller.ids.since_ns);
+        self.cover(&awaited, false, born_ns, "it ended before its probes were in place", out);
         self.announce(out);
         self.queues.end(exit.is_none(), now_ns, machine, tables, out);
         self.calls.end(out);
