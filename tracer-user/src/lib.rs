@@ -17,6 +17,8 @@
 //!
 //! Notices go to the [`log`] crate.
 
+#[doc(hidden)]
+pub mod bench;
 mod catalog;
 #[doc(hidden)]
 pub mod cli;

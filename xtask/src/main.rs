@@ -1,5 +1,6 @@
 //! The project's chores. Each installs what it needs.
 
+mod bench;
 mod demo;
 mod ebpf;
 mod fuzz;
@@ -15,6 +16,7 @@ const USAGE: &str = "usage: cargo xtask CHORE
 
   demo                           attach to a running workload and print its report
   test [--suite NAME] [FILTER]   run the tests; the named suites are rocm-6.3.3 and shared-data
+  bench [NAME...]                measure what tracing costs, beside bpftrace
   lint                           check the format and lints of all code
   fuzz [SECONDS]                 run the property tests on fresh seeds (default 60 s)
   ebpf [--check]                 rebuild the checked-in BPF object, or compare it with its sources
@@ -30,6 +32,7 @@ fn main() -> ExitCode {
         ["test", "--suite", suite, filter] => test::suite(suite, Some(filter)),
         ["test"] => test::all(None),
         ["test", filter] if !filter.starts_with('-') => test::all(Some(filter)),
+        ["bench", ref names @ ..] => bench::run(names),
         ["lint"] => lint::run(),
         ["fuzz"] => fuzz::run("60"),
         ["fuzz", seconds] => fuzz::run(seconds),

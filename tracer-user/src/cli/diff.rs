@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use hsatrace_analysis::{Selection, diff::Diff};
 use hsatrace_trace::text::write_json_line;
 
@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
     format: Format,
     /// Exit with status 3 if B takes this much longer than A, beyond noise
-    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    #[arg(long, value_name = "PERCENT", value_parser = super::units::percent)]
     fail_over: Option<f64>,
     /// The most rows in each table of the text
     #[arg(long, default_value_t = 10, value_name = "ROWS")]
@@ -36,12 +36,6 @@ pub struct Args {
 enum Format {
     Text,
     Json,
-}
-
-fn percent(text: &str) -> anyhow::Result<f64> {
-    let value: f64 = text.trim().trim_end_matches('%').trim().parse()?;
-    ensure!(value >= 0.0 && value.is_finite(), "give a percentage of 0 or more, such as 5");
-    Ok(value)
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {

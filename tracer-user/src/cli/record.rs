@@ -71,7 +71,7 @@ fn record(session: &mut Session, path: &Path) -> anyhow::Result<()> {
     let size =
         size.map(|bytes| format!(" ({})", hsatrace_trace::text::bytes(bytes))).unwrap_or_default();
     log::info!("wrote {}{size}: {}", path.display(), tally.totals());
-    tally.warn_of_losses();
+    tally.close(session.finish().estimate);
     log::info!("next: hsatrace report {}", shell_word(path));
     Ok(())
 }

@@ -3,6 +3,7 @@
 
 mod calls;
 mod names;
+mod overhead;
 mod queue;
 mod registers;
 mod signals;
@@ -10,6 +11,7 @@ mod work;
 
 pub use calls::{Calls, Entered};
 pub use names::{Change, CodeImage, CodeObject, KernelSymbol, Names};
+pub use overhead::{Activity, Estimate, Overhead};
 pub use queue::{Doorbell, Ending, Pace, Producer, Sighting, Tracker};
 pub use signals::SignalReading;
 pub use work::{TickConverter, Work};

@@ -11,6 +11,11 @@ pub fn now_ns() -> u64 {
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 
+/// The CPU time that this thread has used. Unlike the time that has passed, load does not swell it.
+pub fn thread_time() -> std::time::Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
 /// This instant on both clocks.
 pub fn pair() -> Clock {
     let time_ns = now_ns();

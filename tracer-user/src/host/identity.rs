@@ -173,9 +173,4 @@ mod tests {
         assert_eq!(Pod::from_kubelet(root.path(), "34"), None);
         assert_eq!(Pod::from_inside(root.path()), pod);
     }
-
-    #[test]
-    fn users_are_named_if_they_exist() {
-        assert_eq!([user_name(0), user_name(u32::MAX - 7)], [Some("root".into()), None]);
-    }
 }

@@ -12,6 +12,14 @@ use super::proc_files::stat_field;
 /// Linux's own default limit on a process's descriptors, and far above that on its mappings.
 const MAX_ENTRIES: usize = 1 << 20;
 
+/// The CPU time that a process has used.
+pub fn cpu_ns(pid: u32) -> Option<u64> {
+    Some(
+        (stat_field(pid, 14)? + stat_field(pid, 15)?) * 1_000_000_000
+            / rustix::param::clock_ticks_per_second(),
+    )
+}
+
 /// Every process, in order.
 pub fn all() -> Vec<u32> {
     numbered("/proc")

@@ -34,3 +34,13 @@ pub fn groups_of(name: &CStr, gid: u32) -> Vec<u32> {
     groups.truncate(count as usize);
     groups
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn users_are_named_if_they_exist() {
+        assert_eq!([name(0), name(u32::MAX - 7)], [Some("root".into()), None]);
+    }
+}

@@ -35,6 +35,12 @@ pub struct Code {
 }
 
 impl Code {
+    /// Starts or stops relying on the loader's probe.
+    pub fn set_hook(&mut self, last_unload_ns: Option<Box<dyn Fn() -> u64 + Send>>) {
+        self.last_unload_ns = last_unload_ns;
+        self.known.clear();
+    }
+
     pub fn is_hooked(&self) -> bool {
         self.last_unload_ns.is_some()
     }

@@ -190,6 +190,11 @@ impl Poller {
         (taken, polled_ns)
     }
 
+    /// How many packets its present queues have had.
+    pub fn packets_written(&self) -> u64 {
+        self.queues.values().map(Followed::written).sum()
+    }
+
     /// Leaves a gap in the samples.
     pub fn interrupt_samples(&mut self, out: &mut Vec<Record>) {
         self.queues.values_mut().for_each(|queue| queue.sampler.interrupt(out));

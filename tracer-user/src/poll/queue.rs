@@ -59,6 +59,11 @@ impl Followed {
         (self.written, self.taken_ns, self.active_ns) = ((first, since_ns), since_ns, now_ns());
     }
 
+    /// The highest write index so far.
+    pub fn written(&self) -> u64 {
+        self.written.0
+    }
+
     pub fn gpu(&self) -> (Option<u32>, Option<u64>) {
         (self.gpu_id, self.gfx_version)
     }

@@ -22,7 +22,7 @@ use aya::{
 };
 
 use super::{
-    Functions, Selection, Tier,
+    Functions, Options, Selection, Tier,
     plan::{Plan, Planner},
     sys::{self, Hook, Loader},
     take_map,
@@ -75,12 +75,9 @@ pub struct Attacher {
 }
 
 impl Attacher {
-    pub(super) fn new(
-        mut ebpf: Ebpf,
-        loader: &Loader,
-        mut selection: Selection,
-    ) -> io::Result<Self> {
-        let multi = loader.load("site", Hook::UprobeMulti)?;
+    pub(super) fn new(mut ebpf: Ebpf, loader: &Loader, options: &Options) -> io::Result<Self> {
+        let multi =
+            loader.load(if options.is_empty { "empty" } else { "site" }, Hook::UprobeMulti)?;
         // No link is made: what counts is which of the wrong arguments the kernel objects to.
         let objection = |pid| sys::link_uprobes(&multi, "/", &[(0, 0)], pid).err()?.raw_os_error();
         let links = match (objection(0), objection(u32::MAX)) {
@@ -88,7 +85,7 @@ impl Attacher {
             (Some(libc::EBADF), _) => Links::ForAll,
             _ => Links::Perf,
         };
-        selection.is_frugal = links == Links::Perf;
+        let selection = Selection { is_frugal: links == Links::Perf, ..options.selection.clone() };
         let functions = Arc::new(Functions::new(take_map(&mut ebpf, "FUNCTIONS")?, &selection));
         let program = if links == Links::Perf {
             uprobe(&mut ebpf)?.load().map_err(io::Error::other)?;
@@ -156,7 +153,7 @@ impl Attacher {
         Ok(())
     }
 
-    fn link(&self, path: &str, sites: &[(u64, u64)], pid: u32) -> io::Result<Link> {
+    pub(super) fn link(&self, path: &str, sites: &[(u64, u64)], pid: u32) -> io::Result<Link> {
         match &self.program {
             Program::Multi(program) => {
                 Ok(Link::Multi { _link: sys::link_uprobes(program, path, sites, pid)? })
@@ -183,7 +180,7 @@ fn uprobe(ebpf: &mut Ebpf) -> io::Result<&mut UProbe> {
     ebpf.program_mut("site").ok_or(io::ErrorKind::NotFound)?.try_into().map_err(io::Error::other)
 }
 
-enum Link {
+pub(super) enum Link {
     Multi { _link: OwnedFd },
     Perf { _links: Vec<UProbeLink> },
 }

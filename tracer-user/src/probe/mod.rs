@@ -2,6 +2,7 @@
 
 mod attach;
 mod btf;
+mod calibrate;
 mod drain;
 mod mmaps;
 mod plan;
@@ -39,6 +40,8 @@ pub struct Options {
     pub follow_children: bool,
     /// Report every process's end, and where the kernel allows it every open of `/dev/kfd`.
     pub whole_machine: bool,
+    /// Attach a program that does nothing, as the benchmark's floor.
+    pub is_empty: bool,
 }
 
 /// Where KFD's ioctls are seen.
@@ -83,7 +86,7 @@ impl Probes {
         let loader = Loader::new(OBJECT, &ebpf)?;
         let hooks = Hooks::attach(&loader, &kernel, options)?;
         let (rings, tables) = (Rings::take(&mut ebpf)?, Tables::take(&mut ebpf)?);
-        let attacher = Attacher::new(ebpf, &loader, options.selection.clone())?;
+        let attacher = Attacher::new(ebpf, &loader, options)?;
         Ok(Self { attacher, rings, tables, hooks })
     }
 }

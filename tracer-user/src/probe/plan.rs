@@ -26,8 +26,7 @@ use crate::{
 /// Sites that are attached and removed together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Tier {
-    /// The loader and the ends of queues and signals, which polling gains from too.
-    Lifetimes,
+    /// With the loader, and the ends of queues and signals.
     Doorbells,
     Launches,
     OtherCalls,
@@ -35,6 +34,12 @@ pub enum Tier {
 }
 
 impl Tier {
+    pub const ALL: [Self; 4] = [Self::Doorbells, Self::Launches, Self::OtherCalls, Self::HotCalls];
+
+    pub fn name(self) -> &'static str {
+        ["doorbells", "launch calls", "other calls", "hot calls"][self as usize]
+    }
+
     pub fn of(spec: &Spec) -> Self {
         match spec.role {
             Role::Launch | Role::GraphLaunch => Self::Launches,
@@ -246,7 +251,6 @@ fn add_dispatches(plan: &mut Plan, library: &Library, found: &[sites::Function],
                 .filter_map(|symbol| site(library.export(symbol)?, SiteKind::SignalStore, 0)),
         );
     }
-    plan.tiers.insert(Tier::Doorbells, doorbells);
 
     let loader = library.loader_hook().and_then(|hook| {
         let state = Image::in_file(file)?.export(LOADER_STATE)?;
@@ -260,7 +264,7 @@ fn add_dispatches(plan: &mut Plan, library: &Library, found: &[sites::Function],
             0,
         )
     });
-    plan.tiers.insert(Tier::Lifetimes, endings.chain(loader).collect());
+    plan.tiers.insert(Tier::Doorbells, endings.chain(loader).chain(doorbells).collect());
 }
 
 fn flag(flag: u16, is_set: bool) -> u16 {

@@ -15,6 +15,7 @@ use super::{
     pace::Pacer,
     roster::{Origin, Roster},
     scout::{Brief, Order},
+    shedding::Costs,
 };
 use crate::{
     host::{self, clock, processes, selector::Selector},
@@ -130,7 +131,7 @@ impl Collector {
             buffer_bytes: config.buffer_bytes.next_power_of_two() as u32,
             count_only: config.count_only,
             follow_children: follows,
-            whole_machine: false,
+            ..probe::Options::default()
         };
         let (mut attacher, mut kernel, mut refusal) = (None, None, None);
         match config.probes.then(|| Probes::load(&options)) {
@@ -163,8 +164,10 @@ impl Collector {
             start_ns,
             start_time: Some(clock::rfc3339(start_ns)),
         };
+        let roster = Roster::new(brief, config.dispatch_log);
         let mut collector = Self {
-            roster: Roster::new(brief, config.dispatch_log),
+            costs: Costs::new(roster.brief().clone()),
+            roster,
             pacer: Pacer::new(&config, has_probes),
             mmaps: has_probes
                 .then(|| {

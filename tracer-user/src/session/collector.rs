@@ -11,8 +11,14 @@ use hsatrace_trace::{Coverage, End, Exit, Record};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{
-    Config, Outcome, inbox::Inbox, kernel::Kernel, machine::Machine, pace::Pacer, roster::Roster,
+    Config, Outcome,
+    inbox::Inbox,
+    kernel::Kernel,
+    machine::Machine,
+    pace::Pacer,
+    roster::Roster,
     scout::Order,
+    shedding::{Costs, REVIEW_NS},
 };
 use crate::{
     host::clock::{self, now_ns},
@@ -47,6 +53,7 @@ pub struct Collector {
     pub out: Vec<Record>,
     pub deliveries: mpsc::SyncSender<Delivery>,
     pub pacer: Pacer,
+    pub costs: Costs,
     pub start_ns: u64,
     /// Whether the session has been said to be attached.
     pub is_attached: bool,
@@ -74,6 +81,9 @@ impl Collector {
             if now >= self.pacer.next_poll_ns || self.wants_flush || !self.roster.endings.is_empty()
             {
                 self.step(false);
+            }
+            if now >= self.costs.reviewed_ns + REVIEW_NS {
+                self.review_costs(now);
             }
             if now >= tidy_ns {
                 self.roster
@@ -221,7 +231,8 @@ impl Collector {
     }
 
     fn end_process(&mut self, number: u32, exit: Option<Exit>, now_ns: u64) {
-        let Some(traced) = self.roster.traced.remove(&number) else { return };
+        let Some(mut traced) = self.roster.traced.remove(&number) else { return };
+        self.costs.end_process(&mut traced.load);
         let (pid, mut tables) =
             (traced.owner().pid, self.kernel.as_mut().map(|kernel| &mut kernel.tables));
         traced.end(exit, now_ns, &self.machine, tables.as_deref_mut(), &mut self.out);
@@ -272,6 +283,10 @@ impl Collector {
                 .map(|ending| ending.1.clone());
             self.end_process(number, exit, end_ns);
         }
+        let estimate = self.costs.estimate.or(self
+            .costs
+            .trap_ns()
+            .and_then(|trap_ns| counts.estimate(trap_ns, end_ns - self.start_ns)));
         self.out.extend([
             Record::Clock(clock::pair()),
             Record::End(End { time_ns: end_ns, reason: reason.into() }),
@@ -282,7 +297,7 @@ impl Collector {
         if has_probes {
             await_detach(scouts);
         }
-        Outcome { counts }
+        Outcome { counts, estimate }
     }
 }
 

@@ -115,6 +115,8 @@ pub struct Config {
     pub sample_rate: u32,
     /// The size of the kernel's ring buffer. It is rounded up to a power of two.
     pub buffer_bytes: u64,
+    /// Probes are shed, dearest first, to keep each thread's estimated cost under this.
+    pub max_overhead_percent: Option<f64>,
     /// When to stop.
     pub duration: Option<Duration>,
     /// Asking for any of these gives [`Error::NeedsRocprofv3`].
@@ -143,6 +145,7 @@ impl Config {
             dispatch_log: false,
             sample_rate: 1000,
             buffer_bytes: 64 << 20,
+            max_overhead_percent: None,
             duration: None,
             in_process: Vec::new(),
             count_only: false,
@@ -170,6 +173,12 @@ impl Config {
             "--buffer-size must be from 16KiB to 1GiB".to_owned()
         } else if self.sample_rate > MAX_SAMPLE_RATE {
             format!("--sample-rate must be at most {MAX_SAMPLE_RATE}")
+        } else if self
+            .max_overhead_percent
+            .is_some_and(|percent| !(percent > 0.0 && percent <= 100.0))
+        {
+            "--max-overhead must be above 0 and at most 100; for no overhead use --no-probes"
+                .to_owned()
         } else if self.trace.is_empty() {
             "nothing is left to trace; give --trace one of dispatch, hsa, hip, kfd, marker, rccl, memory and gpu".to_owned()
         } else if let Some((flag, _)) =
@@ -188,7 +197,7 @@ impl Config {
         Err(Error::Config(problem))
     }
 
-    pub(super) fn selection(&self) -> Selection {
+    pub(crate) fn selection(&self) -> Selection {
         let calls: Vec<_> =
             self.calls.iter().map(|glob| WildMatch::new_case_insensitive(glob)).collect();
         for glob in calls.iter().filter(|glob| !catalog::names().any(|name| glob.matches(name))) {
@@ -227,6 +236,7 @@ impl Config {
             ("stacks", json!(self.stacks)),
             ("selected_regions", json!(self.selected_regions)),
             ("dispatch_log", json!(self.dispatch_log)),
+            ("max_overhead_percent", json!(self.max_overhead_percent)),
             ("sample_rate", json!(self.sample_rate)),
             ("buffer_bytes", json!(self.buffer_bytes.next_power_of_two())),
             ("duration_ns", json!(self.duration.map(|duration| duration.as_nanos() as u64))),

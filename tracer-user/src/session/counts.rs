@@ -5,6 +5,11 @@ use std::collections::BTreeMap;
 use hsatrace_trace::{Call, Domain, Function};
 use tracer_common::maps::{Count, CountKey, bucket_limit_ns, duration_bucket};
 
+use crate::{
+    correlate::{Estimate, Overhead},
+    probe::Tier,
+};
+
 /// The calls of one function.
 #[derive(Debug, Default)]
 pub struct FunctionCount {
@@ -12,6 +17,8 @@ pub struct FunctionCount {
     pub errors: u64,
     /// Of the calls that returned.
     pub time_ns: u64,
+    /// The traps of each call, and their tier.
+    pub traps: Option<([u8; 2], Tier)>,
     by_duration: BTreeMap<u16, u64>,
 }
 
@@ -34,7 +41,7 @@ impl FunctionCount {
 pub struct Counts(pub BTreeMap<(Domain, String), FunctionCount>);
 
 impl Counts {
-    pub fn add(&mut self, function: &Function, bucket: u16, count: Count) {
+    pub fn add(&mut self, function: &Function, bucket: u16, count: Count) -> &mut FunctionCount {
         let total = self.0.entry((function.domain, function.name.clone())).or_default();
         if bucket == CountKey::ENTRIES {
             total.calls += count.calls;
@@ -43,6 +50,19 @@ impl Counts {
                 (total.errors + count.errors, total.time_ns + count.time_ns);
             *total.by_duration.entry(bucket).or_default() += count.calls;
         }
+        total
+    }
+
+    /// What the traps cost if one thread made every call, since the kernel counts by function only.
+    pub fn estimate(&self, trap_ns: [f64; 2], span_ns: u64) -> Option<Estimate> {
+        let mut overhead = Overhead::default();
+        for (calls, (traps, tier)) in
+            self.0.values().filter_map(|count| Some((count.calls, count.traps?)))
+        {
+            overhead.count(0, tier, traps.map(|traps| u64::from(traps) * calls));
+        }
+        overhead.review(span_ns, trap_ns);
+        overhead.estimate()
     }
 
     /// Counts a call that came as a record, as ioctls do.

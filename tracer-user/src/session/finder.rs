@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::inbox::{Message, Sender};
 use crate::{
-    host::{processes, selector::Selector},
+    host::{clock::thread_time, processes, selector::Selector},
     target::{Target, libraries, maps},
 };
 
@@ -78,10 +78,10 @@ impl Finder {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
             }
-            let began = Instant::now();
-            if began >= scan_at {
+            if Instant::now() >= scan_at {
+                let began = thread_time();
                 self.scan();
-                scan_at = Instant::now() + PERIOD.max(began.elapsed() * REST);
+                scan_at = Instant::now() + PERIOD.max((thread_time() - began) * REST);
             }
         }
     }

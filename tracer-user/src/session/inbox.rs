@@ -1,6 +1,7 @@
 //! How other threads reach the collector.
 
 use std::{
+    collections::BTreeSet,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{Arc, mpsc},
@@ -10,7 +11,7 @@ use hsatrace_trace::{GpuEvent, Library, Record};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{Trace, traced::FileIdentity};
-use crate::target::queues::Found;
+use crate::{probe::Tier, target::queues::Found};
 
 pub enum Message {
     /// From a process's scout, with the process's number.
@@ -45,6 +46,11 @@ pub enum News {
     Unprobed {
         traces: Vec<Trace>,
         cause: String,
+    },
+    /// These probes are off, and the others are in place.
+    Tiers {
+        shed: BTreeSet<Tier>,
+        sees_loads: bool,
     },
     /// `is_first_search` if they may be older than our watch.
     Queues {

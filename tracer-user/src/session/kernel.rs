@@ -6,14 +6,14 @@ use hsatrace_trace::{Loss, Record};
 use rustc_hash::FxHashMap;
 use tracer_common::{
     maps::{CountKey, LossCount, LossKey, Lost},
-    wire::{Header, kind},
+    wire::{Header, Rung, kind},
 };
 
 use super::{collector::Collector, counts::Counts, roster::Origin, traced::FileIdentity};
 use crate::{
     catalog::Role,
     host::clock::now_ns,
-    probe::{Event, Functions, Hooks, Probed, Rings, Tables},
+    probe::{Event, Functions, Hooks, Probed, Rings, Tables, Tier},
     target::c_text,
 };
 
@@ -61,7 +61,8 @@ impl Kernel {
             if let Some(probed) =
                 functions.get(usize::from(function)).filter(|probed| probed.is_recorded)
             {
-                counts.add(&probed.spec.function, bucket, count);
+                counts.add(&probed.spec.function, bucket, count).traps =
+                    Some((probed.traps, Tier::of(&probed.spec)));
             }
         }
         counts
@@ -88,8 +89,11 @@ impl Collector {
                     );
                 }
                 (kind::EXEC, Event::Words([pid, old, by_leader])) => {
-                    let origin =
-                        Origin::Exec { old: old as u32, by_leader: by_leader != 0, time_ns };
+                    let origin = Origin::Exec {
+                        old: old as u32,
+                        by_leader: by_leader != 0,
+                        span_ns: [time_ns; 2],
+                    };
                     self.roster.adopt_numbered(pid as u32, number, origin, &kernel.tables);
                 }
                 (kind::PROCESS_END, Event::Words([pid, status, _])) => {
@@ -149,6 +153,7 @@ impl Collector {
         for (number, tid, _) in ended {
             if let Some(traced) = self.roster.traced.get_mut(&number) {
                 traced.calls.end_thread(tid, &mut self.out);
+                self.costs.end_thread(&mut traced.load, tid);
             }
         }
         true
@@ -165,7 +170,14 @@ impl Collector {
             let Some(traced) = roster.traced.get_mut(&header.process) else { return false };
             traced.announce(out);
             match (header.kind, event) {
-                (_, Event::Rung(rung)) => traced.queues.rung(rung, tables, machine, out),
+                (_, Event::Rung(rung)) => {
+                    traced.load.overhead.count(
+                        header.tid,
+                        Tier::Doorbells,
+                        [u64::from(header.flags & Rung::OWN != 0), 0],
+                    );
+                    traced.queues.rung(rung, tables, machine, out);
+                }
                 (_, Event::Entry(entry, slots, input)) => {
                     let id = usize::from(header.function);
                     if id >= functions.len() {

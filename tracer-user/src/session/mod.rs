@@ -15,6 +15,7 @@ mod pace;
 mod queues;
 mod roster;
 mod scout;
+mod shedding;
 mod traced;
 
 use std::{
@@ -51,6 +52,7 @@ pub struct Session {
 #[derive(Default)]
 pub(crate) struct Outcome {
     pub counts: counts::Counts,
+    pub estimate: Option<crate::correlate::Estimate>,
 }
 
 /// Stops or flushes a [`Session`] from any thread.

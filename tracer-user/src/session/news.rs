@@ -101,14 +101,21 @@ impl Collector {
                     );
                     traced.cover(&traces, true, time_ns, "the probes are in place", out);
                 }
-                let poller = &mut traced.queues.poller;
                 if let Some(kernel) =
                     self.kernel.as_ref().filter(|_| traces.contains(&Trace::Dispatch))
                 {
-                    poller.sees_doorbells = true;
-                    poller.code.last_unload_ns =
-                        sees_loads.then(|| kernel.tables.last_unload_ns(number));
-                    poller.code.read_all(&target, &mut poller.names);
+                    traced.queues.set_probed(true, sees_loads, &kernel.tables);
+                }
+            }
+            News::Tiers { shed, sees_loads } => {
+                if let Some(kernel) = &self.kernel {
+                    traced.tiers_changed(
+                        &shed,
+                        sees_loads,
+                        &self.config.trace,
+                        &kernel.tables,
+                        out,
+                    );
                 }
             }
             News::Unprobed { traces, cause } => {
@@ -126,8 +133,8 @@ impl Collector {
             }
             News::Ready => traced.is_ready = true,
             News::Replaced => {
-                let time_ns = traced.queues.poller.ids.since_ns.max(now_ns());
-                self.adopt_or_warn(pid, Origin::Exec { old: number, by_leader: true, time_ns });
+                let span_ns = [traced.queues.poller.ids.since_ns, now_ns()];
+                self.adopt_or_warn(pid, Origin::Exec { old: number, by_leader: true, span_ns });
             }
         }
     }

@@ -194,6 +194,28 @@ impl Queues {
         );
     }
 
+    /// Says whether doorbells and code loads are probed from now on.
+    pub fn set_probed(&mut self, sees_doorbells: bool, sees_loads: bool, tables: &Tables) {
+        let poller = &mut self.poller;
+        poller.sees_doorbells = sees_doorbells;
+        poller.code.set_hook(sees_loads.then(|| tables.last_unload_ns(self.number)));
+        if let Some(target) = &poller.target {
+            poller.code.read_all(target, &mut poller.names);
+        }
+    }
+
+    /// Makes the doorbell probe begin afresh, after a time in which it was off.
+    pub fn restart_walks(&mut self, tables: &mut Tables) {
+        for (&id, queue) in &self.poller.queues {
+            tables.forget_queue(self.number, id);
+            self.poller
+                .work
+                .queue(id)
+                .into_iter()
+                .for_each(|tracker| tracker.watch_from(queue.written()));
+        }
+    }
+
     /// The probe on `hsa_queue_destroy` read its last indexes.
     pub fn destroyed(&mut self, [id, write_index, read_index]: [u64; 3], time_ns: u64) {
         let Some((queue, tracker)) =

@@ -24,8 +24,8 @@ pub enum Origin {
     Found { since_ns: u64 },
     /// The process with this number forked it.
     Fork { parent: u32, time_ns: u64 },
-    /// The process with this number called exec.
-    Exec { old: u32, by_leader: bool, time_ns: u64 },
+    /// The process with this number called exec, at some time in this span.
+    Exec { old: u32, by_leader: bool, span_ns: [u64; 2] },
 }
 
 pub struct Roster {
@@ -56,7 +56,7 @@ impl Roster {
         }
     }
 
-    pub fn brief(&self) -> &Brief {
+    pub fn brief(&self) -> &Arc<Brief> {
         &self.brief
     }
 
@@ -118,7 +118,9 @@ impl Roster {
         let (born_ns, is_settled) = match origin {
             Origin::Earlier => (None, true),
             Origin::Found { since_ns } => (Some(since_ns.max(record.start_ns.unwrap_or(0))), false),
-            Origin::Fork { time_ns, .. } | Origin::Exec { time_ns, .. } => (Some(time_ns), false),
+            Origin::Fork { time_ns, .. } | Origin::Exec { span_ns: [time_ns, _], .. } => {
+                (Some(time_ns), false)
+            }
         };
         let target = target.map(Arc::new);
         let mut traced =
@@ -132,7 +134,7 @@ impl Roster {
         self.traced.insert(number, traced);
 
         let mut keeps_probes = false;
-        if let Origin::Exec { old, by_leader, time_ns } = origin {
+        if let Origin::Exec { old, by_leader, span_ns: [_, time_ns] } = origin {
             keeps_probes = by_leader;
             self.endings.push((old, Exit { time_ns, reason: ExitReason::Exec, ..Exit::default() }));
         }

@@ -2,7 +2,7 @@
 //! probes libraries, and searches for queues. So one process never holds up another's polling.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::{BTreeSet, HashMap, hash_map::Entry},
     fs::{self, File},
     io,
     sync::{Arc, mpsc},
@@ -14,13 +14,17 @@ use hsatrace_trace::Library;
 use rustc_hash::FxHashSet;
 
 use super::{
+    Trace,
     inbox::{Message, News, Sender},
     traced::FileIdentity,
 };
 use crate::{
     catalog::Family,
-    host::{clock::now_ns, processes},
-    probe::{Attacher, Attachment, FileId},
+    host::{
+        clock::{now_ns, thread_time},
+        processes,
+    },
+    probe::{Attacher, Attachment, FileId, Tier},
     sites::Live,
     target::{
         Memory, Target,
@@ -66,6 +70,8 @@ pub enum Order {
     SearchSoon,
     /// It has called exec. The probes stay, unless the thread that they follow has gone.
     Replace { subject: Subject, keeps_probes: bool },
+    /// Remove these probes, and restore any others.
+    Shed(BTreeSet<Tier>),
     /// Probe these files before it maps them.
     Expect(Vec<(File, Vec<Family>)>),
 }
@@ -101,6 +107,7 @@ struct Seen {
     looked_ns: Option<u64>,
     size: Option<String>,
     is_replaced: bool,
+    shed: BTreeSet<Tier>,
 }
 
 struct Scouting {
@@ -154,6 +161,15 @@ impl Scouting {
         match order {
             Order::Look => {}
             Order::SearchSoon => return false,
+            Order::Shed(shed) => {
+                self.seen.shed = shed.clone();
+                self.apply_tiers();
+                self.tell(News::Tiers {
+                    shed,
+                    sees_loads: self.attachments.values().any(Attachment::sees_loads),
+                });
+                return false;
+            }
             Order::Replace { subject, keeps_probes } => {
                 (self.subject, self.seen) = (subject, Seen::default());
                 if !keeps_probes {
@@ -161,6 +177,7 @@ impl Scouting {
                         self.attachments.drain().map(|(_, attachment)| attachment),
                     );
                 }
+                self.apply_tiers();
             }
             Order::Expect(files) => {
                 for (file, families) in files {
@@ -170,6 +187,21 @@ impl Scouting {
             }
         }
         true
+    }
+
+    fn apply_tiers(&mut self) {
+        for (attachment, attacher) in
+            self.attachments.values_mut().zip(self.brief.attacher.iter().cycle())
+        {
+            if let Err(error) =
+                attacher.set_tiers(attachment, |tier| !self.seen.shed.contains(&tier))
+            {
+                log::warn!(
+                    "pid {}: some probes cannot be restored: {error}",
+                    self.subject.target.pid
+                );
+            }
+        }
     }
 
     fn tell(&self, news: News) {
@@ -185,6 +217,12 @@ impl Scouting {
 
     fn follow_life(&mut self) {
         let target = &self.subject.target;
+        let has_new_memory =
+            || target.has_lost_memory() && Target::open(target.pid).is_ok() && !target.has_exited();
+        if self.brief.finds_execs && !self.seen.is_replaced && has_new_memory() {
+            self.seen.is_replaced = true;
+            self.tell(News::Replaced);
+        }
         if self.brief.finds_children {
             let children = processes::children(target.pid);
             for &child in children.iter().filter(|child| !self.seen.children.contains(child)) {
@@ -192,26 +230,20 @@ impl Scouting {
             }
             self.seen.children = children;
         }
-        let has_new_memory =
-            || target.has_lost_memory() && Target::open(target.pid).is_ok() && !target.has_exited();
-        if self.brief.finds_execs && !self.seen.is_replaced && has_new_memory() {
-            self.seen.is_replaced = true;
-            self.tell(News::Replaced);
-        }
     }
 
-    /// Gives the time that it took, less that of attaching.
+    /// Gives the CPU time that it took, less that of attaching.
     fn look(&mut self) -> Duration {
-        let (began, last_ns) = (Instant::now(), self.seen.looked_ns.replace(now_ns()));
+        let (began, last_ns) = (thread_time(), self.seen.looked_ns.replace(now_ns()));
         // After an exec these are the next program's mappings.
         let maps = maps::read(&self.subject.target)
             .ok()
             .filter(|_| !self.subject.target.has_lost_memory());
-        let (maps, reading) = (maps.unwrap_or_default(), began.elapsed());
+        let (maps, reading) = (maps.unwrap_or_default(), thread_time() - began);
         self.find_libraries(&maps, last_ns);
-        let began = Instant::now();
+        let began = thread_time();
         self.find_queues(&maps, last_ns.is_none());
-        reading + began.elapsed()
+        reading + thread_time() - began
     }
 
     fn find_libraries(&mut self, maps: &[Mapping], last_look_ns: Option<u64>) {
@@ -241,20 +273,39 @@ impl Scouting {
         });
         // A library that has only just been mapped may not be relocated yet.
         let is_loaded = last_look_ns.is_none() && self.subject.is_settled;
-        for library in found {
-            self.probe(library, is_loaded, last_look_ns.or(self.subject.born_ns));
+        let served = |library: &Mapped| {
+            let selection = self.brief.attacher.iter().map(|attacher| &attacher.selection);
+            selection
+                .flat_map(|selection| {
+                    library.families.iter().flat_map(|&family| selection.served_by(family))
+                })
+                .collect::<BTreeSet<_>>()
+        };
+        let mut pending: Vec<_> =
+            found.into_iter().map(|library| (served(&library), library)).collect();
+        // ROCr goes first. What two libraries serve is covered once both are probed.
+        pending.sort_by_key(|(_, library)| library.loader_state.is_some());
+        while let Some((mut traces, library)) = pending.pop() {
+            traces.retain(|&trace| pending.iter().all(|later| !later.0.contains(&trace)));
+            self.probe(
+                library,
+                Vec::from_iter(traces),
+                is_loaded,
+                last_look_ns.or(self.subject.born_ns),
+            );
         }
     }
 
-    fn probe(&mut self, library: Mapped, is_loaded: bool, absent_ns: Option<u64>) {
-        let Some(attacher) = &self.brief.attacher else { return };
-        let mut traces: Vec<_> = library
-            .families
-            .iter()
-            .flat_map(|&family| attacher.selection.served_by(family))
-            .collect();
-        traces.sort_unstable();
-        traces.dedup();
+    fn probe(
+        &mut self,
+        library: Mapped,
+        traces: Vec<Trace>,
+        is_loaded: bool,
+        absent_ns: Option<u64>,
+    ) {
+        if self.brief.attacher.is_none() {
+            return;
+        }
         let target = self.subject.target.clone();
         let live =
             Live { load_bias: library.load_bias, read_word: &|address| target.read(address) };
@@ -301,7 +352,7 @@ impl Scouting {
             );
         }
         let mut attachment = attacher.prepare(file, families, live, target.pid, for_all)?;
-        attacher.set_tiers(&mut attachment, |_| true)?;
+        attacher.set_tiers(&mut attachment, |tier| !self.seen.shed.contains(&tier))?;
         Ok((place.insert(attachment).sees_loads(), false))
     }
 

@@ -6,11 +6,11 @@ use hsatrace_trace::{Coverage, Exit, Library, Loss, Owner, Process, Record, Thre
 use rustix::fs::{AtFlags, FileType, StatxFlags, statx};
 use tracer_common::wire::Header;
 
-use super::{Trace, machine::Machine, queues::Queues};
+use super::{Trace, machine::Machine, queues::Queues, shedding::Load};
 use crate::{
     correlate::{Calls, Entered},
     host::Root,
-    probe::{Probed, Tables},
+    probe::{Probed, Tables, Tier},
     target::{Target, c_text},
 };
 
@@ -62,6 +62,7 @@ pub struct Traced {
     pub kfd: Option<FileIdentity>,
     pub calls: Calls,
     pub queues: Queues,
+    pub load: Load,
 }
 
 impl Traced {
@@ -78,6 +79,7 @@ impl Traced {
             kfd: None,
             calls,
             queues,
+            load: Load::default(),
         }
     }
 
@@ -108,24 +110,18 @@ impl Traced {
 
     pub fn cover(
         &mut self,
-        traces: &[Trace],
+        whats: &[impl ToString],
         covered: bool,
         time_ns: u64,
         cause: &str,
         out: &mut Vec<Record>,
     ) {
         let owner = Some(self.owner());
-        let coverage = |trace: &Trace| Coverage {
-            owner,
-            time_ns,
-            what: trace.to_string(),
-            covered,
-            cause: cause.into(),
-        };
+        let coverage = |what| Coverage { owner, time_ns, what, covered, cause: cause.into() };
         self.prelude
             .as_mut()
             .unwrap_or(out)
-            .extend(traces.iter().map(coverage).map(Record::Coverage));
+            .extend(whats.iter().map(ToString::to_string).map(coverage).map(Record::Coverage));
     }
 
     /// Its scout has probed a library that serves `traces`, or has said why not.
@@ -168,6 +164,7 @@ impl Traced {
         out: &mut Vec<Record>,
     ) {
         let Header { time_ns: start_ns, tid, flags, .. } = entry.header;
+        self.load.overhead.count(tid, Tier::of(&function.spec), function.traps.map(u64::from));
         let call = Entered {
             function: function.clone(),
             tid,

@@ -20,7 +20,7 @@
 
 struct options {
 	long count, threads, queues, batch, hang_at, barrier_every, copy_every, copy_bytes, mappings;
-	double duration, rate, kernel_us;
+	double duration, warm_up, rate, kernel_us;
 	bool sync, profile, spin, hold, quiet, log_calls, seccomp;
 	const char *wait, *log, *code_object;
 };
@@ -39,6 +39,7 @@ struct option_spec {
 #define PACING_OPTIONS                                                                             \
 	{ "count", 'l', &opt.count, "dispatches or steps per thread (100, or no limit with --duration)" }, \
 	{ "duration", 'd', &opt.duration, "stop after this many seconds" },                        \
+	{ "warm-up", 'd', &opt.warm_up, "leave these first seconds out of a thread's figures" },   \
 	{ "rate", 'd', &opt.rate, "how many per second over all threads (0: flat out)" },          \
 	{ "kernel-us", 'd', &opt.kernel_us, "kernel k of 0..5 runs for k+1 times this (10)" }
 
@@ -129,6 +130,7 @@ struct worker {
 	int tid;
 	uint64_t sent, start_ns;
 	uint64_t blocked_ns; /* spent waiting for the GPU or for the rate limit */
+	uint64_t warm_sent, warm_ns; /* `sent` and the time, when the warm-up ended */
 };
 
 /* The n-th dispatch of a thread; the same on every run. */

@@ -49,6 +49,11 @@ long next_batch(struct worker *w)
 
 	uint64_t now = now_ns(), at = now;
 
+	if (opt.warm_up && !w->warm_sent && now - w->start_ns >= opt.warm_up * 1e9) {
+		w->warm_sent = w->sent;
+		w->warm_ns = now;
+		w->blocked_ns = 0;
+	}
 	if (opt.rate)
 		at = w->start_ns + (uint64_t)(w->sent * 1e9 * opt.threads / opt.rate);
 	if (opt.duration && (at > now ? at : now) - w->start_ns >= opt.duration * 1e9)
@@ -102,10 +107,11 @@ static void *worker_main(void *arg)
 	struct worker *w = arg;
 
 	w->tid = gettid();
-	w->start_ns = now_ns();
+	w->start_ns = w->warm_ns = now_ns();
 	worker_body(w);
 	record("\"ev\":\"thread\",\"tid\":%d,\"dispatches\":%" PRIu64 ",\"elapsed_ns\":%" PRIu64
-	       ",\"blocked_ns\":%" PRIu64, w->tid, w->sent, now_ns() - w->start_ns, w->blocked_ns);
+	       ",\"blocked_ns\":%" PRIu64, w->tid, w->sent - w->warm_sent, now_ns() - w->warm_ns,
+	       w->blocked_ns);
 	return NULL;
 }
 

@@ -38,6 +38,9 @@ pub struct Options {
     /// Samples of each queue in a second, which give GPU time by kernel; 0 for none
     #[arg(long, value_name = "HZ", default_value_t = 1000)]
     sample_rate: u32,
+    /// Shed probes, dearest first, to keep each thread's estimated cost under this
+    #[arg(long, value_name = "PERCENT", value_parser = units::percent)]
+    max_overhead: Option<f64>,
     /// The kernel's ring buffer, rounded up to a power of two
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = units::size)]
     buffer_size: u64,
@@ -65,6 +68,7 @@ impl Options {
             selected_regions: self.selected_regions,
             dispatch_log: self.dispatch_log,
             sample_rate: self.sample_rate,
+            max_overhead_percent: self.max_overhead,
             buffer_bytes: self.buffer_size,
             duration: self.duration.or(self.rocprofv3.duration),
             ..Config::new(targets)

@@ -7,6 +7,10 @@ use hsatrace_trace::{
     text::{self, counted},
 };
 
+use crate::{correlate::Estimate, probe::Tier};
+
+const WARN_PERCENT: f64 = 5.0;
+
 #[derive(Default)]
 pub struct Tally {
     dispatches: u64,
@@ -68,7 +72,28 @@ impl Tally {
         format!("{dispatches}{markers} and {} in {span}", counted(self.calls, "call", "calls"))
     }
 
-    pub fn warn_of_losses(&self) {
+    /// Says what the probes cost, and what is missing.
+    pub fn close(&self, estimate: Option<Estimate>) {
+        let overhead = |percent: f64| {
+            format!("estimated overhead: {percent:.1}% of the busiest thread's time")
+        };
+        match estimate {
+            Some(Estimate { percent, dearest }) if percent > WARN_PERCENT => {
+                let remedy = match dearest {
+                    Tier::Doorbells => "use --no-probes",
+                    Tier::Launches => "use --trace dispatch",
+                    Tier::OtherCalls => "narrow --calls or --trace",
+                    Tier::HotCalls => "leave out --hot and the hot functions",
+                };
+                log::warn!(
+                    "{}, mostly for {}; to lower it, {remedy}, or set --max-overhead",
+                    overhead(percent),
+                    dearest.name()
+                );
+            }
+            Some(estimate) => log::info!("{}", overhead(estimate.percent)),
+            None => log::info!("estimated overhead: none, since no probe was hit"),
+        }
         for ((what, cause), &(count, has_more)) in &self.losses {
             match (count, has_more) {
                 (0, _) => log::warn!("an unknown number of {what} records may be missing: {cause}"),

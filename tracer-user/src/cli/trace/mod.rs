@@ -81,9 +81,10 @@ fn counting(mut config: Config) -> Result<Config, Error> {
             "-c counts calls; give --trace one of hsa, hip, rccl and kfd".into(),
         ));
     }
-    if config.stacks || config.selected_regions {
+    if config.stacks || config.selected_regions || config.max_overhead_percent.is_some() {
         return Err(Error::Config(
-            "-c only counts; leave out --stacks and --selected-regions, or -c".into(),
+            "-c only counts; leave out --stacks, --selected-regions and --max-overhead, or -c"
+                .into(),
         ));
     }
     Ok(Config { count_only: true, ..config })
@@ -119,7 +120,7 @@ fn print_events(
     }
     out.flush()?;
     log::info!("{}", tally.totals());
-    tally.warn_of_losses();
+    tally.close(session.finish().estimate);
     Ok(())
 }
 
@@ -132,7 +133,8 @@ fn print_counts(
     while let Some(records) = next(session, out)? {
         records.iter().inspect(|record| tally.add(record)).for_each(|record| summary.add(record));
     }
-    summary.add_counts(session.finish().counts);
-    tally.warn_of_losses();
+    let outcome = session.finish();
+    summary.add_counts(outcome.counts);
+    tally.close(outcome.estimate);
     if format == Format::Text { summary.write_text(out) } else { summary.write_json(out) }
 }

@@ -4,6 +4,8 @@
 //! turns up is a loss, so received + lost = emitted by construction.
 
 mod claims;
+#[cfg(test)]
+mod tests;
 mod times;
 
 use std::{collections::VecDeque, sync::Arc};
@@ -175,6 +177,11 @@ impl Tracker {
     pub fn walked(&mut self, cursor: u64, lost_kinds: Kinds) {
         self.published_below = self.published_below.max(cursor);
         self.lost_kinds = lost_kinds;
+    }
+
+    /// Doorbells below this index may have rung with no probe on them.
+    pub fn watch_from(&mut self, index: u64) {
+        self.claims.watched_from = index;
     }
 
     /// Doorbells up to this time may have been lost.

@@ -1,0 +1,164 @@
+//! How long did each kernel take?
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+/// Records `line` from its gate to the end of its work, and gives each named dispatch with its truth.
+fn timed(device: &str, line: &str, options: &str) -> Vec<(Value, Value)> {
+    let machine = Machine::boot(device);
+    let mut workload = machine.start(line);
+    let recording =
+        Recording::start(machine.hsatrace(""), &format!("-p {} {options}", workload.pid()));
+    workload.run();
+    let (trace, truth) = (recording.stop(), machine.truth());
+    let named = dispatches(&trace, &truth)
+        .exact()
+        .into_iter()
+        .filter(|(seen, _)| seen["symbol"].is_string());
+    named.map(|(seen, real)| (seen.clone(), real.clone())).collect()
+}
+
+/// Requires that no time is wrong, and gives the share that has this `timing`.
+#[track_caller]
+fn share_with(timing: &str, pairs: &[(Value, Value)]) -> f64 {
+    for (seen, real) in pairs {
+        let (start, end) = (real.number("start_ns"), real.number("end_ns"));
+        let is_right = match seen.text("timing") {
+            "measured" => {
+                seen.number("start_ns").abs_diff(start) <= 20_000
+                    && seen.number("end_ns").abs_diff(end) <= 20_000
+            }
+            "bounded" => seen.number("start_ns") <= start && end <= seen.number("end_ns"),
+            _ => seen["start_ns"].is_null() && seen["end_ns"].is_null(),
+        };
+        assert!(is_right, "{seen}\nagainst {real}");
+    }
+    pairs.iter().filter(|(seen, _)| seen["timing"] == timing).count() as f64 / pairs.len() as f64
+}
+
+#[test]
+fn a_profiled_queue_is_measured_with_recycled_signals_and_the_tail() {
+    for load in
+        ["--count 5000", "--count 1000 --threads 3 --queues 2 --batch 4", "--count 300 --sync"]
+    {
+        let pairs = timed("--gpus 2", &format!("hsa-load --profile {load}"), "");
+        let measured = share_with("measured", &pairs);
+        assert!(measured >= 0.99, "{load}: {measured}");
+    }
+}
+
+#[test]
+fn a_gpu_that_does_not_wait_for_doorbells_gets_no_wrong_time() {
+    let pairs = timed("--eager", "hsa-load --profile --count 1500 --threads 2 --rate 10000", "");
+    assert!(share_with("measured", &pairs) >= 0.99);
+}
+
+#[test]
+fn plain_hip_launches_are_bounded_and_the_truth_is_inside() {
+    let pairs = timed(
+        "--gpus 2",
+        "hip-load --count 1000 --threads 2 --queues 4 --rate 4000 --profile --batch 5",
+        "",
+    );
+    assert!(share_with("bounded", &pairs) >= 0.99);
+    // Each window ends at the first look after its kernel, whenever a busy machine allows that.
+    let mut lags: Vec<_> = pairs
+        .iter()
+        .map(|(seen, real)| {
+            seen["end_ns"].as_u64().map_or(u64::MAX, |end| end - real.number("end_ns"))
+        })
+        .collect();
+    lags.sort_unstable();
+    assert!(
+        lags[lags.len() / 2] <= 2_000_000,
+        "the median window ends {} ns late",
+        lags[lags.len() / 2]
+    );
+}
+
+#[test]
+fn hip_launches_with_events_are_measured() {
+    let pairs = timed("", "hip-load --count 600 --ext", "");
+    assert!(share_with("measured", &pairs) >= 0.99);
+}
+
+#[test]
+fn polling_alone_gives_no_wrong_time() {
+    let pairs = timed("", "hsa-load --profile --count 1000 --rate 2000", "--no-probes");
+    assert!(share_with("measured", &pairs) >= 0.99);
+    let pairs = timed("", "hip-load --count 1000 --rate 5000", "--no-probes");
+    assert!(share_with("bounded", &pairs) >= 0.99);
+}
+
+#[test]
+fn the_dispatch_log_measures_plain_launches() {
+    let pairs = timed(
+        "--dispatch-log 4 --gpus 2",
+        "hip-load --count 1000 --queues 3 --rate 5000",
+        "--dispatch-log",
+    );
+    assert!(share_with("measured", &pairs) >= 0.99);
+}
+
+#[test]
+fn a_dispatch_log_of_an_unknown_version_is_refused() {
+    let machine = Machine::boot("--dispatch-log 3");
+    let mut workload = machine.start("hsa-load --count 100");
+    let recording =
+        Recording::start(machine.hsatrace(""), &format!("-p {} --dispatch-log", workload.pid()));
+    workload.run();
+    let trace = recording.stop();
+    assert!(trace.tracer.stderr.contains("without the dispatch log"), "{}", trace.tracer.stderr);
+    assert_eq!(
+        trace.of("dispatch").filter(|dispatch| dispatch["timing"] == "bounded").count(),
+        100
+    );
+}
+
+/// Requires that the report's sampled share of each kernel is within 3 points of the truth.
+#[track_caller]
+fn assert_sampled_shares(machine: &Machine, line: &str, options: &str) {
+    let mut workload = machine.start(line);
+    let recording = Recording::attach(&workload, options);
+    workload.run();
+    let (trace, truth) = (recording.stop(), machine.truth());
+    let mut times = HashMap::<&str, f64>::new();
+    for (_, real) in dispatches(&trace, &truth).exact() {
+        *times.entry(real.text("kernel")).or_default() +=
+            (real.number("end_ns") - real.number("start_ns")) as f64;
+    }
+    let (report, total) = (trace.view("report --format json").json(), times.values().sum::<f64>());
+    let kernels = report["kernels"].as_array().expect("kernels");
+    assert_eq!(kernels.len(), times.len());
+    assert_eq!(kernels[0]["basis"], "sampled");
+    for kernel in kernels {
+        let (share, real) = (
+            kernel["time_percent"].as_f64().unwrap_or(0.0),
+            100.0 * times[kernel.text("symbol")] / total,
+        );
+        assert!((share - real).abs() <= 3.0, "{kernel} against {real}%");
+    }
+}
+
+#[test]
+fn samples_tell_which_kernel_takes_the_time_with_probes_or_none() {
+    for options in ["", "--no-probes"] {
+        assert_sampled_shares(&Machine::boot(""), "hip-load --count 420 --kernel-us 1500", options);
+    }
+}
+
+#[test]
+#[ignore = "reads ../shared/data"]
+fn shared_data_samples_of_a_real_training_run_give_its_shares() {
+    let machine = Machine::boot("");
+    let table = hsatrace_trace::testing::shared_data("pytorch-mi350x-replay.csv.gz");
+    Finished::run(machine.command("replay-plan").arg(table).arg(".")).code(0);
+    assert_sampled_shares(
+        &machine,
+        "hsa-replay --plan replay.plan --code-object replay.hsaco",
+        "--no-probes",
+    );
+}

@@ -1,0 +1,227 @@
+//! Starts workloads and tracers, and reads what they use.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    fs::{self, File},
+    io::{BufRead, BufReader, Lines, Write},
+    path::PathBuf,
+    process::{Child, ChildStderr, ChildStdout, Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use crate::{
+    run::{Run, command},
+    softgpu::built,
+};
+
+/// Builds the release binary and the benchmarks' own programs, and gives their paths by name.
+pub fn build() -> Result<BTreeMap<String, PathBuf>> {
+    let mut cargo = command("cargo");
+    cargo.args([
+        "build",
+        "--release",
+        "--package=hsatrace",
+        "--bin=hsatrace",
+        "--bench=floor",
+        "--bench=synthetic",
+    ]);
+    let messages = cargo.arg("--message-format=json-render-diagnostics").read()?;
+    let program = |line: &str| {
+        let message: Value = serde_json::from_str(line).ok()?;
+        Some((
+            message["target"]["name"].as_str()?.to_owned(),
+            message["executable"].as_str()?.into(),
+        ))
+    };
+    Ok(messages.lines().filter_map(program).collect())
+}
+
+pub struct Rig {
+    pub programs: BTreeMap<String, PathBuf>,
+    pub scratch: PathBuf,
+}
+
+impl Rig {
+    /// One of our own programs, which runs in the scratch directory.
+    pub fn program(&self, line: &str) -> Command {
+        let mut words = line.split_whitespace();
+        let mut program = command(&self.programs[words.next().unwrap_or_default()]);
+        program.args(words).current_dir(&self.scratch);
+        program
+    }
+
+    /// Starts a workload on a software GPU of its own, and waits until it has set itself up.
+    pub fn workload(&self, line: &str) -> Result<Workload> {
+        let mut words = line.split_whitespace();
+        let mut device = command(built("softgpu-run"));
+        device
+            .arg("--")
+            .arg(built(words.next().unwrap_or_default()))
+            .args(words)
+            .current_dir(&self.scratch);
+        device.envs(
+            env::var_os("HSATRACE_TEST_ROCM")
+                .map(|prefix| ("LD_LIBRARY_PATH", PathBuf::from(prefix).join("lib"))),
+        );
+        let mut device = Started(
+            device
+                .args(["--quiet", "--wait", "stdin", "--hold"])
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()?,
+        );
+        let log = BufReader::new(device.0.stdout.take().context("no stdout")?).lines();
+        let mut workload = Workload { device, log, pid: 0 };
+        workload.pid = workload
+            .until("ready")?
+            .last()
+            .and_then(|ready| ready["pid"].as_u64())
+            .context("no pid")? as u32;
+        Ok(workload)
+    }
+
+    /// Starts a tracer, and waits until it says on stderr that it is attached.
+    pub fn attach(&self, mut tracer: Command) -> Result<Tracer> {
+        let began = Instant::now();
+        let output = File::create(self.scratch.join("tracer.out"))?;
+        let mut process = Started(tracer.stdout(output).stderr(Stdio::piped()).spawn()?);
+        let mut notices = BufReader::new(process.0.stderr.take().context("no stderr")?).lines();
+        let mut said = Vec::new();
+        while !said.last().is_some_and(|line: &String| line.contains("attached")) {
+            said.push(
+                notices
+                    .next()
+                    .with_context(|| format!("{tracer:?} ended, having said {said:#?}"))??,
+            );
+        }
+        Ok(Tracer { process, notices, attach_time: began.elapsed() })
+    }
+
+    /// Attaches `hsatrace record`, which writes [`TRACE`].
+    pub fn record(&self, workload: &Workload, options: &str) -> Result<Tracer> {
+        self.attach(
+            self.program(&format!("hsatrace record -p {} -o {TRACE} {options}", workload.pid)),
+        )
+    }
+}
+
+pub const TRACE: &str = "trace.hsat";
+
+/// A child that is ended when this is dropped.
+struct Started(Child);
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub struct Workload {
+    device: Started,
+    log: Lines<BufReader<ChildStdout>>,
+    pub pid: u32,
+}
+
+/// What a workload's threads did, summed.
+pub struct Work {
+    pub dispatches: f64,
+    /// Leaves out their waits for the GPU and for the rate limit.
+    pub working_ns: f64,
+}
+
+impl Workload {
+    fn until(&mut self, event: &str) -> Result<Vec<Value>> {
+        let mut records: Vec<Value> = Vec::new();
+        while records.last().is_none_or(|record| record["ev"] != event) {
+            let Some(line) = self.log.next() else { bail!("the workload ended before `{event}`") };
+            records.push(serde_json::from_str(&line?)?);
+        }
+        Ok(records)
+    }
+
+    pub fn release(&mut self) -> Result<()> {
+        Ok(self.device.0.stdin.as_mut().context("no stdin")?.write_all(b"\n")?)
+    }
+
+    /// Waits until it has done its work.
+    pub fn work(&mut self) -> Result<Work> {
+        let records = self.until("done")?;
+        let total = |field: &str| {
+            records
+                .iter()
+                .filter(|record| record["ev"] == "thread")
+                .filter_map(|thread| thread[field].as_f64())
+                .sum::<f64>()
+        };
+        Ok(Work {
+            dispatches: total("dispatches"),
+            working_ns: total("elapsed_ns") - total("blocked_ns"),
+        })
+    }
+
+    pub fn run(&mut self) -> Result<Work> {
+        self.release()?;
+        self.work()
+    }
+}
+
+pub struct Tracer {
+    process: Started,
+    notices: Lines<BufReader<ChildStderr>>,
+    pub attach_time: Duration,
+}
+
+impl Tracer {
+    pub fn pid(&self) -> u32 {
+        self.process.0.id()
+    }
+
+    pub fn signal(&self, name: &str) -> Result<()> {
+        command("kill").args(["-s", name, &self.pid().to_string()]).run()
+    }
+
+    /// The CPU time of its present threads, in nanoseconds.
+    pub fn cpu_ns(&self) -> Result<f64> {
+        let of_thread = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("schedstat"))
+                .ok()?
+                .split(' ')
+                .next()?
+                .parse::<f64>()
+                .ok()
+        };
+        Ok(fs::read_dir(format!("/proc/{}/task", self.pid()))?
+            .flatten()
+            .filter_map(of_thread)
+            .sum())
+    }
+
+    /// A line of `/proc/PID/status`, such as `RssAnon`, in MiB.
+    pub fn memory_mib(&self, field: &str) -> Result<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
+        let line = status
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+            .context("no such field")?;
+        Ok(line.trim().trim_end_matches(" kB").parse::<f64>()? / 1024.0)
+    }
+
+    /// Interrupts it, and gives all that it said since it attached.
+    pub fn stop(mut self) -> Result<String> {
+        self.signal("INT")?;
+        let said = self.notices.map_while(Result::ok).collect::<Vec<_>>().join("\n");
+        let status = self.process.0.wait()?;
+        ensure!(status.code().is_none_or(|code| code == 0), "the tracer failed: {said}");
+        Ok(said)
+    }
+}
+
+/// Whether a tracer's words tell of a loss. Ours and bpftrace's both do with this one.
+pub fn has_lost(said: &str) -> bool {
+    said.to_lowercase().contains("lost ")
+}
