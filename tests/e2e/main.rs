@@ -13,6 +13,7 @@ mod hip;
 mod ioctls;
 mod overhead;
 mod polling;
+mod html_report;
 mod software_gpu;
 mod support;
 mod targets;

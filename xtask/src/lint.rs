@@ -31,6 +31,9 @@ pub fn run() -> Result<()> {
     mypy.args(["--strict", "--ignore-missing-imports", "--cache-dir=target/mypy"]);
     check(mypy.args(&python));
     check(command("shellcheck").args(files(&["*.sh", ".ci/run"])?));
+    let node_tools = root().join("node_modules/.bin");
+    check(&mut command(node_tools.join("tsc")));
+    check(command(node_tools.join("eslint")).args(files(&["*.js"])?));
     failures.extend(softgpu::build().err());
 
     for failure in &failures {

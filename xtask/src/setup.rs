@@ -81,6 +81,7 @@ pub fn softgpu_tools() -> Result<()> {
 /// The validators and linters. Returns the directory that holds those from PyPI.
 pub fn test_tools() -> Result<PathBuf> {
     apt(TEST_PACKAGES)?;
+    browser_tools()?;
     let _turn = lock("venv")?;
     let venv = Path::new(CACHE).join("venv");
     for (list, options) in [("requirements.txt", None), ("trace-readers.txt", Some("--no-deps"))] {
@@ -94,6 +95,20 @@ pub fn test_tools() -> Result<PathBuf> {
         }
     }
     Ok(venv.join("bin"))
+}
+
+/// Chromium, and what `package.json` lists, in `node_modules`.
+fn browser_tools() -> Result<()> {
+    // Either may have come from elsewhere: a snap, or a Node.js that brings its own npm.
+    let lacks = |program: &&str| !command(program).arg("--version").succeeds();
+    apt(&["chromium", "npm"].into_iter().filter(lacks).collect::<Vec<_>>())?;
+    let _turn = lock("npm")?;
+    let (wanted, installed) = (root().join("package-lock.json"), root().join("node_modules/.lock"));
+    if fs::read(&installed).ok() != Some(fs::read(&wanted)?) {
+        command("npm").args(["ci", "--ignore-scripts", "--no-audit", "--no-fund"]).run()?;
+        fs::copy(wanted, installed)?;
+    }
+    Ok(())
 }
 
 /// conda-forge's ROCm 6.3.3. Returns its prefix.

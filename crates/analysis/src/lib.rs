@@ -8,6 +8,7 @@
 mod collect;
 pub mod diff;
 mod findings;
+pub mod html;
 mod part;
 mod profile;
 mod registry;

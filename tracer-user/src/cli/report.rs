@@ -1,13 +1,14 @@
 //! `hsatrace report`: where the time went, and findings.
 
 use std::{
+    io::{self, IsTerminal},
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
 use anyhow::{Context, ensure};
-use hsatrace_analysis::{Analysis, Part, Selection, report::Report};
-use hsatrace_trace::text::write_json_line;
+use hsatrace_analysis::{Analysis, Part, Selection, html::Page, report::Report};
+use hsatrace_trace::{Record, text::write_json_line};
 
 use super::{input, output};
 
@@ -19,9 +20,9 @@ pub struct Args {
     files: Vec<PathBuf>,
     #[command(flatten)]
     window: input::Window,
-    /// What to write
-    #[arg(long, value_enum, ignore_case = true, default_value = "text")]
-    format: Format,
+    /// What to write [default: html if OUT ends in .html, and else text]
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Option<Format>,
     /// The most rows in each table of the text
     #[arg(long, default_value_t = 15, value_name = "ROWS")]
     top: usize,
@@ -30,36 +31,73 @@ pub struct Args {
     output: PathBuf,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
     Text,
     Json,
+    Html,
+}
+
+impl Args {
+    fn format(&self) -> Format {
+        let ending = self.output.extension().unwrap_or_default().to_ascii_lowercase();
+        let implied = if ending == "html" || ending == "htm" { Format::Html } else { Format::Text };
+        let format = self.format.unwrap_or(implied);
+        if format == Format::Html && self.output == Path::new("-") && io::stdout().is_terminal() {
+            let problem = "a page of HTML is not for a terminal: add -o report.html\n";
+            clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, problem).exit();
+        }
+        format
+    }
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (from_ns, to_ns) = args.window.offsets();
+    let (selection, format) = (Selection { from_ns, to_ns }, args.format());
     let files = input::distinct(&args.files);
     output::write_file(&args.output, &files, |mut out| {
         let mut failure = Ok(());
-        let parts = files.iter().map(|file| analyse(file, Selection { from_ns, to_ns }));
+        let mut page = Page::new(selection);
+        let parts = files.iter().map(|file| {
+            if format != Format::Html {
+                return analyse(file, selection);
+            }
+            page.begin_file(&file.file_name().unwrap_or(file.as_os_str()).to_string_lossy());
+            analyse_and(file, selection, |record| page.push(record))
+        });
         let report = Report::new(parts.map_while(|part| part.map_err(|e| failure = Err(e)).ok()));
         failure?;
         ensure!(
             report.duration_ns > 0 || from_ns.is_none_or(|from| from == 0),
             "--from is past the end of the trace: it counts from the trace's start"
         );
-        match args.format {
+        match format {
             Format::Text => write!(out, "{}", report.text(args.top))?,
             Format::Json => write_json_line(&mut out, &report)?,
+            Format::Html => {
+                let _spinner = input::spinner("drawing")?;
+                page.write(&report, out)?;
+            }
         }
         Ok(ExitCode::SUCCESS)
     })
 }
 
 pub fn analyse(file: &Path, selection: Selection) -> anyhow::Result<Part> {
+    analyse_and(file, selection, |_| {})
+}
+
+fn analyse_and(
+    file: &Path,
+    selection: Selection,
+    mut also: impl FnMut(&Record),
+) -> anyhow::Result<Part> {
     let mut analysis = Analysis::new(selection);
-    let mut records = input::open(file)?;
-    records.try_for_each(|record| record.map(|record| analysis.push(&record)))?;
+    for record in input::open(file)? {
+        let record = record?;
+        analysis.push(&record);
+        also(&record);
+    }
     let _spinner = input::spinner("analysing")?;
     analysis.finish().with_context(|| {
         let directory = std::env::temp_dir();

@@ -60,7 +60,16 @@ fn crash(
         }
     }
     let symbol = in_flight.first().and_then(|&&id| queues.kernels.names[id].symbol.clone());
-    Some(Finding { id: "crash", text, symbol, subject, weight: CRASH, ..Finding::default() })
+    let moment = Some(evidence.moment(time, 0));
+    Some(Finding {
+        id: "crash",
+        text,
+        symbol,
+        moment,
+        subject,
+        weight: CRASH,
+        ..Finding::default()
+    })
 }
 
 fn signal_name(signal: i32) -> String {
@@ -93,6 +102,7 @@ fn gpu_event(evidence: &Evidence, incident: &Incident, kernel: Option<usize>) ->
         text,
         symbol: kernel.and_then(|id| evidence.analysis.queues.kernels.names[id].symbol.clone()),
         name: Some(event.into()),
+        moment: Some(evidence.moment(first_ns, 0)),
         subject: Subject { gpu_id: Some(gpu_id), pid, rank: None },
         weight,
         ..Finding::default()

@@ -111,6 +111,7 @@ fn idle(evidence: &Evidence, occupancy: &Occupancy, lead: &Profile) -> Option<Fi
         text,
         cost_ns: Some(gaps.ns as u64),
         name: function.map(|id| evidence.function(id as usize).into()),
+        moment: occupancy.longest.first().map(|gap| evidence.moment(gap.start, gap.ns)),
         weight: usual_ns / usual.span_ns,
         ..Finding::default()
     })

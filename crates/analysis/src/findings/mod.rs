@@ -38,6 +38,9 @@ pub struct Finding {
     /// Whom it is about.
     #[serde(flatten)]
     pub subject: Subject,
+    /// Where to look for it: a time from the trace's start, and a length.
+    #[serde(skip)]
+    pub(crate) moment: Option<(u64, u64)>,
     /// Its place in the list. For a cost, that is its share of the steady time.
     #[serde(skip)]
     pub(crate) weight: f64,
@@ -111,6 +114,10 @@ impl<'a> Evidence<'a> {
             (None, Some(marker)) => format!("in the marker \"{marker}\""),
             (None, None) => String::new(),
         }
+    }
+
+    fn moment(&self, time: u64, ns: u64) -> (u64, u64) {
+        (self.analysis.shared.clock.offset(time), ns)
     }
 
     /// A time as `--from` takes it.

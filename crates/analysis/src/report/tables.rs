@@ -18,7 +18,7 @@ pub fn plain(value: Option<impl ToString>) -> String {
 }
 
 /// An enumerator's word in JSON.
-fn word(value: impl Serialize) -> String {
+pub fn word(value: impl Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().into()
 }
 

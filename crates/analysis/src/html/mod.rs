@@ -1,0 +1,103 @@
+//! The report as one HTML page that needs nothing else.
+//!
+//! A [`Page`] sees the same records as the analysis. It keeps only what a [`Report`] lacks: spans
+//! for the timeline, and launch stacks. The scripts in `web/` draw them.
+
+mod document;
+mod flame;
+mod lanes;
+mod spans;
+mod timeline;
+
+use std::io::{self, Write};
+
+use hsatrace_trace::{Record, text::short_names};
+use serde_json::json;
+
+use self::{flame::Flame, timeline::Timeline};
+use crate::{
+    Selection,
+    collect::kernels::Kernels,
+    report::{Report, tables},
+};
+
+/// The width of a kernel's name in a table, or on a slice.
+const SHORT_NAME: usize = 72;
+
+/// Gathers a page from the records of one or more files, in bounded memory.
+pub struct Page {
+    selection: Selection,
+    kernels: Kernels,
+    timeline: Timeline,
+    flame: Flame,
+}
+
+impl Page {
+    /// A page of the selected time.
+    pub fn new(selection: Selection) -> Self {
+        let (kernels, timeline, flame) = Default::default();
+        Self { selection, kernels, timeline, flame }
+    }
+
+    /// The records that follow are those of this file.
+    pub fn begin_file(&mut self, name: &str) {
+        self.flame.end_file();
+        self.timeline.begin_file(name, self.selection);
+    }
+
+    /// Takes the next record.
+    pub fn push(&mut self, record: &Record) {
+        match record {
+            Record::Dispatch(dispatch) => {
+                let kernel = self.kernels.id(dispatch.kernel.as_ref());
+                if self.timeline.dispatch(dispatch, kernel) {
+                    self.flame.dispatch(&dispatch.packet, kernel);
+                }
+            }
+            Record::Call(call) => {
+                self.timeline.call(call);
+                self.flame.call(call);
+            }
+            Record::Stack(stack) => self.flame.stack(stack),
+            other => self.timeline.take(other),
+        }
+    }
+
+    /// Writes the page, given the report of the same records.
+    pub fn write(mut self, report: &Report, out: &mut dyn Write) -> io::Result<()> {
+        self.flame.end_file();
+        let (timeline, spans) = self.timeline.finish();
+        let names: Vec<_> = self.kernels.names.iter().map(|name| name.shown()).collect();
+        let kernels = self.kernels.names.iter().zip(short_names(&names, SHORT_NAME));
+        let kernels = kernels.map(|(name, short)| {
+            json!({
+                "symbol": name.symbol,
+                "name": name.shown(),
+                "short": short,
+                "communication": name.communication,
+            })
+        });
+        let data = Data {
+            version: env!("CARGO_PKG_VERSION"),
+            report,
+            moments: report.findings.iter().map(|finding| finding.moment).collect(),
+            steps: tables::steps(&report.steps),
+            kernels: kernels.collect(),
+            timeline,
+            flame: &self.flame,
+        };
+        document::write(out, &report.text(15).to_string(), &data, &spans)
+    }
+}
+
+/// `Data` in `web/types.d.ts`.
+#[derive(serde::Serialize)]
+struct Data<'a> {
+    version: &'static str,
+    report: &'a Report,
+    moments: Vec<Option<(u64, u64)>>,
+    steps: Option<String>,
+    kernels: Vec<serde_json::Value>,
+    timeline: lanes::Legend,
+    flame: &'a Flame,
+}

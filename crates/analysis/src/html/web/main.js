@@ -1,0 +1,22 @@
+// Fills the page, in the order in which it is read.
+
+import { byId } from "./dom.js";
+import { showStacks } from "./flame.js";
+import { listen } from "./gestures.js";
+import { showFindings, showHeadline, showOmissions } from "./summary.js";
+import { showGpus, showHostWork, showKernels, showMemory, showSteps } from "./tables.js";
+import { startTimeline } from "./timeline.js";
+
+showHeadline();
+showFindings();
+startTimeline();
+listen();
+showSteps();
+showGpus();
+showKernels();
+showHostWork();
+showMemory();
+showStacks();
+showOmissions();
+byId("plain").remove();
+byId("page").hidden = false;
