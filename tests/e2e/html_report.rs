@@ -11,7 +11,7 @@ use hsatrace_analysis::synthetic::{Fault, Job, View};
 use hsatrace_trace::{testing::shared_data, *};
 use tempfile::TempDir;
 
-use crate::support::{Finished, Machine, Recording, hsatrace};
+use crate::support::{Finished, Machine, Trace, hsatrace};
 
 const MS: u64 = 1_000_000;
 const OWNER: Owner = Owner { pid: 7, process: 1 };
@@ -138,9 +138,7 @@ fn a_trace_with_nothing_in_it_says_so() {
 fn a_recording_shows_its_calls_and_kernels() {
     let machine = Machine::boot("");
     let mut workload = machine.start("hip-load --count 40");
-    let recording = Recording::attach(&workload, "");
-    workload.run();
-    browse("recorded", &recording.stop().path, "");
+    browse("recorded", &Trace::of_run(&mut workload, "").path, "");
 }
 
 #[test]
