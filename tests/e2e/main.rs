@@ -7,6 +7,7 @@ mod calls;
 mod dispatches;
 mod errors;
 mod exporting;
+mod following_hip;
 mod gpu_time;
 mod harmless;
 mod hip;

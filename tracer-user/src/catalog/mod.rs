@@ -17,7 +17,7 @@ pub use decode::Raw;
 use decode::{Param, Returns};
 pub use family::Family;
 use hsatrace_trace::{Domain, Function};
-pub use role::{Choice, Marker, Role};
+pub use role::{Marker, Role};
 use rustc_hash::FxHashMap;
 
 /// How to capture and decode the calls of one function or ioctl.
@@ -31,9 +31,6 @@ pub struct Spec {
     pub capture: Capture,
     /// What it does, beyond being called.
     pub role: Role,
-    /// The decoded argument that is the HIP stream which it acts on. Unlike [`Capture::stream`],
-    /// this covers a stream that is passed inside a struct.
-    pub stream: Option<usize>,
     params: Vec<Param>,
     returns: Returns,
 }
@@ -47,7 +44,7 @@ pub struct Capture {
     pub input: Option<Input>,
     /// The slots whose pointees, of 8 bytes each, are read at exit.
     pub outputs: [Option<u8>; 2],
-    /// The slot of the HIP stream.
+    /// The slot of the HIP stream. One that is passed inside a struct has none.
     pub stream: Option<u8>,
 }
 

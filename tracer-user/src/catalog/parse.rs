@@ -58,7 +58,7 @@ fn row(domain: Domain, line: &'static str) -> Option<(&'static str, Arc<Spec>)> 
     };
     let mut prototype = Prototype::default();
     columns.try_for_each(|column| prototype.add(column))?;
-    let Prototype { capture, stream, names: param_names, params, .. } = prototype;
+    let Prototype { capture, names: param_names, params, .. } = prototype;
     let hot = parts.next_if_eq(&"hot").is_some();
     let role = parts.next().map_or(Some(Role::Plain), |text| Role::parse(text, &param_names))?;
     let function = Arc::new(Function {
@@ -67,7 +67,7 @@ fn row(domain: Domain, line: &'static str) -> Option<(&'static str, Arc<Spec>)> 
         params: param_names,
         returns_status: matches!(returns, Returns::Status),
     });
-    let spec = Spec { function, hot, capture, role, stream, params, returns };
+    let spec = Spec { function, hot, capture, role, params, returns };
     (capture.slots <= Capture::MAX_SLOTS).then(|| (names, Arc::new(spec)))
 }
 
@@ -83,7 +83,6 @@ struct Prototype {
     names: Vec<String>,
     params: Vec<Param>,
     capture: Capture,
-    stream: Option<usize>,
 }
 
 impl Prototype {
@@ -127,7 +126,6 @@ impl Prototype {
         }
         if name == "stream" && !matches!(field.source, Source::Output(_)) {
             self.capture.stream = slot;
-            self.stream = Some(self.params.len());
         }
         if !name.starts_with('_') {
             self.show(name, Param::Field(field));

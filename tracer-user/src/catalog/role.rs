@@ -29,8 +29,6 @@ pub enum Role {
     },
     /// Frees memory. HIP accepts a null address, and does nothing.
     Free { address: Option<usize>, handle: Option<usize> },
-    /// Tells KFD where a GPU's scratch memory begins, in units of 64 KiB.
-    ScratchBase { address: usize, gpu_id: usize },
     /// Copies memory.
     Copy {
         /// Absent for an array or a symbol, which is no address.
@@ -41,22 +39,22 @@ pub enum Role {
         direction: Choice<Direction>,
         /// The HSA agents: destination, then source.
         agents: Option<[usize; 2]>,
-        /// The HIP ordinals: destination, then source.
-        devices: Option<[usize; 2]>,
         /// The HSA completion signal.
         signal: Option<usize>,
         /// Whether it has ended when the call returns. That never holds for a copy of HIP's from
         /// device to device, whatever this says.
         synchronous: bool,
     },
-    /// Waits for a HIP stream or event, or an HSA signal; with none of them, for the device.
-    Synchronize { stream: Option<usize>, event: Option<usize>, signal: Option<usize> },
-    /// Sets the thread's HIP device.
-    SetDevice { device: usize },
+    /// Waits for a HIP stream, or an HSA signal.
+    Synchronize { stream: Option<usize>, signal: Option<usize> },
+    /// From here on, what is sent to the stream goes into a graph, and is not run.
+    BeginCapture { stream: usize },
+    /// Ends that.
+    EndCapture { stream: usize },
     /// A roctx call.
     Marker(Marker),
-    /// A collective, send or receive. `rank` and `world_size` are blanks to fill in.
-    Collective { comm: usize, rank: usize, world_size: usize },
+    /// A collective, send or receive. `rank`, `world_size` and `group` are blanks to fill in.
+    Collective { comm: usize, rank: usize, world_size: usize, group: usize },
     /// Makes a communicator. One that is split from another does not say its rank or size.
     CommInit { comm: usize, rank: Option<usize>, world_size: Option<usize> },
     /// Tells a communicator's rank.
@@ -66,9 +64,9 @@ pub enum Role {
     /// Ends a communicator.
     CommDestroy { comm: usize },
     /// Opens a group of collectives.
-    GroupStart,
+    GroupStart { group: usize },
     /// Closes it. The outermost one launches them.
-    GroupEnd,
+    GroupEnd { group: usize },
 }
 
 /// The roctx calls. Argument 0 is the text or name, except where it is said to be otherwise.
@@ -141,28 +139,24 @@ impl Role {
                 gpu_id: keys.arg("gpu_id"),
             },
             "free" => Self::Free { address: keys.arg("address"), handle: keys.arg("handle") },
-            "scratch-base" => {
-                Self::ScratchBase { address: keys.arg("address")?, gpu_id: keys.arg("gpu_id")? }
-            }
             "copy" | "async-copy" => Self::Copy {
                 dst: keys.arg("dst"),
                 src: keys.arg("src"),
                 bytes: keys.arg("bytes"),
                 direction: keys.choice("direction"),
                 agents: keys.pair("dst_agent", "src_agent"),
-                devices: keys.pair("dst_device", "src_device"),
                 signal: keys.arg("signal"),
                 synchronous: name == "copy",
             },
-            "synchronize" => Self::Synchronize {
-                stream: keys.arg("stream"),
-                event: keys.arg("event"),
-                signal: keys.arg("signal"),
-            },
-            "set-device" => Self::SetDevice { device: keys.arg("device")? },
+            "synchronize" => {
+                Self::Synchronize { stream: keys.arg("stream"), signal: keys.arg("signal") }
+            }
+            "begin-capture" => Self::BeginCapture { stream: keys.arg("stream")? },
+            "end-capture" => Self::EndCapture { stream: keys.arg("stream")? },
             "collective" => Self::Collective {
                 comm: keys.arg("comm")?,
                 rank: keys.arg("rank")?,
+                group: keys.arg("group")?,
                 world_size: keys.arg("world_size")?,
             },
             "comm-init" => Self::CommInit {
@@ -175,8 +169,8 @@ impl Role {
                 Self::CommCount { comm: keys.arg("comm")?, world_size: keys.arg("world_size")? }
             }
             "comm-destroy" => Self::CommDestroy { comm: keys.arg("comm")? },
-            "group-start" => Self::GroupStart,
-            "group-end" => Self::GroupEnd,
+            "group-start" => Self::GroupStart { group: keys.arg("group")? },
+            "group-end" => Self::GroupEnd { group: keys.arg("group")? },
             marker => Self::Marker(from_word(marker)?),
         };
         keys.unread.is_empty().then_some(role)

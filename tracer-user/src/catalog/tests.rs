@@ -134,7 +134,7 @@ fn slots_agree_with_a_compiled_caller() {
             "src_agent": "0x2", "size": 120, "completion_signal": "0x3"},
         "ncclCommInitRank": {"comm": null, "world_size": 8, "rank": 3},
         "ncclReduce": {"count": 10, "datatype": "bfloat16", "op": "max", "root": 3, "comm": "0xc",
-            "stream": "0x5", "bytes": 20, "rank": null, "world_size": null},
+            "stream": "0x5", "bytes": 20, "rank": null, "world_size": null, "group": null},
     });
     let decoded = printed.lines().map(|line| {
         let (name, words) = line.split_once(' ').unwrap();

@@ -5,14 +5,14 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use hsatrace_trace::{Call, Owner, Record, State};
+use hsatrace_trace::{Args, Call, Owner, Record, State};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tracer_common::wire::{MAX_SLOTS, MAX_TEXT_BYTES};
 
-use super::MILLISECOND;
+use super::{MILLISECOND, effects::Effects};
 use crate::{
-    catalog::{Input, Raw},
+    catalog::{Input, Marker, Raw, Role},
     probe::Probed,
 };
 
@@ -52,6 +52,11 @@ impl Entered {
         }
     }
 
+    /// Its arguments, without the outputs.
+    pub fn args(&self) -> Args {
+        self.function.spec.args(&self.raw(None), None)
+    }
+
     fn record(&self, owner: Owner, outcome: Outcome) -> Call {
         let spec = &self.function.spec;
         let (state, end_ns, result, output) = match outcome {
@@ -88,14 +93,16 @@ pub struct Calls {
     left: VecDeque<(u64, Entered)>,
     /// A call that began before this may have returned unseen.
     exit_lost_ns: u64,
+    pub effects: Effects,
 }
 
 impl Calls {
     pub fn new(owner: Owner) -> Self {
-        Self { owner, ..Self::default() }
+        Self { owner, effects: Effects::new(owner), ..Self::default() }
     }
 
     pub fn enter(&mut self, call: Entered, will_return: bool, out: &mut Vec<Record>) {
+        self.effects.entered(&call);
         let open = self.open.entry(call.tid).or_default();
         while let Some(left) = open.pop_if(|other| Some(other.correlation) > call.parent) {
             self.left.push_back((call.start_ns, left));
@@ -136,22 +143,36 @@ impl Calls {
     }
 
     fn finish(&mut self, call: Entered, outcome: Outcome, out: &mut Vec<Record>) {
+        if matches!(call.function.spec.role, Role::Plain | Role::Launch | Role::GraphLaunch) {
+            if call.function.is_recorded {
+                out.push(Record::Call(call.record(self.owner, outcome)));
+            }
+            return;
+        }
+        let mut record = call.record(self.owner, outcome);
+        let open = self.open.get(&call.tid).map_or(&[][..], Vec::as_slice);
+        let around = open.partition_point(|outer| Some(outer.correlation) <= call.parent);
+        self.effects.finished(&call, &mut record, &open[..around], out);
         if call.function.is_recorded {
-            out.push(Record::Call(call.record(self.owner, outcome)));
+            out.push(Record::Call(record));
         }
     }
 
-    pub fn note_lost_exits(&mut self, until_ns: u64) {
-        self.exit_lost_ns = self.exit_lost_ns.max(until_ns);
+    pub fn note_lost_exits(&mut self, span_ns: [u64; 2]) {
+        self.exit_lost_ns = self.exit_lost_ns.max(span_ns[1]);
+        // A started range's id is in its exit.
+        self.effects.markers.note_lost(Marker::Start, span_ns);
     }
 
     /// Announces the calls that began before `began_ns`, and gives up on those left long ago.
     pub fn settle(&mut self, now_ns: u64, began_ns: u64, out: &mut Vec<Record>) {
         self.give_up(now_ns.saturating_sub(LEFT_NS), out);
+        self.effects.settle(now_ns, began_ns, out);
         for call in self.open.values_mut().flatten() {
             if call.start_ns < began_ns && !call.is_announced && call.function.is_recorded {
                 call.is_announced = true;
-                let so_far = call.record(self.owner, Outcome::Unseen(State::Unfinished));
+                let mut so_far = call.record(self.owner, Outcome::Unseen(State::Unfinished));
+                self.effects.collectives.describe(call.function.spec.role, &mut so_far);
                 out.push(Record::Begun(Box::new(Record::Call(so_far))));
             }
         }
@@ -173,6 +194,7 @@ impl Calls {
             };
             self.finish(call, Outcome::Unseen(state), out);
         }
+        self.effects.end_thread(tid, out);
     }
 
     /// Ends every call.
@@ -181,5 +203,6 @@ impl Calls {
         let mut threads: Vec<_> = self.open.keys().copied().collect();
         threads.sort_unstable();
         threads.into_iter().for_each(|tid| self.end_thread(tid, out));
+        self.effects.end(out);
     }
 }

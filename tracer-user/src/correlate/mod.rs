@@ -2,6 +2,7 @@
 //! Nothing here does I/O or reads a clock, so it is tested on values.
 
 mod calls;
+mod effects;
 mod names;
 mod overhead;
 mod queue;
@@ -10,6 +11,7 @@ mod signals;
 mod work;
 
 pub use calls::{Calls, Entered};
+pub use effects::{CopySignal, Handles, Place};
 pub use names::{Change, CodeImage, CodeObject, KernelSymbol, Names};
 pub use overhead::{Activity, Estimate, Overhead};
 pub use queue::{Doorbell, Ending, Pace, Producer, Sighting, Tracker};

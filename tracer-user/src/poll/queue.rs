@@ -68,6 +68,11 @@ impl Followed {
         (self.gpu_id, self.gfx_version)
     }
 
+    /// Where its scratch was at the last look.
+    pub fn scratch_address(&self) -> Option<u64> {
+        self.head.map(|head| head.scratch_address)
+    }
+
     /// Whether a queue that was made at `since_ns` could have reached this index.
     pub fn could_reach(index: u64, since_ns: u64, now_ns: u64) -> bool {
         index <= now_ns.saturating_sub(since_ns) / FASTEST_PACKET_NS

@@ -55,6 +55,8 @@ pub struct Probed {
     pub spec: Arc<Spec>,
     /// Whether its calls become `call` records.
     pub is_recorded: bool,
+    /// A process can have both roctx libraries, and each has its own ranges.
+    pub is_sdk_roctx: bool,
     /// How many of a call's traps the kernel emulates, and how many it single-steps.
     pub traps: [u8; 2],
 }
@@ -65,7 +67,7 @@ pub struct Functions(Mutex<Table>);
 struct Table {
     kernel: Array<MapData, [u8; size_of::<Behaviour>()]>,
     all: Vec<Arc<Probed>>,
-    ids: HashMap<(String, Vec<u8>), u16>,
+    ids: HashMap<(String, bool, Vec<u8>), u16>,
 }
 
 impl Functions {
@@ -74,7 +76,12 @@ impl Functions {
         selection: &Selection,
     ) -> Self {
         let ioctl = |spec: Arc<Spec>| {
-            Arc::new(Probed { is_recorded: selection.records(&spec), spec, traps: [0; 2] })
+            Arc::new(Probed {
+                is_recorded: selection.records(&spec),
+                spec,
+                is_sdk_roctx: false,
+                traps: [0; 2],
+            })
         };
         let all = (0..=u8::MAX).map(catalog::ioctl).map(ioctl).collect();
         Self(Mutex::new(Table { kernel, all, ids: HashMap::new() }))
@@ -87,7 +94,11 @@ impl Functions {
 
     fn add(&self, probed: Probed, behaviour: Behaviour) -> io::Result<u16> {
         let mut table = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let key = (probed.spec.function.name.clone(), bytemuck::bytes_of(&behaviour).to_vec());
+        let key = (
+            probed.spec.function.name.clone(),
+            probed.is_sdk_roctx,
+            bytemuck::bytes_of(&behaviour).to_vec(),
+        );
         if let Some(&id) = table.ids.get(&key) {
             return Ok(id);
         }
@@ -171,6 +182,8 @@ impl Planner<'_> {
             let probed = Probed {
                 spec: spec.clone(),
                 is_recorded: self.selection.records(spec),
+                is_sdk_roctx: family == Family::Roctx
+                    && library.export("roctxProfilerPause").is_some(),
                 traps: traps(function, &behaviour),
             };
             let id = self.functions.add(probed, behaviour)?;

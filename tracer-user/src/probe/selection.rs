@@ -56,12 +56,21 @@ impl Selection {
                 Role::Allocate { .. } | Role::Free { .. } | Role::Copy { .. } => {
                     self.has(Trace::Memory) && self.allows(spec)
                 }
+                Role::BeginCapture { .. } | Role::EndCapture { .. } => {
+                    self.has(Trace::Memory) && !self.is_frugal
+                }
+                Role::CommInit { .. }
+                | Role::CommRank { .. }
+                | Role::CommCount { .. }
+                | Role::CommDestroy { .. }
+                | Role::GroupStart { .. }
+                | Role::GroupEnd { .. } => self.has(Trace::Rccl) && !self.is_frugal,
                 _ => false,
             }
     }
 
     pub fn wants_ioctls(&self) -> bool {
-        (0..=u8::MAX).any(|number| self.records(&catalog::ioctl(number)))
+        (0..=u8::MAX).any(|number| self.probes(&catalog::ioctl(number)))
     }
 
     /// What a library's probes serve.

@@ -164,10 +164,11 @@ impl Collector {
             start_ns,
             start_time: Some(clock::rfc3339(start_ns)),
         };
-        let roster = Roster::new(brief, config.dispatch_log);
+        let roster = Roster::new(brief, config.clone());
         let mut collector = Self {
             costs: Costs::new(roster.brief().clone()),
             roster,
+            regions: super::regions::Regions::new(&config, start_ns),
             pacer: Pacer::new(&config, has_probes),
             mmaps: has_probes
                 .then(|| {
@@ -222,7 +223,7 @@ impl Collector {
             .is_some_and(|kernel| kernel.hooks.ioctls == Some(IoctlHook::Syscalls))
         {
             log::info!(
-                "amdgpu's kfd_ioctl cannot be hooked here, so ioctls are taken from syscall tracepoints, which slow every system call on the machine a little; leave kfd out of --trace to avoid that"
+                "amdgpu's kfd_ioctl cannot be hooked here, so ioctls are taken from syscall tracepoints, which slow every system call on the machine a little; leave kfd and memory out of --trace to avoid that"
             );
         }
         match self.roster.brief().attacher.as_ref().map(|attacher| attacher.links) {

@@ -50,6 +50,8 @@ pub struct Collector {
     pub mmaps: Option<Mmaps>,
     /// For targets that are chosen by a selector.
     pub finder: Option<mpsc::SyncSender<(u32, u64)>>,
+    /// With `--selected-regions`.
+    pub regions: Option<super::regions::Regions>,
     pub out: Vec<Record>,
     pub deliveries: mpsc::SyncSender<Delivery>,
     pub pacer: Pacer,
@@ -209,6 +211,7 @@ impl Collector {
             if traced.queues.catch_up(horizon_ns, &self.machine, tables, &mut self.out) {
                 searchers.push(traced.owner().pid);
             }
+            traced.poll_effects(horizon_ns, &self.machine, &mut self.out);
         }
         searchers.into_iter().for_each(|pid| self.roster.order(pid, Order::SearchSoon));
         self.settle(horizon_ns);
@@ -249,6 +252,9 @@ impl Collector {
 
     /// It waits for a slow reader. The ring then fills, and what does not fit is counted.
     fn deliver(&mut self) {
+        if let Some(regions) = &mut self.regions {
+            regions.select(&mut self.out);
+        }
         if !self.out.is_empty() {
             let room = Vec::with_capacity(self.out.len());
             if self

@@ -11,7 +11,7 @@ use tracer_common::{
 
 use super::{collector::Collector, counts::Counts, roster::Origin, traced::FileIdentity};
 use crate::{
-    catalog::Role,
+    catalog::{Marker, Role},
     host::clock::now_ns,
     probe::{Event, Functions, Hooks, Probed, Rings, Tables, Tier},
     target::c_text,
@@ -161,7 +161,7 @@ impl Collector {
 
     /// Gives the time of the last record taken, and whether the ring gave no more.
     fn drain_slice(&mut self, horizon_ns: u64, is_last: bool) -> (u64, bool) {
-        let Self { kernel: Some(kernel), roster, machine, out, .. } = self else {
+        let Self { kernel: Some(kernel), roster, machine, regions, out, .. } = self else {
             return (horizon_ns, true);
         };
         let Kernel { rings, tables, table, functions, kfd_files, early, .. } = kernel;
@@ -176,7 +176,8 @@ impl Collector {
                         Tier::Doorbells,
                         [u64::from(header.flags & Rung::OWN != 0), 0],
                     );
-                    traced.queues.rung(rung, tables, machine, out);
+                    traced.calls.effects.copies.rung(rung);
+                    traced.queues.rung(rung, tables, machine, out)
                 }
                 (_, Event::Entry(entry, slots, input)) => {
                     let id = usize::from(header.function);
@@ -189,6 +190,19 @@ impl Collector {
                         .get(id)
                         .filter(|_| file.is_none_or(|file| traced.is_kfd(file, kfd_files)))
                     {
+                        if let Some(regions) = regions
+                            && let Role::Marker(what @ (Marker::Pause | Marker::Resume)) =
+                                function.spec.role
+                            && let Some(&thread) = slots.first()
+                        {
+                            regions.switch(
+                                &traced.record,
+                                thread,
+                                what == Marker::Resume,
+                                header.time_ns,
+                                out,
+                            );
+                        }
                         traced.enter(
                             function,
                             entry,
@@ -251,20 +265,32 @@ impl Collector {
         let mut traced = self.roster.traced.get_mut(&key.process);
         let (what, count, cause) = match Lost::ALL[usize::from(key.what)] {
             Lost::Entry => {
-                match kernel.table.all().get(usize::from(key.function)).filter(|_| key.process != 0)
-                {
-                    Some(probed) if matches!(probed.spec.role, Role::Marker(_)) => {
-                        ("marker", None, FULL)
-                    }
-                    Some(probed) if !probed.is_recorded && probed.spec.role == Role::Plain => {
+                let probed = kernel.table.all().get(usize::from(key.function)).cloned();
+                match probed.filter(|_| key.process != 0).zip(traced.as_mut()) {
+                    Some((probed, traced)) => {
+                        let lost = traced.calls.effects.note_lost_calls(
+                            &probed,
+                            count,
+                            [first_ns, last_ns],
+                        );
+                        let calls = probed.is_recorded.then_some(("call", Some(count)));
+                        for (what, count) in calls.into_iter().chain(lost) {
+                            let (start_ns, end_ns) = (Some(first_ns), Some(last_ns));
+                            let (what, cause) = (what.into(), FULL.into());
+                            traced.lose(
+                                Loss { start_ns, end_ns, what, count, cause, ..Loss::default() },
+                                &mut self.out,
+                            );
+                        }
                         return;
                     }
-                    Some(probed) if !probed.is_recorded => ("memory", None, FULL),
-                    _ => ("call", Some(count), FULL),
+                    None => ("call", Some(count), FULL),
                 }
             }
             Lost::Exit => {
-                traced.iter_mut().for_each(|traced| traced.calls.note_lost_exits(last_ns));
+                traced
+                    .iter_mut()
+                    .for_each(|traced| traced.calls.note_lost_exits([first_ns, last_ns]));
                 (
                     "call_end",
                     Some(count),

@@ -61,8 +61,10 @@ impl Machine {
         (self.is_ours, self.clocks) = (root == Path::new("/"), SharedClocks::default());
         let ((watching, ended), (opened, is_open)) = (mpsc::channel(), mpsc::channel());
         let gpus = agents.into_iter().filter(|agent| agent.agent_type == AgentType::Gpu).collect();
-        let (clocks, wants_health) =
-            (config.has(Trace::Dispatch).then(|| self.clocks.clone()), config.has(Trace::Gpu));
+        let (clocks, wants_health) = (
+            (config.has(Trace::Dispatch) || config.has(Trace::Memory)).then(|| self.clocks.clone()),
+            config.has(Trace::Gpu),
+        );
         let watch =
             Watch { root: root.to_owned(), gpus, clocks, wants_health, inbox: inbox.clone() };
         if thread::Builder::new()

@@ -13,6 +13,7 @@ mod machine;
 mod news;
 mod pace;
 mod queues;
+mod regions;
 mod roster;
 mod scout;
 mod shedding;

@@ -6,6 +6,7 @@ use hsatrace_trace::{Exit, ExitReason, Owner, Process};
 use rustc_hash::FxHashMap;
 
 use super::{
+    Config, Trace,
     scout::{Brief, Order, Scout, Subject},
     traced::Traced,
 };
@@ -39,11 +40,11 @@ pub struct Roster {
     /// Scouts that are removing their probes.
     leaving: Vec<JoinHandle<()>>,
     adopted: u32,
-    wants_log: bool,
+    config: Config,
 }
 
 impl Roster {
-    pub fn new(brief: Brief, wants_log: bool) -> Self {
+    pub fn new(brief: Brief, config: Config) -> Self {
         let (traced, current) = (FxHashMap::default(), FxHashMap::default());
         Self {
             brief: Arc::new(brief),
@@ -52,7 +53,7 @@ impl Roster {
             endings: Vec::new(),
             leaving: Vec::new(),
             adopted: 0,
-            wants_log,
+            config,
         }
     }
 
@@ -125,12 +126,14 @@ impl Roster {
         let target = target.map(Arc::new);
         let mut traced =
             Traced::new(record, number, target.clone(), born_ns.unwrap_or_else(now_ns));
-        traced.queues.wants_log = self.wants_log;
         if let Origin::Fork { parent, .. } = origin
             && let Some(parent) = self.traced.get(&parent)
         {
             (traced.served, traced.awaited) = (parent.served.clone(), parent.served.clone());
         }
+        traced.queues.wants_log = self.config.dispatch_log;
+        traced.calls.effects.wants_markers = self.config.has(Trace::Marker);
+        traced.calls.effects.wants_memory = self.config.has(Trace::Memory);
         self.traced.insert(number, traced);
 
         let mut keeps_probes = false;

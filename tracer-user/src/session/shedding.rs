@@ -150,7 +150,10 @@ impl Traced {
         tables: &Tables,
         out: &mut Vec<Record>,
     ) {
-        self.calls.note_lost_exits(now_ns());
+        self.calls.note_lost_exits([now_ns(); 2]);
+        if self.load.shed.union(shed).any(|&tier| tier == Tier::OtherCalls) {
+            self.calls.effects.note_gap(now_ns());
+        }
         if traces.contains(&Trace::Dispatch) {
             let is_probed = !shed.contains(&Tier::Doorbells);
             self.queues.set_probed(is_probed, is_probed && sees_loads, tables);

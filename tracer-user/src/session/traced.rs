@@ -11,7 +11,7 @@ use crate::{
     correlate::{Calls, Entered},
     host::Root,
     probe::{Probed, Tables, Tier},
-    target::{Target, c_text},
+    target::{Target, agents::Runtime, c_text},
 };
 
 /// A process's record waits this long for its libraries, unless something refers to it first.
@@ -67,7 +67,8 @@ pub struct Traced {
 
 impl Traced {
     pub fn new(record: Process, number: u32, target: Option<Arc<Target>>, since_ns: u64) -> Self {
-        let (is_ready, calls) = (target.is_none(), Calls::new(record.owner));
+        let (is_ready, mut calls) = (target.is_none(), Calls::new(record.owner));
+        calls.effects.handles = target.clone().map(|target| Box::new(Runtime::new(target)) as _);
         let queues = Queues::new(record.owner, number, target, since_ns);
         Self {
             record,
@@ -184,7 +185,20 @@ impl Traced {
             self.announce(out);
         }
         self.calls.settle(now_ns, announce_ns, out);
+        let given = out.len();
         self.queues.settle(now_ns, announce_ns, out);
+        self.calls.effects.copies.dispatched(&out[given..]);
+    }
+
+    /// Looks for what allocations and copies are waiting for, once in each poll.
+    pub fn poll_effects(&mut self, now_ns: u64, machine: &Machine, out: &mut Vec<Record>) {
+        let effects = &mut self.calls.effects;
+        if effects.allocations.awaits_scratch() {
+            let scratch =
+                self.queues.poller.queues.values().filter_map(|queue| queue.scratch_address());
+            scratch.for_each(|address| effects.allocations.note_scratch(address));
+        }
+        effects.copies.poll(now_ns, &mut effects.handles, machine, out);
     }
 
     /// Gives all that is left. There is no `exit` if we are only detaching.
@@ -203,7 +217,9 @@ impl Traced {
             (std::mem::take(&mut self.awaited), self.queues.poller.ids.since_ns);
         self.cover(&awaited, false, born_ns, "it ended before its probes were in place", out);
         self.announce(out);
+        let given = out.len();
         self.queues.end(exit.is_none(), now_ns, machine, tables, out);
+        self.calls.effects.copies.dispatched(&out[given..]);
         self.calls.end(out);
         out.extend(exit.map(|exit| Record::Exit(Exit { owner: self.record.owner, ..exit })));
     }

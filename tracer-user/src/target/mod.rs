@@ -3,6 +3,7 @@
 //! We may be root, and all that is read here is under the control of the process's user. So every
 //! walk, size and string is bounded.
 
+pub mod agents;
 pub mod code;
 pub mod elf;
 pub mod libraries;

@@ -70,11 +70,14 @@ fn line(record: &Record, is_running: bool) -> Option<Line> {
         }
         Record::Copy(copy) => {
             let timing = timing(copy.timing, copy.start_ns.zip(copy.end_ns), is_running);
+            let gpus = [("from", copy.src_gpu_id), ("to", copy.dst_gpu_id)];
+            let gpus: String =
+                gpus.iter().filter_map(|&(end, id)| Some(format!(" {end} gpu={}", id?))).collect();
             (
                 copy.submit_ns,
                 copy.tid,
                 format!(
-                    "copy {} {}{timing}",
+                    "copy {} {}{gpus}{timing}",
                     size(copy.bytes),
                     copy.direction.map_or("in an unknown direction".into(), word)
                 ),
@@ -87,6 +90,9 @@ fn line(record: &Record, is_running: bool) -> Option<Line> {
             what.extend(memory.address.map(|address| format!(" at {address}")));
             what.extend(memory.gpu_id.map(|id| format!(" gpu={id}")));
             (Some(memory.time_ns), memory.tid, what)
+        }
+        Record::Name(name) => {
+            (None, None, format!("{} {} is \"{}\"", name.what, name.handle, name.name))
         }
         Record::Stack(stack) => {
             let frames: Vec<_> = stack

@@ -1,0 +1,206 @@
+//! Markers, memory, copies and collectives, each against the workload's own log.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use crate::support::{Fields, Machine, Recording, Records, Signal, Trace, dispatches};
+
+/// The trace of a workload's `run` phase, the log of that phase, and the device's truth.
+fn traced(device: &str, line: &str, options: &str) -> (Trace, Records, Records) {
+    let machine = Machine::boot(device);
+    let mut workload = machine.start(line);
+    let recording = Recording::attach(&workload, options);
+    workload.run();
+    let (trace, log) = (recording.stop(), workload.log());
+    trace.assert_lossless();
+    let ready_ns = log.one("ready").number("ns");
+    (trace, log.only(|line| line.number("ns") > ready_ns), machine.truth())
+}
+
+fn sorted<'a>(records: impl Iterator<Item = &'a Value>, field: &str) -> Vec<&'a Value> {
+    let mut records: Vec<_> = records.collect();
+    records.sort_by_key(|record| record[field].as_u64().unwrap_or(u64::MAX));
+    records
+}
+
+/// The `gpu_id` of the GPU that a log names by its number, or null for the host.
+fn gpu_id(truth: &Records, gpu: &Value) -> Value {
+    truth.of("gpu").find(|line| line["gpu"] == *gpu).map_or(Value::Null, |g| g["gpu_id"].clone())
+}
+
+#[test]
+fn markers_of_both_libraries_are_paired_as_the_program_paired_them() {
+    for library in ["old", "sdk"] {
+        let line = format!("hip-markers --count 20 --roctx {library}");
+        let (trace, log, _) = traced("", &line, "--trace marker");
+        assert_eq!(trace.of("marker").count(), log.of("marker").count());
+        for real in log.of("marker") {
+            let is_earlier = real.text("text").starts_with("before the gate");
+            let text = if is_earlier { &Value::Null } else { &real["text"] };
+            let seen = trace.only(|seen| seen["text"] == *text && seen["type"] == real["type"]);
+            let seen = seen.one("marker");
+            let state = match (is_earlier, real["ended"] == true) {
+                (true, _) => "end-only",
+                (_, true) => "complete",
+                _ => "unfinished",
+            };
+            assert_eq!((seen.text("state"), &seen["tid"]), (state, &real["tid"]), "{seen}");
+            let times = [&real["start_ns"], &seen["start_ns"], &seen["end_ns"], &real["ns"]];
+            assert!(times.iter().filter_map(|ns| ns.as_u64()).is_sorted(), "{seen} {real}");
+            assert_eq!(seen["start_ns"].is_null(), is_earlier);
+        }
+        if library == "sdk" {
+            let names: Vec<_> =
+                trace.of("name").map(|n| [n.text("what"), n.text("name")]).collect();
+            assert_eq!(names, [["hip-device", "first device"], ["hip-stream", "compute stream"]]);
+            assert!(trace.of("thread").any(|thread| thread["name"] == "trainer"));
+        }
+    }
+}
+
+#[test]
+fn markers_that_were_lost_are_counted_and_none_is_paired_wrongly() {
+    let machine = Machine::boot("");
+    let mut workload = machine.start("hip-markers --count 400");
+    let recording = Recording::attach(&workload, "--trace marker --buffer-size 16KiB");
+    recording.signal(Signal::STOP);
+    workload.run();
+    recording.signal(Signal::CONT);
+    let (trace, log) = (recording.stop(), workload.log());
+    let losses = trace.of("loss").filter(|loss| loss["what"] == "marker");
+    let lost: u64 = losses.map(|loss| loss.number("count")).sum();
+    assert!(lost > 0);
+    assert_eq!(trace.of("marker").count() + lost as usize, log.of("marker").count());
+    for seen in trace.of("marker").filter(|seen| seen["state"] == "complete") {
+        let real = log.of("marker").find(|real| real["text"] == seen["text"]).unwrap();
+        assert!(seen.number("end_ns") <= real.number("ns"), "{seen} {real}");
+    }
+}
+
+#[test]
+fn selected_regions_keep_only_the_steps_between_resume_and_pause() {
+    let line = "hip-markers --count 6 --roctx sdk --pause";
+    let (trace, log, truth) = traced("", line, "--selected-regions");
+    let texts = sorted(trace.of("marker"), "start_ns").into_iter().map(|m| m.text("text"));
+    let steps = [1, 3, 5].map(|n| ["step", "load", "batch", "forward"].map(|t| format!("{t} {n}")));
+    assert_eq!(texts.collect::<Vec<_>>(), steps.concat());
+    let launches = trace.of("call").filter(|call| call.text("name").contains("Launch"));
+    assert_eq!(launches.count(), log.of("dispatch").count() / 2);
+    let kept = dispatches(&trace, &truth).none_wrong().pairs;
+    let tagged = kept.iter().filter(|(_, packet)| packet["tag"] != 0);
+    assert_eq!(tagged.count(), log.of("dispatch").count() / 2);
+    let coverage = trace.of("coverage").filter(|coverage| coverage["what"] == "dispatch");
+    let covered: Vec<_> = coverage.map(|coverage| coverage["covered"] == true).collect();
+    assert_eq!(covered, [false, true, false, true, false, true, false]);
+}
+
+#[test]
+fn each_allocation_free_and_copy_of_hip_is_one_record() {
+    for options in ["", "--trace memory"] {
+        let (trace, log, truth) = traced("--gpus 2", "hip-memory --count 3", options);
+        let seen = sorted(trace.of("memory").filter(|seen| seen["domain"] == "hip"), "time_ns");
+        assert_eq!(seen.len(), log.of("memory").count());
+        for (at, (seen, real)) in seen.iter().zip(log.of("memory")).enumerate() {
+            let space = if real["gpu"] == -1 { "host" } else { "device" };
+            let expected = match at {
+                0 => json!([null, null, null]),
+                _ => json!([real["bytes"], space, gpu_id(&truth, &real["gpu"])]),
+            };
+            assert_eq!(json!([seen["bytes"], seen["space"], seen["gpu_id"]]), expected, "{seen}");
+            assert_eq!([&seen["op"], &seen["tid"]], [&real["op"], &real["tid"]]);
+            assert_eq!(seen.number("address"), real.number("address"));
+        }
+        let is_twin = |other: &Value| {
+            other["domain"] == "hsa" && seen.iter().any(|seen| seen["address"] == other["address"])
+        };
+        assert!(!trace.of("memory").any(is_twin));
+
+        let copies = sorted(trace.of("copy"), "submit_ns");
+        assert_eq!(copies.len(), log.of("copy").count());
+        for (seen, real) in copies.iter().zip(log.of("copy")) {
+            let gpus = ["src_gpu", "dst_gpu"].map(|end| gpu_id(&truth, &real[end]));
+            assert_eq!(
+                json!([seen["bytes"], seen["direction"], seen["src_gpu_id"], seen["dst_gpu_id"]]),
+                json!([real["bytes"], real["direction"], gpus[0], gpus[1]]),
+            );
+            assert!(seen["timing"] != "none" || !options.is_empty(), "{seen}");
+            assert_eq!(seen["stream"].is_null(), !real.text("via").ends_with(['c', 'm']), "{seen}");
+            let transfer = truth.of("sdma").find(|sdma| {
+                sdma["bytes"] == real["bytes"] && sdma.number("start_ns") > real.number("ns")
+            });
+            if let Some(transfer) = transfer.filter(|_| seen["timing"] != "none") {
+                assert_times(seen, transfer);
+            }
+        }
+        let report = trace.view("report").stdout;
+        assert!(report.contains("host-to-device"), "{report}");
+    }
+}
+
+/// The device logs a transfer's end a little after it may have dropped the signal.
+fn assert_times(copy: &Value, transfer: &Value) {
+    let error_ns = if copy["timing"] == "measured" { 100_000 } else { 0 };
+    assert!(copy.number("start_ns") <= transfer.number("start_ns") + error_ns, "{copy} {transfer}");
+    assert!(copy.number("end_ns") + error_ns >= transfer.number("end_ns"), "{copy} {transfer}");
+}
+
+#[test]
+fn copies_of_hsa_are_bounded_by_their_signals_and_scratch_is_counted_once() {
+    let (trace, _, truth) = traced("--scratch", "hsa-load --count 48 --copy-every 8", "");
+    let transfers =
+        truth.of("sdma").filter(|sdma| trace.watched.contains(&sdma.number("start_ns")));
+    let (copies, transfers) =
+        (sorted(trace.of("copy"), "submit_ns"), sorted(transfers, "start_ns"));
+    assert_eq!((copies.len(), transfers.len()), (12, 12));
+    for (at, (copy, transfer)) in copies.iter().zip(transfers).enumerate() {
+        let (direction, gpu) =
+            [("host-to-device", "dst_gpu_id"), ("device-to-host", "src_gpu_id")][at % 2];
+        assert_eq!([copy.text("direction"), copy.text("timing")], [direction, "bounded"]);
+        assert_eq!([&copy[gpu], &copy["bytes"]], [&transfer["gpu_id"], &transfer["bytes"]]);
+        assert_times(copy, transfer);
+    }
+    let scratch = trace.only(|record| record["space"] == "scratch");
+    let (scratch, request) = (scratch.one("memory"), truth.one("scratch"));
+    assert_eq!(scratch["gpu_id"], request["gpu_id"]);
+    assert!(scratch.number("bytes") > 0 && scratch.number("time_ns") > request.number("ns"));
+    assert_eq!(
+        trace.of("memory").filter(|other| other["address"] == scratch["address"]).count(),
+        1
+    );
+}
+
+#[test]
+fn collectives_have_their_rank_and_lead_to_their_kernels() {
+    let (trace, log, truth) = traced("", "hip-collectives --count 4", "");
+    let calls: HashMap<_, _> = trace.of("call").map(|c| (c.number("correlation"), c)).collect();
+    let launcher: HashMap<_, _> = (dispatches(&trace, &truth).exact().into_iter())
+        .filter_map(|(seen, packet)| {
+            let parent = calls.get(&seen["correlation"].as_u64()?)?["parent"].as_u64()?;
+            Some((packet.number("tag"), calls[&parent]))
+        })
+        .collect();
+    let seen = trace.of("call").filter(|c| c["args"].get("datatype").is_some() && c["result"] == 0);
+    let seen = sorted(seen, "start_ns");
+    assert_eq!(seen.len(), log.of("collective").count());
+    for (at, (call, real)) in seen.iter().zip(log.of("collective")).enumerate() {
+        let (args, launcher) = (&call["args"], launcher[&real.number("tag")]);
+        // The first step's communicator is older than the trace.
+        let is_known = at >= seen.len() / 4;
+        let rank =
+            if is_known { json!([real["rank"], real["nranks"]]) } else { json!([null, null]) };
+        assert_eq!(
+            (&call["name"], json!([args["rank"], args["world_size"]])),
+            (&real["name"], rank)
+        );
+        if real["grouped"] == true {
+            assert_eq!(calls[&args.number("group")]["name"], "ncclGroupStart");
+            assert_eq!(launcher["name"], "ncclGroupEnd");
+            assert_eq!(launcher["args"]["group"], args["group"]);
+        } else {
+            assert_eq!((launcher, &args["group"]), (*call, &Value::Null));
+        }
+    }
+    let report = trace.view("report").stdout;
+    assert!(report.contains("ncclAllReduce"), "{report}");
+}

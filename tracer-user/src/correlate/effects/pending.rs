@@ -1,0 +1,133 @@
+//! A copy whose time is not known yet.
+//!
+//! The runtime does a copy in parts: transfers, which each drop a signal, and kernels. It is over
+//! when they all are, when its synchronous call returns, or when its stream has been waited for.
+
+use hsatrace_trace::{MemoryCopy, Record, Timing};
+
+use super::{CopySignal, Place};
+use crate::correlate::{MILLISECOND, TickConverter, signals::PacketId};
+
+const MAX_PARTS: usize = 256;
+/// How long a copy that is over waits for its stamps.
+const STAMPS_NS: u64 = 100 * MILLISECOND;
+/// How long one that has no parts to watch waits for its stream to be synchronized.
+const SYNCHRONIZE_NS: u64 = 1000 * MILLISECOND;
+/// How far a stamp may be off on the host's clock.
+pub const CLOCK_ERROR_NS: u64 = 50_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Means {
+    /// With the GPU whose clock its stamps are on.
+    Signal(u64, Option<u32>),
+    Packet(PacketId),
+}
+
+pub struct Part {
+    pub means: Means,
+    /// Before it was sent, and after.
+    pub sent_ns: [u64; 2],
+    pub ended_by_ns: Option<u64>,
+    pub measured: Option<[u64; 2]>,
+    /// Whether its signal's stamps may be of another use.
+    pub is_shared: bool,
+    /// Whether nothing more will be learnt.
+    pub is_closed: bool,
+}
+
+#[derive(Default)]
+pub struct Pending {
+    pub record: MemoryCopy,
+    pub parts: Vec<Part>,
+    pub has_unseen_parts: bool,
+    /// The source of its first transfer, and the destination of its last.
+    pub ends: [Option<Place>; 2],
+    pub returned_ns: u64,
+    pub ended_by_ns: Option<u64>,
+}
+
+impl Part {
+    pub fn read(&mut self, reading: Option<CopySignal>, clocks: &impl TickConverter) {
+        let Some(CopySignal { value, stamps, time_ns }) = reading else {
+            self.is_closed = true;
+            return;
+        };
+        if value > 0 || time_ns < self.sent_ns[1] {
+            return;
+        }
+        let ended_by_ns = self.ended_by_ns.map_or(time_ns, |known| known.min(time_ns));
+        (self.ended_by_ns, self.is_closed) = (Some(ended_by_ns), true);
+        if let Means::Signal(_, Some(gpu_id)) = self.means
+            && !self.is_shared
+            && stamps[0] != 0
+            && let [Some(start), Some(end)] = stamps.map(|ticks| clocks.to_host_ns(gpu_id, ticks))
+            && [self.sent_ns[0], start, end, ended_by_ns + CLOCK_ERROR_NS].is_sorted()
+        {
+            self.measured = Some([start, end]);
+        }
+    }
+}
+
+impl Pending {
+    pub fn add(&mut self, means: Means, sent_ns: [u64; 2], is_shared: bool) {
+        if self.parts.len() == MAX_PARTS {
+            self.has_unseen_parts = true;
+            return;
+        }
+        let (ended_by_ns, measured, is_closed) = (None, None, false);
+        self.parts.push(Part { means, sent_ns, ended_by_ns, measured, is_shared, is_closed });
+    }
+
+    /// When all its parts had ended, if that is known. The host's share is done within the call.
+    fn parts_ended_by_ns(&self) -> Option<u64> {
+        (!self.parts.is_empty() && !self.has_unseen_parts).then_some(())?;
+        self.parts.iter().try_fold(self.returned_ns, |ns, part| Some(ns.max(part.ended_by_ns?)))
+    }
+
+    pub fn is_settled(&self, now_ns: u64) -> bool {
+        let is_closed = self.parts.iter().all(|part| part.is_closed);
+        match self.ended_by_ns.or(self.parts_ended_by_ns()) {
+            Some(end_ns) => is_closed || end_ns + STAMPS_NS < now_ns,
+            None => is_closed && self.returned_ns + SYNCHRONIZE_NS < now_ns,
+        }
+    }
+
+    /// From the first stamp to the last. A transfer that a kernel does is two parts, of which only
+    /// the kernel has stamps.
+    fn measured(&self) -> Option<[u64; 2]> {
+        let kernel = match &self.parts[..] {
+            [only] => Some(only),
+            [first, Part { means: Means::Signal(..), sent_ns, .. }]
+                if sent_ns[0] < first.sent_ns[0] =>
+            {
+                Some(first)
+            }
+            _ => None,
+        };
+        let kernel = kernel.filter(|kernel| matches!(kernel.means, Means::Packet(_)));
+        let of_transfers = || {
+            self.parts.iter().try_fold(self.parts.first()?.measured?, |[start, end], part| {
+                let span = part.measured.filter(|_| matches!(part.means, Means::Signal(..)))?;
+                Some([start.min(span[0]), end.max(span[1])])
+            })
+        };
+        kernel
+            .map_or_else(of_transfers, |kernel| kernel.measured)
+            .filter(|_| !self.has_unseen_parts)
+    }
+
+    /// Calls up to `lost_until_ns` may have been lost, and so may parts.
+    pub fn finish(&self, lost_until_ns: u64) -> Record {
+        let mut record = self.record;
+        let is_whole = record.submit_ns > Some(lost_until_ns);
+        let bounds = [self.ended_by_ns, self.parts_ended_by_ns().filter(|_| is_whole)];
+        if let Some([start, end]) = self.measured().filter(|_| is_whole) {
+            (record.start_ns, record.end_ns) = (Some(start), Some(end));
+            record.timing = Timing::Measured;
+        } else if let Some(end) = bounds.into_iter().flatten().min() {
+            (record.start_ns, record.end_ns) = (record.submit_ns, Some(end));
+            record.timing = Timing::Bounded;
+        }
+        Record::Copy(record)
+    }
+}
