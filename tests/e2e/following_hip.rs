@@ -111,10 +111,15 @@ fn each_allocation_free_and_copy_of_hip_is_one_record() {
             assert_eq!([&seen["op"], &seen["tid"]], [&real["op"], &real["tid"]]);
             assert_eq!(seen.number("address"), real.number("address"));
         }
-        let is_twin = |other: &Value| {
-            other["domain"] == "hsa" && seen.iter().any(|seen| seen["address"] == other["address"])
-        };
-        assert!(!trace.of("memory").any(is_twin));
+        // The calls inside an allocation come after the record before it.
+        for pair in seen.windows(2).filter(|pair| pair[1]["op"] == "allocate") {
+            let during = pair[0].number("time_ns")..=pair[1].number("time_ns");
+            let alike = trace.of("memory").filter(|other| {
+                (&other["op"], &other["address"]) == (&pair[1]["op"], &pair[1]["address"])
+                    && during.contains(&other.number("time_ns"))
+            });
+            assert_eq!(alike.count(), 1, "{}", pair[1]);
+        }
 
         let copies = sorted(trace.of("copy"), "submit_ns");
         assert_eq!(copies.len(), log.of("copy").count());
