@@ -5,7 +5,8 @@ use std::{collections::BTreeSet, fs};
 use serde_json::Value;
 
 use crate::support::{
-    Fields, Machine, Recording, Records, Trace, barriers, built, dispatches, now_ns, senders,
+    Fields, Machine, Recording, Records, Signal, Trace, barriers, built, dispatches, now_ns,
+    senders,
 };
 
 /// A recorded run in which every dispatch was right, and none went to the wrong thread.
@@ -206,6 +207,20 @@ fn code_from_files_that_is_replaced_at_the_same_address() {
 #[test]
 fn code_from_one_buffer_that_is_replaced_at_the_same_address() {
     Run::new("", "hsa-reload --from memory --count 300 --every 5").assert_all_probed();
+}
+
+#[test]
+fn code_that_came_and_went_while_the_tracer_was_held_up() {
+    for source in ["file", "memory"] {
+        let machine = Machine::boot("");
+        let mut workload =
+            machine.start(&format!("hsa-reload --from {source} --count 50 --every 5"));
+        let recording = Recording::attach(&workload, "--trace dispatch");
+        recording.freeze();
+        workload.run();
+        recording.signal(Signal::CONT);
+        dispatches(&recording.stop(), &machine.truth()).exact();
+    }
 }
 
 #[test]

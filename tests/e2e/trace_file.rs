@@ -5,19 +5,8 @@ use std::{collections::HashSet, fs, os::unix::fs::MetadataExt};
 use serde_json::Value;
 
 use crate::support::{
-    Fields, Finished, Machine, Recording, Running, Signal, Trace, barriers, calls, dispatches,
-    eventually, hsatrace,
+    Fields, Finished, Machine, Recording, Signal, Trace, barriers, calls, dispatches, hsatrace,
 };
-
-/// Stops a process, and waits until none of its threads runs.
-fn freeze(process: &Running) {
-    process.signal(Signal::STOP);
-    eventually("the tracer to stop", || {
-        let threads = fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap().flatten();
-        let mut states = threads.flat_map(|thread| fs::read_to_string(thread.path().join("stat")));
-        states.all(|stat| stat.contains(") T ")).then_some(())
-    });
-}
 
 #[test]
 fn with_a_small_buffer_and_the_tracer_stopped_received_plus_lost_is_emitted() {
@@ -25,7 +14,7 @@ fn with_a_small_buffer_and_the_tracer_stopped_received_plus_lost_is_emitted() {
     let load = "hsa-load --log-calls --threads 2 --queues 2 --count 3000 --queue-size 256";
     let mut workload = machine.start(&format!("{load} --barrier-every 100 --kernel-us 1"));
     let recording = Recording::attach(&workload, "--trace dispatch,hsa --hot --buffer-size 64KiB");
-    freeze(&recording);
+    recording.freeze();
     workload.run();
     recording.signal(Signal::CONT);
     let trace = recording.stop();

@@ -50,6 +50,16 @@ impl Running {
         kill_process(Pid::from_child(&self.child), signal).expect("a signal to our child");
     }
 
+    /// Stops it, and waits until none of its threads runs. `Signal::CONT` lets it go on.
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        self.until("its stop", |_| {
+            let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).expect("our child");
+            let read = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("stat"));
+            threads.flatten().flat_map(read).all(|stat| stat.contains(") T "))
+        });
+    }
+
     /// Writes a line to its stdin, which opens one gate of a workload.
     pub fn release(&mut self) {
         let stdin = self.child.stdin.as_mut().expect("an open stdin");
