@@ -16,8 +16,8 @@ use crate::{
 };
 
 const TRACE: &str = "target/demo.hsat";
-/// The workload ends by itself, a while after the recording.
-const WORKLOAD: &str = "--quiet --threads 2 --queues 2 --rate 1000 --duration 5 --kernel-us 300 \
+/// We end it after the recording. Its duration matters only if we are killed first.
+const WORKLOAD: &str = "--quiet --threads 2 --queues 2 --rate 1000 --duration 300 --kernel-us 300 \
                         --copy-every 200";
 
 /// Runs the demo, on the machine's GPU if it has one.
@@ -45,6 +45,7 @@ pub fn run() -> Result<()> {
     let record = ["record", "-p", pid, "--duration", "2s", "-o", TRACE];
     eprintln!("\n$ sudo hsatrace {}", record.join(" "));
     let recorded = as_root(&hsatrace).args(record).run();
+    as_root("sh").args(["-c", "kill $0", pid]).run()?;
     log.lines().map_while(Result::ok).for_each(drop);
     workload.wait()?;
     recorded?;
