@@ -11,6 +11,7 @@ mod dispatches;
 mod errors;
 mod exporting;
 mod following_hip;
+mod garbage;
 mod gpu_time;
 mod harmless;
 mod hip;

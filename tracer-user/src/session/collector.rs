@@ -27,7 +27,7 @@ use crate::{
 
 const MILLISECOND: u64 = 1_000_000;
 /// Records are handed over when there are this many, or they have waited this long.
-const BATCH_RECORDS: usize = 2048;
+const BATCH_RECORDS: usize = 1024;
 const BATCH_NS: u64 = 20 * MILLISECOND;
 const TIDY_NS: u64 = 1000 * MILLISECOND;
 const CLOCK_NS: u64 = 10_000 * MILLISECOND;

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// How many records are taken from the ring before those that are settled are passed on.
-const SLICE: usize = 4096;
+const SLICE: usize = 512;
 const FULL: &str = "the buffer was full; raise --buffer-size";
 
 pub struct Kernel {

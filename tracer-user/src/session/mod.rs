@@ -34,7 +34,7 @@ use hsatrace_trace::Record;
 use inbox::Message;
 
 /// How many batches wait for a slow reader before the collector does.
-const WAITING_BATCHES: usize = 32;
+const WAITING_BATCHES: usize = 64;
 
 /// Traces some processes until it is stopped or dropped, its duration is over, or they exit.
 ///

@@ -5,7 +5,10 @@
 //! own, the one before it (an end against its start), or the one after (a start against the last
 //! end).
 
-use std::array;
+use std::{
+    array,
+    hash::{Hash, Hasher},
+};
 
 use rustc_hash::FxHashMap;
 
@@ -33,9 +36,27 @@ pub struct Row<const L: usize, const S: usize, const V: usize> {
     pub values: [Option<u64>; V],
 }
 
+/// An array's own comparison calls `memcmp`, which costs more than the rest of a look-up.
+#[derive(Clone, Copy, Eq)]
+struct Entry<const N: usize>([u64; N]);
+
+impl<const N: usize> PartialEq for Entry<N> {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        (0..N).fold(0, |differences, i| differences | self.0[i] ^ other.0[i]) == 0
+    }
+}
+
+impl<const N: usize> Hash for Entry<N> {
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.iter().for_each(|&number| hasher.write_u64(number));
+    }
+}
+
 #[derive(Default)]
 struct Dictionary<const N: usize> {
-    places: FxHashMap<[u64; N], u32>,
+    places: FxHashMap<Entry<N>, u32>,
     entries: Column,
     uses: Column,
 }
@@ -43,7 +64,7 @@ struct Dictionary<const N: usize> {
 impl<const N: usize> Dictionary<N> {
     #[inline(always)]
     fn refer(&mut self, entry: &[u64; N]) -> usize {
-        let place = self.places.get(entry).copied().unwrap_or_else(|| self.define(entry));
+        let place = self.places.get(&Entry(*entry)).copied().unwrap_or_else(|| self.define(entry));
         self.uses.number(place.into());
         place as usize
     }
@@ -51,7 +72,7 @@ impl<const N: usize> Dictionary<N> {
     #[cold]
     fn define(&mut self, entry: &[u64; N]) -> u32 {
         let place = self.places.len() as u32;
-        self.places.insert(*entry, place);
+        self.places.insert(Entry(*entry), place);
         self.entries.number(N as u64);
         entry.iter().for_each(|&number| self.entries.number(number));
         place

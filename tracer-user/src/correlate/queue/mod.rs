@@ -122,6 +122,7 @@ impl Tracker {
         }
     }
 
+    #[inline]
     fn place(&self, index: u64) -> Result<usize, usize> {
         let Some(last) = self.held.back().filter(|last| last.index >= index) else {
             return Err(self.held.len());
@@ -189,6 +190,7 @@ impl Tracker {
         self.claims.lost_until_ns = until_ns;
     }
 
+    #[inline]
     pub fn see(&mut self, sighting: Sighting) {
         let Sighting { index, packet, kernel, time_ns, doorbell } = sighting;
         let is_released = index < self.rung_below;
@@ -244,7 +246,7 @@ impl Tracker {
         }
         let from = self.place(self.announced_below).unwrap_or_else(|place| place);
         for held in self.held.range(from..).take_while(|held| held.seen_ns < pace.announce_ns) {
-            let so_far = self.record(held, held.own.map(|own| own.producer));
+            let so_far = self.record(held, held.kernel.clone(), held.own.map(|own| own.producer));
             out.extend(so_far.map(|record| Record::Begun(Box::new(record))));
             self.announced_below = held.index + 1;
         }
@@ -273,20 +275,22 @@ impl Tracker {
         };
         let (index, seen_ns) = (front.index, front.seen_ns);
         self.report_gap(index, Some(seen_ns), out);
-        let Some(mut held) = self.held.pop_front() else { return };
-        self.progress.raise_start(&mut held);
+        let Some(held) = self.held.front_mut() else { return };
+        self.progress.raise_start(held);
         (self.next, self.last_given_ns) = (index + 1, Some(seen_ns));
         self.has_silent_doorbells |= held.submit_ns.is_none()
             && index >= self.claims.watched_from
             && !self.claims.may_have_lost(seen_ns);
-        if let Some(kind) =
-            held.refound_kind().filter(|&kind| self.accounted_kinds[kind] < self.lost_kinds[kind])
-        {
+        let is_unaccounted = |&kind: &usize| self.accounted_kinds[kind] < self.lost_kinds[kind];
+        if let Some(kind) = held.refound_kind().filter(is_unaccounted) {
             self.accounted_kinds[kind] += 1;
         }
-        self.unknown_packets +=
-            u64::from(held.packet.is_some_and(|packet| packet.kind() == PacketKind::Unknown));
-        out.extend(self.record(&held, producer));
+        let kernel = held.kernel.take();
+        match self.record(&self.held[0], kernel, producer) {
+            Some(record) => out.push(record),
+            None => self.unknown_packets += u64::from(self.held[0].is(PacketKind::Unknown)),
+        }
+        self.held.pop_front();
     }
 
     /// Counts the indexes from `next` to `end` as lost.
@@ -359,7 +363,13 @@ impl Tracker {
         }
     }
 
-    fn record(&self, held: &Held, producer: Option<Producer>) -> Option<Record> {
+    #[inline(always)]
+    fn record(
+        &self,
+        held: &Held,
+        kernel: Option<Arc<Kernel>>,
+        producer: Option<Producer>,
+    ) -> Option<Record> {
         let body = held.packet.as_ref()?;
         let mut packet = Packet {
             owner: self.owner,
@@ -383,7 +393,7 @@ impl Tracker {
             PacketKind::Dispatch | PacketKind::ExtendedDispatch => {
                 Some(Record::Dispatch(Dispatch {
                     packet,
-                    kernel: held.kernel.clone(),
+                    kernel,
                     grid: body.grid_items(),
                     workgroup: Some(body.workgroup.map(u32::from)),
                     lds_bytes: Some(body.lds_bytes),
@@ -400,6 +410,10 @@ impl Tracker {
 }
 
 impl Held {
+    fn is(&self, kind: PacketKind) -> bool {
+        self.packet.as_ref().is_some_and(|packet| packet.kind() == kind)
+    }
+
     /// Its place in [`Kinds`], if it is no dispatch and the walk that took it was not seen.
     fn refound_kind(&self) -> Option<usize> {
         match self.packet.filter(|_| !self.is_walked)?.kind() {
