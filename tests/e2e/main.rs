@@ -2,16 +2,16 @@
 //!
 //! These tests need root. `cargo xtask test` installs what they run.
 
-// This tells clippy that the helpers are test code too.
-#![cfg(test)]
-
 mod agents;
 mod calls;
+mod choosing_targets;
 mod dispatches;
 mod errors;
 mod exporting;
+mod finding_hangs;
 mod following_hip;
 mod garbage;
+mod gpu_health;
 mod gpu_time;
 mod harmless;
 mod hip;
@@ -23,3 +23,4 @@ mod software_gpu;
 mod support;
 mod targets;
 mod trace_file;
+mod who_uses_the_gpus;

@@ -17,6 +17,7 @@
 //!
 //! Notices go to the [`log`] crate.
 
+mod activity;
 #[doc(hidden)]
 pub mod bench;
 mod catalog;
@@ -28,6 +29,7 @@ mod poll;
 mod probe;
 mod session;
 mod sites;
+mod stuck;
 mod target;
 
 /// The records, and the reader and writer of trace files.

@@ -27,6 +27,7 @@ const TEST_PACKAGES: &[&str] = &[
     "shellcheck",
     "sqlite3",
     "strace",
+    "tmux",
     "util-linux",
     "zstd",
 ];

@@ -22,7 +22,10 @@ mod timeline;
 mod windows;
 mod words;
 
-pub use collect::{Analysis, Selection};
+pub use collect::{
+    Analysis, Selection,
+    kernels::{UNNAMED, is_communication},
+};
 pub use findings::{Finding, Subject};
 pub use part::Part;
 pub use sampled::{SampledKernel, SampledTimes};

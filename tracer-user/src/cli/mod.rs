@@ -8,8 +8,11 @@ mod input;
 mod live;
 mod notices;
 mod output;
+mod ps;
 mod record;
 mod report;
+mod stuck;
+mod top;
 mod trace;
 mod units;
 
@@ -32,6 +35,9 @@ struct Cli {
 enum Command {
     Record(record::Args),
     Trace(trace::Args),
+    Stuck(stuck::Args),
+    Ps(ps::Args),
+    Top(top::Args),
     Agents(agents::Args),
     Report(report::Args),
     Diff(diff::Args),
@@ -46,6 +52,9 @@ pub fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Record(args) => Ok(record::run(args)),
         Command::Trace(args) => Ok(trace::run(args)),
+        Command::Stuck(args) => stuck::run(args).or_else(live::refuse_usage),
+        Command::Ps(args) => ps::run(args).or_else(live::refuse_usage),
+        Command::Top(args) => top::run(args).or_else(live::refuse_usage),
         Command::Agents(args) => agents::run(args),
         Command::Report(args) => report::run(args),
         Command::Diff(args) => diff::run(args),

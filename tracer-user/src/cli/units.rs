@@ -5,7 +5,15 @@ use std::time::Duration;
 /// A bare number is seconds.
 pub fn duration(text: &str) -> anyhow::Result<Duration> {
     let unit = if text.trim().parse::<f64>().is_ok() { "s" } else { "" };
-    Ok(humantime::parse_duration(&format!("{}{unit}", text.trim()))?)
+    let zero = if text.trim().starts_with('.') { "0" } else { "" };
+    Ok(humantime::parse_duration(&format!("{zero}{}{unit}", text.trim()))?)
+}
+
+/// How long to watch, for a result that needs some time to pass.
+pub fn watch_time(text: &str) -> anyhow::Result<Duration> {
+    let (time, limits) = (duration(text)?, Duration::from_millis(100)..=Duration::from_secs(600));
+    anyhow::ensure!(limits.contains(&time), "give a time from 100ms to 10min");
+    Ok(time)
 }
 
 /// A bare number is bytes.

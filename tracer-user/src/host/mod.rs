@@ -26,6 +26,16 @@ pub mod users;
 pub use root::Root;
 pub use topology::agents;
 
+/// The inode of the first pid namespace.
+pub const FIRST_PID_NAMESPACE: u32 = 0xefff_fffc;
+
+/// Whether our pids are the host's, which are those that the driver uses.
+pub fn has_host_pids() -> bool {
+    use std::os::unix::fs::MetadataExt;
+    let namespace = std::fs::metadata("/proc/self/ns/pid");
+    namespace.is_ok_and(|namespace| namespace.ino() == u64::from(FIRST_PID_NAMESPACE))
+}
+
 /// This machine's name.
 pub fn host_name() -> Option<String> {
     Some(rustix::system::uname().nodename().to_str().ok()?.to_owned())

@@ -58,7 +58,15 @@ pub fn uses_gpu(pid: u32) -> io::Result<bool> {
     }
 }
 
-fn numbered(dir: &str) -> Vec<u32> {
+/// Whether it is hsatrace, this one or another, which opens `/dev/kfd` and never maps it.
+pub fn is_tracer(pid: u32) -> bool {
+    let program = |pid| fs::read_link(format!("/proc/{pid}/exe")).ok();
+    let maps = || maps_kfd(BufReader::new(File::open(format!("/proc/{pid}/maps"))?));
+    pid == std::process::id()
+        || program(pid) == program(std::process::id()) && maps().is_ok_and(|is_mapped| !is_mapped)
+}
+
+pub(super) fn numbered(dir: &str) -> Vec<u32> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut numbers: Vec<_> =
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();

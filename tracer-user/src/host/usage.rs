@@ -4,11 +4,23 @@ use std::path::Path;
 
 use super::root::Root;
 
+const PROCESSES: &str = "/sys/class/kfd/kfd/proc";
+
+/// Whether the driver lists its processes under our own root.
+pub fn is_listed_here() -> bool {
+    Path::new(PROCESSES).exists()
+}
+
+/// The processes that the driver knows, which any user may ask, if they are numbered as ours are.
+pub fn pids() -> Option<Vec<u32>> {
+    (is_listed_here() && super::has_host_pids()).then(|| super::processes::numbered(PROCESSES))
+}
+
 /// The VRAM that a process holds, by `gpu_id`, in order. The driver lists every GPU that the
 /// process may use, so some are 0. It knows processes by their pid on the host.
 pub fn vram_bytes(root: &Path, pid: u32) -> Vec<(u32, u64)> {
     let Ok(files) = Root::open(root) else { return Vec::new() };
-    let dir = format!("sys/class/kfd/kfd/proc/{pid}");
+    let dir = format!("{}/{pid}", &PROCESSES[1..]);
     let read = |name: &String| {
         Some((name.strip_prefix("vram_")?.parse().ok()?, files.value(&format!("{dir}/{name}"))?))
     };

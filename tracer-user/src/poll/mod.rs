@@ -7,7 +7,7 @@ mod code;
 mod ids;
 mod queue;
 mod sampler;
-mod take;
+pub mod take;
 
 use std::{collections::BTreeMap, sync::Arc};
 

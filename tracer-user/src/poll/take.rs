@@ -24,7 +24,8 @@ pub fn published(memory: &impl Memory, head: &QueueHead, first: u64) -> Option<V
     Some(packets)
 }
 
-fn slots(memory: &impl Memory, head: &QueueHead, indexes: Range<u64>) -> Option<Vec<Packet>> {
+/// The slots of these packets, whatever they hold. There are no more than the ring has.
+pub fn slots(memory: &impl Memory, head: &QueueHead, indexes: Range<u64>) -> Option<Vec<Packet>> {
     let mut packets = vec![Packet::default(); indexes.end.saturating_sub(indexes.start) as usize];
     let to_wrap = u64::from(head.size) - indexes.start % u64::from(head.size);
     let count = packets.len().min(to_wrap as usize);

@@ -20,15 +20,13 @@ use aya::{Ebpf, EbpfLoader};
 use btf::Btf;
 pub use drain::{Event, Rings};
 pub use mmaps::Mmaps;
-pub use plan::{Functions, Probed, Tier};
+pub use plan::{Functions, Probed, Tier, read_sparsely};
 pub use selection::Selection;
 use sys::{Hook, Loader};
 pub use tables::Tables;
 use tracer_common::maps::Settings;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.bpf.o");
-/// The inode of the first pid namespace.
-const FIRST_PID_NAMESPACE: u32 = 0xefff_fffc;
 
 /// How the programs are to behave.
 #[derive(Clone, Debug, Default)]
@@ -76,7 +74,11 @@ impl Probes {
         })?;
         let namespace = std::fs::metadata("/proc/self/ns/pid")?.ino() as u32;
         let settings = Settings {
-            pid_namespace: if namespace == FIRST_PID_NAMESPACE { 0 } else { namespace },
+            pid_namespace: if namespace == crate::host::FIRST_PID_NAMESPACE {
+                0
+            } else {
+                namespace
+            },
             count_only: options.count_only.into(),
             follow_children: options.follow_children.into(),
             all_exits: options.whole_machine.into(),

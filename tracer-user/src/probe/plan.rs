@@ -302,7 +302,7 @@ fn exit_cookie(exit: &sites::Exit) -> Cookie {
 
 /// Reads only what analysis needs: most of a large library is GPU code. It is not mapped, since
 /// its owner could shorten it under us.
-fn read_sparsely(file: &File) -> io::Result<Vec<u8>> {
+pub fn read_sparsely(file: &File) -> io::Result<Vec<u8>> {
     let ranges = sites::needed_ranges(|offset, size| file.read_many(offset, size))
         .map_err(io::Error::other)?;
     let mut bytes = vec![0; ranges.iter().map(|range| range.end).max().unwrap_or(0) as usize];

@@ -5,7 +5,7 @@ use std::{fs, io, path::Path, sync::mpsc, time::Duration};
 use hsatrace_trace::{FORMAT_VERSION, Record, Session};
 
 use super::{
-    Config, Error, Targets, Trace,
+    Config, Error, Targets, Trace, census,
     collector::{Collector, Delivery},
     command::{self, Held},
     finder,
@@ -262,15 +262,13 @@ impl Collector {
     }
 
     fn adopt_selected(&mut self, selector: Selector) -> io::Result<()> {
-        let scan = finder::scan(&selector);
-        if scan.hidden > 0 && !probe::has_privileges() {
-            let cause =
-                format!("no permission to look at {} processes of other users", scan.hidden);
-            log::warn!("{cause}; run it with sudo to include them");
+        let scan = census::scan(&selector);
+        if let Some(cause) = scan.blind_spot() {
+            log::warn!("{cause}");
             self.uncover("process", &cause);
         }
         scan.pids.iter().for_each(|&pid| self.adopt_or_warn(pid, Origin::Earlier));
-        if scan.pids.is_empty() {
+        if scan.pids.is_empty() && scan.denied.is_empty() {
             log::info!("no such process uses a GPU yet; watching for one");
         }
         self.finder = Some(finder::start(selector, scan.pids, self.inbox.sender.clone())?);

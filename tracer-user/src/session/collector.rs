@@ -236,18 +236,13 @@ impl Collector {
     fn end_process(&mut self, number: u32, exit: Option<Exit>, now_ns: u64) {
         let Some(mut traced) = self.roster.traced.remove(&number) else { return };
         self.costs.end_process(&mut traced.load);
-        let (pid, mut tables) =
-            (traced.owner().pid, self.kernel.as_mut().map(|kernel| &mut kernel.tables));
+        let (owner, mut tables) =
+            (traced.owner(), self.kernel.as_mut().map(|kernel| &mut kernel.tables));
         traced.end(exit, now_ns, &self.machine, tables.as_deref_mut(), &mut self.out);
         if let Some(tables) = tables {
-            tables.forget_process(pid, number);
+            tables.forget_process(owner.pid, number);
         }
-        // Devices under a target's root must not outlive it: they would keep its container's mounts.
-        if !self.machine.is_ours
-            && self.roster.traced.values().all(|traced| traced.record.libraries.is_empty())
-        {
-            self.machine.release();
-        }
+        self.leave_root_of(owner, now_ns);
     }
 
     /// It waits for a slow reader. The ring then fills, and what does not fit is counted.
@@ -293,6 +288,7 @@ impl Collector {
             .costs
             .trap_ns()
             .and_then(|trap_ns| counts.estimate(trap_ns, end_ns - self.start_ns)));
+        self.leave_gpus();
         self.out.extend([
             Record::Clock(clock::pair()),
             Record::End(End { time_ns: end_ns, reason: reason.into() }),

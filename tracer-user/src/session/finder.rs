@@ -9,36 +9,20 @@ use std::{
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::inbox::{Message, Sender};
+use super::{
+    census::scan,
+    inbox::{Message, Sender},
+};
 use crate::{
     host::{clock::thread_time, processes, selector::Selector},
     target::{Target, libraries, maps},
 };
 
 const PERIOD: Duration = Duration::from_millis(100);
-/// A scan is followed by a rest this many times as long.
+/// A scan is followed by a rest this many times as long as its work. Its time on the clock would
+/// make the rest last minutes on a busy machine.
 const REST: u32 = 50;
 const MAX_FILES: usize = 1 << 16;
-
-/// What a scan of every process found.
-#[derive(Default)]
-pub struct Scan {
-    pub pids: Vec<u32>,
-    /// How many processes we may not look at.
-    pub hidden: usize,
-}
-
-pub fn scan(selector: &Selector) -> Scan {
-    let mut scan = Scan::default();
-    for pid in processes::all().into_iter().filter(|&pid| pid != std::process::id()) {
-        match processes::uses_gpu(pid) {
-            Ok(true) if selector.matches(pid) => scan.pids.push(pid),
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => scan.hidden += 1,
-            _ => {}
-        }
-    }
-    scan
-}
 
 /// Starts the thread. It takes the pid and inode of new mappings of code, so as to find a process
 /// when it loads ROCm and not only after it has opened a GPU. It ends when the sender is dropped.

@@ -1,13 +1,14 @@
 //! The GPUs themselves: which there are, their clocks, and their gauges and events.
 
 use std::{
+    collections::VecDeque,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock, PoisonError, RwLock, mpsc},
     thread,
     time::{Duration, Instant},
 };
 
-use hsatrace_trace::{Agent, AgentType, Coverage, Loss, Record};
+use hsatrace_trace::{Agent, AgentType, Coverage, Loss, Owner, Record};
 
 use super::{
     Config, Trace,
@@ -16,6 +17,7 @@ use super::{
 use crate::{
     correlate::TickConverter,
     host::{self, clock::now_ns, gauges, gpu_clock::GpuClocks, smi},
+    probe,
 };
 
 /// The driver keeps only a few events, so they are read often.
@@ -24,6 +26,10 @@ const CLOCKS_EVERY: Duration = Duration::from_millis(250);
 const GAUGES_EVERY: Duration = Duration::from_secs(1);
 /// How long the attach waits for the devices to answer.
 const OPENING: Duration = Duration::from_secs(1);
+/// How long the end waits for the last events.
+const CLOSING: Duration = Duration::from_millis(250);
+/// An event that comes later than this after a process's end is of another with its pid.
+const LATE_EVENT_NS: u64 = 2_000_000_000;
 
 type SharedClocks = Arc<OnceLock<RwLock<GpuClocks>>>;
 
@@ -33,8 +39,17 @@ pub struct Machine {
     /// Whether the devices are under our own root, and not only under a target's.
     pub is_ours: bool,
     clocks: SharedClocks,
-    /// Dropping it ends the thread, which closes the devices.
-    watching: Option<mpsc::Sender<()>>,
+    watching: Option<Watching>,
+    /// The processes that ended last, with when. A fault ends a process before its event is read.
+    departed: VecDeque<(Owner, u64)>,
+}
+
+/// Dropping it ends the thread, which passes on the last events and closes the devices.
+struct Watching {
+    root: PathBuf,
+    _going_on: mpsc::Sender<()>,
+    /// Has a message once the devices are open, and is closed when they are.
+    progress: mpsc::Receiver<()>,
 }
 
 impl Machine {
@@ -59,7 +74,7 @@ impl Machine {
         self.agents.extend(new);
 
         (self.is_ours, self.clocks) = (root == Path::new("/"), SharedClocks::default());
-        let ((watching, ended), (opened, is_open)) = (mpsc::channel(), mpsc::channel());
+        let ((_going_on, ended), (opened, progress)) = (mpsc::channel(), mpsc::channel());
         let gpus = agents.into_iter().filter(|agent| agent.agent_type == AgentType::Gpu).collect();
         let (clocks, wants_health) = (
             (config.has(Trace::Dispatch) || config.has(Trace::Memory)).then(|| self.clocks.clone()),
@@ -69,17 +84,34 @@ impl Machine {
             Watch { root: root.to_owned(), gpus, clocks, wants_health, inbox: inbox.clone() };
         if thread::Builder::new()
             .name("gpus".into())
-            .spawn(move || watch.run(opened, &ended))
+            .spawn(move || watch.run(&opened, &ended))
             .is_ok()
         {
-            self.watching = Some(watching);
-            let _: Result<(), _> = is_open.recv_timeout(OPENING);
+            let _ = progress.recv_timeout(OPENING);
+            self.watching = Some(Watching { root: root.to_owned(), _going_on, progress });
         }
     }
 
-    /// Closes the devices.
+    /// Closes the devices, once their last events are in the inbox.
     pub fn release(&mut self) {
-        (self.watching, self.clocks) = (None, SharedClocks::default());
+        self.clocks = SharedClocks::default();
+        if let Some(progress) = self.watching.take().map(|watching| watching.progress) {
+            while progress.recv_timeout(CLOSING).is_ok() {}
+        }
+    }
+
+    /// Notes a process's end. Gives whether the devices were being reached through its root.
+    pub fn loses_root_with(&mut self, owner: Owner, now_ns: u64) -> bool {
+        while self.departed.pop_front_if(|(_, end_ns)| *end_ns + LATE_EVENT_NS < now_ns).is_some() {
+        }
+        self.departed.push_back((owner, now_ns));
+        !self.is_ours && self.watching.as_ref().is_some_and(|watching| !watching.root.exists())
+    }
+
+    /// The process that had this pid until a moment ago.
+    pub fn departed(&self, pid: u32) -> Option<Owner> {
+        let last = self.departed.iter().rfind(|(owner, _)| owner.pid == pid)?;
+        (now_ns() <= last.1 + LATE_EVENT_NS).then_some(last.0)
     }
 
     pub fn agent(&self, gpu_id: Option<u32>) -> Option<&Agent> {
@@ -111,12 +143,17 @@ struct Watch {
 }
 
 impl Watch {
-    fn run(self, opened: mpsc::Sender<()>, ended: &mpsc::Receiver<()>) {
+    fn run(self, opened: &mpsc::Sender<()>, ended: &mpsc::Receiver<()>) {
         let clocks = self.clocks.as_ref().map(|clocks| {
             clocks.get_or_init(|| RwLock::new(GpuClocks::open(&self.root, &self.gpus)))
         });
         let mut events = self.wants_health.then(|| self.open_events()).flatten();
-        drop(opened);
+        if self.wants_health
+            && self.gpus.iter().all(|gpu| gauges::sample(&self.root, gpu).is_none())
+        {
+            self.uncover("gpu_sample", "the driver has no gauges in sysfs".into());
+        }
+        let _ = opened.send(());
         let (mut clocks_at, mut gauges_at) = (Instant::now() + CLOCKS_EVERY, Instant::now());
         loop {
             let now = Instant::now();
@@ -130,34 +167,41 @@ impl Watch {
                 }
                 gauges_at = now + GAUGES_EVERY;
             }
+            let rest = if events.is_some() { EVENTS_EVERY } else { CLOCKS_EVERY };
+            let has_ended = ended.recv_timeout(rest) != Err(mpsc::RecvTimeoutError::Timeout);
             if let Some(events) = &mut events {
                 self.pass_on(events);
             }
-            let rest = if events.is_some() { EVENTS_EVERY } else { CLOCKS_EVERY };
-            if ended.recv_timeout(rest) != Err(mpsc::RecvTimeoutError::Timeout) {
+            if has_ended {
                 return;
             }
         }
     }
 
+    fn uncover(&self, what: &str, cause: String) {
+        log::debug!("{cause}");
+        let (what, time_ns) = (what.into(), now_ns());
+        let coverage = Coverage { owner: None, time_ns, what, covered: false, cause };
+        self.inbox.send(Message::Record(Record::Coverage(coverage)));
+    }
+
     fn open_events(&self) -> Option<smi::Events> {
-        let uncovered = |error: &std::io::Error| {
-            let cause = format!("the driver's stream of events cannot be opened: {error}");
-            log::debug!("{cause}");
-            let coverage = Coverage {
-                owner: None,
-                time_ns: now_ns(),
-                what: "gpu_event".into(),
-                covered: false,
-                cause,
-            };
-            self.inbox.send(Message::Record(Record::Coverage(coverage)));
+        let events = smi::Events::open(&self.root, &self.gpus);
+        let cause = match &events {
+            Err(error) => format!("the driver's stream of events cannot be opened: {error}"),
+            Ok(_) if probe::has_privileges() && host::has_host_pids() => return events.ok(),
+            Ok(_) => {
+                "a process's faults, evictions and migrations need root, and the host's pids".into()
+            }
         };
-        smi::Events::open(&self.root, &self.gpus).inspect_err(uncovered).ok()
+        self.uncover("gpu_event", cause);
+        events.ok()
     }
 
     fn pass_on(&self, events: &mut smi::Events) {
-        for (pid, event) in events.read() {
+        // In a pid namespace, the driver's number for a process may be ours for another.
+        let events_read = events.read().into_iter();
+        for (pid, event) in events_read.filter(|(pid, _)| pid.is_none() || host::has_host_pids()) {
             self.inbox.send(Message::GpuEvent(pid, event));
         }
         for gpu_id in events.take_overflowed() {

@@ -1,6 +1,7 @@
 //! A session: its targets, its sources and its records, from start to stop.
 
 pub(crate) mod attach;
+pub(crate) mod census;
 mod collector;
 mod command;
 mod config;

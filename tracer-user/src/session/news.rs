@@ -2,7 +2,7 @@
 
 use std::io;
 
-use hsatrace_trace::{GpuEvent, Record};
+use hsatrace_trace::{GpuEvent, Owner, Record};
 
 use super::{
     Trace,
@@ -21,22 +21,52 @@ impl Collector {
                 self.adopt_or_warn(pid, Origin::Found { since_ns: self.start_ns })
             }
             Message::Exhausted => self.finder = None,
-            Message::GpuEvent(pid, event) => {
-                let mut traced = pid
-                    .and_then(|pid| self.roster.number_of(pid))
-                    .and_then(|number| self.roster.traced.get_mut(&number));
-                traced.iter_mut().for_each(|traced| traced.announce(&mut self.out));
-                // What befalls another user's process is not this trace's to tell.
-                if pid.is_none() || traced.is_some() {
-                    self.out.push(Record::GpuEvent(GpuEvent {
-                        owner: traced.map(|traced| traced.owner()),
-                        ..event
-                    }));
-                }
-            }
+            Message::GpuEvent(pid, event) => self.note_gpu_event(pid, event),
             Message::Record(record) => self.out.push(record),
             Message::Flush => self.wants_flush = true,
             Message::Stop(reason) => _ = self.stop.get_or_insert(reason),
+        }
+    }
+
+    fn note_gpu_event(&mut self, pid: Option<u32>, event: GpuEvent) {
+        let its_own =
+            self.roster.traced.values_mut().filter(|traced| Some(traced.owner().pid) == pid);
+        let traced = its_own.max_by_key(|traced| traced.owner().process).map(|traced| {
+            traced.announce(&mut self.out);
+            traced.owner()
+        });
+        let owner = traced.or_else(|| self.machine.departed(pid?));
+        // What befalls another user's process is not this trace's to tell.
+        if pid.is_none() || owner.is_some() {
+            self.out.push(Record::GpuEvent(GpuEvent { owner, ..event }));
+        }
+    }
+
+    /// Devices under a target's root must not outlive it, since they would keep its container's
+    /// mounts. Another target's root then takes its place.
+    pub fn leave_root_of(&mut self, owner: Owner, now_ns: u64) {
+        if self.machine.loses_root_with(owner, now_ns) {
+            self.machine.release();
+            let with_rocm =
+                self.roster.live().filter(|(_, traced)| !traced.record.libraries.is_empty());
+            for target in with_rocm.filter_map(|(_, traced)| traced.target()) {
+                self.machine.watch(
+                    &target.path("root"),
+                    &self.config,
+                    &self.inbox.sender,
+                    &mut self.out,
+                );
+            }
+        }
+    }
+
+    /// Takes the GPUs' last events, among which may be the fault that ended the last target.
+    pub fn leave_gpus(&mut self) {
+        self.machine.release();
+        for message in self.inbox.take() {
+            if matches!(message, Message::GpuEvent(..) | Message::Record(_)) {
+                self.receive(message);
+            }
         }
     }
 

@@ -60,6 +60,24 @@ impl Library<'_> {
         functions::find(&Code::new(&self.image), wanted, live)
     }
 
+    /// The symbols of each export that `wanted` accepts, and the code that has its frame in a
+    /// stack: its own, its API table target's, and that of their cold parts and tail calls.
+    pub fn code_of_exports(
+        &self,
+        wanted: &dyn Fn(&str) -> bool,
+    ) -> Vec<(Vec<String>, Vec<Range<u64>>)> {
+        let code = Code::new(&self.image);
+        let forwards = tables::forwards(&code, None);
+        let exports =
+            self.image.exports.iter().filter(|(_, names)| names.iter().any(|n| wanted(n)));
+        let describe = |(&export, names): (&u64, &Vec<&str>)| {
+            let body = code.body(export, &|at| Some(forwards.get(&at)?.slot.ok()?.target));
+            let pieces = body.fragments.iter().map(|fragment| fragment.range.clone());
+            (names.iter().map(|&name| name.to_owned()).collect(), pieces.collect())
+        };
+        exports.map(describe).collect()
+    }
+
     /// The sites of which exactly one fires when ROCr rings a queue; none if that is not sure.
     pub fn doorbells(&self) -> Vec<Doorbell> {
         doorbell::find(&Code::new(&self.image))

@@ -4,11 +4,13 @@
 //! walk, size and string is bounded.
 
 pub mod agents;
+pub mod calls;
 pub mod code;
 pub mod elf;
 pub mod libraries;
 pub mod maps;
 pub mod queues;
+pub mod threads;
 pub mod unwind;
 
 use std::{

@@ -37,6 +37,7 @@ impl KernelName {
     }
 }
 
+/// What stands for the name of a kernel that has none.
 pub const UNNAMED: &str = "[unnamed]";
 
 #[derive(Default)]
@@ -67,7 +68,8 @@ impl Kernels {
 }
 
 /// Parameters and template arguments are left out: a compute kernel may mention a collective.
-fn is_communication(name: &str) -> bool {
+/// Whether a demangled name is that of a collective, or of other traffic between GPUs.
+pub fn is_communication(name: &str) -> bool {
     let name = name.replace("(anonymous namespace)", "");
     let name = name.split(['<', '(']).next().unwrap_or_default().replace('_', "").to_lowercase();
     COMMUNICATION.iter().any(|word| name.contains(word) && !name.contains(&format!("sm{word}")))

@@ -75,6 +75,14 @@ pub fn run(
     }
 }
 
+/// Gives wrong options their own status.
+pub fn refuse_usage(error: anyhow::Error) -> anyhow::Result<ExitCode> {
+    match error.downcast_ref() {
+        Some(Error::Config(_)) => Ok(super::fail(&error, USAGE.into())),
+        _ => Err(error),
+    }
+}
+
 /// Starts a command that was being held, after saying that the session is recording.
 pub fn begin(session: &mut Session, doing: &str) -> Result<(), Error> {
     let pids: Vec<_> = session.pids.iter().map(u32::to_string).collect();

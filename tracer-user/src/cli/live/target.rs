@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use crate::Targets;
+use crate::{Error, Targets};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Target")]
@@ -42,6 +42,16 @@ impl TargetArgs {
             .or(self.pod.clone().map(Targets::Pod))
             .or(self.all.then_some(Targets::All))
             .or((!self.command.is_empty()).then(|| Targets::Command(self.command.clone())))
+    }
+
+    /// For a command that only looks at what runs already, which by default is everything.
+    pub fn running(&self) -> Result<Targets, Error> {
+        let problem =
+            "this looks at processes that are running; start the command first, then give -p PID";
+        match self.targets() {
+            Some(Targets::Command(_)) => Err(Error::Config(problem.into())),
+            targets => Ok(targets.unwrap_or(Targets::All)),
+        }
     }
 }
 

@@ -1,0 +1,172 @@
+//! Which rank or kernel is stuck? Every hang here began before hsatrace came.
+
+use std::{fs, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::support::{Fields, Finished, Machine, Workload, eventually, hsatrace};
+
+const COLLECTIVE: &str = "ncclDevKernel_Generic";
+
+fn pids(workloads: &[Workload]) -> String {
+    workloads.iter().map(|workload| workload.pid().to_string()).collect::<Vec<_>>().join(",")
+}
+
+/// Lets the workloads run until they say that they have stalled.
+fn stalled<const N: usize>(commands: [Command; N]) -> [Workload; N] {
+    let mut workloads = commands.map(Workload::spawn);
+    workloads.iter_mut().for_each(|workload| workload.release());
+    workloads.iter().for_each(|workload| workload.until_logged("stalled", 1));
+    workloads
+}
+
+/// The JSON of `stuck`, once the device has run all that it can and every thread has settled.
+fn settled(stuck: impl Fn() -> Command, is_settled: impl Fn(&Value) -> bool) -> Finished {
+    // Stacks are read only while the watch lasts, and a busy machine needs longer for that.
+    let mut watch_ms = 150;
+    eventually("a hang", || {
+        watch_ms *= 2;
+        let run =
+            Finished::run(stuck().args(["--for", &format!("{watch_ms}ms"), "--format", "json"]));
+        assert!(matches!(run.status.code(), Some(0 | 3)), "{}", run.stderr);
+        eprintln!("{}", run.stdout);
+        run.json().as_array().unwrap().iter().all(&is_settled).then_some(run)
+    })
+}
+
+fn is_waiting(process: &Value) -> bool {
+    process["state"] == "waiting" && process["waiting_in"].is_string()
+}
+
+fn held_queues(process: &Value) -> impl Iterator<Item = &Value> {
+    process["queues"].as_array().unwrap().iter().filter(|queue| queue["pending"] != 0)
+}
+
+#[test]
+fn the_rank_that_never_launched_the_collective_is_named_also_from_two_machines() {
+    let machine = Machine::boot("--gpus 4");
+    let ranks = stalled([(0, ""), (1, "--blocking"), (2, ""), (3, "")].map(|(rank, option)| {
+        let job = format!("env RANK={rank} WORLD_SIZE=4 SLURM_JOB_ID=81723");
+        machine.command(&format!("{job} hip-train --hang-at 5 --absent 2 {option}"))
+    }));
+    let stuck = |ranks: &[Workload]| hsatrace(&format!("stuck -p {}", pids(ranks)));
+    let is_settled = |process: &Value| is_waiting(process) || process["state"] == "absent";
+    let all = settled(|| stuck(&ranks), is_settled).code(3).json();
+    let truth = machine.truth();
+    for (rank, workload) in ranks.iter().enumerate() {
+        let seen = &all[rank];
+        assert_eq!([&seen["kind"], &seen["pid"]], [&json!("process"), &json!(workload.pid())]);
+        if rank == 2 {
+            assert_eq!([&seen["state"], &seen["waiting_in"]], [&json!("absent"), &Value::Null]);
+            assert_eq!(seen["threads"][0]["syscall"], "pause");
+            continue;
+        }
+        assert_eq!(seen["waiting_in"], "hipStreamSynchronize");
+        let mut packets = truth.of("packet").filter(|packet| packet["pid"] == workload.pid());
+        let hung = packets.find(|packet| packet["end_ns"].is_null()).unwrap();
+        let queue = held_queues(seen).next().unwrap();
+        for (ours, theirs) in [("symbol", "kernel"), ("index", "index"), ("gpu_id", "gpu_id")] {
+            assert_eq!(queue["oldest"][ours], hung[theirs]);
+        }
+        assert_eq!(queue["collectives_retired"], 5);
+        let last = queue["recent"].as_array().unwrap().last().unwrap();
+        assert_eq!(last.number("index") + 1, hung.number("index"));
+    }
+
+    let closes_well = |page: Finished| {
+        let page = page.code(3).stdout;
+        let sentence = page.lines().last().unwrap();
+        let verdict = format!("rank 2 differs: ranks 0-1,3 wait in the collective {COLLECTIVE}");
+        assert!(sentence.starts_with("No queue of job 81723 advanced in "), "{page}");
+        assert!(sentence.contains(&verdict) && sentence.ends_with("not launched it."), "{page}");
+    };
+    closes_well(Finished::run(stuck(&ranks).args(["--for", "0.3"])));
+
+    // Rank 2 is merely idle to a machine that sees no other.
+    let part = |ranks, code| {
+        Finished::run(stuck(ranks).args(["--for=0.2", "--format=json"])).code(code).stdout
+    };
+    let (first, second, third) =
+        (part(&ranks[..2], 3), part(&ranks[2..3], 0), part(&ranks[3..], 3));
+    let labelled = format!("0: {first}1: {second}srun: error: n1: task 0: Exited\n2: {first}");
+    let files = [("srun.out", labelled), ("node3.json", third)].map(|(name, text)| {
+        fs::write(machine.path(name), text).unwrap();
+        machine.path(name)
+    });
+    closes_well(Finished::run(hsatrace("stuck --merge").args(files)));
+}
+
+#[test]
+fn a_busy_job_and_an_idle_one_are_no_hang() {
+    let machine = Machine::boot("");
+    let mut both = ["--quiet --rate 200 --duration 300", ""]
+        .map(|options| machine.start(&format!("hsa-load {options}")));
+    both[0].release();
+    let stuck = || hsatrace(&format!("stuck -p {}", pids(&both)));
+    let expected = |process: &Value| {
+        process["state"] == if process["pid"] == both[0].pid() { "progressing" } else { "idle" }
+    };
+    assert_eq!(settled(stuck, expected).code(0).json().as_array().unwrap().len(), 2);
+    let page = Finished::run(stuck().args(["--for", "1s"])).code(0).stdout;
+    assert!(page.lines().last().unwrap().starts_with("No hang in "), "{page}");
+}
+
+#[test]
+fn a_barrier_leads_to_the_kernel_that_would_signal_it_without_root() {
+    let machine = Machine::boot("");
+    let workloads = stalled(
+        ["", "--spin"].map(|how| machine.unprivileged(&format!("hsa-stall --on barrier {how}"))),
+    );
+    let stuck = || machine.unprivileged(&format!("hsatrace stuck -p {}", pids(&workloads)));
+    // Some distributions let no user sample a running thread, which must then be said.
+    let may_not_sample = |process: &Value| {
+        let why = process["threads"][0]["unknown"].as_str().unwrap_or_default();
+        process["pid"] == workloads[1].pid() && why.contains("no permission to sample")
+    };
+    let is_settled = |process: &Value| {
+        process["state"] == "waiting" && (is_waiting(process) || may_not_sample(process))
+    };
+    let all = settled(stuck, is_settled).code(3).json();
+    for workload in &workloads {
+        let seen = all.as_array().unwrap().iter().find(|seen| seen["pid"] == workload.pid());
+        let (seen, log) = (seen.unwrap(), workload.log());
+        assert!(may_not_sample(seen) || seen.text("waiting_in").starts_with("hsa_signal_wait"));
+        let oldest =
+            |kind| held_queues(seen).find(|queue| queue["oldest"]["kind"] == kind).unwrap();
+        let awaited = &oldest("barrier")["signals"][0];
+        assert_eq!(awaited.number("signal"), log.one("stalled").number("signal"));
+        assert_eq!(awaited["value"], 1);
+        assert_eq!(awaited["signalled_by"], oldest("dispatch")["oldest"]);
+        assert_eq!(awaited["signalled_by"]["symbol"], log.of("dispatch").last().unwrap()["kernel"]);
+    }
+}
+
+#[test]
+fn a_slot_that_was_never_published_is_not_taken_for_the_last_laps_kernel() {
+    let machine = Machine::boot("");
+    let [workload] = stalled([machine.command("hsa-stall --on unpublished")]);
+    let stuck = || hsatrace(&format!("stuck -p {}", workload.pid()));
+    let all = settled(stuck, |process| process["state"] == "waiting").code(3).json();
+    let (queue, index) =
+        (held_queues(&all[0]).next().unwrap(), workload.log().one("stalled").number("index"));
+    assert_eq!([&queue["oldest"], &queue["unpublished"]], [&Value::Null, &json!(index)]);
+    assert_eq!(queue["behind"]["index"], index + 1);
+    let page = Finished::run(stuck().args(["--for", "100ms"])).code(3).stdout;
+    assert!(page.ends_with("has reserved a slot and not published it.\n"), "{page}");
+    workload.finish();
+}
+
+#[test]
+fn what_cannot_be_looked_at_is_told_from_what_is_not_there() {
+    let machine = Machine::boot("");
+    let as_nobody = |line: &str| Finished::run(&mut machine.unprivileged(line));
+    let job = format!("--job {}", 4_000_000_000 + std::process::id());
+    as_nobody(&format!("hsatrace stuck {job}")).code(0).says("no such process uses a GPU");
+    let roots = machine.start("hsa-load");
+    as_nobody(&format!("hsatrace stuck -p {}", roots.pid())).code(1).says("no permission");
+    as_nobody("hsatrace stuck --for 100ms").says(&format!("GPU (pid {})", roots.pid()));
+    Finished::run(&mut hsatrace("stuck -p 4194305")).code(1).says("there is no process");
+    Finished::run(&mut hsatrace("stuck --job train")).code(2).says("squeue");
+    Finished::run(&mut hsatrace("stuck -- true")).code(2).says("-p PID");
+    Finished::run(&mut hsatrace("stuck --merge /dev/null")).code(1).says("--format json");
+}

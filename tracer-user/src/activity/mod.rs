@@ -1,0 +1,134 @@
+//! Who uses each GPU, and for what: what `ps` and `top` show.
+//!
+//! A [`Monitor`] takes the records of a session without probes, and adds what the driver has
+//! charged to each process.
+
+mod load;
+
+use std::collections::BTreeMap;
+
+use hsatrace_trace::{Agent, GpuSample, Process, Record};
+pub use load::{GpuLoad, Loads};
+use serde::Serialize;
+
+use crate::{
+    Config, Targets, Trace,
+    host::{self, identity, processes, selector::Selector, usage, users},
+    session::{attach, census},
+};
+
+/// ROCr takes a little memory on every GPU that it can see, so less than this is not a use.
+const USED_VRAM_BYTES: u64 = 16 << 20;
+
+/// A process, with the GPUs that it uses.
+#[derive(Clone, Debug, Default, Serialize)]
+#[serde(tag = "kind", rename = "process")]
+pub struct Client {
+    #[serde(flatten)]
+    pub process: Process,
+    pub user: Option<String>,
+    /// Whether we may read its queues. If not, only its memory is known.
+    pub permitted: bool,
+    pub gpus: Vec<GpuLoad>,
+}
+
+pub struct Monitor {
+    selector: Option<Selector>,
+    loads: Loads,
+    user_names: BTreeMap<u32, Option<String>>,
+    /// By `gpu_id`: each GPU, with its latest gauges.
+    pub gpus: BTreeMap<u32, (Agent, GpuSample)>,
+    /// The last reason given for a process that is not watched.
+    pub blind_spot: Option<String>,
+}
+
+/// A session that gives a monitor what it needs.
+pub fn config(targets: Targets, children: bool) -> Config {
+    Config { children, probes: false, trace: [Trace::Dispatch].into(), ..Config::new(targets) }
+}
+
+impl Monitor {
+    /// Counts what happens from `from_ns` on.
+    pub fn new(targets: &Targets, from_ns: u64) -> Self {
+        Self {
+            selector: attach::selector(targets).ok().flatten(),
+            loads: Loads::new(from_ns),
+            user_names: BTreeMap::new(),
+            gpus: BTreeMap::new(),
+            blind_spot: None,
+        }
+    }
+
+    pub fn add(&mut self, record: Record) {
+        match record {
+            Record::Agent(agent) => {
+                self.gpus.extend(agent.gpu_id.map(|id| (id, (*agent, GpuSample::default()))));
+            }
+            Record::GpuSample(sample) => {
+                self.gpus.entry(sample.gpu_id).and_modify(|gpu| gpu.1 = sample);
+            }
+            Record::Coverage(coverage) if coverage.what == "process" => {
+                self.blind_spot = Some(coverage.cause);
+            }
+            other => self.loads.add(other),
+        }
+    }
+
+    /// What each process did since the last call, up to a time whose records have all been added.
+    pub fn clients(&mut self, until_ns: u64) -> Vec<Client> {
+        let watched = self.loads.take(until_ns).into_iter().map(|(p, gpus)| (p, gpus, true));
+        let denied = self.selector.as_ref().and_then(census::denied).unwrap_or_default();
+        let denied = denied.into_iter().flat_map(identity::describe).map(|p| (p, vec![], false));
+        let mut clients = Vec::new();
+        for (process, loads, permitted) in watched.chain(denied) {
+            let pid = process.owner.pid;
+            let gpus = used(loads, vram_bytes(pid));
+            if !gpus.is_empty() || processes::uses_gpu(pid).unwrap_or(!permitted) {
+                let name =
+                    |uid| self.user_names.entry(uid).or_insert_with(|| users::name(uid)).clone();
+                clients.push(Client { user: process.uid.and_then(name), process, permitted, gpus });
+            }
+        }
+        // A forked worker holds its parent's `/dev/kfd`, and cannot use it.
+        let pids: Vec<_> = clients.iter().map(|client| Some(client.process.owner.pid)).collect();
+        clients.retain(|client| !client.gpus.is_empty() || !pids.contains(&client.process.ppid));
+        clients.sort_by_key(|client| client.process.owner.pid);
+        clients
+    }
+}
+
+/// From our own sysfs, unless only the process has the devices. In a pid namespace, the driver
+/// would take the pid for another process's.
+fn vram_bytes(pid: u32) -> Vec<(u32, u64)> {
+    let root = if usage::is_listed_here() { "/".into() } else { format!("/proc/{pid}/root") };
+    if host::has_host_pids() { usage::vram_bytes(root.as_ref(), pid) } else { Vec::new() }
+}
+
+/// The GPUs on which a process has work or real memory, or failing those any trace of it.
+fn used(loads: Vec<GpuLoad>, vram: Vec<(u32, u64)>) -> Vec<GpuLoad> {
+    let mut gpus: BTreeMap<_, _> = loads.into_iter().map(|load| (load.gpu_id, load)).collect();
+    for (gpu_id, bytes) in vram {
+        let unloaded = || GpuLoad { gpu_id, ..GpuLoad::default() };
+        gpus.entry(gpu_id).or_insert_with(unloaded).vram_bytes = Some(bytes);
+    }
+    let weight = |gpu: &GpuLoad| {
+        let is_used = gpu.has_own_queue || gpu.vram_bytes >= Some(USED_VRAM_BYTES);
+        (is_used, is_used || !gpu.queues.is_empty(), is_used || gpu.vram_bytes > Some(0))
+    };
+    let most = gpus.values().map(weight).max().filter(|&most| most != (false, false, false));
+    gpus.into_values().filter(|gpu| Some(weight(gpu)) == most).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gpu_that_the_runtime_only_touched_is_not_in_use() {
+        let ids = |loads, vram| used(loads, vram).iter().map(|gpu| gpu.gpu_id).collect::<Vec<_>>();
+        let working = GpuLoad { gpu_id: 1, has_own_queue: true, ..GpuLoad::default() };
+        assert_eq!(ids(vec![working], vec![(1, 0), (2, 2 << 20), (3, 1 << 30), (4, 0)]), [1, 3]);
+        assert_eq!(ids(vec![], vec![(1, 0), (2, 4096)]), [2]);
+        assert_eq!(ids(vec![], vec![(1, 0), (2, 0)]), [0; 0]);
+    }
+}

@@ -1,0 +1,214 @@
+//! A verdict as a page: a table of like processes, the evidence, and the closing sentence.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hsatrace_trace::text::{Table, count, printable, short_names};
+
+use crate::{
+    cli::ps::placement,
+    stuck::{Cause, Group, Launch, Observation, QueueState, State, Verdict, Work, ranges, who},
+    target::calls::Whereabouts,
+};
+
+const NAME_WIDTH: usize = 44;
+const RETIRED_SHOWN: usize = 3;
+const THREADS_SHOWN: usize = 8;
+
+/// The short name of each kernel on the page.
+struct Names<'a>(BTreeMap<&'a str, String>);
+
+pub fn page(verdict: &Verdict) -> String {
+    if verdict.observations.is_empty() {
+        return String::new();
+    }
+    let (jobs, names) = (verdict.jobs(), Names::of(&verdict.observations));
+    let groups: Vec<_> = jobs.iter().flat_map(|job| &job.groups).collect();
+    let mut lines = Vec::new();
+    for job in &jobs {
+        for group in &job.groups {
+            let has_stall = |seen: &&&Observation| seen.queues.iter().any(|queue| queue.stalled);
+            let example = group.members.iter().find(has_stall);
+            if let Some(seen) = example.or(group.members.first().filter(|_| job.hangs())) {
+                lines.push(String::new());
+                evidence(seen, group, &names, &mut lines);
+            }
+        }
+    }
+    lines.push(String::new());
+    lines.extend(verdict.sentences());
+    let lines = lines.iter().map(|line| format!("{}\n", printable(line)));
+    table(&groups, &names).to_string() + &lines.collect::<String>()
+}
+
+fn table(groups: &[&Group], names: &Names) -> Table {
+    let all = || groups.iter().flat_map(|group| &group.members);
+    let has_places = all().any(|seen| !placement(&seen.process).is_empty());
+    let has_hosts = all().map(|seen| &seen.host).collect::<BTreeSet<_>>().len() > 1;
+    let is_shown = |column: usize| [has_places, has_hosts].get(column) != Some(&false);
+    let headings = ["JOB/POD", "HOST", "RANK", "PID", "GPU", "STATE", "WAITING IN", ">PENDING"];
+    let headings = headings.into_iter().chain(["OLDEST UNFINISHED"]).enumerate();
+    let headings: Vec<_> = headings.filter(|cell| is_shown(cell.0)).map(|cell| cell.1).collect();
+    let mut table = Table::new(&headings);
+    for group in groups {
+        let each = || group.members.iter();
+        let pending: BTreeSet<u64> = each()
+            .map(|seen| seen.queues.iter().fold(0, |sum: u64, q| sum.saturating_add(q.pending)))
+            .collect();
+        let pending: BTreeSet<_> = pending.first().into_iter().chain(pending.last()).collect();
+        let is_moving = group.likeness.state == State::Progressing;
+        let cells = [
+            one_or_count(each().map(|seen| placement(&seen.process)), "pods"),
+            one_or_count(each().filter_map(|seen| seen.host.clone()), "hosts"),
+            ranges(each().filter_map(|seen| seen.process.rank)),
+            match group.members[..] {
+                [only] => only.process.owner.pid.to_string(),
+                _ => format!("{} pids", group.members.len()),
+            },
+            gpus(group),
+            group.likeness.state.to_string(),
+            one_or_count(each().filter(|_| !is_moving).map(|seen| waiting_in(seen)), "places"),
+            pending.into_iter().map(|&number| count(number)).collect::<Vec<_>>().join("-"),
+            group.members[0].blocker().map(|queue| head(queue, names)).unwrap_or_default(),
+        ];
+        table.row(cells.iter().enumerate().filter(|cell| is_shown(cell.0)).map(|cell| cell.1));
+    }
+    table
+}
+
+fn one_or_count(values: impl Iterator<Item = String>, plural: &str) -> String {
+    let mut distinct: BTreeSet<_> = values.collect();
+    match distinct.len() {
+        0 | 1 => distinct.pop_first().unwrap_or_default(),
+        several => format!("{several} {plural}"),
+    }
+}
+
+fn gpus(group: &Group) -> String {
+    let used = group.members.iter().flat_map(|seen| {
+        let queues = seen.queues.iter().filter(|queue| is_programs(queue));
+        queues.filter_map(|queue| Some((&seen.host, queue.gpu_id?)))
+    });
+    match Vec::from_iter(used.collect::<BTreeSet<_>>())[..] {
+        [] => String::new(),
+        [(_, gpu_id)] => gpu_id.to_string(),
+        ref several => format!("{} GPUs", several.len()),
+    }
+}
+
+/// ROCr has queues of its own, whose kernels have no names.
+fn is_programs(queue: &QueueState) -> bool {
+    queue.pending > 0 || launches(&queue.recent).any(|launch| launch.kernel.is_some())
+}
+
+fn launches(work: &[Work]) -> impl DoubleEndedIterator<Item = &Launch> {
+    work.iter().filter_map(Work::launch)
+}
+
+fn waiting_in(seen: &Observation) -> String {
+    seen.waiting_in.clone().unwrap_or_else(|| match seen.threads.first() {
+        Some(Whereabouts { state: Some(state), .. }) if state == "stopped" => state.clone(),
+        Some(Whereabouts { syscall: Some(syscall), .. }) => format!("{syscall}()"),
+        Some(Whereabouts { unknown: None, .. }) => "no ROCm call".into(),
+        _ => "unknown".into(),
+    })
+}
+
+fn head(queue: &QueueState, names: &Names) -> String {
+    match (&queue.oldest, queue.cause()) {
+        (Some(work), _) => names.of_work(work).to_owned(),
+        (None, Cause::Unpublished) => "a slot reserved but unpublished".into(),
+        (None, _) => "a packet that is no kernel".into(),
+    }
+}
+
+fn evidence(seen: &Observation, group: &Group, names: &Names, lines: &mut Vec<String>) {
+    let pid = seen.process.owner.pid;
+    let rank = seen.process.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+    let host = seen.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+    let like = match group.members.len() {
+        1 => String::new(),
+        _ => format!(" (one of {})", who(group.members.iter().copied())),
+    };
+    lines.push(format!("{rank}pid {pid}{host}{like}"));
+    let telling = seen.threads.iter().filter(|thread| thread.tid == pid || thread.call.is_some());
+    let telling: Vec<_> = telling.collect();
+    lines.extend(telling.iter().take(THREADS_SHOWN).map(|thread| thread_line(thread)));
+    if telling.len() > THREADS_SHOWN {
+        lines.push(format!("  and {} more threads in ROCm calls", telling.len() - THREADS_SHOWN));
+    }
+    for queue in seen.queues.iter().filter(|queue| is_programs(queue)) {
+        queue_lines(queue, names, lines);
+    }
+}
+
+fn thread_line(thread: &Whereabouts) -> String {
+    let Whereabouts { tid, name, state, syscall, call, unknown } = thread;
+    let name = name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+    let state = state.as_deref().unwrap_or("unseen");
+    let syscall = syscall.as_ref().map(|name| format!(" in {name}()")).unwrap_or_default();
+    let call = match (call, unknown) {
+        (Some(call), _) => format!("inside {call}"),
+        (None, Some(why)) => format!("in no known ROCm call: {why}"),
+        (None, None) => "in no ROCm call".to_owned(),
+    };
+    format!("  thread {tid}{name}: {state}{syscall}, {call}")
+}
+
+fn queue_lines(queue: &QueueState, names: &Names, lines: &mut Vec<String>) {
+    let gpu = queue.gpu_id.map(|gpu_id| format!(" on GPU {gpu_id}")).unwrap_or_default();
+    let stalled = if queue.stalled { ", not advancing" } else { "" };
+    lines.push(format!("  queue {}{gpu}: {} pending{stalled}", queue.queue, count(queue.pending)));
+    let mut add = |label: &str, text: String| lines.push(format!("    {label:<13}{text}"));
+    let packet = |work: &Work| {
+        let grid = work.launch().and_then(|launch| launch.grid);
+        let grid = grid.map(|[x, y, z]| format!(", grid {x}x{y}x{z}")).unwrap_or_default();
+        format!("#{} {}{grid}", work.packet().index, names.of_work(work))
+    };
+    queue.oldest.iter().for_each(|work| add("oldest", packet(work)));
+    queue
+        .unpublished
+        .iter()
+        .for_each(|index| add("oldest", format!("#{index} {}", head(queue, names))));
+    queue.behind.iter().for_each(|work| add("behind it", packet(work)));
+    for awaited in &queue.signals {
+        let value = awaited.value.map_or("unreadable".into(), |value| format!("value {value}"));
+        let source = match &awaited.signalled_by {
+            Some(work) => format!("from queue {}: {}", work.packet().queue, packet(work)),
+            None if awaited.value == Some(0) => "which has been signalled".into(),
+            None => "from no queue: a copy, the host or another process must signal it".into(),
+        };
+        add("waits on", format!("signal {} ({value}), {source}", awaited.signal));
+    }
+    let retired = launches(&queue.recent).rev().take(RETIRED_SHOWN);
+    let retired: Vec<_> = retired
+        .map(|launch| format!("#{} {}", launch.packet.index, names.of_launch(launch)))
+        .collect();
+    if !retired.is_empty() {
+        add("last retired", retired.join("; "));
+    }
+    if let Some(last) = queue.collectives.last() {
+        let number = queue.collectives_retired.map(|number| format!("{} retired, ", count(number)));
+        let (index, name) = (last.packet.index, names.of_launch(last));
+        add("collectives", format!("{}the last #{index} {name}", number.unwrap_or_default()));
+    }
+}
+
+impl<'a> Names<'a> {
+    fn of(all: &'a [Observation]) -> Self {
+        let names = all.iter().flat_map(|seen| &seen.queues).flat_map(|queue| {
+            let sources = queue.signals.iter().flat_map(|awaited| &awaited.signalled_by);
+            let work = queue.oldest.iter().chain(&queue.behind).chain(&queue.recent).chain(sources);
+            work.filter_map(Work::launch).chain(&queue.collectives).map(Launch::name)
+        });
+        let names = Vec::from_iter(names.collect::<BTreeSet<_>>());
+        Self(names.iter().copied().zip(short_names(&names, NAME_WIDTH)).collect())
+    }
+
+    fn of_launch(&self, launch: &Launch) -> &str {
+        &self.0[launch.name()]
+    }
+
+    fn of_work(&self, work: &Work) -> &str {
+        work.launch().map_or("a barrier", |launch| self.of_launch(launch))
+    }
+}

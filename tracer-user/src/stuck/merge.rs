@@ -1,0 +1,117 @@
+//! Reads the JSON of many machines, as `srun`, `pdsh` and the like leave it.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Deserializer, Value};
+
+use super::Observation;
+
+/// Programs whose notices can land in the middle of a document.
+const NOTIFIERS: [&str; 3] = ["hsatrace: ", "srun: ", "slurmstepd: "];
+
+/// What a file holds.
+#[derive(Debug, Default)]
+pub struct Contents {
+    pub observations: Vec<Observation>,
+    /// The errors and warnings of the runs that wrote it, which say what they could not see.
+    pub complaints: Vec<String>,
+}
+
+/// The lines that one task printed. They are joined without their ends, which JSON does not need,
+/// because `srun --label` breaks a long line into several.
+#[derive(Default)]
+struct Stream {
+    text: String,
+    /// Where each line starts in `text`, and its number in the file.
+    lines: Vec<(usize, usize)>,
+}
+
+pub fn parse(text: &str) -> Result<Contents> {
+    let (mut streams, mut contents) = (BTreeMap::<_, Stream>::new(), Contents::default());
+    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        let (label, rest) = if is_notice(line) { ("", line) } else { split_label(line) };
+        if rest.starts_with("hsatrace: error") || rest.starts_with("hsatrace: warning") {
+            contents.complaints.push(line.trim().to_owned());
+        }
+        if !is_notice(rest) {
+            let stream = streams.entry(label).or_default();
+            stream.lines.push((stream.text.len(), number));
+            stream.text.push_str(rest);
+        }
+    }
+    let mut documents = Vec::new();
+    streams.values().try_for_each(|stream| stream.documents(&mut documents))?;
+    ensure!(
+        !documents.is_empty(),
+        "it holds no JSON; make it with `hsatrace stuck --format json`{}",
+        contents.complaints.first().map(|line| format!(", which said: {line}")).unwrap_or_default()
+    );
+    documents.sort_by_key(|document| document.0);
+    for (line, document) in documents {
+        let records = if let Value::Array(records) = document { records } else { vec![document] };
+        for record in records {
+            contents.observations.push(serde_json::from_value(record).with_context(|| {
+                format!("the JSON at line {line} is not that of `hsatrace stuck --format json`")
+            })?);
+        }
+    }
+    Ok(contents)
+}
+
+fn is_notice(line: &str) -> bool {
+    NOTIFIERS.iter().any(|name| line.starts_with(name))
+}
+
+/// A label is a task's number or a host's name. No line of JSON starts like one.
+fn split_label(line: &str) -> (&str, &str) {
+    let is_label = |label: &str| {
+        !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+    };
+    let labelled = line.trim_start().split_once(": ").filter(|(label, _)| is_label(label));
+    labelled.unwrap_or(("", line))
+}
+
+impl Stream {
+    /// Adds each document, with its line. What lies between documents is someone's chatter.
+    fn documents(&self, documents: &mut Vec<(usize, Value)>) -> Result<()> {
+        let mut end = 0;
+        for &(start, _) in &self.lines {
+            if start < end {
+                continue;
+            }
+            end = start;
+            while starts_document(&self.text[end..]) {
+                let line = self.lines[self.lines.partition_point(|line| line.0 <= end) - 1].1;
+                let mut values = Deserializer::from_str(&self.text[end..]).into_iter();
+                let Some(value) = values.next() else { break };
+                let value = value.ok().with_context(|| {
+                    format!(
+                        "the JSON that starts at line {line} is cut short, or mixed with another \
+                         task's; run srun with --label, or with a file for each machine"
+                    )
+                })?;
+                documents.push((line, value));
+                end += values.byte_offset();
+            }
+        }
+        Ok(())
+    }
+}
+
+fn starts_document(text: &str) -> bool {
+    let mut marks = text.chars().filter(|c| !c.is_whitespace());
+    matches!(
+        (marks.next(), marks.next()),
+        (Some('['), Some('{' | ']') | None) | (Some('{'), Some('"'))
+    )
+}
+
+/// Keeps the last observation of each process: `srun` runs once for each task unless it is told
+/// otherwise, so a machine often answers several times.
+pub fn distinct(all: Vec<Observation>) -> Vec<Observation> {
+    let keyed = all
+        .into_iter()
+        .map(|seen| ((seen.host.clone(), seen.process.owner.pid, seen.process.start_ns), seen));
+    keyed.collect::<BTreeMap<_, _>>().into_values().collect()
+}

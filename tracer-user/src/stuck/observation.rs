@@ -1,0 +1,156 @@
+//! What was seen of one process: the JSON that `stuck` prints, and that `--merge` reads.
+
+use hsatrace_analysis::is_communication;
+use hsatrace_trace::{Address, Barrier, Packet, Process};
+use serde::{Deserialize, Serialize};
+
+use crate::target::calls::Whereabouts;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename = "process")]
+pub struct Observation {
+    #[serde(flatten)]
+    pub process: Process,
+    pub host: Option<String>,
+    pub state: State,
+    /// The most telling of the ROCm calls that its threads are in.
+    pub waiting_in: Option<String>,
+    pub watched_ns: Option<u64>,
+    #[serde(default)]
+    pub threads: Vec<Whereabouts>,
+    pub queues: Vec<QueueState>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Progressing,
+    #[default]
+    Idle,
+    /// Work was pending all through the watch, and none was retired.
+    Waiting,
+    /// Idle, while other ranks of its job wait in a collective.
+    Absent,
+}
+
+impl std::fmt::Display for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A queue at the end of the watch.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct QueueState {
+    pub queue: u64,
+    pub gpu_id: Option<u32>,
+    pub pending: u64,
+    /// Whether one packet headed it all through the watch.
+    pub stalled: bool,
+    pub oldest: Option<Work>,
+    /// The index of a slot that heads it, and that was reserved but never published.
+    pub unpublished: Option<u64>,
+    /// The first published packet behind that slot.
+    pub behind: Option<Work>,
+    /// What `oldest` waits on, if that is a barrier.
+    pub signals: Vec<Awaited>,
+    /// The last packets retired, oldest first.
+    pub recent: Vec<Work>,
+    /// The last collectives retired, oldest first.
+    pub collectives: Vec<Launch>,
+    /// How many it has ever retired, if its ring still holds every packet.
+    pub collectives_retired: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+pub enum Work {
+    Dispatch(Launch),
+    Barrier(Barrier),
+}
+
+/// A `dispatch` record that holds its own names, so that it can be read back alone.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    #[serde(flatten)]
+    pub packet: Packet,
+    pub kernel_id: Option<u32>,
+    pub symbol: Option<String>,
+    pub kernel: Option<String>,
+    pub grid: Option<[u32; 3]>,
+    pub workgroup: Option<[u32; 3]>,
+    pub lds_bytes: Option<u32>,
+    pub scratch_bytes: Option<u32>,
+}
+
+/// A signal that a barrier waits on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Awaited {
+    pub signal: Address,
+    pub value: Option<i64>,
+    /// The pending packet that has it as its completion signal.
+    pub signalled_by: Option<Work>,
+}
+
+/// What a waiting process is held up by, the most telling first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    Collective,
+    Kernel,
+    Unpublished,
+    Barrier,
+    OtherPacket,
+}
+
+impl Launch {
+    pub fn name(&self) -> &str {
+        self.kernel.as_deref().unwrap_or(hsatrace_analysis::UNNAMED)
+    }
+}
+
+impl Work {
+    pub fn packet(&self) -> &Packet {
+        match self {
+            Self::Dispatch(Launch { packet, .. }) | Self::Barrier(Barrier { packet, .. }) => packet,
+        }
+    }
+
+    pub fn launch(&self) -> Option<&Launch> {
+        match self {
+            Self::Dispatch(launch) => Some(launch),
+            Self::Barrier(_) => None,
+        }
+    }
+}
+
+impl QueueState {
+    pub fn cause(&self) -> Cause {
+        match &self.oldest {
+            Some(Work::Dispatch(launch)) if is_communication(launch.name()) => Cause::Collective,
+            Some(Work::Dispatch(_)) => Cause::Kernel,
+            Some(Work::Barrier(_)) => Cause::Barrier,
+            None if self.unpublished.is_some() => Cause::Unpublished,
+            None => Cause::OtherPacket,
+        }
+    }
+}
+
+impl Observation {
+    /// The queue that best explains why it is waiting. A barrier usually waits for another queue.
+    pub fn blocker(&self) -> Option<&QueueState> {
+        let held = self.queues.iter().filter(|queue| queue.pending > 0);
+        held.filter(|_| self.state == State::Waiting)
+            .min_by_key(|queue| (!queue.stalled, queue.cause()))
+    }
+
+    pub fn cause(&self) -> Option<Cause> {
+        self.blocker().map(QueueState::cause)
+    }
+
+    /// How many collectives it has ever retired, if that is known.
+    pub fn collectives_retired(&self) -> Option<u64> {
+        let add = |sum: u64, queue: &QueueState| sum.checked_add(queue.collectives_retired?);
+        self.queues.iter().try_fold(0, add)
+    }
+}

@@ -1,0 +1,160 @@
+//! Watches one process.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use hsatrace_trace::{Owner, Process};
+
+use super::{
+    observation::{Observation, State},
+    ring::{Kernels, Ring},
+};
+use crate::{
+    correlate::Names,
+    host::{self, identity},
+    poll::Code,
+    target::{
+        Target,
+        calls::{self, Exports, Whereabouts},
+        libraries, maps,
+        queues::{self, Found, Search},
+    },
+};
+
+/// How long after the watch a running thread may still be sampled, and its call be named. The
+/// verdict does not wait longer for them.
+const SAMPLING: Duration = Duration::from_millis(300);
+const NAMING: Duration = Duration::from_millis(600);
+/// Above any index that a real queue reaches, and far from overflow.
+const MAX_INDEX: u64 = 1 << 56;
+
+type Queues = BTreeMap<u64, Found>;
+
+/// Gives `None` if the process ends first.
+pub fn observe(
+    owner: Owner,
+    duration: Duration,
+    exports: Arc<Exports>,
+) -> io::Result<Option<Observation>> {
+    let target = match Target::open(owner.pid) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Ok(None),
+        target => Arc::new(target?),
+    };
+    let observation = watch(&target, owner, duration, exports);
+    if target.has_lost_memory() { Ok(None) } else { observation.map(Some) }
+}
+
+fn watch(
+    target: &Arc<Target>,
+    owner: Owner,
+    duration: Duration,
+    exports: Arc<Exports>,
+) -> io::Result<Observation> {
+    let (maps, mut search) = (maps::read(target)?, Search::default());
+    let before = find_queues(target, &maps, &mut search, &Queues::new())?;
+    let began = Instant::now();
+
+    // All that is slow is done while the watch runs.
+    let code = (0..maps.len()).filter(|&index| maps[index].is_code_of_a_file());
+    let libraries: Vec<_> =
+        code.filter_map(|index| libraries::identify(target, &maps, index)).collect();
+    let (mut code, mut names) = (Code::default(), Names::new(owner));
+    code.loader_state = libraries.iter().find_map(|library| library.loader_state);
+    let mut records: Vec<_> = libraries.iter().map(|library| library.record.clone()).collect();
+    records.dedup();
+    let ((sender, threads), its_target) = (mpsc::channel(), target.clone());
+    let sampled_by = began + duration + SAMPLING;
+    thread::Builder::new().name("calls".into()).spawn(move || {
+        sender.send(calls::of_threads(&its_target, &maps, &libraries, &exports, sampled_by)).ok()
+    })?;
+    code.read_all(target, &mut names);
+    let process = Process { owner, libraries: records, ..identity::describe(owner.pid)? };
+    thread::sleep(duration.saturating_sub(began.elapsed()));
+
+    let watched = began.elapsed();
+    let after = find_queues(target, &maps::read(target)?, &mut search, &before)?;
+    let is_stalled = |now: &Found| {
+        before.get(&now.head.id).is_some_and(|then| {
+            then.head.read_index == now.head.read_index && has_pending(then) && has_pending(now)
+        })
+    };
+    let rings: Vec<_> =
+        after.values().map(|&now| Ring::read(&**target, owner, now, is_stalled(&now))).collect();
+    code.read_all(target, &mut names);
+    let kernels = name_kernels(&rings, &mut names);
+    let queues = rings.iter().map(|ring| ring.state(&**target, &rings, &kernels)).collect();
+    let threads = threads.recv_timeout((duration + NAMING).saturating_sub(began.elapsed()));
+    let threads = threads.unwrap_or_else(|_| {
+        let unknown = Some("its stack was not read in time; try a longer --for".into());
+        vec![Whereabouts { tid: owner.pid, unknown, ..Whereabouts::default() }]
+    });
+    Ok(Observation {
+        process,
+        host: host::host_name(),
+        state: state(&indexes(&before), &indexes(&after)),
+        waiting_in: calls::most_telling(&threads),
+        watched_ns: Some(watched.as_nanos() as u64),
+        threads,
+        queues,
+    })
+}
+
+/// Searches what `search` has not seen, and then reads every queue at nearly one instant.
+fn find_queues(
+    target: &Target,
+    maps: &[maps::Mapping],
+    search: &mut Search,
+    known: &Queues,
+) -> io::Result<Queues> {
+    let round = search.round(maps);
+    let new = search.look(target, maps, &[round.likely, round.unlikely].concat())?;
+    let found = known.values().chain(&new).filter_map(|old| queues::at(target, maps, old.address));
+    let sound = found.filter(|found| found.head.write_index.max(found.head.read_index) < MAX_INDEX);
+    // The write index is read first, so the read index can seem to have passed it.
+    let ordered = sound.map(|mut found| {
+        found.head.write_index = found.head.write_index.max(found.head.read_index);
+        (found.head.id, found)
+    });
+    Ok(ordered.collect())
+}
+
+fn has_pending(queue: &Found) -> bool {
+    queue.head.read_index < queue.head.write_index
+}
+
+/// Each queue's read and write index, by its id.
+pub(super) type Indexes = BTreeMap<u64, (u64, u64)>;
+
+fn indexes(queues: &Queues) -> Indexes {
+    queues
+        .iter()
+        .map(|(&id, queue)| (id, (queue.head.read_index, queue.head.write_index)))
+        .collect()
+}
+
+/// Work that was sent during the watch has not waited for all of it, and so counts as progress.
+pub(super) fn state(before: &Indexes, after: &Indexes) -> State {
+    let then = |id| before.get(id).copied().unwrap_or_default();
+    if after.iter().any(|(id, now)| now.0 != then(id).0) {
+        State::Progressing
+    } else if after.keys().any(|id| then(id).0 < then(id).1) {
+        State::Waiting
+    } else if before == after {
+        State::Idle
+    } else {
+        State::Progressing
+    }
+}
+
+fn name_kernels(rings: &[Ring], names: &mut Names) -> Kernels {
+    let unwanted = &mut Vec::new();
+    names.advance(u64::MAX, unwanted);
+    let named = |address| Some((address, names.kernel(address, u64::MAX, (None, None), unwanted)?));
+    rings.iter().flat_map(Ring::kernel_objects).filter_map(named).collect()
+}

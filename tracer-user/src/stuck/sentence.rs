@@ -1,0 +1,162 @@
+//! The verdict in words.
+
+use std::collections::BTreeSet;
+
+use hsatrace_trace::text::{count, counted, duration, short_names};
+
+use super::{
+    Cause, Observation, State, Verdict,
+    verdict::{Group, Job, Likeness},
+};
+
+const NAME_WIDTH: usize = 56;
+/// Further groups are only in the table.
+const MAX_GROUPS_TOLD: usize = 4;
+const MAX_PIDS_TOLD: usize = 8;
+/// A larger `WORLD_SIZE` is nonsense.
+const MAX_RANKS: u32 = 1 << 20;
+
+impl Verdict {
+    /// A sentence for each job that hangs, or else one for everything.
+    pub fn sentences(&self) -> Vec<String> {
+        if self.has_hang() {
+            let jobs = self.jobs();
+            return jobs.iter().filter(|job| job.hangs()).map(Job::sentence).collect();
+        }
+        if self.observations.is_empty() {
+            return Vec::new();
+        }
+        let all = &self.observations;
+        let moving = all.iter().filter(|seen| seen.state == State::Progressing).count();
+        let mut parts: Vec<_> = [(moving, "progressing"), (all.len() - moving, "idle")]
+            .into_iter()
+            .filter(|&(number, _)| number > 0)
+            .map(|(number, word)| {
+                format!("{} {word}", counted(number as u64, "process is", "processes are"))
+            })
+            .collect();
+        let stalled =
+            all.iter().flat_map(|seen| &seen.queues).filter(|queue| queue.stalled).count();
+        if stalled > 0 {
+            parts.push(format!(
+                "{} not advance",
+                counted(stalled as u64, "queue did", "queues did")
+            ));
+        }
+        vec![format!("No hang in {}: {}.", watched(all.iter()), parts.join(", and "))]
+    }
+}
+
+impl Job<'_> {
+    fn sentence(&self) -> String {
+        let (usual, odd) = (&self.groups[0], &self.groups[1..]);
+        let of_job = usual.members[0].process.job.as_ref().map(|job| format!(" of job {job}"));
+        let whose = match self.members().any(|seen| seen.state == State::Progressing) {
+            true => format!(" of {}", who(self.members().filter(|s| s.state == State::Waiting))),
+            false => String::new(),
+        };
+        let time = watched(self.members());
+        let opening = format!("No queue{whose}{} advanced in {time}", of_job.unwrap_or_default());
+        let suspects: Vec<_> = odd.iter().flat_map(|group| group.members.iter().copied()).collect();
+        let difference = match suspects.len() {
+            0 if usual.members.len() == 1 => String::new(),
+            0 => ", and none differs".to_owned(),
+            1 => format!(", and {} differs", who(suspects)),
+            _ => format!(", and {} differ", who(suspects)),
+        };
+        let told = &self.groups[..self.groups.len().min(MAX_GROUPS_TOLD)];
+        let names: Vec<_> =
+            told.iter().map(|group| group.likeness.kernel.unwrap_or_default().0).collect();
+        let names = short_names(&names, NAME_WIDTH);
+        let mut doings =
+            told.iter().zip(&names).map(|(group, name)| doing(group, name, &usual.likeness));
+        let first = doings.next().unwrap_or_default();
+        let others: Vec<_> = doings.collect();
+        let contrast = if others.is_empty() { "" } else { ", while " };
+        format!(
+            "{opening}{difference}: {first}{contrast}{}{}.",
+            others.join(", and "),
+            self.doubt()
+        )
+    }
+
+    /// What else could explain it.
+    fn doubt(&self) -> String {
+        let has = |cause| self.groups.iter().any(|group| group.likeness.cause == Some(cause));
+        let seen: BTreeSet<_> = self.members().filter_map(|seen| seen.process.rank).collect();
+        let size = self.groups[0].members[0].process.world_size.filter(|&size| size <= MAX_RANKS);
+        let unseen: Vec<_> = (0..size.unwrap_or(0)).filter(|rank| !seen.contains(rank)).collect();
+        if has(Cause::Collective) && !unseen.is_empty() {
+            let (ranks, has) = if unseen.len() == 1 { ("rank", "has") } else { ("ranks", "have") };
+            let unseen = ranges(unseen);
+            format!("; {ranks} {unseen} {has} exited, or must be added with --merge")
+        } else if has(Cause::Kernel) || has(Cause::Collective) && self.groups.len() == 1 {
+            "; a long kernel looks the same, so try a longer --for".to_owned()
+        } else {
+            String::new()
+        }
+    }
+}
+
+/// What a group does, as it differs from what is `usual` in its job.
+fn doing(group: &Group, kernel: &str, usual: &Likeness) -> String {
+    let own = &group.likeness;
+    let (is, has, waits) =
+        if group.members.len() == 1 { ("is", "has", "waits") } else { ("are", "have", "wait") };
+    let what = match (own.state, own.cause) {
+        (State::Progressing, _) => format!("{is} still running kernels"),
+        (State::Absent, _) if own.collectives > usual.collectives => format!("{has} gone past it"),
+        (State::Absent, _) => format!("{has} not launched it"),
+        (_, None) => format!("{is} idle"),
+        (_, Some(Cause::Collective)) => format!("{waits} in {}", collective(own, kernel, usual)),
+        (_, Some(Cause::Kernel)) => format!("{waits} for the kernel {kernel}"),
+        (_, Some(Cause::Unpublished)) => format!("{has} reserved a slot and not published it"),
+        (_, Some(Cause::Barrier)) => format!("{waits} at a barrier"),
+        (_, Some(Cause::OtherPacket)) => format!("{waits} for a packet that is no kernel"),
+    };
+    format!("{} {what}", who(group.members.iter().copied()))
+}
+
+fn collective(own: &Likeness, kernel: &str, usual: &Likeness) -> String {
+    let ((name, grid), (usual_name, usual_grid)) =
+        (own.kernel.unwrap_or_default(), usual.kernel.unwrap_or_default());
+    match own.collectives.zip(usual.collectives) {
+        _ if own == usual || name != usual_name => format!("the collective {kernel}"),
+        Some((own, usual)) if own != usual => {
+            let finished = counted(own, "collective", "collectives");
+            format!("it after {finished} to their {}", count(usual))
+        }
+        _ if grid != usual_grid => "it with another grid".to_owned(),
+        _ => "it after other collectives than theirs".to_owned(),
+    }
+}
+
+/// The shortest time that any of them was watched.
+fn watched<'a>(all: impl Iterator<Item = &'a Observation>) -> String {
+    all.filter_map(|seen| seen.watched_ns).min().map_or("the time watched".into(), duration)
+}
+
+/// `ranks 0-2,4`, or by pid if they do not each have a rank of their own.
+pub fn who<'a>(members: impl IntoIterator<Item = &'a Observation>) -> String {
+    let members: Vec<_> = members.into_iter().map(|seen| &seen.process).collect();
+    let ranks: BTreeSet<_> = members.iter().filter_map(|process| process.rank).collect();
+    let plural = if members.len() == 1 { "" } else { "s" };
+    if ranks.len() == members.len() {
+        format!("rank{plural} {}", ranges(ranks))
+    } else if members.len() > MAX_PIDS_TOLD {
+        counted(members.len() as u64, "process", "processes")
+    } else {
+        let pids: Vec<_> = members.iter().map(|process| process.owner.pid.to_string()).collect();
+        format!("pid{plural} {}", pids.join(","))
+    }
+}
+
+/// `0-2,4`.
+pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
+    let numbers = Vec::from_iter(BTreeSet::from_iter(numbers));
+    let runs = numbers.chunk_by(|a, b| b - a == 1).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}

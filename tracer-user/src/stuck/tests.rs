@@ -1,0 +1,182 @@
+use hsatrace_trace::{Owner, Process, testing::cases};
+
+use super::{observe::state, *};
+
+const NCCL: &str = "ncclDevKernel_Generic_1";
+
+fn launch(kernel: &str, grid: u32) -> Launch {
+    Launch { kernel: Some(kernel.into()), grid: Some([grid, 1, 1]), ..Launch::default() }
+}
+
+/// A rank of four that has finished five collectives, and waits for `kernel` or is idle.
+fn rank(rank: u32, kernel: Option<&str>) -> Observation {
+    let queue = QueueState {
+        pending: kernel.map_or(0, |_| 3),
+        stalled: kernel.is_some(),
+        oldest: kernel.map(|kernel| Work::Dispatch(launch(kernel, 256))),
+        collectives: vec![launch(NCCL, 256); 5],
+        collectives_retired: Some(5),
+        ..QueueState::default()
+    };
+    Observation {
+        process: Process {
+            owner: Owner { pid: 100 + rank, process: 1 },
+            ppid: Some(99),
+            rank: Some(rank),
+            world_size: Some(4),
+            ..Process::default()
+        },
+        host: Some(format!("node{}", rank / 2)),
+        state: if kernel.is_some() { State::Waiting } else { State::Idle },
+        watched_ns: Some(2_000_000_000),
+        queues: vec![queue],
+        ..Observation::default()
+    }
+}
+
+/// Four ranks in one collective, after `change` to rank 2.
+fn job(change: impl FnOnce(&mut Observation)) -> Vec<Observation> {
+    let mut ranks: Vec<_> = (0..4).map(|number| rank(number, Some(NCCL))).collect();
+    change(&mut ranks[2]);
+    ranks
+}
+
+fn said(all: Vec<Observation>) -> String {
+    Verdict::new(all).sentences().join("\n")
+}
+
+fn states(all: Vec<Observation>) -> Vec<(u32, State)> {
+    let observations = Verdict::new(all).observations;
+    observations.iter().map(|seen| (seen.process.owner.pid, seen.state)).collect()
+}
+
+#[test]
+fn only_work_that_waited_all_through_the_watch_is_waiting() {
+    let of = |before: &[_], after: &[_]| {
+        state(&(0..).zip(before.to_vec()).collect(), &(0..).zip(after.to_vec()).collect())
+    };
+    assert_eq!(of(&[(5, 5)], &[(5, 5)]), State::Idle);
+    assert_eq!(of(&[(5, 6)], &[(5, 9)]), State::Waiting);
+    assert_eq!(of(&[(5, 5)], &[(5, 6)]), State::Progressing);
+    assert_eq!(of(&[(5, 6), (1, 1)], &[(5, 6), (2, 2)]), State::Progressing);
+    assert_eq!(of(&[(5, 6)], &[]), State::Progressing);
+}
+
+#[test]
+fn the_sentence_names_the_rank_that_differs_and_how() {
+    let differs = |how: &str, change: fn(&mut Observation)| {
+        let sentence = said(job(change));
+        let expected = format!(
+            "advanced in 2.00 s, and rank 2 differs: ranks 0-1,3 wait in the collective {NCCL}, \
+             while rank 2 {how}."
+        );
+        assert!(sentence.ends_with(&expected), "{sentence}");
+    };
+    differs("has not launched it", |seen| *seen = rank(2, None));
+    differs("has gone past it", |seen| {
+        *seen = rank(2, None);
+        seen.queues[0].collectives_retired = Some(6);
+    });
+    differs("is still running kernels", |seen| seen.state = State::Progressing);
+    differs("waits in it after 4 collectives to their 5", |seen| {
+        seen.queues[0].collectives_retired = Some(4);
+    });
+    differs("waits in it with another grid", |seen| {
+        seen.queues[0].oldest = Some(Work::Dispatch(launch(NCCL, 512)));
+    });
+    differs("waits in it after other collectives than theirs", |seen| {
+        seen.queues[0].collectives[3] = launch(NCCL, 64);
+    });
+    differs(
+        "waits for the kernel gemm; a long kernel looks the same, so try a longer --for",
+        |seen| *seen = rank(2, Some("gemm")),
+    );
+}
+
+#[test]
+fn a_ring_that_has_lapped_makes_no_rank_differ() {
+    let sentence = said(job(|seen| {
+        seen.queues[0].collectives.truncate(2);
+        seen.queues[0].collectives_retired = None;
+    }));
+    assert!(sentence.contains("none differs: ranks 0-3 wait in the collective"), "{sentence}");
+}
+
+#[test]
+fn ranks_that_were_not_seen_are_named() {
+    let sentence = said(vec![rank(0, Some(NCCL)), rank(1, Some(NCCL))]);
+    assert!(sentence.ends_with("ranks 2-3 have exited, or must be added with --merge."));
+}
+
+#[test]
+fn a_healthy_or_idle_job_is_no_hang() {
+    let busy = Observation { state: State::Progressing, ..rank(0, None) };
+    let verdict = Verdict::new(vec![busy, rank(1, None), rank(2, None)]);
+    let expected = "No hang in 2.00 s: 1 process is progressing, and 2 processes are idle.";
+    assert_eq!((verdict.has_hang(), verdict.sentences()), (false, vec![expected.to_owned()]));
+}
+
+#[test]
+fn only_a_rank_of_the_same_job_is_absent() {
+    let other = |pid, change: fn(&mut Observation)| {
+        let mut seen = rank(0, None);
+        seen.process.owner.pid = pid;
+        change(&mut seen);
+        seen
+    };
+    let data_loader = other(200, |seen| (seen.process.ppid, seen.queues) = (Some(100), vec![]));
+    let other_job = other(201, |seen| seen.process.job = Some("7".into()));
+    let other_run = other(202, |seen| seen.process.ppid = Some(50));
+    let notebook = other(203, |seen| seen.process.rank = None);
+    let mut all = vec![rank(0, Some(NCCL)), rank(1, None)];
+    all.extend([data_loader, other_job, other_run, notebook]);
+    let mut states = states(all);
+    states.retain(|&(_, state)| state != State::Idle);
+    assert_eq!(states, [(100, State::Waiting), (101, State::Absent)]);
+}
+
+#[test]
+fn merging_property_however_srun_breaks_and_mixes_the_lines() {
+    let all = job(|seen| *seen = rank(2, None));
+    for seed in cases(100) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let print = |ranks| match random.bool() {
+            true => serde_json::to_string_pretty(ranks).unwrap(),
+            false => serde_json::to_string(ranks).unwrap(),
+        };
+        let outputs = [&all[..2], &all[2..], &all[..2], &[]].map(print);
+        let width = random.usize(20..1024);
+        let mut tasks: Vec<_> = (8..)
+            .zip(&outputs)
+            .map(|(task, output)| {
+                let pieces = output.lines().flat_map(|line| line.as_bytes().chunks(width));
+                pieces.map(move |piece| format!("{task:2}: {}\n", str::from_utf8(piece).unwrap()))
+            })
+            .collect();
+        let mut file = String::from("Loading rocm/6.3\n[INFO] starting\n");
+        while !tasks.is_empty() {
+            let task = random.usize(..tasks.len());
+            match tasks[task].next() {
+                Some(line) => file += &line,
+                None => {
+                    drop(tasks.remove(task));
+                    file += "srun: error: node0: task 8: Exited with exit code 3\n";
+                    file += " 9: hsatrace: warning: no permission\n";
+                }
+            }
+        }
+        let contents = merge::parse(&file).unwrap();
+        assert_eq!(contents.complaints.len(), 4, "seed {seed}");
+        assert_eq!(merge::distinct(contents.observations), all, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_short_or_of_another_command_is_refused() {
+    let json = serde_json::to_string(&job(|_| {})).unwrap();
+    assert_eq!(merge::parse(&format!("{json}{json}\r\n[]")).unwrap().observations.len(), 8);
+    let error = |text: &str| format!("{:#}", merge::parse(text).unwrap_err());
+    assert!(error(&format!("{json}\n{}", &json[..500])).contains("line 2 is cut short"));
+    assert!(error(r#"[{"kind":"agent"}]"#).contains("is not that of `hsatrace stuck"));
+    assert!(error("RANK  PID\n").contains("--format json"));
+}

@@ -1,0 +1,121 @@
+//! Compares the processes of each job. It does no I/O, so one machine's are judged as many are.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use super::{Cause, Launch, Observation, State, jobs};
+
+/// Observations, with the absent ranks marked.
+pub struct Verdict {
+    /// By job and rank.
+    pub observations: Vec<Observation>,
+    jobs: Vec<Vec<usize>>,
+}
+
+/// The processes of one job.
+pub struct Job<'a> {
+    /// The first is the one that the others are compared with: the largest of those that wait in
+    /// a collective, or else the largest.
+    pub groups: Vec<Group<'a>>,
+}
+
+/// Processes that are doing the same. There is at least one.
+pub struct Group<'a> {
+    pub members: Vec<&'a Observation>,
+    pub likeness: Likeness<'a>,
+}
+
+/// A kernel's name and grid.
+pub type Shape<'a> = (&'a str, Option<[u32; 3]>);
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Likeness<'a> {
+    pub state: State,
+    pub cause: Option<Cause>,
+    /// What it waits in. Only a collective's grid is compared, since each rank has its own data.
+    pub kernel: Option<Shape<'a>>,
+    /// The collectives before that one, latest first, as far back as every rank's are known.
+    pub history: Vec<Shape<'a>>,
+    /// How many collectives it has finished, where that is known of every rank.
+    pub collectives: Option<u64>,
+}
+
+impl Verdict {
+    pub fn new(mut all: Vec<Observation>) -> Self {
+        jobs::drop_helpers(&mut all);
+        all.sort_by_cached_key(|Observation { host, process, .. }| {
+            (process.job.clone(), process.rank, host.clone(), process.owner.pid)
+        });
+        let jobs = jobs::split(&all);
+        for job in &jobs {
+            let is_missed = job.iter().any(|&place| all[place].cause() == Some(Cause::Collective));
+            for &place in job {
+                let seen = &mut all[place];
+                let takes_part = seen.process.rank.is_some() || !seen.queues.is_empty();
+                if matches!(seen.state, State::Idle | State::Absent) {
+                    seen.state = if is_missed && takes_part { State::Absent } else { State::Idle };
+                }
+            }
+        }
+        Self { observations: all, jobs }
+    }
+
+    pub fn has_hang(&self) -> bool {
+        self.observations.iter().any(|seen| seen.state == State::Waiting)
+    }
+
+    /// Those that hang come last.
+    pub fn jobs(&self) -> Vec<Job<'_>> {
+        let members = |job: &[usize]| job.iter().map(|&place| &self.observations[place]).collect();
+        let mut jobs: Vec<_> = self.jobs.iter().map(|job| Job::new(members(job))).collect();
+        jobs.sort_by_key(Job::hangs);
+        jobs
+    }
+}
+
+impl<'a> Job<'a> {
+    fn new(members: Vec<&'a Observation>) -> Self {
+        let in_collective =
+            || members.iter().filter(|seen| seen.cause() == Some(Cause::Collective));
+        let depth =
+            in_collective().filter_map(|seen| Some(seen.blocker()?.collectives.len())).min();
+        let is_counted = members.iter().all(|seen| seen.collectives_retired().is_some());
+        let mut alike = BTreeMap::<_, Vec<_>>::new();
+        for &seen in &members {
+            alike.entry(Likeness::of(seen, depth.unwrap_or(0), is_counted)).or_default().push(seen);
+        }
+        let mut groups: Vec<_> =
+            alike.into_iter().map(|(likeness, members)| Group { members, likeness }).collect();
+        // Of two groups of one size, the one that is behind is the suspect.
+        groups.sort_by_key(|Group { members, likeness }| {
+            let is_in_collective = likeness.cause == Some(Cause::Collective);
+            let rank = members[0].process.rank;
+            (Reverse((is_in_collective, members.len(), likeness.collectives)), likeness.state, rank)
+        });
+        Self { groups }
+    }
+
+    pub fn hangs(&self) -> bool {
+        self.groups.iter().any(|group| group.likeness.state == State::Waiting)
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = &'a Observation> {
+        self.groups.iter().flat_map(|group| group.members.iter().copied())
+    }
+}
+
+impl<'a> Likeness<'a> {
+    fn of(seen: &'a Observation, depth: usize, is_counted: bool) -> Self {
+        let (state, cause, blocker) = (seen.state, seen.cause(), seen.blocker());
+        let is_in_collective = cause == Some(Cause::Collective);
+        let shape = |launch: &'a Launch| (launch.name(), launch.grid.filter(|_| is_in_collective));
+        let earlier = blocker.filter(|_| is_in_collective).map(|queue| &queue.collectives[..]);
+        let is_compared = is_counted && (is_in_collective || state == State::Absent);
+        Self {
+            state,
+            cause,
+            kernel: blocker.and_then(|queue| queue.oldest.as_ref()?.launch()).map(shape),
+            history: earlier.unwrap_or_default().iter().rev().take(depth).map(shape).collect(),
+            collectives: seen.collectives_retired().filter(|_| is_compared),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! The ROCm call that each thread is in.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io,
+    os::unix::fs::MetadataExt,
+    sync::{Arc, Mutex, OnceLock, PoisonError},
+    time::Instant,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Target,
+    libraries::Mapped,
+    maps::{self, Mapping},
+    threads::{self, Snapshot},
+    unwind::Unwinder,
+};
+use crate::{catalog, host::Root, probe::read_sparsely, sites::Library};
+
+/// Where a thread was.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Whereabouts {
+    pub tid: u32,
+    pub name: Option<String>,
+    /// `running`, `sleeping`, `uninterruptible` or `stopped`.
+    pub state: Option<String>,
+    /// The system call that it sleeps in.
+    pub syscall: Option<String>,
+    /// The outermost ROCm call that the program made.
+    pub call: Option<String>,
+    /// Why it may be in a call although none is named.
+    pub unknown: Option<String>,
+}
+
+/// For each piece of a library's code, by its start: its end, and the call that runs it.
+type Calls = BTreeMap<u64, (u64, String)>;
+type SharedCalls = Arc<OnceLock<Option<Calls>>>;
+
+/// The calls of each library file, by device and inode. The ranks of a job share the work.
+#[derive(Default)]
+pub struct Exports(Mutex<BTreeMap<(u64, u64), SharedCalls>>);
+
+/// The x86-64 system calls that threads commonly sleep in.
+#[rustfmt::skip]
+const SYSCALLS: [(u64, &str); 24] = [
+    (0, "read"), (1, "write"), (7, "poll"), (16, "ioctl"), (17, "pread"), (18, "pwrite"),
+    (23, "select"), (34, "pause"), (35, "nanosleep"), (42, "connect"), (43, "accept"),
+    (44, "sendto"), (45, "recvfrom"), (47, "recvmsg"), (61, "wait4"), (73, "flock"), (74, "fsync"),
+    (202, "futex"), (230, "clock_nanosleep"), (232, "epoll_wait"), (257, "openat"),
+    (270, "pselect"), (271, "ppoll"), (281, "epoll_pwait"),
+];
+
+pub fn of_threads(
+    target: &Arc<Target>,
+    maps: &[Mapping],
+    libraries: &[Mapped],
+    exports: &Exports,
+    deadline: Instant,
+) -> Vec<Whereabouts> {
+    let mut unwinder = Unwinder::new(target.clone());
+    let code = Code { target, maps, libraries, exports };
+    let place = |Snapshot { tid, name, state, syscall, stack }| {
+        let call = stack.map_err(|error| why_unseen(&error)).and_then(|(registers, stack)| {
+            let unwound = unwinder.unwind(registers, &stack);
+            code.call_in(&unwound.addresses, unwound.cut)
+        });
+        let state = state.map(|letter| match letter {
+            'R' => "running",
+            'D' => "uninterruptible",
+            'T' | 't' => "stopped",
+            _ => "sleeping",
+        });
+        let syscall = syscall.map(|number| match SYSCALLS.iter().find(|row| row.0 == number) {
+            Some((_, name)) => (*name).to_owned(),
+            None => format!("syscall_{number}"),
+        });
+        let (unknown, call) = (call.clone().err(), call.ok().flatten());
+        Whereabouts { tid, name, state: state.map(String::from), syscall, call, unknown }
+    };
+    threads::snapshots(target, deadline).into_iter().map(place).collect()
+}
+
+/// A wait before any other call, since a watchdog thread may be polling beside it.
+pub fn most_telling(threads: &[Whereabouts]) -> Option<String> {
+    let calls = threads.iter().filter_map(|thread| thread.call.as_ref());
+    calls.min_by_key(|call| !(call.contains("Synchronize") || call.contains("_wait"))).cloned()
+}
+
+fn why_unseen(error: &io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::PermissionDenied => "no permission to sample it; run with sudo".into(),
+        io::ErrorKind::TimedOut => "it did not run long enough to be sampled".into(),
+        _ => format!("it cannot be sampled: {error}"),
+    }
+}
+
+/// The ROCm libraries of one process.
+struct Code<'a> {
+    target: &'a Target,
+    maps: &'a [Mapping],
+    libraries: &'a [Mapped],
+    exports: &'a Exports,
+}
+
+impl Code<'_> {
+    /// `frames` are innermost first. The runtimes' own threads make calls too, which do not count.
+    fn call_in(&self, frames: &[u64], is_cut: bool) -> Result<Option<String>, String> {
+        let library = |place: usize| self.library_at(frames[place]);
+        let is_entered = |&place: &usize| place + 1 == frames.len() || library(place + 1).is_none();
+        let mut doubt = is_cut.then_some("its stack cannot be followed to the end");
+        for place in (0..frames.len()).rev().filter(is_entered) {
+            let Some((library, mapping)) = library(place) else { continue };
+            let shared = self.calls_of(library, mapping);
+            let Some(calls) = shared.as_ref().and_then(|shared| shared.get()?.as_ref()) else {
+                doubt = Some("the file of the ROCm library that it is in cannot be read");
+                continue;
+            };
+            let address = frames[place].wrapping_sub(library.load_bias);
+            let piece = calls.range(..=address).next_back().filter(|piece| address < piece.1.0);
+            if let Some((_, (_, name))) = piece {
+                return Ok(Some(name.clone()));
+            }
+        }
+        doubt.map_or(Ok(None), |doubt| Err(doubt.into()))
+    }
+
+    fn library_at(&self, address: u64) -> Option<(&Mapped, &Mapping)> {
+        let mapping = maps::find(self.maps, address)?;
+        let path = mapping.path.trim_end_matches(" (deleted)");
+        Some((self.libraries.iter().find(|library| library.record.path == path)?, mapping))
+    }
+
+    fn calls_of(&self, library: &Mapped, mapping: &Mapping) -> Option<SharedCalls> {
+        let by_path = || {
+            let file = Root::open(&self.target.path("root")).ok()?.file(&mapping.path).ok()?;
+            (file.metadata().ok()?.ino() == mapping.inode).then_some(file)
+        };
+        let file = library.file.as_ref().map_or_else(by_path, |file| file.try_clone().ok())?;
+        let about = file.metadata().ok()?;
+        let mut known = self.exports.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let shared = known.entry((about.dev(), about.ino())).or_default().clone();
+        drop(known);
+        shared.get_or_init(|| read_calls(&file, library));
+        Some(shared)
+    }
+}
+
+fn read_calls(file: &File, library: &Mapped) -> Option<Calls> {
+    let bytes = read_sparsely(file).ok()?;
+    let (parsed, mut calls) = (Library::parse(&bytes).ok()?, Calls::new());
+    for &family in &library.families {
+        for (symbols, pieces) in parsed.code_of_exports(&|symbol| family.owns(symbol)) {
+            let name = &catalog::function(family, &symbols).function.name;
+            for piece in pieces {
+                let (_, names) = calls.entry(piece.start).or_insert((piece.end, name.clone()));
+                // Two calls that end in one function cannot be told apart there.
+                if !names.split(" or ").any(|known| known == name) {
+                    *names += &format!(" or {name}");
+                }
+            }
+        }
+    }
+    Some(calls)
+}
