@@ -2,6 +2,9 @@
 //!
 //! These tests need root. `cargo xtask test` installs what they run.
 
+// This tells clippy that the helpers are test code too.
+#![cfg(test)]
+
 mod agents;
 mod calls;
 mod choosing_targets;
