@@ -141,8 +141,8 @@ impl Hooks {
             );
             hooks.ioctls = match in_driver {
                 Ok(()) => Some(IoctlHook::Driver),
-                // What is always on must not slow every system call.
-                Err(_) if options.whole_machine => None,
+                // Every system call is slowed only on request, and never by what is always on.
+                Err(_) if options.whole_machine || !options.selection.records_ioctls() => None,
                 Err(error) => {
                     log::debug!("cannot hook kfd_ioctl: {error}");
                     hooks.at_syscalls(loader, kernel)?;

@@ -223,7 +223,7 @@ impl Collector {
             .is_some_and(|kernel| kernel.hooks.ioctls == Some(IoctlHook::Syscalls))
         {
             log::info!(
-                "amdgpu's kfd_ioctl cannot be hooked here, so ioctls are taken from syscall tracepoints, which slow every system call on the machine a little; leave kfd and memory out of --trace to avoid that"
+                "amdgpu's kfd_ioctl cannot be hooked here, so ioctls are taken from syscall tracepoints, which slow every system call on the machine a little; leave kfd out of --trace to avoid that"
             );
         }
         match self.roster.brief().attacher.as_ref().map(|attacher| attacher.links) {

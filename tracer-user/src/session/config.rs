@@ -179,6 +179,8 @@ impl Config {
         {
             "--max-overhead must be above 0 and at most 100; for no overhead use --no-probes"
                 .to_owned()
+        } else if self.max_overhead_percent.is_some() && self.selected_regions {
+            "--max-overhead could shed the probes that --selected-regions needs; leave out one of them".to_owned()
         } else if self.trace.is_empty() {
             "nothing is left to trace; give --trace one of dispatch, hsa, hip, kfd, marker, rccl, memory and gpu".to_owned()
         } else if let Some((flag, _)) =
