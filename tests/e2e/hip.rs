@@ -61,7 +61,7 @@ fn counts_in_the_kernel_equal_the_programs_own() {
     let [json, text] = ["--format jsonl", ""].map(|format| {
         Running::spawn(&mut hsatrace(&format!("trace -c --hot -p {} {format}", workload.pid())))
     });
-    [&json, &text].map(|tracer| tracer.until_stderr("hsatrace: attached"));
+    [&json, &text].iter().for_each(|tracer| tracer.until_stderr("hsatrace: attached"));
     workload.run();
     let [json, text] = [json, text].map(|tracer| {
         tracer.signal(Signal::INT);
@@ -135,7 +135,7 @@ fn trace_shows_a_call_and_a_kernel_that_are_still_running_and_ends_on_a_closed_p
     let piped = Running::spawn(
         std::process::Command::new("sh").args(["-c", &script]).arg(hsatrace("").get_program()),
     );
-    [&tracer, &piped].map(|tracer| tracer.until_stderr("hsatrace: attached"));
+    [&tracer, &piped].iter().for_each(|tracer| tracer.until_stderr("hsatrace: attached"));
     workload.release();
     let has_line = |parts: [&str; 2]| {
         tracer.stdout().lines().any(|line| parts.iter().all(|part| line.contains(part)))

@@ -32,6 +32,7 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
             let prefix = setup::rocm_6_3_3()?;
             let tests = Tests::prepare()?;
             let mut names = tests.list(&["--test", "e2e"], &[])?;
+            names.retain(|name| !SAME_ON_ANY_ROCM.iter().any(|file| name.starts_with(file)));
             names.extend(tests.list(&[], &["rocm"])?);
             tests.run(wanted(names), &[], Some(&prefix))
         }
@@ -45,6 +46,9 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
         _ => bail!("there is no suite `{name}`: the suites are rocm-6.3.3 and shared-data"),
     }
 }
+
+/// The end-to-end tests of what happens after a trace is written.
+const SAME_ON_ANY_ROCM: [&str; 2] = ["exporting::", "html_report::"];
 
 /// The prefix of the ROCm under test, when that is not the distribution's.
 const ROCM_VARIABLE: &str = "HSATRACE_TEST_ROCM";
