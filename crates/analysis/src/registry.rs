@@ -13,11 +13,13 @@ use rustc_hash::FxHashMap;
 pub struct Registry<K, V, const LIMIT: usize> {
     ids: FxHashMap<K, u32>,
     rows: Vec<V>,
+    /// The key that [`Registry::recent_id`] was last asked for, and its row.
+    last: Option<(K, usize)>,
 }
 
 impl<K, V, const LIMIT: usize> Default for Registry<K, V, LIMIT> {
     fn default() -> Self {
-        Self { ids: FxHashMap::default(), rows: Vec::new() }
+        Self { ids: FxHashMap::default(), rows: Vec::new(), last: None }
     }
 }
 
@@ -43,6 +45,18 @@ impl<K: Hash + Eq, V, const LIMIT: usize> Registry<K, V, LIMIT> {
             self.rows.push(new());
             Some(id)
         })
+    }
+
+    /// The same, for keys that mostly come many times running.
+    #[inline(always)]
+    pub fn recent_id(&mut self, key: K, new: impl FnOnce() -> V) -> Option<usize>
+    where
+        K: Copy,
+    {
+        match self.last {
+            Some((last, id)) if last == key => Some(id),
+            _ => self.id(&key, new).inspect(|&id| self.last = Some((key, id))),
+        }
     }
 
     #[inline]

@@ -23,9 +23,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         records.hide_progress();
     }
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-    for record in records {
-        write_json_line(&mut out, &record?)?;
-    }
+    records.visit(|record| write_json_line(&mut out, record))?;
     out.flush()?;
     Ok(ExitCode::SUCCESS)
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::HashSet,
     fs::File,
+    io,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -10,7 +11,7 @@ use std::{
 use anyhow::{Context, bail};
 use hsatrace_formats::import;
 use hsatrace_trace::{Error, Loss, Reader, Record};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressBarIter, ProgressFinish, ProgressStyle};
 
 pub const FILE_HELP: &str = "A trace of hsatrace, or a file of rocprofv3 or Kineto";
 
@@ -63,12 +64,19 @@ fn spin(progress: &ProgressBar, work: &'static str) -> anyhow::Result<()> {
     Ok(())
 }
 
-type Records = Box<dyn Iterator<Item = anyhow::Result<Record>>>;
+enum Records {
+    Ours(Box<Reader<ProgressBarIter<File>>>),
+    Imported(Box<dyn Iterator<Item = Result<Record, hsatrace_formats::Error>>>),
+}
 
 /// The records of a file. It shows progress, and warns of a trace that is damaged or cut short.
 pub struct Input {
-    path: PathBuf,
     records: Records,
+    watch: Watch,
+}
+
+struct Watch {
+    path: PathBuf,
     progress: ProgressBar,
     /// Whether the trace's `end` has come, or its absence has been told.
     ended: bool,
@@ -78,7 +86,7 @@ pub fn open(path: &Path) -> anyhow::Result<Input> {
     let style = ProgressStyle::with_template("reading {wide_bar} {percent}%, {eta} left")?;
     let progress = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
     let records = records(path, &progress).with_context(|| cannot_read(path))?;
-    Ok(Input { path: path.into(), records, progress, ended: false })
+    Ok(Input { records, watch: Watch { path: path.into(), progress, ended: false } })
 }
 
 fn records(path: &Path, progress: &ProgressBar) -> anyhow::Result<Records> {
@@ -91,13 +99,13 @@ fn records(path: &Path, progress: &ProgressBar) -> anyhow::Result<Records> {
     match Reader::new(progress.wrap_read(file)) {
         Err(Error::NotATrace) if metadata.is_file() => imported(path, progress),
         Err(Error::NotATrace) => bail!("only a trace of hsatrace can be piped in: give a file"),
-        reader => Ok(Box::new(reader?.map(|record| Ok(record?)))),
+        reader => Ok(Records::Ours(Box::new(reader?))),
     }
 }
 
 fn imported(path: &Path, progress: &ProgressBar) -> anyhow::Result<Records> {
     spin(progress, "importing")?;
-    Ok(Box::new(import::open(path)?.map(|record| Ok(record?))))
+    Ok(Records::Imported(import::open(path)?))
 }
 
 fn cannot_read(path: &Path) -> String {
@@ -107,12 +115,22 @@ fn cannot_read(path: &Path) -> String {
 impl Input {
     /// For a command that prints to the same terminal while it reads.
     pub fn hide_progress(&mut self) {
-        self.progress.finish_and_clear();
-        self.progress.set_draw_target(indicatif::ProgressDrawTarget::hidden());
+        self.watch.progress.finish_and_clear();
+        self.watch.progress.set_draw_target(indicatif::ProgressDrawTarget::hidden());
     }
 
-    fn warn(&self, problem: &str) {
-        self.progress.suspend(|| log::warn!("{}: {problem}", self.path.display()));
+    /// Lends each record to `visit`, which is quicker than iterating.
+    pub fn visit(mut self, mut visit: impl FnMut(&Record) -> io::Result<()>) -> anyhow::Result<()> {
+        let Records::Ours(reader) = &mut self.records else {
+            return self.try_for_each(|record| Ok(visit(&record?)?));
+        };
+        while let Some(record) = reader.next_ref() {
+            let record = record.with_context(|| cannot_read(&self.watch.path))?;
+            self.watch.saw(record);
+            visit(record)?;
+        }
+        self.watch.finish();
+        Ok(())
     }
 }
 
@@ -121,26 +139,40 @@ impl Iterator for Input {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        let next = self.records.next();
+        let context = || cannot_read(&self.watch.path);
+        let next = match &mut self.records {
+            Records::Ours(reader) => reader.next().map(|record| record.with_context(context)),
+            Records::Imported(records) => records.next().map(|record| record.with_context(context)),
+        };
         match &next {
-            Some(Ok(Record::End(_))) => self.ended = true,
-            Some(Ok(Record::Loss(loss))) if loss.what == Loss::ANY_KIND => {
-                self.warn(&format!("records are missing: {}", loss.cause));
-            }
-            Some(Ok(_)) => {}
-            Some(Err(_)) => {
-                self.ended = true;
-                return next.map(|error| error.with_context(|| cannot_read(&self.path)));
-            }
-            None => {
-                self.progress.finish_and_clear();
-                if !std::mem::replace(&mut self.ended, true) {
-                    self.warn(
-                        "the trace was cut short, so what came after its last record is unknown",
-                    );
-                }
-            }
+            Some(Ok(record)) => self.watch.saw(record),
+            Some(Err(_)) => self.watch.ended = true,
+            None => self.watch.finish(),
         }
         next
+    }
+}
+
+impl Watch {
+    #[inline]
+    fn saw(&mut self, record: &Record) {
+        match record {
+            Record::End(_) => self.ended = true,
+            Record::Loss(loss) if loss.what == Loss::ANY_KIND => {
+                self.warn(&format!("records are missing: {}", loss.cause));
+            }
+            _ => {}
+        }
+    }
+
+    fn finish(&mut self) {
+        self.progress.finish_and_clear();
+        if !std::mem::replace(&mut self.ended, true) {
+            self.warn("the trace was cut short, so what came after its last record is unknown");
+        }
+    }
+
+    fn warn(&self, problem: &str) {
+        self.progress.suspend(|| log::warn!("{}: {problem}", self.path.display()));
     }
 }

@@ -93,11 +93,11 @@ fn analyse_and(
     mut also: impl FnMut(&Record),
 ) -> anyhow::Result<Part> {
     let mut analysis = Analysis::new(selection);
-    for record in input::open(file)? {
-        let record = record?;
-        analysis.push(&record);
-        also(&record);
-    }
+    input::open(file)?.visit(|record| {
+        analysis.push(record);
+        also(record);
+        Ok(())
+    })?;
     let _spinner = input::spinner("analysing")?;
     analysis.finish().with_context(|| {
         let directory = std::env::temp_dir();

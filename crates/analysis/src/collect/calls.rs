@@ -102,7 +102,7 @@ impl Calls {
         let in_loops = !matches!(role, Role::Launch | Role::Other);
         if is_programs && (in_loops || time.1 - time.0 >= NOTABLE_NS) {
             let thread = (process as u64) << 32 | u64::from(call.tid);
-            shared.spill.push(Event::CALL, function, time, thread);
+            shared.spill.push(Event::CALL, process, function, time, thread);
         }
         if let Some(status) = call.result.filter(|&status| status != 0 && call.failed()) {
             row.errors += 1;

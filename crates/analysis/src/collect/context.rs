@@ -48,7 +48,7 @@ impl Context {
     #[inline]
     pub fn process(&mut self, owner: Owner) -> Option<usize> {
         let row = || ProcessRow { pid: owner.pid, ..ProcessRow::default() };
-        self.processes.id(&owner.process, || ProcessFacts {
+        self.processes.recent_id(owner.process, || ProcessFacts {
             owner,
             row: row(),
             ..Default::default()
@@ -96,7 +96,7 @@ impl Context {
         let new = || Incident { gpu_id, event: name, count: 0, first_ns: at.0, pid };
         let id = self.incidents.id(&(gpu_id, name), new)?;
         if self.incidents[id].count == 0 {
-            shared.spill.push(Event::INCIDENT, id, at, 0);
+            shared.spill.push(Event::INCIDENT, 0, id, at, 0);
         }
         self.incidents[id].count += 1;
         Some(())

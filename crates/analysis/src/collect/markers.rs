@@ -53,7 +53,7 @@ impl Markers {
         }
         family.ranges += 1;
         family.extent = (family.extent.0.min(time.0), family.extent.1.max(time.1));
-        shared.spill.push(Event::MARKER, id, time, u64::from(time.0 == start));
+        shared.spill.push(Event::MARKER, id, id, time, u64::from(time.0 == start));
         Some(())
     }
 }

@@ -72,13 +72,13 @@ impl Memory {
             pool.frees += 1;
             pool.older_frees += u64::from(old.is_none());
             let bytes = old.map(|old| old.bytes).or(of.bytes);
-            shared.spill.push(Event::FREE, id, time, bytes.unwrap_or(0));
+            shared.spill.push(Event::FREE, process, id, time, bytes.unwrap_or(0));
             return Some(());
         }
         let bytes = of.bytes.unwrap_or(0);
         pool.allocations += 1;
         pool.allocated_bytes += bytes as f64;
-        shared.spill.push(Event::ALLOCATE, id, time, bytes);
+        shared.spill.push(Event::ALLOCATE, process, id, time, bytes);
         let Some(key) = key else { return Some(()) };
         let call = of.correlation.map(|correlation| (process, correlation));
         let origin = call.and_then(|call| take(&mut self.origins, call));
@@ -86,7 +86,7 @@ impl Memory {
             remember(&mut self.addresses, (call, key.1));
         }
         let allocation = Allocation { pool: id as u32, time_ns: time.0, bytes, origin };
-        (self.live.len() < MAX_LIVE).then(|| drop(self.live.insert(key, allocation)))
+        (self.live.len() < MAX_LIVE).then(|| self.live.insert(key, allocation)).map(|_| ())
     }
 
     #[inline]

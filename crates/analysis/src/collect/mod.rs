@@ -62,9 +62,12 @@ impl Analysis {
     /// Takes the next record.
     #[inline]
     pub fn push(&mut self, record: &Record) {
-        if self.take(record).is_none() {
-            self.left_out += 1;
-        }
+        let taken = match record {
+            Record::Call(call) => self.call(call),
+            Record::Dispatch(dispatch) => self.dispatch(dispatch),
+            rarer => self.take(rarer),
+        };
+        self.left_out += u64::from(taken.is_none());
     }
 
     /// Ends the analysis. It fails only if the temporary file did.
@@ -75,11 +78,10 @@ impl Analysis {
         Ok(Part::new(self, timeline))
     }
 
+    #[inline(never)]
     fn take(&mut self, record: &Record) -> Option<()> {
         let Self { shared, context, queues, .. } = self;
         match record {
-            Record::Call(call) => self.call(call)?,
-            Record::Dispatch(dispatch) => self.dispatch(dispatch)?,
             Record::Barrier(r) => queues.barrier(context.process(r.packet.owner)?, r, shared)?,
             Record::QueueSample(r) => queues.sample(context.process(r.owner)?, r, shared)?,
             Record::Queue(r) => {

@@ -66,7 +66,8 @@ struct Run {
 impl Queues {
     #[inline]
     pub fn id(&mut self, process: usize, queue: u64, gpu_id: Option<u32>) -> Option<usize> {
-        let id = self.queues.id(&(process, queue), || Queue { process, ..Queue::default() })?;
+        let id =
+            self.queues.recent_id((process, queue), || Queue { process, ..Queue::default() })?;
         self.queues[id].gpu_id = self.queues[id].gpu_id.or(gpu_id);
         Some(id)
     }
@@ -95,9 +96,10 @@ impl Queues {
         tally.dispatches += 1;
         if stamps.is_some() {
             tally.measure(time.1 - time.0);
-            shared.spill.push(Event::MEASURED, site, time, submit_ns.unwrap_or(time.0));
+            let queued_ns = submit_ns.map_or(0, |submit| time.0.saturating_sub(submit));
+            shared.spill.push(Event::MEASURED, queue, site, time, queued_ns);
         } else if instant.is_some() {
-            shared.spill.push(Event::UNMEASURED, site, time, 0);
+            shared.spill.push(Event::UNMEASURED, queue, site, time, 0);
         }
         if let Some(call) = collective {
             shared.collectives.ran(process, call, stamps.map(|_| time.1 - time.0));
@@ -210,7 +212,9 @@ impl Queues {
             Some(packet) => packet.site.map(|site| site as usize),
             None => self.kernels.id(None).and_then(|unnamed| self.site(queue, unnamed)),
         };
-        let Some(site) = site else { return shared.spill.push(Event::BLOCKED, queue, run.time, 0) };
+        let Some(site) = site else {
+            return shared.spill.push(Event::BLOCKED, queue, queue, run.time, 0);
+        };
         let (ns, tally) = ((run.time.1 - run.time.0) as f64, &mut self.sites[site].tally);
         tally.samples += run.samples;
         tally.sampled_ns += ns;
@@ -220,6 +224,6 @@ impl Queues {
                 shared.collectives.sampled(self.queues[queue].process, call, ns);
             }
         }
-        shared.spill.push(Event::SAMPLED, site, run.time, run.samples.ceil() as u64);
+        shared.spill.push(Event::SAMPLED, queue, site, run.time, run.samples.ceil() as u64);
     }
 }

@@ -57,7 +57,10 @@ pub struct Gpu {
 pub fn sweep(analysis: &mut Analysis) -> io::Result<Timeline> {
     let mut spill = mem::take(&mut analysis.shared.spill);
     let mut timeline = plan::plan(analysis, &mut spill)?;
-    spill.for_each(|event| timeline.take(event, analysis))?;
+    spill.for_each(|event| match event.kind {
+        Event::MEASURED | Event::UNMEASURED | Event::SAMPLED => timeline.kernel(event, analysis),
+        _ => timeline.take(event, analysis),
+    })?;
     let gpus = timeline.gpus.iter_mut().filter_map(|gpu| Some((gpu.shared.as_mut()?, gpu.lead)));
     let leads: Vec<_> = timeline.workers.iter().map(|worker| worker.process).collect();
     let workers = timeline.workers.iter_mut().enumerate().map(|(id, w)| (&mut w.occupancy, id));
@@ -75,11 +78,10 @@ impl Timeline {
         gpu.shared.as_ref().unwrap_or(&self.workers[gpu.lead].occupancy)
     }
 
-    #[inline]
+    #[inline(never)]
     fn take(&mut self, event: &Event, analysis: &Analysis) {
         let id = event.id as usize;
         match event.kind {
-            Event::MEASURED | Event::UNMEASURED | Event::SAMPLED => self.kernel(event, analysis),
             Event::BLOCKED => self.occupy(self.worker_of[id], event, false),
             Event::CALL => {
                 let (process, tid) = ((event.detail >> 32) as usize, event.detail as u32);
@@ -171,7 +173,7 @@ fn occupy(
     }
     match (event.kind, occupancy.basis) {
         (Event::MEASURED, Some(Basis::Measured)) => {
-            given = event.detail;
+            given = event.start.saturating_sub(event.detail);
             occupancy.run(time, communication, steady);
         }
         (Event::SAMPLED, Some(Basis::Sampled)) => occupancy.run(time, communication, steady),

@@ -18,33 +18,26 @@ pub struct Held {
 }
 
 impl Held {
-    /// Whether [`Self::filter`] may do anything but give this record back.
+    /// Whether the record is held back, rather than given now. It replaces any that it finishes.
     #[inline(always)]
-    pub fn concerns(&self, record: &Record) -> bool {
-        !self.records.is_empty() || matches!(record, Record::Begun(_)) || is_unfinished(record)
+    pub fn holds(&mut self, record: &Record, begun: bool) -> bool {
+        let is_open = begun || is_unfinished(record);
+        (is_open || !self.records.is_empty()) && self.update(record, begun, is_open)
     }
 
-    /// Gives the record back, unless it belongs at the end.
-    pub fn filter(&mut self, record: Record) -> Option<Record> {
-        let Some(operation) = record.operation() else {
-            return (!matches!(record, Record::Begun(_))).then_some(record);
-        };
+    fn update(&mut self, record: &Record, begun: bool, is_open: bool) -> bool {
+        let Some(operation) = record.operation() else { return begun };
         let replaced = self.records.remove(&operation);
         self.bytes -= replaced.as_ref().map_or(0, |(_, old)| size(old));
-        let has_room = self.bytes < MAX_BYTES;
-        let record = match record {
-            Record::Begun(record) if has_room => record,
-            Record::Begun(_) => {
-                self.overflowed = true;
-                return None;
-            }
-            record if has_room && is_unfinished(&record) => Box::new(record),
-            record => return Some(record),
-        };
+        if !is_open || self.bytes >= MAX_BYTES {
+            self.overflowed |= begun;
+            return begun;
+        }
         self.arrivals += 1;
-        self.bytes += size(&record);
-        self.records.insert(operation, (replaced.map_or(self.arrivals, |old| old.0), record));
-        None
+        self.bytes += size(record);
+        let place = replaced.map_or(self.arrivals, |(place, _)| place);
+        self.records.insert(operation, (place, record.clone().into()));
+        true
     }
 
     /// What never ended, in the order in which it began.

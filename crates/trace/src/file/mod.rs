@@ -1,10 +1,12 @@
 //! The trace file, as `docs/format.md` specifies it.
 //!
 //! From the bytes up: `frame` finds intact chunks, `column` and `table` hold numbers, `rows` maps
-//! records onto them, and `chunk` keeps records in order.
+//! records onto them, and `encoder` and `decoder` keep records in order.
 
 mod chunk;
 mod column;
+mod decoder;
+mod encoder;
 mod frame;
 mod held;
 mod reader;
@@ -16,7 +18,7 @@ mod tests;
 mod writer;
 
 #[doc(hidden)]
-pub use chunk::Encoder;
+pub use encoder::Encoder;
 #[doc(hidden)]
 pub use frame::Chunk;
 pub use reader::Reader;

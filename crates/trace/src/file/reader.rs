@@ -10,7 +10,7 @@ use std::{
 
 use super::{
     Error,
-    chunk::Decoder,
+    decoder::{Decoder, Slots},
     frame::{Damage, Frames},
     held::Held,
     shared::SharedReader,
@@ -38,6 +38,7 @@ pub struct Reader<R = File> {
     frames: Option<Frames<BufReader<R>>>,
     chunk: Option<Box<Decoder>>,
     shared: SharedReader,
+    slots: Slots,
     held: Held,
     end: Option<End>,
     /// What comes before the next record of `chunk`.
@@ -58,12 +59,41 @@ impl<R: Read> Reader<R> {
             frames: Some(Frames::new(BufReader::new(input))?),
             chunk: None,
             shared: SharedReader::default(),
+            slots: Slots::new(),
             held: Held::default(),
             end: None,
             ready: VecDeque::new(),
         };
         reader.advance()?;
         if reader.chunk.is_some() { Ok(reader) } else { Err(Error::NothingReadable) }
+    }
+
+    /// Lends the next record. That is quicker than [`Iterator::next`], which must move it.
+    #[inline]
+    pub fn next_ref(&mut self) -> Option<Result<&Record, Error>> {
+        Some(self.step()?.map(|()| &*self.slots.current_mut()).map_err(Error::Io))
+    }
+
+    /// Makes the next record the current one of `slots`.
+    fn step(&mut self) -> Option<io::Result<()>> {
+        loop {
+            if !self.ready.is_empty() {
+                self.slots.put(self.ready.pop_front()?);
+                return Some(Ok(()));
+            }
+            let Some(begun) = self.chunk.as_mut()?.next(&self.shared, &mut self.slots) else {
+                if let Err(error) = self.advance() {
+                    self.ready.clear();
+                    return Some(Err(error));
+                }
+                continue;
+            };
+            match self.slots.current_mut() {
+                Record::End(end) => self.end = Some(mem::take(end)),
+                record if self.held.holds(record, begun) => {}
+                _ => return Some(Ok(())),
+            }
+        }
     }
 
     /// Moves to the next chunk, or to the end.
@@ -117,25 +147,9 @@ impl<R: Read> Iterator for Reader<R> {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        loop {
-            if !self.ready.is_empty() {
-                return self.ready.pop_front().map(Ok);
-            }
-            match self.chunk.as_mut()?.next(&self.shared) {
-                Some(Record::End(end)) => self.end = Some(end),
-                Some(record) if self.held.concerns(&record) => {
-                    if let Some(record) = self.held.filter(record) {
-                        return Some(Ok(record));
-                    }
-                }
-                Some(record) => return Some(Ok(record)),
-                None => {
-                    if let Err(error) = self.advance() {
-                        self.ready.clear();
-                        return Some(Err(error.into()));
-                    }
-                }
-            }
+        match self.step()? {
+            Ok(()) => Some(Ok(self.slots.take())),
+            Err(error) => Some(Err(error.into())),
         }
     }
 }

@@ -114,8 +114,8 @@ impl<T: DeserializeOwned> Parsed<T> {
     }
 
     #[inline(always)]
-    pub fn get(&self, place: u64) -> Option<Arc<T>> {
-        self.list.get(place as usize)?.clone()
+    pub fn get(&self, place: u64) -> Option<&Arc<T>> {
+        self.list.get(place as usize)?.as_ref()
     }
 }
 

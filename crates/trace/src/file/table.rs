@@ -8,6 +8,7 @@
 use std::{
     array,
     hash::{Hash, Hasher},
+    hint::select_unpredictable,
 };
 
 use rustc_hash::FxHashMap;
@@ -25,6 +26,20 @@ const FLAGS: u8 = 4;
 const BASES: u8 = 5;
 const EXTRA: u8 = 6;
 const FIRST_VALUE: u8 = 16;
+
+/// A loop over a row's values. The compiler would not unroll it, and that halves its cost.
+macro_rules! for_each_value {
+    ($i:ident < $count:ident, $body:block) => {
+        const { assert!($count <= 6) };
+        for_each_value!($i, $count, $body, 0 1 2 3 4 5)
+    };
+    ($i:ident, $count:ident, $body:block, $($place:literal)*) => {{
+        $(if $place < $count {
+            let $i: usize = $place % $count;
+            $body
+        })*
+    }};
+}
 
 /// A record as numbers.
 pub struct Row<const L: usize, const S: usize, const V: usize> {
@@ -133,16 +148,17 @@ impl<const L: usize, const S: usize, const V: usize> TableWriter<L, S, V> {
         self.flags.number(row.flags);
         let last = &mut self.last[lane];
         let mut bases = 0;
-        for i in 0..V {
-            let Some(value) = row.values[i] else { continue };
-            let from = |base: usize| zigzag(value.wrapping_sub(last[base]) as i64);
-            let (own, before, after) = (from(i), from((i + V - 1) % V), from((i + 1) % V));
-            let nearest = own.min(before).min(after);
-            let base = 1 + u64::from(nearest != own) * (1 + u64::from(nearest != before));
-            bases |= base << (2 * i);
-            self.values[i].number(nearest);
-            last[i] = value;
-        }
+        for_each_value!(i < V, {
+            if let Some(value) = row.values[i] {
+                let from = |base: usize| zigzag(value.wrapping_sub(last[base]) as i64);
+                let (own, before, after) = (from(i), from((i + V - 1) % V), from((i + 1) % V));
+                let nearest = own.min(before).min(after);
+                let base = 1 + u64::from(nearest != own) * (1 + u64::from(nearest != before));
+                bases |= base << (2 * i);
+                self.values[i].number(nearest);
+                last[i] = value;
+            }
+        });
         self.bases.number(bases);
     }
 
@@ -195,14 +211,16 @@ impl<const L: usize, const S: usize, const V: usize> TableReader<L, S, V> {
         let shape = if S > 0 { *self.shapes.get(self.shape.number()? as usize)? } else { [0; S] };
         let bases = self.bases.number()?;
         let mut values = [None; V];
-        for i in 0..V {
+        for_each_value!(i < V, {
             let base = (bases >> (2 * i)) as usize & 3;
             if base != 0 {
-                let base = last[[i, i, (i + V - 1) % V, (i + 1) % V][base]];
+                let neighbour =
+                    select_unpredictable(base == 2, last[(i + V - 1) % V], last[(i + 1) % V]);
+                let base = select_unpredictable(base == 1, last[i], neighbour);
                 last[i] = base.wrapping_add_signed(unzigzag(self.values[i].number()?));
                 values[i] = Some(last[i]);
             }
-        }
+        });
         Some(Row { lane: *lane, shape, flags: self.flags.number()?, values })
     }
 }

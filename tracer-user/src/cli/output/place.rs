@@ -44,8 +44,17 @@ pub struct Place {
 impl Place {
     pub fn of(path: &Path, inputs: &[PathBuf]) -> anyhow::Result<Self> {
         ensure!(!path.as_os_str().is_empty(), "the name is empty: give a file's name");
-        let path = if path == "-" { Path::new("/dev/stdout") } else { path };
-        Self::walk(pin(Path::new("."), 0)?, path, inputs)
+        if path == "-" {
+            let found = classify(&stdout()?, path.as_ref(), true, inputs)?;
+            return Ok(Self {
+                directory: stdout()?,
+                name: path.into(),
+                found,
+                entry: Some(stdout()?),
+            });
+        }
+        // We may have no right to the working directory.
+        Self::walk(pin(Path::new(if path.is_absolute() { "/" } else { "." }), 0)?, path, inputs)
     }
 
     /// A name in this place, which is a directory.
@@ -94,7 +103,7 @@ impl Place {
     pub fn open_stream(&self) -> anyhow::Result<Option<File>> {
         let (Found::Stream, Some(entry)) = (&self.found, &self.entry) else { return Ok(None) };
         // Opening it again would lose the shell's offset, and fails on a socket.
-        let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        let stdout = stdout()?;
         if is_same(&stdout.metadata()?, &entry.metadata()?) {
             return Ok(Some(stdout));
         }
@@ -140,6 +149,10 @@ fn ensure_trusted(metadata: &Metadata, name: &OsStr, what: &str) -> anyhow::Resu
         name.display()
     );
     Ok(())
+}
+
+fn stdout() -> io::Result<File> {
+    io::stdout().as_fd().try_clone_to_owned().map(File::from)
 }
 
 fn is_same(a: &Metadata, b: &Metadata) -> bool {

@@ -1,8 +1,10 @@
 //! Calls and markers.
 
+use std::sync::Arc;
+
 use super::{code, flag, flags, from_optional, from_owner, to_optional, to_owner};
 use crate::{
-    Address, Args, Call, Marker, MarkerType, State, Value,
+    Address, Call, Marker, MarkerType, State, Value,
     file::{
         column::{Column, Cursor, unzigzag, zigzag},
         shared::{SharedReader, SharedWriter},
@@ -14,8 +16,15 @@ const STATES: [State; 4] = [State::Complete, State::Unfinished, State::EntryOnly
 const MARKER_TYPES: [MarkerType; 3] =
     [MarkerType::Mark, MarkerType::ThreadRange, MarkerType::ProcessRange];
 
+const UNKNOWN: u8 = 0;
+const UNSIGNED: u8 = 1;
+const SIGNED: u8 = 2;
+const ADDRESS: u8 = 3;
+const DIM3: u8 = 4;
+const TEXT: u8 = 5;
+
 /// The most arguments that a call may have.
-pub const MAX_ARGS: usize = 255;
+const MAX_ARGS: usize = 255;
 
 #[inline(always)]
 pub fn write_call(table: &mut TableWriter<2, 1, 6>, shared: &mut SharedWriter, call: &Call) {
@@ -35,66 +44,90 @@ pub fn write_call(table: &mut TableWriter<2, 1, 6>, shared: &mut SharedWriter, c
 }
 
 #[inline(always)]
-pub fn read_call(table: &mut TableReader<2, 1, 6>, shared: &SharedReader) -> Option<Call> {
+pub fn read_call(
+    table: &mut TableReader<2, 1, 6>,
+    shared: &SharedReader,
+    call: &mut Call,
+) -> Option<()> {
     let Row { lane: [owner, tid], shape: [function], flags, values } = table.row()?;
     let [start_ns, end_ns, correlation, result, parent, stack] = values;
-    let mut args = Args::new();
-    for _ in 0..table.extra.byte()? {
-        args.push(read_arg(&mut table.extra, shared)?);
+    let count = table.extra.byte()?.into();
+    call.args.truncate(count);
+    while call.args.len() < count {
+        call.args.push(Value::Unknown);
     }
-    Some(Call {
-        owner: to_owner(owner),
-        tid: tid as u32,
-        function: shared.functions.get(function)?,
-        start_ns: start_ns?,
-        end_ns,
-        state: flag(&STATES, flags, 0)?,
-        correlation: correlation?,
-        parent,
-        result: result.map(u64::cast_signed),
-        args,
-        stack: stack.map(|stack| stack as u32),
-    })
+    for arg in &mut call.args {
+        read_arg(&mut table.extra, shared, arg)?;
+    }
+    let function = shared.functions.get(function)?;
+    if !Arc::ptr_eq(function, &call.function) {
+        call.function = function.clone();
+    }
+    (call.owner, call.tid, call.state) = (to_owner(owner), tid as u32, flag(&STATES, flags, 0)?);
+    (call.start_ns, call.end_ns) = (start_ns?, end_ns);
+    (call.correlation, call.parent) = (correlation?, parent);
+    (call.result, call.stack) = (result.map(u64::cast_signed), stack.map(|stack| stack as u32));
+    Some(())
 }
 
+/// The three commonest kinds stand apart from the rest, here and in `read_arg`, so that they
+/// are told by comparisons: a jump table is slow where indirect branches are not predicted.
 #[inline(always)]
 fn write_arg(column: &mut Column, shared: &mut SharedWriter, arg: &Value) {
     match arg {
-        Value::Unknown => column.0.push(0),
         Value::Unsigned(value) => {
-            column.0.push(1);
+            column.0.push(UNSIGNED);
             column.number(*value);
         }
-        Value::Signed(value) => {
-            column.0.push(2);
-            column.number(zigzag(*value));
-        }
         Value::Address(address) => {
-            column.0.push(3);
+            column.0.push(ADDRESS);
             column.word(address.0);
         }
         Value::Dim3(sizes) => {
-            column.0.push(4);
+            column.0.push(DIM3);
             sizes.iter().for_each(|&size| column.number(size.into()));
         }
-        Value::Text(text) => {
-            column.0.push(5);
-            column.number(shared.string(text).into());
-        }
+        _ => write_rarer_arg(column, shared, arg),
     }
 }
 
+#[inline(never)]
+fn write_rarer_arg(column: &mut Column, shared: &mut SharedWriter, arg: &Value) {
+    let (tag, number) = match arg {
+        Value::Signed(value) => (SIGNED, zigzag(*value)),
+        Value::Text(text) => (TEXT, shared.string(text).into()),
+        Value::Unknown => return column.0.push(UNKNOWN),
+        Value::Unsigned(_) | Value::Address(_) | Value::Dim3(_) => unreachable!("see write_arg"),
+    };
+    column.0.push(tag);
+    column.number(number);
+}
+
 #[inline(always)]
-fn read_arg(column: &mut Cursor, shared: &SharedReader) -> Option<Value> {
-    Some(match column.byte()? {
-        0 => Value::Unknown,
-        1 => Value::Unsigned(column.number()?),
-        2 => Value::Signed(unzigzag(column.number()?)),
-        3 => Value::Address(Address(column.word()?)),
-        4 => Value::Dim3([column.number()?, column.number()?, column.number()?].map(|n| n as u32)),
-        5 => Value::Text(shared.string(column.number()?)?),
-        _ => column.blob().map(|_| Value::Unknown)?,
-    })
+fn read_arg(column: &mut Cursor, shared: &SharedReader, arg: &mut Value) -> Option<()> {
+    match column.byte()? {
+        UNSIGNED => *arg = Value::Unsigned(column.number()?),
+        ADDRESS => *arg = Value::Address(Address(column.word()?)),
+        DIM3 => {
+            *arg = Value::Dim3([
+                column.number()? as u32,
+                column.number()? as u32,
+                column.number()? as u32,
+            ])
+        }
+        tag => *arg = read_rarer_arg(column, shared, tag)?,
+    }
+    Some(())
+}
+
+#[inline(never)]
+fn read_rarer_arg(column: &mut Cursor, shared: &SharedReader, tag: u8) -> Option<Value> {
+    match tag {
+        UNKNOWN => Some(Value::Unknown),
+        SIGNED => column.number().map(unzigzag).map(Value::Signed),
+        TEXT => shared.string(column.number()?).map(Value::Text),
+        _ => column.blob().map(|_| Value::Unknown),
+    }
 }
 
 pub fn write_marker(table: &mut TableWriter<2, 1, 3>, shared: &mut SharedWriter, marker: &Marker) {

@@ -1,6 +1,7 @@
 //! Each frequent kind of record as a row of a table, and back.
 //!
 //! A `read` function gives `None` for a row that is malformed or has a word that we do not know.
+//! The most frequent kinds are read in place, since moving a record costs as much as decoding it.
 
 pub mod host;
 pub mod memory;

@@ -1,5 +1,7 @@
 //! Dispatches, barriers and queue samples.
 
+use std::sync::Arc;
+
 use super::{
     TIMINGS, code, flag, flags, from_address, from_optional, from_owner, to_optional, to_owner,
 };
@@ -83,17 +85,21 @@ pub fn write_dispatch(
 }
 
 #[inline(always)]
-pub fn read_dispatch(table: &mut TableReader<4, 7, 6>, shared: &SharedReader) -> Option<Dispatch> {
+pub fn read_dispatch(
+    table: &mut TableReader<4, 7, 6>,
+    shared: &SharedReader,
+    dispatch: &mut Dispatch,
+) -> Option<()> {
     let row = table.row()?;
     let [kernel, grid_x, grid_yz, group_x, group_yz, lds, scratch] = row.shape;
-    Some(Dispatch {
-        packet: to_packet(&row)?,
-        kernel: kernel.checked_sub(1).and_then(|place| shared.kernels.get(place)),
-        grid: to_sizes(grid_x, grid_yz),
-        workgroup: to_sizes(group_x, group_yz),
-        lds_bytes: to_optional(lds),
-        scratch_bytes: to_optional(scratch),
-    })
+    dispatch.packet = to_packet(&row)?;
+    let kernel = kernel.checked_sub(1).and_then(|place| shared.kernels.get(place));
+    if kernel.map(Arc::as_ptr) != dispatch.kernel.as_ref().map(Arc::as_ptr) {
+        dispatch.kernel = kernel.cloned();
+    }
+    (dispatch.grid, dispatch.workgroup) = (to_sizes(grid_x, grid_yz), to_sizes(group_x, group_yz));
+    (dispatch.lds_bytes, dispatch.scratch_bytes) = (to_optional(lds), to_optional(scratch));
+    Some(())
 }
 
 pub fn write_barrier(table: &mut TableWriter<4, 0, 6>, Barrier { packet, waits_on }: &Barrier) {
@@ -118,6 +124,7 @@ pub fn write_sample(table: &mut TableWriter<2, 0, 5>, sample: &QueueSample) {
     });
 }
 
+#[inline(always)]
 pub fn read_sample(table: &mut TableReader<2, 0, 5>) -> Option<QueueSample> {
     let Row { lane: [owner, queue], values, .. } = table.row()?;
     let [samples, start_ns, end_ns, pending, index] = values;

@@ -1,0 +1,111 @@
+//! The report's values on traces from real GPUs.
+
+use hsatrace_analysis::{Analysis, Basis, Part, Selection, diff::Diff, report::Report};
+use hsatrace_formats::import;
+use hsatrace_trace::{Packet, QueueSample, Record, Timing, testing::shared_data};
+use serde_json::Value;
+
+use crate::support::{Finished, hsatrace};
+
+const TRAINING: &str = "908_results.json.gz";
+
+fn report(name: &str) -> Value {
+    Finished::run(hsatrace("report --format json").arg(shared_data(name))).code(0).json()
+}
+
+/// A figure in the unit, and to the places, in which its right value is known.
+fn rounded(value: &Value, unit: f64, places: usize) -> String {
+    format!("{:.places$}", value.as_f64().expect("a number") / unit)
+}
+
+#[test]
+#[ignore = "reads ../shared/data"]
+fn shared_data_the_training_trace_has_its_right_values() {
+    let report = report(TRAINING);
+    let (gpu, steps, kernels) = (&report["gpus"][0], &report["steps"], &report["kernels"]);
+    for (value, unit, places, expected) in [
+        (&report["duration_ns"], 1e9, 3, "15.122"),
+        (&gpu["dispatches"], 1.0, 0, "43915"),
+        (&gpu["busy_percent"], 1.0, 2, "27.99"),
+        (&kernels[0]["time_percent"], 1.0, 2, "93.63"),
+        (&gpu["exposed_communication_percent"], 1.0, 2, "26.13"),
+        (&gpu["long_gaps"]["count"], 1.0, 0, "32"),
+        (&gpu["long_gaps"]["time_ns"], 1e9, 3, "8.963"),
+        (&gpu["long_gaps"]["longest_ns"], 1e9, 3, "2.625"),
+        (&steps["count"], 1.0, 0, "50"),
+        (&steps["median_ns"], 1e6, 1, "39.4"),
+        (&steps["dispatches"], 1.0, 0, "822"),
+        (&steps["collectives"], 1.0, 0, "26"),
+        (&gpu["steady"]["busy_percent"], 1.0, 2, "80.04"),
+        (&gpu["steady"]["exposed_communication_percent"], 1.0, 2, "68.70"),
+    ] {
+        assert_eq!(rounded(value, unit, places), expected);
+    }
+    let kernels = kernels.as_array().unwrap();
+    assert_eq!(
+        (kernels.len(), kernels.iter().filter(|k| k["communication"] == true).count()),
+        (80, 1)
+    );
+    let findings: Vec<_> =
+        report["findings"].as_array().unwrap().iter().map(|f| &f["id"]).collect();
+    assert_eq!(findings, ["exposed-communication", "idle-gaps"]);
+}
+
+#[test]
+#[ignore = "reads ../shared/data"]
+fn shared_data_a_busy_gpu_is_not_launch_bound_and_a_starved_one_is() {
+    let (vllm, bert) =
+        (report("kineto-vllm-graph-decode.json.gz"), report("kineto-mi300x-bert.json.gz"));
+    assert_eq!(rounded(&vllm["gpus"][0]["busy_percent"], 1.0, 2), "99.76");
+    assert_eq!(vllm["findings"], serde_json::json!([]));
+    assert_eq!(bert["findings"][0]["id"], "launch-bound");
+    // Each is one pass, whose layers are no steps.
+    assert_eq!([&vllm["steps"]["count"], &bert["steps"]["count"]], [0, 0]);
+}
+
+fn analysed(records: &[Record]) -> Part {
+    let mut analysis = Analysis::new(Selection::default());
+    records.iter().for_each(|record| analysis.push(record));
+    analysis.finish().expect("a temporary file")
+}
+
+/// The records that polling each millisecond would have given.
+fn polled(records: &[Record]) -> Vec<Record> {
+    const PERIOD: u64 = 1_000_000;
+    let mut seen = Vec::new();
+    for mut record in records.iter().cloned() {
+        if let Record::Dispatch(dispatch) = &mut record {
+            let Packet { owner, queue, index, start_ns, end_ns, .. } = dispatch.packet;
+            let [first, last] = [start_ns, end_ns].map(|time| time.expect("a stamp") / PERIOD);
+            let (start_ns, end_ns, samples) =
+                (first * PERIOD, last * PERIOD, (last - first) as u32);
+            let (index, pending) = ((samples > 0).then_some(index), 1);
+            let run = QueueSample { owner, queue, start_ns, end_ns, samples, index, pending };
+            seen.push(Record::QueueSample(run));
+            (dispatch.packet.start_ns, dispatch.packet.end_ns) =
+                (Some(start_ns), Some(end_ns + PERIOD));
+            dispatch.packet.timing = Timing::Bounded;
+        }
+        seen.push(record);
+    }
+    seen
+}
+
+#[test]
+#[ignore = "reads ../shared/data"]
+fn shared_data_samples_of_the_training_trace_tell_the_same_story() {
+    let measured: Vec<_> =
+        import::open(&shared_data(TRAINING)).unwrap().map(Result::unwrap).collect();
+    let polled = polled(&measured);
+    let report = Report::new([analysed(&polled)]);
+    let near = |value: Option<f64>, expected: f64| (value.unwrap() - expected).abs() < 1.5;
+    let page = report.text(5);
+    assert_eq!((report.kernels[0].basis, report.steps.count), (Some(Basis::Sampled), 50));
+    assert!(near(report.kernels[0].time_percent, 93.63), "{page}");
+    assert!(near(report.gpus[0].whole.busy_percent, 27.99), "{page}");
+    assert!(near(report.gpus[0].steady.exposed_communication_percent, 68.7), "{page}");
+    let findings: Vec<_> = report.findings.iter().map(|finding| finding.id).collect();
+    assert_eq!(findings, ["exposed-communication", "idle-gaps"]);
+    let diff = Diff::new(analysed(&measured), analysed(&polled));
+    assert!(diff.findings.is_empty() && !diff.significant, "{}", diff.text(5));
+}
