@@ -6,12 +6,14 @@
 #![cfg(test)]
 
 mod agents;
+mod auditing;
 mod calls;
 mod choosing_targets;
 mod dispatches;
 mod errors;
 mod exporting;
 mod finding_hangs;
+mod fleet;
 mod following_hip;
 mod garbage;
 mod gpu_health;
@@ -21,6 +23,7 @@ mod hip;
 mod html_report;
 mod ioctls;
 mod offline;
+mod monitoring;
 mod overhead;
 mod polling;
 mod real_traces;

@@ -17,7 +17,7 @@ pub struct Settings {
     pub count_only: u32,
     /// Whether the children of a target become targets.
     pub follow_children: u32,
-    /// Whether the end of every process is sent, target or not.
+    /// Whether every process, target or not, gets an obituary.
     pub all_exits: u32,
     /// Where this kernel keeps things.
     pub layout: KernelLayout,
@@ -35,6 +35,8 @@ pub struct KernelLayout {
     pub task_signal: u32,
     pub task_exit_code: u32,
     pub task_files: u32,
+    pub task_real_parent: u32,
+    pub task_comm: u32,
     pub signal_live: u32,
     pub signal_flags: u32,
     pub signal_group_exit_code: u32,

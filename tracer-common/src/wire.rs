@@ -46,6 +46,9 @@ pub mod kind {
     pub const THREAD_END: u8 = 13;
     /// Rare, a [`Words`](super::Words): the pid of a process that opened `/dev/kfd`.
     pub const KFD_OPEN: u8 = 14;
+    /// Rare, a [`Words`](super::Words) for the end of any process: its wait status with its parent's
+    /// pid above it, and then its name. The header's `tid` is its pid, and `count` its user.
+    pub const OBITUARY: u8 = 32;
 }
 
 /// Who, when and what.

@@ -1,15 +1,18 @@
 //! Forks, execs and exits, which keep the map of targets.
 
-use aya_ebpf::{bindings::BPF_ANY, macros::raw_tracepoint, programs::RawTracePointContext};
+use aya_ebpf::{
+    bindings::BPF_ANY, helpers::bpf_get_current_uid_gid, macros::raw_tracepoint,
+    programs::RawTracePointContext,
+};
 use aya_log_ebpf::debug;
 use tracer_common::{
     maps::{Counter, Lost},
-    wire::kind,
+    wire::{Header, Words, kind},
 };
 
 use crate::{
-    helpers::member,
-    maps::{TARGETS, advance, count_loss, send_rare, setting, shared},
+    helpers::{member, now_ns},
+    maps::{QUIETLY, RARE, TARGETS, advance, count_loss, send_rare, setting, shared},
     task::Task,
     thread::Thread,
 };
@@ -78,7 +81,26 @@ fn exited(_: RawTracePointContext) -> i32 {
         } else {
             member(task.leader().0, setting(|s| &s.layout.task_exit_code))
         };
-        send_rare(kind::PROCESS_END, process.unwrap_or(0), pid, [pid.into(), status.into(), 0]);
+        if setting(|s| &s.all_exits) != 0 && pid != 0 {
+            send_obituary(task, process.unwrap_or(0), pid, status);
+        }
+        if let Some(process) = process {
+            send_rare(kind::PROCESS_END, process, pid, [pid.into(), status.into(), 0]);
+        }
     }
     0
+}
+
+/// Few of these are of any use, so they wake nobody.
+#[inline(always)]
+fn send_obituary(task: Task, process: u32, pid: u32, status: u32) {
+    let parent = Task(member(task.0, setting(|s| &s.layout.task_real_parent))).pid();
+    let [name, rest]: [u64; 2] = member(task.leader().0, setting(|s| &s.layout.task_comm));
+    let (time_ns, count) = (now_ns(), bpf_get_current_uid_gid() as u32);
+    let header =
+        Header { time_ns, process, tid: pid, kind: kind::OBITUARY, count, ..Header::default() };
+    let words = [u64::from(parent) << 32 | u64::from(status), name, rest];
+    if RARE.output::<Words>(Words { header, words }, QUIETLY).is_err() {
+        count_loss(0, Lost::Rare, 0);
+    }
 }

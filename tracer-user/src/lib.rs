@@ -24,6 +24,7 @@ mod catalog;
 #[doc(hidden)]
 pub mod cli;
 mod correlate;
+mod daemon;
 mod host;
 mod poll;
 mod probe;

@@ -8,6 +8,7 @@ mod lint;
 mod run;
 mod setup;
 mod softgpu;
+mod spark;
 mod test;
 
 use std::{env, process::ExitCode};
@@ -21,6 +22,7 @@ const USAGE: &str = "usage: cargo xtask CHORE
   fuzz [SECONDS]                 run the property tests on fresh seeds (default 60 s)
   ebpf [--check]                 rebuild the checked-in BPF object, or compare it with its sources
   softgpu                        build the software GPU and its workloads into target/softgpu
+  spark                          run the queries of docs/fleet.md on Spark
   setup                          download what lint and every test suite need, ahead of time";
 
 fn main() -> ExitCode {
@@ -39,6 +41,7 @@ fn main() -> ExitCode {
         ["ebpf"] => ebpf::update(),
         ["ebpf", "--check"] => ebpf::check(),
         ["softgpu"] => softgpu::build(),
+        ["spark"] => spark::run(),
         ["setup"] => setup::downloads(),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");

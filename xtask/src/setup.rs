@@ -27,6 +27,7 @@ const TEST_PACKAGES: &[&str] = &[
     "shellcheck",
     "sqlite3",
     "strace",
+    "systemd",
     "tmux",
     "util-linux",
     "zstd",
@@ -37,6 +38,7 @@ const OLDEST_CLANG: u32 = 15;
 /// FUSE passthrough, on which the software GPU's memory rests, came with this Linux.
 const OLDEST_KERNEL: (u32, u32) = (6, 9);
 const BPF_LINKER: &str = "0.10.3";
+const PYSPARK: &str = "pyspark==4.3.0";
 
 /// All that `lint` and the test suites download.
 pub fn downloads() -> Result<()> {
@@ -95,6 +97,7 @@ pub fn test_tools() -> Result<PathBuf> {
             fs::copy(requirements, installed)?;
         }
     }
+    prometheus(&venv.join("bin"))?;
     Ok(venv.join("bin"))
 }
 
@@ -110,6 +113,41 @@ fn browser_tools() -> Result<()> {
         fs::copy(wanted, installed)?;
     }
     Ok(())
+}
+
+/// Unpacks the distribution's `prometheus` and `promtool` into `bin`. To install the package would
+/// start a server.
+fn prometheus(bin: &Path) -> Result<()> {
+    if bin.join("promtool").exists() {
+        return Ok(());
+    }
+    let (_turn, scratch) = (lock("apt")?, Path::new(CACHE).join("prometheus"));
+    fs::create_dir_all(&scratch)?;
+    apt_get().arg("update").run()?;
+    // Later releases have a package for each.
+    let is_apart = command("apt-cache").args(["pkgnames", "promtool"]).read()? == "promtool";
+    let mut download = command("apt-get");
+    download.args(["-qq", "download", "prometheus"]).args(is_apart.then_some("promtool"));
+    download.current_dir(&scratch).run()?;
+    for package in fs::read_dir(&scratch)?.collect::<Result<Vec<_>, _>>()? {
+        if package.file_type()?.is_file() {
+            command("dpkg-deb").arg("--extract").arg(package.path()).arg(&scratch).run()?;
+        }
+    }
+    for program in ["prometheus", "promtool"] {
+        fs::rename(scratch.join("usr/bin").join(program), bin.join(program))?;
+    }
+    Ok(fs::remove_dir_all(scratch)?)
+}
+
+/// Returns a Python that has Spark.
+pub fn spark() -> Result<PathBuf> {
+    apt(&["default-jre-headless", "python3-venv"])?;
+    let _turn = lock("spark")?;
+    let venv = Path::new(CACHE).join("spark");
+    command("python3").args(["-m", "venv"]).arg(&venv).run()?;
+    command(venv.join("bin/pip")).args(["install", "--quiet", PYSPARK]).run()?;
+    Ok(venv.join("bin/python"))
 }
 
 /// conda-forge's ROCm 6.3.3. Returns its prefix.

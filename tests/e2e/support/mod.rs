@@ -11,6 +11,7 @@
 //! or when the thread that started it ends. Every wait fails after [`PATIENCE`].
 
 mod compare;
+mod daemon;
 mod machine;
 mod records;
 mod running;
@@ -18,11 +19,13 @@ mod tracer;
 mod workload;
 
 use std::{
+    path::{Path, PathBuf},
     thread,
     time::{Duration, Instant},
 };
 
 pub use compare::{barriers, calls, dispatches, ioctls, senders};
+pub use daemon::{Daemon, audit, http};
 pub use machine::{Machine, NOBODY, built};
 pub use records::{Fields, Records};
 pub use running::{Finished, Running};
@@ -45,6 +48,11 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
         thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// A file of the checkout.
+pub fn in_checkout(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(name)
 }
 
 /// The time on the clock of traces and logs.

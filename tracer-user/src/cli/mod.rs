@@ -1,6 +1,8 @@
 //! The command line: a file a command, with arguments and printing only.
 
 mod agents;
+mod audit;
+mod daemon;
 mod diff;
 mod dump;
 mod export;
@@ -11,10 +13,11 @@ mod output;
 mod ps;
 mod record;
 mod report;
+mod snapshot;
 mod stuck;
 mod top;
 mod trace;
-mod units;
+pub(crate) mod units;
 
 use std::process::ExitCode;
 
@@ -43,6 +46,9 @@ enum Command {
     Diff(diff::Args),
     Dump(dump::Args),
     Export(export::Args),
+    Daemon(daemon::Args),
+    Audit(audit::Args),
+    Snapshot(snapshot::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -60,6 +66,9 @@ pub fn main() -> ExitCode {
         Command::Diff(args) => diff::run(args),
         Command::Dump(args) => dump::run(args),
         Command::Export(args) => export::run(args),
+        Command::Daemon(args) => daemon::run(args),
+        Command::Audit(args) => audit::run(args),
+        Command::Snapshot(args) => snapshot::run(args),
     };
     outcome.unwrap_or_else(|error| fail(&error, ExitCode::FAILURE))
 }

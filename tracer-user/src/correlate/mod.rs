@@ -14,7 +14,7 @@ pub use calls::{Calls, Entered};
 pub use effects::{CopySignal, Handles, Place};
 pub use names::{Change, CodeImage, CodeObject, KernelSymbol, Names};
 pub use overhead::{Activity, Estimate, Overhead};
-pub use queue::{Doorbell, Ending, Pace, Producer, Sighting, Tracker};
+pub use queue::{Doorbell, Ending, Pace, Producer, Sighting, Tracker, UNSEEN_TAIL};
 pub use signals::SignalReading;
 pub use work::{TickConverter, Work};
 

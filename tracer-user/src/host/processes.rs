@@ -58,6 +58,13 @@ pub fn uses_gpu(pid: u32) -> io::Result<bool> {
     }
 }
 
+/// Whether a process uses a GPU that it opened itself. A forked worker only inherits the
+/// descriptor, which is told apart where the driver's own list can be read.
+pub fn has_opened_gpu(pid: u32) -> bool {
+    super::usage::pids().is_none_or(|listed| listed.contains(&pid))
+        && uses_gpu(pid).unwrap_or(false)
+}
+
 /// Whether it is hsatrace, this one or another, which opens `/dev/kfd` and never maps it.
 pub fn is_tracer(pid: u32) -> bool {
     let program = |pid| fs::read_link(format!("/proc/{pid}/exe")).ok();

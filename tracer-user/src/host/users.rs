@@ -13,6 +13,21 @@ pub fn name(uid: u32) -> Option<String> {
     Some(account(uid)?.0.to_string_lossy().into_owned())
 }
 
+/// The user that a login name or a number means.
+pub fn uid(user: &str) -> Option<u32> {
+    if let Ok(uid) = user.parse() {
+        return Some(uid);
+    }
+    let name = CString::new(user).ok()?;
+    let (mut text, mut found) = (vec![0; 16 << 10], std::ptr::null_mut());
+    // SAFETY: `text` has the room that is claimed, and only a number is taken from the entry.
+    unsafe {
+        let mut entry: libc::passwd = std::mem::zeroed();
+        libc::getpwnam_r(name.as_ptr(), &mut entry, text.as_mut_ptr(), text.len(), &mut found);
+        (!found.is_null()).then_some(entry.pw_uid)
+    }
+}
+
 /// A user's name and home.
 pub fn account(uid: u32) -> Option<(CString, CString)> {
     let (mut text, mut found) = (vec![0; 16 << 10], std::ptr::null_mut());

@@ -12,6 +12,7 @@ use crate::{
     target::{
         Target,
         code::{self, ListEntry},
+        elf::Image,
     },
 };
 
@@ -23,6 +24,7 @@ const LOADING_NS: u64 = 1_000_000_000;
 pub struct Code {
     /// The address of `_amdgpu_r_debug`.
     pub loader_state: Option<u64>,
+    pub wants_hashes: bool,
     /// With a probe on the loader: gives the time at which the process last began an unload.
     pub last_unload_ns: Option<Box<dyn Fn() -> u64 + Send>>,
     /// Without one: the list as it was last read, with each image's fingerprint.
@@ -94,7 +96,8 @@ impl Code {
             return false;
         };
         let unknown = list.iter().filter(|entry| !names.covers(entry.base));
-        let objects: Vec<_> = unknown.filter_map(|entry| read(target, entry)).collect();
+        let objects: Vec<_> =
+            unknown.filter_map(|entry| read(target, entry, self.wants_hashes)).collect();
         // What is there now has been since the last unload, if it was there at all.
         let since_ns = last_unload_ns();
         objects.into_iter().for_each(|object| {
@@ -121,7 +124,7 @@ impl Code {
                 .iter()
                 .enumerate()
                 .filter(is_suspect)
-                .map(|(_, entry)| (*entry, read(target, entry)))
+                .map(|(_, entry)| (*entry, read(target, entry, self.wants_hashes)))
                 .collect();
             (self.list(target)? == list).then_some((list, read))
         };
@@ -184,8 +187,9 @@ impl Code {
             let root = target.and_then(|target| Root::open(&target.path("root")).ok());
             code::read_uri(&root.or_else(|| Root::open("/".as_ref()).ok())?, &uri, time_ns)
         };
-        let loaded =
-            target.and_then(|target| code::read_loaded(target, base)).filter(is_still_there);
+        let loaded = target
+            .and_then(|target| read_loaded(target, base, self.wants_hashes))
+            .filter(is_still_there);
         let change = match loaded.or_else(|| code::read_file(copy)).or_else(from_file) {
             Some(image) => Change::Load(CodeObject { base, uri: Some(uri), image, since_ns: 0 }),
             None => Change::Doubt(base),
@@ -208,7 +212,13 @@ impl Code {
     }
 }
 
-fn read(target: &Target, entry: &ListEntry) -> Option<CodeObject> {
-    let image = code::read_loaded(target, entry.base)?;
+fn read_loaded(target: &Target, base: u64, wants_hash: bool) -> Option<CodeImage> {
+    let image = code::read_loaded(target, base)?;
+    let hash = wants_hash.then(|| code::hash(Image::loaded_at(target, base))).flatten();
+    Some(CodeImage { hash, ..image })
+}
+
+fn read(target: &Target, entry: &ListEntry, wants_hash: bool) -> Option<CodeObject> {
+    let image = read_loaded(target, entry.base, wants_hash)?;
     Some(CodeObject { base: entry.base, uri: entry.uri(target), image, since_ns: 0 })
 }

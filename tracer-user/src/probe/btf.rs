@@ -113,6 +113,8 @@ impl<'a> Btf<'a> {
             task_signal: offset("task_struct", "signal")?,
             task_exit_code: offset("task_struct", "exit_code")?,
             task_files: offset("task_struct", "files")?,
+            task_real_parent: offset("task_struct", "real_parent")?,
+            task_comm: offset("task_struct", "comm")?,
             signal_live: offset("signal_struct", "live")?,
             signal_flags: offset("signal_struct", "flags")?,
             signal_group_exit_code: offset("signal_struct", "group_exit_code")?,

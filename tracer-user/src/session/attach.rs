@@ -12,6 +12,7 @@ use super::{
     inbox::Inbox,
     kernel::Kernel,
     machine::Machine,
+    openers::Openers,
     pace::Pacer,
     roster::{Origin, Roster},
     scout::{Brief, Order},
@@ -131,6 +132,7 @@ impl Collector {
             buffer_bytes: config.buffer_bytes.next_power_of_two() as u32,
             count_only: config.count_only,
             follow_children: follows,
+            whole_machine: config.policy.is_some(),
             ..probe::Options::default()
         };
         let (mut attacher, mut kernel, mut refusal) = (None, None, None);
@@ -152,7 +154,12 @@ impl Collector {
             finds_queues: config.has(Trace::Dispatch),
             finds_children: follows && !has_probes,
             finds_execs: !has_probes,
-            period: if has_probes { SEARCH_PERIOD_WITH_PROBES } else { SEARCH_PERIOD },
+            period: if has_probes && !options.whole_machine {
+                SEARCH_PERIOD_WITH_PROBES
+            } else {
+                SEARCH_PERIOD
+            },
+            is_whole_machine: options.whole_machine,
         };
         let session = Session {
             format_version: FORMAT_VERSION,
@@ -166,11 +173,14 @@ impl Collector {
         };
         let roster = Roster::new(brief, config.clone());
         let mut collector = Self {
-            costs: Costs::new(roster.brief().clone()),
+            costs: match options.whole_machine {
+                true => Costs::default(),
+                false => Costs::new(roster.brief().clone()),
+            },
             roster,
             regions: super::regions::Regions::new(&config, start_ns),
             pacer: Pacer::new(&config, has_probes),
-            mmaps: has_probes
+            mmaps: (has_probes || options.whole_machine)
                 .then(|| {
                     Mmaps::open()
                         .inspect_err(|error| {
@@ -182,6 +192,7 @@ impl Collector {
             out: vec![Record::Session(Box::new(session)), Record::Clock(clock::pair())],
             machine: Machine::default(),
             finder: None,
+            openers: Openers::default(),
             is_attached: false,
             stop: None,
             wants_flush: false,
@@ -198,6 +209,10 @@ impl Collector {
             &mut collector.out,
         );
         collector.explain_limits(refusal);
+        if let Some(policy) = collector.config.policy.clone() {
+            collector.follow(policy);
+            collector.watch_opens();
+        }
         Ok(collector)
     }
 
@@ -268,10 +283,11 @@ impl Collector {
             self.uncover("process", &cause);
         }
         scan.pids.iter().for_each(|&pid| self.adopt_or_warn(pid, Origin::Earlier));
-        if scan.pids.is_empty() && scan.denied.is_empty() {
+        if scan.pids.is_empty() && scan.denied.is_empty() && self.config.policy.is_none() {
             log::info!("no such process uses a GPU yet; watching for one");
         }
-        self.finder = Some(finder::start(selector, scan.pids, self.inbox.sender.clone())?);
+        let pace = if self.config.policy.is_some() { finder::SLOW } else { finder::QUICK };
+        self.finder = Some(finder::start(selector, scan.pids, pace, self.inbox.sender.clone())?);
         Ok(())
     }
 

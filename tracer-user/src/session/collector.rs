@@ -15,6 +15,7 @@ use super::{
     inbox::Inbox,
     kernel::Kernel,
     machine::Machine,
+    openers::Openers,
     pace::Pacer,
     roster::Roster,
     scout::Order,
@@ -29,6 +30,8 @@ const MILLISECOND: u64 = 1_000_000;
 /// Records are handed over when there are this many, or they have waited this long.
 const BATCH_RECORDS: usize = 1024;
 const BATCH_NS: u64 = 20 * MILLISECOND;
+/// Every program that starts maps code several times, and what is always on takes those together.
+const MMAPS_REST_NS: u64 = 25 * MILLISECOND;
 const TIDY_NS: u64 = 1000 * MILLISECOND;
 const CLOCK_NS: u64 = 10_000 * MILLISECOND;
 /// How long the end waits for probes to be removed, where that is slow.
@@ -52,6 +55,7 @@ pub struct Collector {
     pub finder: Option<mpsc::SyncSender<(u32, u64)>>,
     /// With `--selected-regions`.
     pub regions: Option<super::regions::Regions>,
+    pub openers: Openers,
     pub out: Vec<Record>,
     pub deliveries: mpsc::SyncSender<Delivery>,
     pub pacer: Pacer,
@@ -92,6 +96,7 @@ impl Collector {
                     .traced
                     .values_mut()
                     .for_each(|traced| traced.queues.tidy(now, &mut self.out));
+                self.tidy_openers(false);
                 tidy_ns = now + TIDY_NS;
             }
             if now >= clock_ns {
@@ -115,7 +120,12 @@ impl Collector {
     /// Sleeps until then, or until something rare happens, and deals with that.
     pub fn wait(&mut self, until_ns: u64) {
         let rings = self.kernel.as_ref().map(|kernel| kernel.rings.as_fd());
-        let sources = [Some(self.inbox.as_fd()), rings, self.mmaps.as_ref().map(AsFd::as_fd)];
+        let rest_ns = Some(self.openers.mmaps_rest_ns).filter(|&ns| ns > 0 && ns > now_ns());
+        let until_ns = until_ns.min(rest_ns.unwrap_or(u64::MAX));
+        let (mmaps, opens) =
+            (self.mmaps.as_ref().filter(|_| rest_ns.is_none()), self.openers.node.as_ref());
+        let sources =
+            [Some(self.inbox.as_fd()), rings, mmaps.map(AsFd::as_fd), opens.map(AsFd::as_fd)];
         // Without BPF, each process's own descriptor tells of its exit.
         let targets: Vec<_> = self
             .roster
@@ -138,12 +148,18 @@ impl Collector {
         let is_ready: Vec<_> =
             descriptors.iter().map(|descriptor| !descriptor.revents().is_empty()).collect();
         self.take_rare();
+        if is_ready[2] && self.config.policy.is_some() {
+            self.openers.mmaps_rest_ns = now_ns() + MMAPS_REST_NS;
+        }
+        if is_ready[3] {
+            self.take_opens();
+        }
         for (pid, inode) in self
             .mmaps
             .iter_mut()
             .filter(|_| is_ready[2])
             .flat_map(Mmaps::take)
-            .filter(|&(_, inode)| inode != 0)
+            .filter(|&(pid, inode)| pid != 0 && inode != 0)
         {
             match &self.finder {
                 Some(finder) if self.roster.number_of(pid).is_none() => {
@@ -156,7 +172,7 @@ impl Collector {
             self.receive(message);
         }
         for ((number, target), _) in
-            targets.iter().zip(&is_ready[3..]).filter(|(_, is_ready)| **is_ready)
+            targets.iter().zip(&is_ready[4..]).filter(|(_, is_ready)| **is_ready)
         {
             let number = self.roster.number_of(target.pid).unwrap_or(*number);
             self.roster.exited(target.pid, number, now_ns(), target.wait_status());
@@ -263,6 +279,7 @@ impl Collector {
     }
 
     fn finish(mut self, reason: &str) -> Outcome {
+        self.tidy_openers(true);
         // A signal is read one poll after its packet is seen to have retired.
         self.step(false);
         let end_ns = self.step(true);

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, ffi::OsString, fmt, time::Duration};
 
 use wildmatch::WildMatch;
 
-use super::Error;
+use super::{Error, Policy};
 use crate::{catalog, probe::Selection};
 
 /// Which processes to trace.
@@ -125,10 +125,13 @@ pub struct Config {
     pub(crate) count_only: bool,
     /// An operation that takes longer is announced by a `Record::Begun`.
     pub(crate) announce_after: Duration,
+    /// Makes it a session of the whole machine, which is always on: it misses no process that opens
+    /// a GPU, probes only those that the policy picks, and does all else at a slower pace.
+    pub(crate) policy: Option<Policy>,
 }
 
 const BUFFER_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=1 << 30;
-const MAX_SAMPLE_RATE: u32 = 20_000;
+pub(crate) const MAX_SAMPLE_RATE: u32 = 20_000;
 
 impl Config {
     /// The defaults of `hsatrace record`.
@@ -150,6 +153,7 @@ impl Config {
             in_process: Vec::new(),
             count_only: false,
             announce_after: Duration::from_millis(250),
+            policy: None,
         }
     }
 

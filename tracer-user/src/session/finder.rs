@@ -18,10 +18,12 @@ use crate::{
     target::{Target, libraries, maps},
 };
 
-const PERIOD: Duration = Duration::from_millis(100);
-/// A scan is followed by a rest this many times as long as its work. Its time on the clock would
-/// make the rest last minutes on a busy machine.
-const REST: u32 = 50;
+/// The least time between scans, and how many times as long as a scan's work the rest after it is.
+/// Its time on the clock would make the rest last minutes on a busy machine.
+pub type Pace = (Duration, u32);
+pub const QUICK: Pace = (Duration::from_millis(100), 50);
+/// For a session that is told of opens, and scans only for what it could not be told.
+pub const SLOW: Pace = (Duration::from_secs(2), 2000);
 const MAX_FILES: usize = 1 << 16;
 
 /// Starts the thread. It takes the pid and inode of new mappings of code, so as to find a process
@@ -29,6 +31,7 @@ const MAX_FILES: usize = 1 << 16;
 pub fn start(
     selector: Selector,
     found: Vec<u32>,
+    pace: Pace,
     inbox: Sender,
 ) -> io::Result<mpsc::SyncSender<(u32, u64)>> {
     let (hints, received) = mpsc::sync_channel(4096);
@@ -40,7 +43,7 @@ pub fn start(
         has_matched,
         is_rocm: FxHashMap::default(),
     };
-    thread::Builder::new().name("finder".into()).spawn(move || finder.run(&received))?;
+    thread::Builder::new().name("finder".into()).spawn(move || finder.run(pace, &received))?;
     Ok(hints)
 }
 
@@ -54,8 +57,8 @@ struct Finder {
 }
 
 impl Finder {
-    fn run(mut self, hints: &mpsc::Receiver<(u32, u64)>) {
-        let mut scan_at = Instant::now() + PERIOD;
+    fn run(mut self, (period, rest): Pace, hints: &mpsc::Receiver<(u32, u64)>) {
+        let mut scan_at = Instant::now() + period;
         loop {
             match hints.recv_timeout(scan_at.saturating_duration_since(Instant::now())) {
                 Ok((pid, inode)) => self.consider(pid, inode),
@@ -65,7 +68,7 @@ impl Finder {
             if Instant::now() >= scan_at {
                 let began = thread_time();
                 self.scan();
-                scan_at = Instant::now() + PERIOD.max((thread_time() - began) * REST);
+                scan_at = Instant::now() + period.max((thread_time() - began) * rest);
             }
         }
     }

@@ -10,7 +10,7 @@ use std::{
 use hsatrace_trace::{GpuEvent, Library, Record};
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::{Trace, traced::FileIdentity};
+use super::{Policy, Trace, traced::FileIdentity};
 use crate::{probe::Tier, target::queues::Found};
 
 pub enum Message {
@@ -23,6 +23,7 @@ pub enum Message {
     /// With the host's pid of the process that it concerns.
     GpuEvent(Option<u32>, GpuEvent),
     Record(Record),
+    Policy(Policy),
     /// Hand over all that is settled, at once.
     Flush,
     /// With the reason for the `end` record.
@@ -57,6 +58,10 @@ pub enum News {
         found: Vec<Found>,
         is_first_search: bool,
     },
+    /// It holds a GPU that it opened itself. Only in a session of the whole machine.
+    Opened,
+    /// Its probes have been removed, and only polls are left.
+    Released,
     /// The first look is over.
     Ready,
     /// It has called exec. Only without BPF, which says so sooner.

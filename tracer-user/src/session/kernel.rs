@@ -99,6 +99,8 @@ impl Collector {
                 (kind::PROCESS_END, Event::Words([pid, status, _])) => {
                     self.roster.exited(pid as u32, number, time_ns, Some(status as i32))
                 }
+                (kind::KFD_OPEN, Event::Words([pid, ..])) => self.note_open(pid as u32, time_ns),
+                (kind::OBITUARY, Event::Words(words)) => self.note_obituary(header, words),
                 (kind::THREAD_END, _) => kernel.ended_threads.push((number, tid, time_ns)),
                 (_, Event::Piece(bytes)) => kernel.copies.entry(tid).or_default().extend(bytes),
                 (_, Event::Load(load)) => {

@@ -24,6 +24,8 @@ use crate::{
 const EVENTS_EVERY: Duration = Duration::from_millis(50);
 const CLOCKS_EVERY: Duration = Duration::from_millis(250);
 const GAUGES_EVERY: Duration = Duration::from_secs(1);
+/// A session of the whole machine does each of these so many times less often.
+const SLOWER: u32 = 5;
 /// How long the attach waits for the devices to answer.
 const OPENING: Duration = Duration::from_secs(1);
 /// How long the end waits for the last events.
@@ -80,8 +82,15 @@ impl Machine {
             (config.has(Trace::Dispatch) || config.has(Trace::Memory)).then(|| self.clocks.clone()),
             config.has(Trace::Gpu),
         );
-        let watch =
-            Watch { root: root.to_owned(), gpus, clocks, wants_health, inbox: inbox.clone() };
+        let slower = if config.policy.is_some() { SLOWER } else { 1 };
+        let watch = Watch {
+            root: root.to_owned(),
+            gpus,
+            clocks,
+            wants_health,
+            slower,
+            inbox: inbox.clone(),
+        };
         if thread::Builder::new()
             .name("gpus".into())
             .spawn(move || watch.run(&opened, &ended))
@@ -139,6 +148,7 @@ struct Watch {
     gpus: Vec<Agent>,
     clocks: Option<SharedClocks>,
     wants_health: bool,
+    slower: u32,
     inbox: Sender,
 }
 
@@ -159,16 +169,17 @@ impl Watch {
             let now = Instant::now();
             if let Some(clocks) = clocks.filter(|_| now >= clocks_at) {
                 clocks.write().unwrap_or_else(PoisonError::into_inner).refresh();
-                clocks_at = now + CLOCKS_EVERY;
+                clocks_at = now + CLOCKS_EVERY * self.slower;
             }
             if self.wants_health && now >= gauges_at {
                 for sample in self.gpus.iter().filter_map(|gpu| gauges::sample(&self.root, gpu)) {
                     self.inbox.send(Message::Record(Record::GpuSample(sample)));
                 }
-                gauges_at = now + GAUGES_EVERY;
+                gauges_at = now + GAUGES_EVERY * self.slower;
             }
             let rest = if events.is_some() { EVENTS_EVERY } else { CLOCKS_EVERY };
-            let has_ended = ended.recv_timeout(rest) != Err(mpsc::RecvTimeoutError::Timeout);
+            let has_ended =
+                ended.recv_timeout(rest * self.slower) != Err(mpsc::RecvTimeoutError::Timeout);
             if let Some(events) = &mut events {
                 self.pass_on(events);
             }

@@ -12,7 +12,9 @@ mod inbox;
 mod kernel;
 mod machine;
 mod news;
+pub(crate) mod openers;
 mod pace;
+mod policy;
 mod queues;
 mod regions;
 mod roster;
@@ -29,10 +31,12 @@ use std::{
 };
 
 use collector::Delivery;
+pub(crate) use config::MAX_SAMPLE_RATE;
 pub use config::{Config, InProcess, Targets, Trace};
 pub use error::Error;
 use hsatrace_trace::Record;
 use inbox::Message;
+pub(crate) use policy::{Policy, Rule};
 
 /// How many batches wait for a slow reader before the collector does.
 const WAITING_BATCHES: usize = 64;
@@ -69,6 +73,11 @@ impl Handle {
 
     pub(crate) fn stop_because(&self, reason: &'static str) {
         self.0.send(Message::Stop(reason));
+    }
+
+    /// Replaces the policy of a session of the whole machine.
+    pub(crate) fn follow(&self, policy: Policy) {
+        self.0.send(Message::Policy(policy));
     }
 
     /// Makes [`Session::for_each_batch`] give what it has, however few that is. A dispatch that

@@ -23,6 +23,7 @@ impl Collector {
             Message::Exhausted => self.finder = None,
             Message::GpuEvent(pid, event) => self.note_gpu_event(pid, event),
             Message::Record(record) => self.out.push(record),
+            Message::Policy(policy) => self.follow(policy),
             Message::Flush => self.wants_flush = true,
             Message::Stop(reason) => _ = self.stop.get_or_insert(reason),
         }
@@ -115,7 +116,8 @@ impl Collector {
                 self.machine.watch(&target.path("root"), &self.config, &self.inbox.sender, out);
                 let poller = &mut traced.queues.poller;
                 poller.code.loader_state = loader_state;
-                if self.kernel.is_none() && self.config.has(Trace::Dispatch) {
+                let may_stay_unprobed = self.kernel.is_none() || self.config.policy.is_some();
+                if may_stay_unprobed && self.config.has(Trace::Dispatch) {
                     poller.code.read_all(&target, &mut poller.names);
                 }
             }
@@ -160,6 +162,15 @@ impl Collector {
                 traced.announce(out);
                 traced.queues.found(&found, is_first_search, self.is_attached, &self.machine, out);
                 self.pacer.next_poll_ns = 0;
+            }
+            News::Opened => self.confirm_open(number),
+            News::Released => {
+                if let Some(kernel) = &mut self.kernel {
+                    traced.queues.set_probed(false, false, &kernel.tables);
+                    traced.queues.restart_walks(&mut kernel.tables);
+                }
+                let calls = [Trace::Hsa, Trace::Hip, Trace::Marker, Trace::Rccl, Trace::Memory];
+                traced.cover(&calls, false, now_ns(), "no rule picks it any more", out);
             }
             News::Ready => traced.is_ready = true,
             News::Replaced => {

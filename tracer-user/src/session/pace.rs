@@ -11,6 +11,7 @@ const UNSAMPLED_NS: u64 = 10 * MILLISECOND;
 /// Polls slow down to this as queues stay idle. A sample stands for the time since the last one,
 /// so the first busy one overstates by at most a hundredth of the idle time before it.
 const IDLE_NS: u64 = 5 * MILLISECOND;
+const WHOLE_MACHINE_IDLE_NS: u64 = 100 * MILLISECOND;
 const IDLE_SHARE: u64 = 100;
 /// With no queue to follow and no ring to drain.
 const ASLEEP_NS: u64 = 250 * MILLISECOND;
@@ -22,6 +23,8 @@ pub struct Pacer {
     sample_period_ns: Option<u64>,
     /// `None` if there is no ring to drain.
     drain_period_ns: Option<u64>,
+    /// Only some processes are probed, if any, and idle ones are to cost nearly nothing.
+    is_whole_machine: bool,
     next_sample_ns: u64,
     pub last_sample_ns: u64,
     pub next_poll_ns: u64,
@@ -39,6 +42,7 @@ impl Pacer {
         Self {
             sample_period_ns,
             drain_period_ns,
+            is_whole_machine: config.policy.is_some(),
             next_sample_ns: 0,
             last_sample_ns: 0,
             next_poll_ns: 0,
@@ -59,7 +63,9 @@ impl Pacer {
     /// Plans the next poll, after one that began at `now_ns`.
     pub fn plan<'a>(&mut self, now_ns: u64, pollers: impl Iterator<Item = &'a Poller>) {
         let (mut active_ns, mut longest_wait_ns) = (None, u64::MAX);
+        let mut is_ring_fed = !self.is_whole_machine;
         for poller in pollers {
+            is_ring_fed |= poller.sees_doorbells;
             for queue in poller.queues.values() {
                 active_ns = active_ns.max(Some(queue.active_ns));
                 if !poller.sees_doorbells || queue.has_silent_doorbells {
@@ -68,9 +74,10 @@ impl Pacer {
             }
         }
         let base_ns = self.sample_period_ns.unwrap_or(UNSAMPLED_NS);
+        let idle_ns = if self.is_whole_machine { WHOLE_MACHINE_IDLE_NS } else { IDLE_NS };
         let period_ns = active_ns
             .map_or(ASLEEP_NS, |active_ns| {
-                (now_ns.saturating_sub(active_ns) / IDLE_SHARE).min(IDLE_NS)
+                (now_ns.saturating_sub(active_ns) / IDLE_SHARE).min(idle_ns)
             })
             .max(base_ns);
         if self.is_sample(now_ns) || self.next_sample_ns > now_ns + 2 * period_ns {
@@ -79,8 +86,9 @@ impl Pacer {
         }
         let due_ns =
             if self.sample_period_ns.is_some() { self.next_sample_ns } else { now_ns + period_ns };
-        let wait_ns =
-            longest_wait_ns.min(self.drain_period_ns.unwrap_or(ASLEEP_NS)).max(SHORTEST_NS);
+        let wait_ns = longest_wait_ns
+            .min(self.drain_period_ns.filter(|_| is_ring_fed).unwrap_or(ASLEEP_NS))
+            .max(SHORTEST_NS);
         self.next_poll_ns = due_ns.min(now_ns + wait_ns);
     }
 }

@@ -29,6 +29,14 @@ pub enum Origin {
     Exec { old: u32, by_leader: bool, span_ns: [u64; 2] },
 }
 
+/// `status` is as `wait` gives it.
+pub fn exit_of(time_ns: u64, status: Option<i32>) -> Exit {
+    let signal = status.map(|status| status & 0x7f).filter(|&signal| signal != 0);
+    let code = status.filter(|_| signal.is_none()).map(|status| status >> 8 & 0xff);
+    let reason = if signal.is_some() { ExitReason::Signal } else { ExitReason::Exit };
+    Exit { time_ns, reason, code, signal, ..Exit::default() }
+}
+
 pub struct Roster {
     brief: Arc<Brief>,
     /// By the number that the kernel side knows each by.
@@ -40,7 +48,7 @@ pub struct Roster {
     /// Scouts that are removing their probes.
     leaving: Vec<JoinHandle<()>>,
     adopted: u32,
-    config: Config,
+    pub config: Config,
 }
 
 impl Roster {
@@ -103,6 +111,11 @@ impl Roster {
         }
     }
 
+    pub fn new_owner(&mut self, pid: u32) -> Owner {
+        self.adopted += 1;
+        Owner { pid, process: self.adopted }
+    }
+
     fn add(
         &mut self,
         pid: u32,
@@ -111,11 +124,9 @@ impl Roster {
         origin: Origin,
         first_order: Order,
     ) {
-        self.adopted += 1;
-        let record = Process {
-            owner: Owner { pid, process: self.adopted },
-            ..self.describe(pid, target.as_ref(), origin)
-        };
+        let owner = self.new_owner(pid);
+        let record = Process { owner, ..self.describe(pid, target.as_ref(), origin) };
+        let is_probed = self.config.policy.as_ref().is_none_or(|policy| policy.probes(&record));
         let (born_ns, is_settled) = match origin {
             Origin::Earlier => (None, true),
             Origin::Found { since_ns } => (Some(since_ns.max(record.start_ns.unwrap_or(0))), false),
@@ -134,28 +145,30 @@ impl Roster {
         traced.queues.wants_log = self.config.dispatch_log;
         traced.calls.effects.wants_markers = self.config.has(Trace::Marker);
         traced.calls.effects.wants_memory = self.config.has(Trace::Memory);
+        traced.queues.poller.code.wants_hashes =
+            self.config.policy.as_ref().is_some_and(|policy| policy.hashes_code);
         self.traced.insert(number, traced);
 
         let mut keeps_probes = false;
         if let Origin::Exec { old, by_leader, span_ns: [_, time_ns] } = origin {
-            keeps_probes = by_leader;
+            keeps_probes = by_leader && is_probed;
             self.endings.push((old, Exit { time_ns, reason: ExitReason::Exec, ..Exit::default() }));
         }
         let scout = self.current.remove(&pid).and_then(|current| current.1);
-        let scout =
-            match (target.map(|target| Subject { number, target, born_ns, is_settled }), scout) {
-                (Some(subject), Some(scout)) => {
-                    let _ = scout.orders.send(Order::Replace { subject, keeps_probes });
-                    Some(scout)
-                }
-                (Some(subject), None) => {
-                    let scout = Scout::start(self.brief.clone(), subject, first_order);
-                    scout
-                        .inspect_err(|error| log::warn!("pid {pid} cannot be followed: {error}"))
-                        .ok()
-                }
-                (None, scout) => scout,
-            };
+        let scout = match (
+            target.map(|target| Subject { number, target, born_ns, is_settled, is_probed }),
+            scout,
+        ) {
+            (Some(subject), Some(scout)) => {
+                let _ = scout.orders.send(Order::Replace { subject, keeps_probes });
+                Some(scout)
+            }
+            (Some(subject), None) => {
+                let scout = Scout::start(self.brief.clone(), subject, first_order);
+                scout.inspect_err(|error| log::warn!("pid {pid} cannot be followed: {error}")).ok()
+            }
+            (None, scout) => scout,
+        };
         self.current.insert(pid, (number, scout));
     }
 
@@ -189,10 +202,7 @@ impl Roster {
 
     /// `status` is as `wait` gives it.
     pub fn exited(&mut self, pid: u32, number: u32, time_ns: u64, status: Option<i32>) {
-        let signal = status.map(|status| status & 0x7f).filter(|&signal| signal != 0);
-        let code = status.filter(|_| signal.is_none()).map(|status| status >> 8 & 0xff);
-        let reason = if signal.is_some() { ExitReason::Signal } else { ExitReason::Exit };
-        self.endings.push((number, Exit { time_ns, reason, code, signal, ..Exit::default() }));
+        self.endings.push((number, exit_of(time_ns, status)));
         if self.number_of(pid) == Some(number) {
             self.leaving.retain(|thread| !thread.is_finished());
             self.leaving.extend(

@@ -40,6 +40,13 @@ const FIRST_SEARCH: Duration = Duration::from_millis(100);
 const REST: u32 = 25;
 const FULL_REST: u32 = 500;
 const FULL_SEARCH_EVERY: Duration = Duration::from_secs(2);
+/// For the whole machine, the period is this share of the time since the last change, up to a limit
+/// in which a busy queue does not yet lap its ring.
+const CALM_SHARE: u32 = 20;
+const CALM_PERIOD: Duration = Duration::from_millis(250);
+/// It rests longer too, since some programs change their mappings all day.
+const CALM_REST: u32 = 200;
+const CALM_FULL_SEARCH_EVERY: Duration = Duration::from_secs(10);
 
 /// What every scout of a session shares.
 pub struct Brief {
@@ -51,6 +58,8 @@ pub struct Brief {
     pub finds_execs: bool,
     /// How often the process is checked for a change in its mappings.
     pub period: Duration,
+    /// Opens of a GPU are looked for, and checks slow down while nothing changes.
+    pub is_whole_machine: bool,
 }
 
 /// One program that a pid runs.
@@ -61,6 +70,7 @@ pub struct Subject {
     pub born_ns: Option<u64>,
     /// Whether it has been running for a while, so that its libraries are fully loaded.
     pub is_settled: bool,
+    pub is_probed: bool,
 }
 
 pub enum Order {
@@ -72,6 +82,8 @@ pub enum Order {
     Replace { subject: Subject, keeps_probes: bool },
     /// Remove these probes, and restore any others.
     Shed(BTreeSet<Tier>),
+    /// Whether it is to be probed from now on.
+    Probe(bool),
     /// Probe these files before it maps them.
     Expect(Vec<(File, Vec<Family>)>),
 }
@@ -108,6 +120,9 @@ struct Seen {
     size: Option<String>,
     is_replaced: bool,
     shed: BTreeSet<Tier>,
+    has_opened: bool,
+    /// When its mappings last seemed to have changed.
+    changed_ns: u64,
 }
 
 struct Scouting {
@@ -142,18 +157,41 @@ impl Scouting {
                 self.seen.search.start_over();
             }
             self.follow_life();
-            if self.has_resized() | std::mem::take(&mut is_due)
-                || is_full
-                || self.seen.search.is_unsettled()
-            {
+            let has_changed = self.has_resized() | std::mem::take(&mut is_due);
+            if has_changed {
+                self.seen.changed_ns = now_ns();
+            }
+            self.find_open();
+            if has_changed || is_full || self.seen.search.is_unsettled() {
                 rest = self.look();
             }
+            let (period, full_period) = self.periods(rest);
             if is_full {
-                full_search_at = Instant::now() + FULL_SEARCH_EVERY.max(rest * FULL_REST);
+                full_search_at = Instant::now() + full_period.max(rest * FULL_REST);
             }
-            check_at = Instant::now() + self.brief.period.max(std::mem::take(&mut rest) * REST);
+            check_at = Instant::now() + period.max(std::mem::take(&mut rest) * REST);
         }
         Attachment::remove_all(self.attachments.into_values());
+    }
+
+    /// How long to wait for the next check, and for the next search of everything.
+    fn periods(&self, look: Duration) -> (Duration, Duration) {
+        if !self.brief.is_whole_machine {
+            return (self.brief.period, FULL_SEARCH_EVERY);
+        }
+        let calm = Duration::from_nanos(now_ns() - self.seen.changed_ns);
+        let period = (calm / CALM_SHARE).min(CALM_PERIOD).max(self.brief.period);
+        let rest = (look * CALM_REST).min(FULL_SEARCH_EVERY);
+        (period.max(rest), calm.clamp(FULL_SEARCH_EVERY, CALM_FULL_SEARCH_EVERY))
+    }
+
+    /// For a process whose open was before the session, or of a node that is not watched.
+    fn find_open(&mut self) {
+        let is_wanted = self.brief.is_whole_machine && !self.seen.has_opened;
+        if is_wanted && processes::has_opened_gpu(self.subject.target.pid) {
+            self.seen.has_opened = true;
+            self.tell(News::Opened);
+        }
     }
 
     /// Gives whether to look at once.
@@ -178,6 +216,16 @@ impl Scouting {
                     );
                 }
                 self.apply_tiers();
+            }
+            Order::Probe(is_wanted) if is_wanted == self.subject.is_probed => return false,
+            Order::Probe(is_wanted) => {
+                self.subject.is_probed = is_wanted;
+                // The next look then takes every library for new.
+                self.seen.code.clear();
+                if !self.attachments.is_empty() {
+                    self.tell(News::Released);
+                    Attachment::remove_all(std::mem::take(&mut self.attachments).into_values());
+                }
             }
             Order::Expect(files) => {
                 for (file, families) in files {
@@ -303,7 +351,7 @@ impl Scouting {
         is_loaded: bool,
         absent_ns: Option<u64>,
     ) {
-        if self.brief.attacher.is_none() {
+        if self.brief.attacher.is_none() || !self.subject.is_probed {
             return;
         }
         let target = self.subject.target.clone();

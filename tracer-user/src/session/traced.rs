@@ -59,6 +59,8 @@ pub struct Traced {
     /// What its libraries serve, and the part of that which a forked child has no probes for yet.
     pub served: Vec<Trace>,
     pub awaited: Vec<Trace>,
+    /// Whether it is known to have opened a GPU. Only in a session of the whole machine.
+    pub has_opened: bool,
     pub kfd: Option<FileIdentity>,
     pub calls: Calls,
     pub queues: Queues,
@@ -77,6 +79,7 @@ impl Traced {
             is_ready,
             served: Vec::new(),
             awaited: Vec::new(),
+            has_opened: false,
             kfd: None,
             calls,
             queues,

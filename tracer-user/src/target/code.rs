@@ -8,6 +8,7 @@ use std::{
 
 use object::{LittleEndian as LE, elf::EM_AMDGPU};
 use rustc_hash::FxHashSet;
+use sha2::{Digest, Sha256};
 use tracer_common::aql::{LinkNode, LoaderState};
 
 use super::{Memory, elf::Image};
@@ -22,6 +23,8 @@ const MAX_URI_BYTES: usize = 8192;
 const MAX_SYMBOL_BYTES: usize = 16 << 10;
 /// Symbols may share the bytes of their names, so the size of their table is no bound.
 const MAX_NAME_BYTES: usize = 64 << 20;
+/// No queue is polled while an object is hashed.
+const MAX_HASHED_BYTES: u64 = 64 << 20;
 const DESCRIPTOR_BYTES: u64 = 64;
 
 /// An entry of the loader's list. A new object can have the same entry as one that it replaces.
@@ -58,6 +61,19 @@ pub fn list(memory: &impl Memory, loader_state: u64) -> Option<Vec<ListEntry>> {
 /// Reads the object that is loaded at `base`. On a GPU this is VRAM, so it is done once.
 pub fn read_loaded(memory: &impl Memory, base: u64) -> Option<CodeImage> {
     read_image(&Image::loaded_at(memory, base)?)
+}
+
+/// The SHA-256 of an object's executable segments, which is the same wherever it is loaded.
+pub fn hash(image: Option<Image<impl Memory>>) -> Option<String> {
+    const STEP: u64 = 1 << 18;
+    let (image, mut sum, mut room) = (image?, Sha256::new(), MAX_HASHED_BYTES);
+    for segment in image.code() {
+        room = room.checked_sub(segment.end - segment.start)?;
+        for start in segment.clone().step_by(STEP as usize) {
+            sum.update(image.bytes(start, STEP.min(segment.end - start))?);
+        }
+    }
+    Some(sum.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 /// Reads an object from a copy of its file.

@@ -2,6 +2,7 @@
 //! take turns within each round, so that a change in the machine's mood falls on all alike.
 
 mod collector;
+mod daemon;
 mod launches;
 mod offline;
 mod polling;
@@ -28,6 +29,7 @@ const BENCHES: &[(&str, Bench)] = &[
     ("shed", launches::shed),
     ("collector", collector::run),
     ("polling", polling::run),
+    ("daemon", daemon::run),
     ("offline", offline::run),
     ("soak", collector::soak),
 ];

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use hsatrace_trace::{
     status_name,
-    text::{count, counted},
+    text::{count, counted, signal_name},
 };
 
 use super::{CRASH, Evidence, Finding, GPU_FAULT, Subject};
@@ -70,12 +70,6 @@ fn crash(
         weight: CRASH,
         ..Finding::default()
     })
-}
-
-fn signal_name(signal: i32) -> String {
-    let names = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM";
-    let name = (1..).zip(names.split(' ')).find(|&(number, _)| number == signal);
-    name.map_or(format!("signal {signal}"), |(_, name)| format!("SIG{name}"))
 }
 
 fn gpu_event(evidence: &Evidence, incident: &Incident, kernel: Option<usize>) -> Finding {

@@ -59,6 +59,13 @@ pub fn counted(number: u64, one: &str, many: &str) -> String {
     format!("{} {}", count(number), if number == 1 { one } else { many })
 }
 
+/// A signal: `SIGKILL`.
+pub fn signal_name(signal: i32) -> String {
+    let names = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM";
+    let name = (1..).zip(names.split(' ')).find(|&(number, _)| number == signal);
+    name.map_or(format!("signal {signal}"), |(_, name)| format!("SIG{name}"))
+}
+
 /// Writes a value as a line of JSON that, like [`printable`] text, is safe on a terminal.
 pub fn write_json_line(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
     value.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, InertJson))?;

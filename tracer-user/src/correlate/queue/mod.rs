@@ -25,6 +25,10 @@ const AFTER_END_NS: u64 = 10 * MILLISECOND;
 /// How long a thread may take from publishing a packet to ringing for it.
 const LATE_DOORBELL_NS: u64 = 1000 * MILLISECOND;
 
+/// The cause of the loss that ends a polled queue, whether or not anything was lost.
+pub const UNSEEN_TAIL: &str =
+    "the queue ended between two polls, so any packets after the last one went unseen";
+
 /// One look at a packet.
 #[derive(Clone, Debug, Default)]
 pub struct Sighting {
@@ -357,9 +361,7 @@ impl Tracker {
         self.report_gap(self.published_below, Some(now_ns), out);
         self.report_unknown(out);
         if ending == (Ending::Gone { is_tail_known: false }) {
-            let cause =
-                "the queue ended between two polls, so any packets after the last one went unseen";
-            out.push(self.loss("dispatch", None, Some(now_ns), cause));
+            out.push(self.loss("dispatch", None, Some(now_ns), UNSEEN_TAIL));
         }
     }
 

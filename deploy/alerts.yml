@@ -1,0 +1,61 @@
+# Prometheus alert rules for `hsatrace daemon`, scraped as the job `hsatrace`.
+groups:
+  - name: hsatrace-workloads
+    rules:
+      # The daemon has already waited for its hang_after.
+      - alert: GpuProcessHung
+        expr: hsatrace_hung_processes > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "Work has stopped on GPU {{ $labels.gpu_id }} of {{ $labels.hostname }}"
+          description: "Run `hsatrace stuck` there, or `hsatrace report` on the newest file in the daemon's incidents folder."
+      - alert: GpuFaultOrReset
+        expr: increase(hsatrace_gpu_events_total{event=~"fault|reset"}[10m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.gpu_id }} of {{ $labels.hostname }} reported a {{ $labels.event }}"
+      - alert: GpuProcessCrashed
+        expr: increase(hsatrace_crashes_total[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "A GPU process crashed on {{ $labels.hostname }}"
+      - alert: GpuHeldIdle
+        expr: hsatrace_vram_bytes > 2^30 and rate(hsatrace_busy_seconds_total[10m]) < 0.01
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.job_user }} holds GPU {{ $labels.gpu_id }} of {{ $labels.hostname }} and does not use it"
+  - name: hsatrace-daemon
+    rules:
+      - alert: HsatraceDown
+        expr: up{job="hsatrace"} == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} is not being audited"
+      - alert: HsatraceAuditLogFailing
+        expr: hsatrace_audit_failing > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The audit log of {{ $labels.hostname }} cannot be written; its disk may be full"
+      - alert: HsatraceLosingRecords
+        expr: increase(hsatrace_losses_total[10m]) > 0 or increase(hsatrace_otlp_dropped_events_total[10m]) > 0
+        for: 20m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The daemon on {{ $labels.hostname }} keeps losing records"
+      - alert: HsatraceConfigStale
+        expr: hsatrace_config_stale > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The daemon on {{ $labels.hostname }} refused its new config; its log names the line"

@@ -1,0 +1,163 @@
+//! `hsatrace audit`: query the daemon's audit log.
+
+mod tables;
+
+use std::{
+    io::Write,
+    path::PathBuf,
+    process::ExitCode,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result};
+use clap::{ValueEnum, error::ErrorKind};
+use hsatrace_trace::text::write_json_line;
+use tables::{Group, Listing, Sums};
+
+use super::{output, units};
+use crate::daemon::{
+    audit::{self, Line, Query, Tables},
+    settings::anywhere,
+};
+
+/// Say who ran what on which GPU, from the daemon's audit log
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sudo hsatrace audit --dir /var/lib/hsatrace --since 2h
+  sudo hsatrace audit --dir /var/lib/hsatrace --since 2026-03-01 --by user
+  sudo hsatrace audit --dir /var/lib/hsatrace --format parquet -o audit")]
+pub struct Args {
+    /// The daemon's --dir, or a copy of it
+    #[arg(long)]
+    dir: PathBuf,
+    /// Only what ran after this: a time ago such as 2h, or a UTC date such as 2026-03-01 14:00
+    #[arg(long, value_name = "TIME", value_parser = instant)]
+    since: Option<SystemTime>,
+    /// Only what ran before this
+    #[arg(long, value_name = "TIME", value_parser = instant)]
+    until: Option<SystemTime>,
+    /// Only this user's processes: a login name or a uid
+    #[arg(long)]
+    user: Option<String>,
+    /// Only those that used this GPU, by the id that `hsatrace agents` shows
+    #[arg(long, value_name = "GPU_ID")]
+    gpu: Option<u32>,
+    /// Only those of a Slurm job, or of a pod as [NAMESPACE/]NAME
+    #[arg(long, visible_alias = "pod")]
+    job: Option<String>,
+    /// Only those that launched a kernel with this in its name; * and ? are wild
+    #[arg(long, value_name = "TEXT")]
+    kernel: Option<String>,
+    /// Sum the GPU hours of each user or job
+    #[arg(long, value_enum, ignore_case = true)]
+    by: Option<Group>,
+    /// What to write
+    #[arg(long, value_enum, ignore_case = true, default_value = "text")]
+    format: Format,
+    /// A file, or for parquet a directory [default: stdout]
+    #[arg(short, long, value_name = "OUT", required_if_eq("format", "parquet"))]
+    output: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Text,
+    Jsonl,
+    Parquet,
+}
+
+fn instant(text: &str) -> Result<SystemTime> {
+    let text = text.trim();
+    let ago = units::duration(text.trim_end_matches("ago")).ok();
+    let date = || {
+        let time = text.trim_end_matches("+00:00").trim_end_matches(['Z', 'z']);
+        let rest = "0000-00-00 00:00:00".get(time.len()..).unwrap_or("");
+        humantime::parse_rfc3339_weak(&format!("{time}{rest}")).ok()
+    };
+    let time = ago.and_then(|ago| SystemTime::now().checked_sub(ago)).or_else(date);
+    time.context("expected a time ago such as 2h, or a date in UTC such as 2026-03-01 14:00")
+}
+
+impl Args {
+    /// Gives `take` each line that is wanted, with its GPU time.
+    fn read(&self, mut take: impl FnMut(Line, Duration) -> Result<()>) -> Result<()> {
+        let trimmed = |text: &Option<String>| Some(text.as_ref()?.trim().to_owned());
+        let mut query = Query {
+            since: self.since,
+            until: self.until,
+            user: trimmed(&self.user),
+            gpu_id: self.gpu,
+            job: trimmed(&self.job),
+            kernel: self.kernel.as_deref().map(anywhere),
+            ..Query::default()
+        };
+        let mut processes = 0u64;
+        audit::read(&self.dir, |line| match &line {
+            _ if !query.matches(&line) => Ok(()),
+            Line::Process(entry) => {
+                processes += 1;
+                let gpu_time = query.gpu_time(entry);
+                take(line, gpu_time)
+            }
+            _ => take(line, Duration::ZERO),
+        })?;
+        if processes == 0 {
+            log::info!("no process in the log matches");
+        }
+        Ok(())
+    }
+
+    fn print(&self, mut out: &mut dyn Write) -> Result<()> {
+        if let Some(group) = self.by {
+            let mut sums = Sums::new(group);
+            self.read(|line, gpu_time| {
+                sums.add(&line, gpu_time);
+                Ok(())
+            })?;
+            return Ok(sums.print(out, self.format == Format::Jsonl)?);
+        }
+        if self.format == Format::Jsonl {
+            return self.read(|line, _| Ok(write_json_line(&mut out, &line)?));
+        }
+        let mut listing = Listing::default();
+        self.read(|line, _| Ok(listing.add(&line, out)?))?;
+        Ok(listing.print(out)?)
+    }
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let refuse = |problem| clap::Error::raw(ErrorKind::ArgumentConflict, problem).exit();
+    if args.since.zip(args.until).is_some_and(|(since, until)| until < since) {
+        refuse("--until must be later than --since\n");
+    }
+    let path = args.output.clone().unwrap_or("-".into());
+    match args.format {
+        Format::Parquet if args.by.is_some() => refuse("--by gives text or jsonl, not parquet\n"),
+        Format::Parquet => output::write_directory(&path, &[], |directory| {
+            let mut tables = Tables::create(directory)?;
+            args.read(|line, gpu_time| tables.push(&line, gpu_time))?;
+            tables.finish()
+        })?,
+        _ => output::write_file(&path, &[], |out| args.print(out))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_read_as_people_type_them() {
+        let midnight = humantime::parse_rfc3339("2026-03-01T00:00:00Z").unwrap();
+        for text in
+            [" 2026-03-01", "2026-03-01 00:00", "2026-03-01T00:00Z", "2026-03-01T00:00:00.0+00:00"]
+        {
+            assert_eq!(instant(text).unwrap(), midnight, "{text}");
+        }
+        assert_eq!(instant("2 hours ago").unwrap().elapsed().unwrap().as_secs() / 600, 12);
+        assert!(
+            ["01/02/2026", "2026-03-01T00:00:00+02:00", ""].iter().all(|t| instant(t).is_err())
+        );
+    }
+}

@@ -1,0 +1,195 @@
+//! Turns one process's records into its entry in the audit log. No I/O.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use hsatrace_trace::{CodeObject, Dispatch, Exit, ExitReason, Kernel, Loss, Record};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{
+    activity::Activity,
+    audit::{Code, Entry, State},
+};
+use crate::{correlate::UNSEEN_TAIL, host::clock::rfc3339};
+
+/// A program that compiles kernels all day must not make its entry grow for ever.
+const MAX_SYMBOL_BYTES: usize = 4 << 20;
+const MAX_CODE_OBJECTS: usize = 2048;
+const MAX_URI_CHARS: usize = 512;
+/// In less time, a queue can come and go between two searches and leave no trace.
+const BRIEF_NS: u64 = 1_000_000_000;
+
+pub struct Account {
+    pub entry: Entry,
+    pub opened_ns: u64,
+    pub gpus: BTreeMap<u32, GpuUse>,
+    /// Whether a packet has just been given unfinished, as they are when the process ends.
+    pub had_work_in_flight: bool,
+    /// When its file is next written.
+    pub save_at_ns: u64,
+    queues: FxHashMap<u64, u32>,
+    /// The queues that run the program's own kernels. ROCr's built-in ones have no names.
+    named_queues: FxHashSet<u64>,
+    has_had_queues: bool,
+    symbol_bytes: usize,
+}
+
+/// One process on one GPU.
+#[derive(Default)]
+pub struct GpuUse {
+    pub activity: Activity,
+    pub vram_bytes: Option<u64>,
+    pub is_hung: bool,
+    pub fresh: Work,
+}
+
+/// What has been done since it was last taken.
+#[derive(Default)]
+pub struct Work {
+    pub dispatches: u64,
+    pub busy_ns: u64,
+    /// By `kernel_id`.
+    pub kernels: FxHashMap<u32, (Arc<Kernel>, u64)>,
+}
+
+impl Account {
+    pub fn new(entry: Entry, opened_ns: u64) -> Self {
+        Self {
+            symbol_bytes: entry.kernels.keys().map(String::len).sum(),
+            entry,
+            opened_ns,
+            gpus: BTreeMap::new(),
+            had_work_in_flight: false,
+            save_at_ns: 0,
+            queues: FxHashMap::default(),
+            named_queues: FxHashSet::default(),
+            has_had_queues: false,
+        }
+    }
+
+    pub fn has_had_queues(&self) -> bool {
+        self.has_had_queues
+    }
+
+    fn gpu(&mut self, gpu_id: u32) -> &mut GpuUse {
+        self.gpus.entry(gpu_id).or_insert_with(|| {
+            if let Err(place) = self.entry.gpu_ids.binary_search(&gpu_id) {
+                self.entry.gpu_ids.insert(place, gpu_id);
+            }
+            GpuUse::default()
+        })
+    }
+
+    fn gpu_of(&mut self, queue: u64) -> Option<&mut GpuUse> {
+        self.gpus.get_mut(self.queues.get(&queue)?)
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        match record {
+            Record::Dispatch(dispatch) => self.dispatch(dispatch),
+            Record::Barrier(barrier) => {
+                if let Some(gpu) = self.gpu_of(barrier.packet.queue) {
+                    gpu.activity.retire(barrier.packet.queue, barrier.packet.end_ns);
+                }
+            }
+            Record::QueueSample(run) => {
+                if let Some(gpu) = self.gpu_of(run.queue) {
+                    gpu.fresh.busy_ns += gpu.activity.sample(run);
+                }
+            }
+            Record::Queue(queue) => {
+                self.has_had_queues = true;
+                if let Some(gpu_id) = queue.gpu_id {
+                    self.gpu(gpu_id);
+                    self.queues.insert(queue.queue, gpu_id);
+                }
+            }
+            Record::CodeObject(object) => self.code_object(object),
+            Record::Loss(loss) => self.loss(loss),
+            Record::Process(process) => self.entry.process = (**process).clone(),
+            _ => {}
+        }
+    }
+
+    fn dispatch(&mut self, Dispatch { packet, kernel, .. }: &Dispatch) {
+        self.entry.dispatches += 1;
+        self.had_work_in_flight |= packet.end_ns.is_none();
+        let Some(gpu_id) = packet.gpu_id else {
+            self.entry.complete = false;
+            return;
+        };
+        let GpuUse { activity, fresh, .. } = self.gpu(gpu_id);
+        activity.retire(packet.queue, packet.end_ns);
+        fresh.dispatches += 1;
+        match kernel {
+            Some(kernel) => {
+                fresh.kernels.entry(kernel.kernel_id).or_insert_with(|| (kernel.clone(), 0)).1 += 1;
+                self.named_queues.insert(packet.queue);
+            }
+            None => self.entry.complete &= !self.named_queues.contains(&packet.queue),
+        }
+    }
+
+    fn code_object(&mut self, object: &CodeObject) {
+        let uri = object.uri.as_ref().map(|uri| hsatrace_trace::text::cut(uri, MAX_URI_CHARS));
+        let code = Code { hash: object.hash.clone(), uri, bytes: object.bytes };
+        let known = &mut self.entry.code_objects;
+        let is_same = |old: &Code| *old == code || old.hash.is_some() && old.hash == code.hash;
+        if known.len() == MAX_CODE_OBJECTS {
+            self.entry.complete = false;
+        } else if !known.iter().any(is_same) {
+            known.push(code);
+        }
+    }
+
+    fn loss(&mut self, loss: &Loss) {
+        let mut is_harmless = loss.what != "dispatch";
+        if let Some(queue) = loss.queue.filter(|_| loss.cause == UNSEEN_TAIL) {
+            let end_ns = loss.end_ns.unwrap_or(u64::MAX);
+            let is_at_rest =
+                self.gpu_of(queue).is_some_and(|gpu| gpu.activity.end_queue(queue, end_ns));
+            // A program may also do all its work in one burst, and leave.
+            is_harmless = is_at_rest && !self.named_queues.is_empty();
+            self.queues.remove(&queue);
+        }
+        self.entry.complete &= is_harmless;
+    }
+
+    /// Takes what the driver has charged to it, by GPU. A GPU that it has no memory on is not in use.
+    pub fn note_vram(&mut self, held: &[(u32, u64)]) {
+        for &(gpu_id, bytes) in held {
+            if bytes > 0 || self.gpus.contains_key(&gpu_id) {
+                self.gpu(gpu_id).vram_bytes = Some(bytes);
+            }
+        }
+        let total = held.iter().map(|gpu| gpu.1).reduce(u64::saturating_add);
+        self.entry.peak_vram_bytes = self.entry.peak_vram_bytes.max(total);
+    }
+
+    /// Moves the fresh work into the entry.
+    pub fn settle(&mut self, now_ns: u64) {
+        let entry = &mut self.entry;
+        entry.last_seen_time = rfc3339(now_ns.max(self.opened_ns));
+        for work in self.gpus.values_mut().map(|gpu| std::mem::take(&mut gpu.fresh)) {
+            entry.busy_ns += work.busy_ns;
+            for (kernel, count) in work.kernels.into_values() {
+                if let Some(total) = entry.kernels.get_mut(&kernel.symbol) {
+                    *total += count;
+                } else if self.symbol_bytes < MAX_SYMBOL_BYTES {
+                    self.symbol_bytes += kernel.symbol.len().max(64);
+                    entry.kernels.insert(kernel.symbol.clone(), count);
+                } else {
+                    entry.complete = false;
+                }
+            }
+        }
+    }
+
+    pub fn end(&mut self, exit: &Exit) {
+        self.settle(exit.time_ns);
+        let entry = &mut self.entry;
+        entry.state = if exit.reason == ExitReason::Exec { State::Exec } else { State::Ended };
+        (entry.code, entry.signal) = (exit.code, exit.signal);
+        entry.end_time = Some(entry.last_seen_time.clone());
+        entry.complete &= exit.time_ns > self.opened_ns + BRIEF_NS;
+    }
+}

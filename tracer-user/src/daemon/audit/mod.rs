@@ -1,0 +1,115 @@
+//! The audit log: what a line holds, and how lines are kept and read.
+//!
+//! A process that runs has a file of its own, which is replaced as it goes. When it ends, its line
+//! is added to the log, and then the file is removed. So the log has each process once.
+
+mod parquet;
+mod query;
+mod read;
+mod store;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, time::SystemTime};
+
+use hsatrace_trace::Process;
+pub use parquet::Tables;
+pub use query::Query;
+pub use read::read;
+use serde::{Deserialize, Serialize};
+pub use store::Store;
+
+/// It changes only if a reader of the last version would misread a line.
+pub const FORMAT_VERSION: u32 = 1;
+
+const SEGMENT_ENDING: &str = ".jsonl";
+const RUNNING_ENDING: &str = ".json";
+/// The daemon locks this file, and keeps its time of change fresh.
+const LOCK: &str = "lock";
+const NOT_RUNNING: &str = "the daemon was not running";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Line {
+    Process(Box<Entry>),
+    Gap(Gap),
+    /// Of a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+/// One program that opened a GPU. `docs/daemon.md` explains each field.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub format_version: u32,
+    pub id: String,
+    pub host: Option<String>,
+    pub boot_id: Option<String>,
+    #[serde(flatten)]
+    pub process: Process,
+    pub user: Option<String>,
+    pub state: State,
+    pub start_time: Option<String>,
+    pub open_time: String,
+    pub last_seen_time: String,
+    pub end_time: Option<String>,
+    pub code: Option<i32>,
+    pub signal: Option<i32>,
+    pub gpu_ids: Vec<u32>,
+    pub peak_vram_bytes: Option<u64>,
+    pub busy_ns: u64,
+    pub dispatches: u64,
+    pub hangs: u32,
+    pub complete: bool,
+    pub kernels: BTreeMap<String, u64>,
+    pub code_objects: Vec<Code>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    #[default]
+    Running,
+    Ended,
+    /// It became another program.
+    Exec,
+    /// It ended while nobody was watching.
+    Vanished,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Code {
+    pub hash: Option<String>,
+    pub uri: Option<String>,
+    pub bytes: Option<u64>,
+}
+
+/// A time in which processes may have been missed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gap {
+    pub format_version: u32,
+    pub host: Option<String>,
+    pub start_time: Option<String>,
+    /// `None` if it still goes on.
+    pub end_time: Option<String>,
+    pub cause: String,
+}
+
+impl Gap {
+    pub fn new(start_time: Option<String>, end_time: Option<String>, cause: &str) -> Self {
+        let host = crate::host::host_name();
+        Self { format_version: FORMAT_VERSION, host, start_time, end_time, cause: cause.into() }
+    }
+}
+
+impl Line {
+    fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        hsatrace_trace::text::write_json_line(&mut bytes, self).expect("keys are strings");
+        bytes
+    }
+}
+
+fn rfc3339(time: SystemTime) -> String {
+    humantime::format_rfc3339_nanos(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}

@@ -1,0 +1,105 @@
+//! Reads the audit log, while the daemon may be writing it.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    path::Path,
+};
+
+use anyhow::{Context, bail};
+use serde::Deserialize;
+
+use super::{
+    Entry, FORMAT_VERSION, Gap, LOCK, Line, NOT_RUNNING, RUNNING_ENDING, SEGMENT_ENDING, rfc3339,
+};
+use crate::daemon::directory::{Directory, LOG, RUNNING};
+
+/// Far more than the daemon's own limits let a line have.
+const MAX_LINE_BYTES: u64 = 64 << 20;
+
+/// Gives `take` each line in the order written, then the processes that have not ended, and then a
+/// gap if no daemon runs.
+pub fn read(top: &Path, mut take: impl FnMut(Line) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    let log = Directory::open(top, LOG)?;
+    // A copy of the log alone is as good. These come first, so that one that ends now is not missed.
+    let folder = top.join(RUNNING).exists().then(|| Directory::open(top, RUNNING)).transpose()?;
+    let mut running = folder.as_ref().map(running).transpose()?.unwrap_or_default();
+    for (name, _) in log.list(SEGMENT_ENDING)? {
+        read_file(&log, &name, |line| {
+            if let Line::Process(entry) = &line {
+                running.remove(&entry.id);
+            }
+            take(line)
+        })?;
+    }
+    let mut running: Vec<_> = running.into_values().collect();
+    running.sort_by(|a, b| a.open_time.cmp(&b.open_time));
+    running.into_iter().try_for_each(|entry| take(Line::Process(entry)))?;
+    match folder.and_then(|folder| File::open(folder.path(LOCK)).ok()) {
+        Some(lock) if lock.try_lock_shared().is_ok() => {
+            let since = rfc3339(lock.metadata()?.modified()?);
+            drop(lock);
+            take(Line::Gap(Gap::new(Some(since), None, NOT_RUNNING)))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The processes that have not been seen to end, by id.
+pub(super) fn running(folder: &Directory) -> anyhow::Result<BTreeMap<String, Box<Entry>>> {
+    let mut entries = BTreeMap::new();
+    for (name, _) in folder.list(RUNNING_ENDING)? {
+        read_file(folder, &name, |line| {
+            if let Line::Process(entry) = line {
+                entries.insert(entry.id.clone(), entry);
+            }
+            Ok(())
+        })?;
+    }
+    Ok(entries)
+}
+
+/// A file that has just been removed has no lines.
+pub(super) fn read_file(
+    folder: &Directory,
+    name: &str,
+    mut take: impl FnMut(Line) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let path = folder.name.join(name);
+    let failed = || format!("cannot read {}", path.display());
+    let mut file = match File::open(folder.path(name)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        file => BufReader::new(file.with_context(failed)?),
+    };
+    let mut bytes = Vec::new();
+    for number in 1u64.. {
+        bytes.clear();
+        let mut line = (&mut file).take(MAX_LINE_BYTES);
+        if line.read_until(b'\n', &mut bytes).with_context(failed)? == 0 {
+            break;
+        }
+        match parse(&bytes).with_context(failed)? {
+            Some(Line::Unknown) => {}
+            Some(line) => take(line)?,
+            // A torn last line is no loss, since its process still has its own file.
+            None if !bytes.ends_with(b"\n") || bytes.trim_ascii().is_empty() => {}
+            None => log::warn!("line {number} of {} is damaged, and is left out", path.display()),
+        }
+    }
+    Ok(())
+}
+
+fn parse(bytes: &[u8]) -> anyhow::Result<Option<Line>> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format_version: u32,
+    }
+    match serde_json::from_slice(bytes) {
+        Ok(Versioned { format_version }) if format_version > FORMAT_VERSION => bail!(
+            "it has format version {format_version}, and this hsatrace reads up to version \
+             {FORMAT_VERSION}: upgrade hsatrace"
+        ),
+        _ => Ok(serde_json::from_slice(bytes).ok()),
+    }
+}

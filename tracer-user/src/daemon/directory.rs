@@ -1,0 +1,126 @@
+//! The daemon's folders. DIR itself may be anyone's, so each is checked, and then held open.
+
+use std::{
+    fs::{self, DirBuilder, File, Metadata},
+    io::{self, BufWriter, Write},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
+    },
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+
+/// The log: a line for each process that has ended, and for each gap.
+pub const LOG: &str = "audit";
+/// A file for each process that has not ended, with the daemon's lock and socket.
+pub const RUNNING: &str = "running";
+pub const INCIDENTS: &str = "incidents";
+
+const STAGING: &str = ".new";
+
+pub struct Directory {
+    file: File,
+    /// For messages.
+    pub name: PathBuf,
+}
+
+impl Directory {
+    /// Opens a folder of `top` to write in, and makes it if need be.
+    pub fn create(top: &Path, folder: &str) -> anyhow::Result<Self> {
+        let name = top.join(folder);
+        let create = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&name)?;
+            let directory = Self::pin(name.clone())?;
+            let about = directory.file.metadata()?;
+            ensure!(
+                about.uid() == rustix::process::geteuid().as_raw() && about.mode() & 0o022 == 0,
+                "another user owns it or can write in it"
+            );
+            Ok(directory)
+        };
+        create().with_context(|| format!("cannot use {}; give another --dir", name.display()))
+    }
+
+    /// Opens a folder that a daemon has made.
+    pub fn open(top: &Path, folder: &str) -> anyhow::Result<Self> {
+        Self::pin(top.join(folder)).map_err(|error| {
+            let fix = match error.kind() {
+                io::ErrorKind::PermissionDenied => "only root can; run it with sudo",
+                _ => "give the --dir that `hsatrace daemon` was given",
+            };
+            anyhow::anyhow!("cannot read {}: {error}; {fix}", top.join(folder).display())
+        })
+    }
+
+    fn pin(name: PathBuf) -> io::Result<Self> {
+        let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
+        Ok(Self { file: File::options().read(true).custom_flags(flags).open(&name)?, name })
+    }
+
+    /// It is also short enough for a socket's address.
+    pub fn path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.file.as_raw_fd()).into()
+    }
+
+    /// The files whose names end so, in order of name.
+    pub fn list(&self, ending: &str) -> io::Result<Vec<(String, Metadata)>> {
+        let describe = |entry: fs::DirEntry| {
+            let name =
+                entry.file_name().into_string().ok().filter(|name| name.ends_with(ending))?;
+            Some((name, entry.metadata().ok().filter(Metadata::is_file)?))
+        };
+        let mut files: Vec<_> =
+            fs::read_dir(self.path(""))?.flatten().filter_map(describe).collect();
+        files.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        Ok(files)
+    }
+
+    /// Opens a private file to add to.
+    pub fn append(&self, name: &str) -> io::Result<File> {
+        File::options().append(true).create(true).mode(0o600).open(self.path(name))
+    }
+
+    /// Writes a file that appears whole or not at all.
+    pub fn replace(
+        &self,
+        name: &str,
+        write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let replace = || {
+            let mut out = BufWriter::new(self.append(STAGING)?);
+            out.get_ref().set_len(0)?;
+            write(&mut out)?;
+            out.flush()?;
+            fs::rename(self.path(STAGING), self.path(name))
+        };
+        replace().inspect_err(|_| _ = fs::remove_file(self.path(STAGING)))
+    }
+
+    /// Makes these files, and the list of names, survive a power cut.
+    pub fn sync(&self, names: impl IntoIterator<Item = String>) {
+        for name in names {
+            let _ = File::open(self.path(&name)).and_then(|file| file.sync_data());
+        }
+        let _ = self.file.sync_all();
+    }
+
+    /// Removes the first files until the rest are within both limits. The last stays, unless it is
+    /// too old.
+    pub fn prune(&self, ending: &str, max_bytes: u64, max_age: Duration) -> io::Result<()> {
+        let files = self.list(ending)?;
+        let mut total: u64 = files.iter().map(|(_, about)| about.len()).sum();
+        for (place, (name, about)) in (1..).zip(&files) {
+            let is_old = about.modified()?.elapsed().is_ok_and(|age| age > max_age);
+            if is_old || total > max_bytes && place < files.len() {
+                fs::remove_file(self.path(name))?;
+                total -= about.len();
+                let limit = if is_old { "max_age" } else { "max_size" };
+                log::info!("removed {} to keep within {limit}", self.name.join(name).display());
+            }
+        }
+        Ok(())
+    }
+}

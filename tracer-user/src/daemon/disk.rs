@@ -1,0 +1,107 @@
+//! The thread that writes, so that a slow disk does not hold up the polling.
+
+use std::{
+    io,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use super::{
+    audit::{Line, Store},
+    directory::Directory,
+    metrics::Metrics,
+    recorder::Snapshot,
+    settings::Settings,
+};
+
+/// How much a power cut can cost, and how much too early a gap can start.
+const TICK: Duration = Duration::from_secs(2);
+const WAITING_JOBS: usize = 1024;
+
+pub enum Job {
+    Line(Line),
+    /// With its file's name.
+    Incident(String, Snapshot),
+    Settings(Settings),
+    Watching,
+}
+
+pub struct Disk {
+    jobs: mpsc::SyncSender<Job>,
+    thread: JoinHandle<()>,
+}
+
+impl Disk {
+    pub fn start(
+        store: Store,
+        incidents: Directory,
+        settings: Settings,
+        metrics: Metrics,
+    ) -> io::Result<Self> {
+        let (jobs, received) = mpsc::sync_channel(WAITING_JOBS);
+        let writing = Writing { store, incidents, settings, metrics };
+        let thread =
+            thread::Builder::new().name("disk".into()).spawn(move || writing.run(&received))?;
+        Ok(Self { jobs, thread })
+    }
+
+    pub fn send(&self, job: Job) {
+        self.jobs.send(job).expect("the disk's thread runs until it is finished");
+    }
+
+    /// Waits until all has been written.
+    pub fn finish(self) {
+        drop(self.jobs);
+        let _ = self.thread.join();
+    }
+}
+
+struct Writing {
+    store: Store,
+    incidents: Directory,
+    settings: Settings,
+    metrics: Metrics,
+}
+
+impl Writing {
+    fn run(mut self, jobs: &mpsc::Receiver<Job>) {
+        let mut tick_at = Instant::now() + TICK;
+        loop {
+            match jobs.recv_timeout(tick_at.saturating_duration_since(Instant::now())) {
+                Ok(Job::Line(line)) => self.store.write(&line),
+                Ok(Job::Incident(name, snapshot)) => self.save(name, &snapshot),
+                Ok(Job::Settings(settings)) => {
+                    self.store.set_limits(settings.audit.clone());
+                    self.settings = settings;
+                }
+                Ok(Job::Watching) => self.store.is_watching = true,
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return self.store.tick(),
+            }
+            if Instant::now() >= tick_at {
+                self.store.tick();
+                tick_at = Instant::now() + TICK;
+            }
+            let mut board = self.metrics.lock();
+            board.audit_failure = self.store.failure.as_ref().map(io::Error::to_string);
+            board.audit_dropped = self.store.dropped_lines;
+        }
+    }
+
+    fn save(&mut self, name: String, snapshot: &Snapshot) {
+        let path = self.incidents.name.join(&name);
+        let saved = self.incidents.replace(&name, |out| snapshot.write(out));
+        self.metrics.lock().count_snapshot(if saved.is_ok() { "saved" } else { "failed" });
+        self.incidents.sync([name]);
+        let _ = self.incidents.prune(
+            ".hsat",
+            self.settings.recorder.max_size,
+            self.settings.audit.max_age,
+        );
+        match saved {
+            Ok(()) => log::info!("wrote {}", path.display()),
+            Err(error) => log::warn!("cannot write {}: {error}", path.display()),
+        }
+    }
+}

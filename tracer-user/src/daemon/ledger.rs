@@ -1,0 +1,121 @@
+//! The processes that have opened a GPU, from their first record to their line in the log.
+
+use std::path::PathBuf;
+
+use hsatrace_trace::{Process, Record};
+use rustc_hash::FxHashMap;
+
+use super::{
+    account::Account,
+    audit::{Entry, FORMAT_VERSION, State},
+};
+use crate::host::{self, clock::rfc3339, identity, usage, users};
+
+const MAX_USERS: usize = 4096;
+
+#[derive(Default)]
+pub struct Ledger {
+    /// By `process`.
+    pub accounts: FxHashMap<u32, Account>,
+    /// Those of the session that have opened no GPU so far.
+    strangers: FxHashMap<u32, Process>,
+    /// What an earlier run knew of processes that are still there.
+    resumable: Vec<Entry>,
+    /// A name may have to come from a server.
+    user_names: FxHashMap<u32, Option<String>>,
+    pub session: hsatrace_trace::Session,
+    /// When the session's first search was over.
+    pub attached_ns: u64,
+}
+
+impl Ledger {
+    /// Takes what an earlier run left unfinished, and gives those that have ended since.
+    pub fn resume(&mut self, unfinished: Vec<Entry>) -> Vec<Entry> {
+        let boot_id = host::boot_id();
+        let is_alive = |entry: &Entry| {
+            let now = identity::describe(entry.process.owner.pid);
+            entry.boot_id == boot_id && now.is_ok_and(|now| is_same(&entry.process, &now))
+        };
+        let gone;
+        (self.resumable, gone) = unfinished.into_iter().partition(is_alive);
+        gone.into_iter().map(vanished).collect()
+    }
+
+    /// Gives those that were there at the start, and were not found on a GPU after all.
+    pub fn give_up_resuming(&mut self) -> Vec<Entry> {
+        self.resumable.drain(..).map(vanished).collect()
+    }
+
+    #[inline]
+    pub fn add(&mut self, number: u32, record: &Record) {
+        match (self.accounts.get_mut(&number), record) {
+            (Some(account), record) => account.add(record),
+            (None, Record::Process(process)) => {
+                _ = self.strangers.insert(number, (**process).clone())
+            }
+            (None, _) => {}
+        }
+    }
+
+    /// Opens the account of a process that has opened a GPU.
+    pub fn open(&mut self, number: u32, time_ns: u64) -> Option<&mut Account> {
+        let process = self.strangers.remove(&number)?;
+        let entry = match self.resumable.iter().position(|old| is_same(&old.process, &process)) {
+            Some(place) => Entry { process, complete: false, ..self.resumable.swap_remove(place) },
+            None => Entry {
+                format_version: FORMAT_VERSION,
+                id: format!("{}-{number}", self.session.id),
+                host: self.session.host.clone(),
+                boot_id: self.session.boot_id.clone(),
+                user: process.uid.and_then(|uid| self.user_name(uid)),
+                start_time: process.start_ns.map(rfc3339),
+                open_time: rfc3339(time_ns),
+                // One that was there before us may have done anything.
+                complete: time_ns > self.attached_ns,
+                process,
+                ..Entry::default()
+            },
+        };
+        let mut account = Account::new(entry, time_ns);
+        account.settle(time_ns);
+        Some(self.accounts.entry(number).insert_entry(account).into_mut())
+    }
+
+    pub fn close(&mut self, number: u32) -> Option<Account> {
+        self.strangers.remove(&number);
+        let mut account = self.accounts.remove(&number)?;
+        let entry = &mut account.entry;
+        // Its user may have been learnt only at its end.
+        entry.user = entry.user.take().or_else(|| self.user_name(entry.process.uid?));
+        Some(account)
+    }
+
+    fn user_name(&mut self, uid: u32) -> Option<String> {
+        if self.user_names.len() == MAX_USERS {
+            self.user_names.clear();
+        }
+        self.user_names.entry(uid).or_insert_with(|| users::name(uid)).clone()
+    }
+}
+
+fn is_same(a: &Process, b: &Process) -> bool {
+    // A program that is upgraded while it runs gets " (deleted)" after its path.
+    let exe =
+        |process: &Process| Some(process.exe.as_ref()?.trim_end_matches(" (deleted)").to_owned());
+    a.start_ns.is_some() && (a.owner.pid, a.start_ns, exe(a)) == (b.owner.pid, b.start_ns, exe(b))
+}
+
+fn vanished(entry: Entry) -> Entry {
+    Entry { state: State::Vanished, complete: false, ..entry }
+}
+
+/// Reads what the driver has charged to the process now.
+pub fn read_vram(account: &mut Account) {
+    if !host::has_host_pids() {
+        return;
+    }
+    let pid = account.entry.process.owner.pid;
+    let is_ours = usage::is_listed_here();
+    let root = PathBuf::from(if is_ours { "/".into() } else { format!("/proc/{pid}/root") });
+    account.note_vram(&usage::vram_bytes(&root, pid));
+}

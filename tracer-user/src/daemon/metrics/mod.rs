@@ -1,0 +1,192 @@
+//! What `/metrics` and `/healthz` tell, in a bounded number of series.
+
+mod text;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use hsatrace_trace::{Agent, GpuSample, Loss, text::cut};
+
+use super::account::Account;
+use crate::correlate::UNSEEN_TAIL;
+
+/// Of a workload on a GPU. Further ones share a series.
+const MAX_USES: usize = 256;
+/// Of each of those: how many kernels are counted, and how many shown.
+const MAX_KERNELS: usize = 256;
+const TOP_KERNELS: usize = 5;
+const MAX_LABEL_CHARS: usize = 160;
+/// How long a series outlives its last process, so that its last values are scraped.
+const LINGER_NS: u64 = 300_000_000_000;
+/// The daemon turns once a second.
+const STUCK_NS: u64 = 30_000_000_000;
+
+#[derive(Clone, Default)]
+pub struct Metrics(Arc<Mutex<Board>>);
+
+impl Metrics {
+    pub fn lock(&self) -> MutexGuard<'_, Board> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Default)]
+pub struct Board {
+    pub host: String,
+    pub gpus: Vec<Agent>,
+    pub gauges: BTreeMap<u32, GpuSample>,
+    pub gpu_events: BTreeMap<(u32, String), u64>,
+    uses: BTreeMap<(u32, Workload), Use>,
+    pub processes_opened: u64,
+    pub crashes: u64,
+    /// By kind: how many losses, and how many records in those that have a count.
+    losses: BTreeMap<String, (u64, u64)>,
+    snapshots: BTreeMap<&'static str, u64>,
+    pub recorder_bytes: usize,
+    pub audit_failure: Option<String>,
+    pub audit_dropped: u64,
+    pub otlp_sent: u64,
+    pub otlp_dropped: u64,
+    pub otlp_failures: u64,
+    pub is_config_stale: bool,
+    turned_ns: u64,
+}
+
+/// The values of [`WORKLOAD_LABELS`]. An empty one is not known.
+type Workload = [String; 5];
+/// As AMD's device metrics exporter names them.
+const WORKLOAD_LABELS: [&str; 5] = ["pod", "namespace", "container", "job_id", "job_user"];
+
+/// One workload on one GPU.
+#[derive(Default)]
+struct Use {
+    dispatches: u64,
+    busy_ns: u64,
+    hangs: u64,
+    kernels: HashMap<String, u64>,
+    processes: u64,
+    hung: u64,
+    vram_bytes: Option<u64>,
+    seen_ns: u64,
+}
+
+impl Board {
+    fn use_of(&mut self, account: &Account, gpu_id: u32) -> &mut Use {
+        let (entry, process) = (&account.entry, &account.entry.process);
+        let user = entry.user.clone().or_else(|| Some(process.uid?.to_string()));
+        let container = process.container.as_ref().map(|id| id.chars().take(12).collect());
+        let labels = [&process.pod, &process.namespace, &container, &process.job, &user];
+        let mut key =
+            (gpu_id, labels.map(|text| cut(text.as_deref().unwrap_or(""), MAX_LABEL_CHARS)));
+        if self.uses.len() >= MAX_USES && !self.uses.contains_key(&key) {
+            key.1 = ["", "", "", "(other)", ""].map(String::from);
+        }
+        self.uses.entry(key).or_default()
+    }
+
+    /// Counts a process's fresh work.
+    pub fn count(&mut self, account: &Account, now_ns: u64) {
+        for (&gpu_id, gpu) in &account.gpus {
+            let of = self.use_of(account, gpu_id);
+            of.dispatches += gpu.fresh.dispatches;
+            (of.busy_ns, of.seen_ns) = (of.busy_ns + gpu.fresh.busy_ns, now_ns);
+            for (kernel, count) in gpu.fresh.kernels.values() {
+                *of.kernels.entry(cut(&kernel.kernel, MAX_LABEL_CHARS)).or_default() += count;
+            }
+            if of.kernels.len() > MAX_KERNELS {
+                let most = of.top_kernels(MAX_KERNELS / 2);
+                of.kernels = most.into_iter().map(|(name, n)| (name.to_owned(), n)).collect();
+            }
+        }
+    }
+
+    /// Counts the fresh work of all that run, and sets the gauges by them.
+    pub fn turn<'a>(&mut self, accounts: impl Iterator<Item = &'a Account>, now_ns: u64) {
+        self.turned_ns = now_ns;
+        self.uses.retain(|_, of| {
+            (of.processes, of.hung, of.vram_bytes) = (0, 0, of.vram_bytes.and(Some(0)));
+            now_ns < of.seen_ns + LINGER_NS
+        });
+        for account in accounts {
+            self.count(account, now_ns);
+            for (&gpu_id, gpu) in &account.gpus {
+                let of = self.use_of(account, gpu_id);
+                (of.processes, of.hung) = (of.processes + 1, of.hung + u64::from(gpu.is_hung));
+                of.vram_bytes =
+                    of.vram_bytes.into_iter().chain(gpu.vram_bytes).reduce(u64::saturating_add);
+            }
+        }
+    }
+
+    pub fn count_hang(&mut self, account: &Account, gpu_id: u32, now_ns: u64) {
+        let of = self.use_of(account, gpu_id);
+        (of.hangs, of.seen_ns) = (of.hangs + 1, now_ns);
+    }
+
+    pub fn count_loss(&mut self, loss: &Loss) {
+        // Every polled queue ends so, and an alert on that would never rest.
+        if loss.cause != UNSEEN_TAIL {
+            let (losses, records) = self.losses.entry(loss.what.clone()).or_default();
+            (*losses, *records) = (*losses + 1, records.saturating_add(loss.count.unwrap_or(0)));
+        }
+    }
+
+    /// `outcome` is `saved`, `failed` or `limited`.
+    pub fn count_snapshot(&mut self, outcome: &'static str) {
+        *self.snapshots.entry(outcome).or_default() += 1;
+    }
+
+    /// Why the daemon is not doing its job, if it is not.
+    pub fn sickness(&self, now_ns: u64) -> Option<String> {
+        if now_ns > self.turned_ns + STUCK_NS {
+            return Some("the daemon is not taking records".into());
+        }
+        self.audit_failure.as_ref().map(|error| format!("the audit log cannot be written: {error}"))
+    }
+}
+
+impl Use {
+    fn top_kernels(&self, most: usize) -> Vec<(&str, u64)> {
+        let mut all: Vec<_> = self.kernels.iter().map(|(name, &count)| (&**name, count)).collect();
+        all.sort_unstable_by_key(|&(name, count)| (std::cmp::Reverse(count), name));
+        all.truncate(most);
+        all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hsatrace_trace::{Dispatch, Kernel, Packet, Record};
+
+    use super::*;
+    use crate::daemon::audit::Entry;
+
+    #[test]
+    fn series_are_bounded_and_expire_and_no_dispatch_is_left_out() {
+        let mut board = Board::default();
+        for job in 0..400 {
+            let mut account = Account::new(Entry::default(), 0);
+            account.entry.process.job = Some(job.to_string());
+            for kernel_id in 0..10 {
+                let kernel = format!("\"\\\n{kernel_id}");
+                let kernel = Some(Kernel { kernel_id, kernel, ..Kernel::default() }.into());
+                let packet = Packet { gpu_id: Some(7), ..Packet::default() };
+                account.add(&Record::Dispatch(Dispatch { packet, kernel, ..Dispatch::default() }));
+            }
+            board.count(&account, 0);
+        }
+        let text = board.render();
+        let values = |name: &str| -> Vec<u64> {
+            let lines = text.lines().filter(|line| line.starts_with(name));
+            lines.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect()
+        };
+        let dispatches = values("hsatrace_dispatches_total{");
+        assert_eq!((dispatches.len(), dispatches.iter().sum()), (MAX_USES + 1, 4000));
+        assert_eq!(values("hsatrace_kernel_dispatches_total{").len(), (MAX_USES + 1) * TOP_KERNELS);
+        assert!(text.contains(r#"kernel="\"\\\\n0""#), "{text}");
+        board.turn([].into_iter(), LINGER_NS);
+        assert!(!board.render().contains("job_id"));
+    }
+}

@@ -1,0 +1,152 @@
+//! The metrics in Prometheus's text format.
+
+use std::fs;
+
+use hsatrace_trace::text::printable;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::{Board, TOP_KERNELS, Use, WORKLOAD_LABELS, Workload};
+
+/// A series: its labels, as [`labels`] writes them, and its value.
+type Series = (String, f64);
+
+/// Each with a comma in front. One with no value is left out.
+fn labels<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
+    let escaped = |value| printable(value).replace('\\', r"\\").replace('"', "\\\"");
+    let known = pairs.into_iter().filter(|(_, value)| !value.is_empty());
+    known.map(|(name, value)| format!(",{name}=\"{}\"", escaped(value))).collect()
+}
+
+fn of_gpu(gpu_id: u32) -> String {
+    labels([("gpu_id", &*gpu_id.to_string())])
+}
+
+fn of_use((gpu_id, workload): &(u32, Workload)) -> String {
+    of_gpu(*gpu_id) + &labels(WORKLOAD_LABELS.into_iter().zip(workload.iter().map(String::as_str)))
+}
+
+struct Page {
+    text: String,
+    host: String,
+}
+
+impl Page {
+    /// A name that ends in `_total` is a counter's.
+    fn family(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = Series>) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        self.text += &format!("# HELP hsatrace_{name} {help}\n# TYPE hsatrace_{name} {kind}\n");
+        for (labels, value) in series {
+            let labels = format!("{}{labels}", self.host);
+            self.text +=
+                &format!("hsatrace_{name}{{{}}} {value}\n", labels.trim_start_matches(','));
+        }
+    }
+
+    fn single(&mut self, name: &str, help: &str, value: Option<f64>) {
+        self.family(name, help, value.map(|value| (String::new(), value)));
+    }
+}
+
+impl Board {
+    pub fn render(&self) -> String {
+        let mut page = Page { text: String::new(), host: labels([("hostname", &*self.host)]) };
+        self.workloads(&mut page);
+        self.devices(&mut page);
+        self.troubles(&mut page);
+        self.costs(&mut page);
+        page.text
+    }
+
+    fn workloads(&self, page: &mut Page) {
+        let mut family = |name, help, value: fn(&Use) -> Option<f64>| {
+            page.family(
+                name,
+                help,
+                self.uses.iter().filter_map(|(k, of)| Some((of_use(k), value(of)?))),
+            )
+        };
+        family("processes", "Processes that use the GPU.", |of| Some(of.processes as f64));
+        family("dispatches_total", "Kernels launched.", |of| Some(of.dispatches as f64));
+        family("busy_seconds_total", "Time with work pending, from samples.", |of| {
+            Some(of.busy_ns as f64 / 1e9)
+        });
+        family("vram_bytes", "VRAM held.", |of| Some(of.vram_bytes? as f64));
+        family("hung_processes", "Processes whose pending work has stopped.", |of| {
+            Some(of.hung as f64)
+        });
+        family("hangs_total", "Hangs that have begun.", |of| Some(of.hangs as f64));
+        let kernels = self.uses.iter().flat_map(|(key, of)| {
+            let series =
+                move |(name, count)| (of_use(key) + &labels([("kernel", name)]), count as f64);
+            of.top_kernels(TOP_KERNELS).into_iter().map(series)
+        });
+        page.family("kernel_dispatches_total", "Launches of the most launched kernels.", kernels);
+        page.single(
+            "opens_total",
+            "Processes that have opened a GPU.",
+            Some(self.processes_opened as f64),
+        );
+        page.single("crashes_total", "GPU processes that have crashed.", Some(self.crashes as f64));
+    }
+
+    fn devices(&self, page: &mut Page) {
+        let gpus = self.gpus.iter().enumerate().filter_map(|(index, gpu)| {
+            let about = [&gpu.name, &gpu.pci, &gpu.uuid].map(|text| text.as_deref().unwrap_or(""));
+            let about = labels(["name", "pci", "uuid"].into_iter().zip(about));
+            Some((format!("{},gpu_index=\"{index}\"{about}", of_gpu(gpu.gpu_id?)), 1.0))
+        });
+        page.family("gpu_info", "The GPUs.", gpus);
+        let gauges = || self.gauges.values().map(|sample| (of_gpu(sample.gpu_id), sample));
+        let busy = gauges().filter_map(|(gpu, sample)| Some((gpu, sample.busy_percent? / 100.0)));
+        page.family("gpu_busy_ratio", "The driver's figure for the whole GPU's activity.", busy);
+        let vram = gauges().filter_map(|(gpu, sample)| Some((gpu, sample.vram_used_bytes? as f64)));
+        page.family("gpu_vram_used_bytes", "VRAM in use on the whole GPU.", vram);
+        let events = self.gpu_events.iter().map(|((gpu_id, event), &count)| {
+            (of_gpu(*gpu_id) + &labels([("event", &**event)]), count as f64)
+        });
+        page.family("gpu_events_total", "Events that the driver has reported.", events);
+    }
+
+    fn troubles(&self, page: &mut Page) {
+        let losses =
+            || self.losses.iter().map(|(what, counts)| (labels([("what", &**what)]), counts));
+        let times = losses().map(|(what, counts)| (what, counts.0 as f64));
+        page.family("losses_total", "Times that the daemon missed records.", times);
+        let records = losses().map(|(what, counts)| (what, counts.1 as f64));
+        page.family("lost_records_total", "Records missed, where their number is known.", records);
+        let snapshots = ["saved", "failed", "limited"].map(|outcome| {
+            (labels([("outcome", outcome)]), self.snapshots.get(outcome).map_or(0.0, |&n| n as f64))
+        });
+        page.family("snapshots_total", "Snapshots of incidents.", snapshots);
+        for (name, help, value) in [
+            (
+                "audit_failing",
+                "1 while the audit log cannot be written.",
+                self.audit_failure.is_some().into(),
+            ),
+            ("audit_dropped_lines_total", "Lines that never reached the log.", self.audit_dropped),
+            ("otlp_sent_events_total", "Events that the receiver has taken.", self.otlp_sent),
+            ("otlp_dropped_events_total", "Events that it will never get.", self.otlp_dropped),
+            ("otlp_failed_requests_total", "Requests that it did not take.", self.otlp_failures),
+            ("config_stale", "1 if the last reload was refused.", self.is_config_stale.into()),
+        ] {
+            page.single(name, help, Some(value as f64));
+        }
+    }
+
+    fn costs(&self, page: &mut Page) {
+        let cpu = clock_gettime(ClockId::ProcessCPUTime);
+        let seconds = cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9;
+        page.single("daemon_cpu_seconds_total", "The daemon's CPU time.", Some(seconds));
+        let sizes = fs::read_to_string("/proc/self/statm").unwrap_or_default();
+        let pages = sizes.split(' ').nth(1).and_then(|pages| pages.parse::<usize>().ok());
+        let resident = pages.map(|pages| (pages * rustix::param::page_size()) as f64);
+        page.single("daemon_resident_bytes", "The daemon's resident memory.", resident);
+        page.single(
+            "recorder_bytes",
+            "What the flight recorder holds.",
+            Some(self.recorder_bytes as f64),
+        );
+        page.family("build_info", "The version.", [(labels([("version", crate::VERSION)]), 1.0)]);
+    }
+}

@@ -1,0 +1,86 @@
+//! The daemon: one session of the whole machine, whose records go to the audit log, the metrics and
+//! the flight recorder.
+
+mod account;
+mod activity;
+pub mod audit;
+mod directory;
+mod disk;
+mod incidents;
+mod ledger;
+mod metrics;
+mod otlp;
+mod recorder;
+mod service;
+pub mod settings;
+mod sinks;
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+pub use service::fetch_snapshot;
+use service::{Request, Service};
+use settings::Settings;
+use sinks::Sinks;
+
+use crate::{Config, Session, Targets, Trace, host::clock::now_ns};
+
+const TURN_NS: u64 = 1_000_000_000;
+/// Only probed processes fill it. It counts twice in resident memory, since it is mapped twice.
+const BUFFER_BYTES: u64 = 2 << 20;
+
+/// Runs until SIGINT or SIGTERM.
+pub fn run(top: &Path, config: Option<PathBuf>, listen: Option<&str>) -> anyhow::Result<()> {
+    let settings = Settings::load(config.as_deref())?;
+    anyhow::ensure!(
+        crate::probe::has_privileges(),
+        "the daemon watches every user's processes, which needs root; run it with sudo"
+    );
+    let mut options = Config::new(Targets::All);
+    // Ioctls cannot be hooked for some targets only.
+    options.trace.remove(&Trace::Kfd);
+    (options.buffer_bytes, options.sample_rate) = (BUFFER_BYTES, settings.watch.sample_rate);
+    options.policy = Some(settings.policy());
+
+    let mut sinks = Sinks::open(top, settings)?;
+    let service = Service::new(top, listen)?;
+    let serving = service.address.map(|address| format!("; serving http://{address}/metrics"));
+    let mut session = Session::start(options)?;
+    sinks.begin(now_ns());
+    let requests = service.start(config, session.handle(), sinks.metrics.clone())?;
+    log::info!("attached; auditing to {}{}", top.display(), serving.unwrap_or_default());
+
+    let (mut turn_ns, mut askers) = (0, Vec::new());
+    while let Some(records) =
+        session.next(Duration::from_nanos(u64::saturating_sub(turn_ns, now_ns())))
+    {
+        for request in requests.try_iter() {
+            match request {
+                Request::Reload(Ok(settings)) => {
+                    session.handle().follow(settings.policy());
+                    sinks.follow(settings);
+                    log::info!("reloaded the config");
+                }
+                Request::Reload(Err(error)) => {
+                    sinks.metrics.lock().is_config_stale = true;
+                    log::warn!("{error:#}; the old config stays in force");
+                }
+                Request::Snapshot(asker) => askers.push(asker),
+                Request::Stopping => sinks.is_stopping = true,
+            }
+        }
+        // A flush follows each request, and shows as no records.
+        if records.is_empty() {
+            askers.drain(..).for_each(|asker| _ = asker.send(sinks.snapshot("snapshot")));
+        }
+        records.into_iter().for_each(|record| sinks.add(record));
+        if now_ns() >= turn_ns {
+            sinks.turn(now_ns());
+            turn_ns = now_ns() + TURN_NS;
+        }
+    }
+    sinks.finish();
+    Ok(())
+}

@@ -1,0 +1,199 @@
+//! The flight recorder: the last moments of every process, as a ring of a trace's own chunks.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io::{self, Write},
+};
+
+use hsatrace_trace::{Chunk, Encoder, End, Operation, Record, Session, Writer};
+use rustc_hash::FxHashMap;
+
+use super::settings;
+use crate::host::clock;
+
+/// Of each process. Further ones go into the ring, and age with it.
+const MAX_CONTEXT_RECORDS: usize = 8192;
+const MAX_UNFINISHED: usize = 16_384;
+
+#[derive(Default)]
+pub struct Recorder {
+    encoder: Box<Encoder>,
+    /// Each with the time at which it was sealed.
+    chunks: VecDeque<(u64, Chunk)>,
+    bytes: usize,
+    /// The ring has all that came after this.
+    start_ns: u64,
+    /// What later records refer to, by process, and under 0 for the machine.
+    context: BTreeMap<u32, Vec<Record>>,
+    /// When each process ended. Its context goes when the ring has passed that.
+    ended: VecDeque<(u64, u32)>,
+    /// What has begun and not ended, however long ago. A hang is made of these.
+    unfinished: FxHashMap<Operation, Record>,
+}
+
+/// A whole trace, which shares its chunks with the ring.
+pub struct Snapshot {
+    head: Vec<Record>,
+    chunks: Vec<Chunk>,
+    tail: Vec<Record>,
+}
+
+impl Recorder {
+    #[inline]
+    pub fn add(&mut self, record: Record) {
+        match &record {
+            Record::Begun(_) => {
+                let operation =
+                    record.operation().filter(|_| self.unfinished.len() < MAX_UNFINISHED);
+                if let Some(operation) = operation {
+                    self.unfinished.insert(operation, record);
+                    return;
+                }
+            }
+            Record::Coverage(coverage) if coverage.what == "queue_sample" => {}
+            Record::Agent(_)
+            | Record::Process(_)
+            | Record::Thread(_)
+            | Record::Queue(_)
+            | Record::CodeObject(_)
+            | Record::Kernel(_)
+            | Record::Name(_)
+            | Record::Coverage(_) => {
+                let number = record.owner().map_or(0, |owner| owner.process);
+                let context = self.context.entry(number).or_default();
+                if context.len() < MAX_CONTEXT_RECORDS {
+                    return context.push(record);
+                }
+            }
+            Record::Exit(exit) => {
+                self.ended.push_back((clock::now_ns(), exit.owner.process));
+                self.unfinished.retain(|_, begun| begun.owner() != Some(exit.owner));
+            }
+            _ if self.unfinished.is_empty() => {}
+            _ => _ = record.operation().map(|operation| self.unfinished.remove(&operation)),
+        }
+        let full = self.encoder.push(&record);
+        self.keep(full);
+    }
+
+    /// The packet or call, if it has been going on for a while.
+    pub fn unfinished(&self, operation: Operation) -> Option<&Record> {
+        match self.unfinished.get(&operation)? {
+            Record::Begun(record) => Some(record),
+            _ => None,
+        }
+    }
+
+    fn keep(&mut self, sealed: io::Result<Option<Chunk>>) {
+        match sealed {
+            Ok(Some(chunk)) => {
+                self.bytes += chunk.bytes();
+                self.chunks.push_back((clock::now_ns(), chunk));
+            }
+            Ok(None) => {}
+            Err(error) => log::warn!("the flight recorder has lost a chunk: {error}"),
+        }
+    }
+
+    /// Seals what has come, and lets go of what is too old or too much.
+    pub fn turn(&mut self, now_ns: u64, limits: &settings::Recorder) {
+        let sealed = self.encoder.seal();
+        self.keep(sealed);
+        let old_ns = now_ns.saturating_sub(limits.window.as_nanos() as u64);
+        while let Some((sealed_ns, chunk)) =
+            self.chunks.pop_front_if(|first| first.0 < old_ns || self.bytes as u64 > limits.memory)
+        {
+            (self.start_ns, self.bytes) = (sealed_ns, self.bytes - chunk.bytes());
+        }
+        while let Some((_, number)) = self.ended.pop_front_if(|ended| ended.0 <= self.start_ns) {
+            self.context.remove(&number);
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn snapshot(&mut self, session: &Session, reason: &str) -> Snapshot {
+        let sealed = self.encoder.seal();
+        self.keep(sealed);
+        let (now, start_ns) = (clock::pair(), self.start_ns.max(session.start_ns));
+        let session = Session {
+            // Each is a trace of its own to the tools that gather them.
+            id: format!("{}{:012x}", &session.id[..24], fastrand::u64(..1 << 48)),
+            start_ns,
+            start_time: Some(clock::rfc3339(start_ns)),
+            ..session.clone()
+        };
+        let head = [Record::Session(Box::new(session))].into_iter();
+        let mut unfinished: Vec<_> = self.unfinished.iter().collect();
+        unfinished.sort_unstable_by_key(|(operation, _)| **operation);
+        let end = End { time_ns: now.time_ns, reason: reason.into() };
+        let tail = unfinished.into_iter().map(|(_, record)| record.clone());
+        Snapshot {
+            head: head.chain(self.context.values().flatten().cloned()).collect(),
+            chunks: self.chunks.iter().map(|(_, chunk)| chunk.clone()).collect(),
+            tail: tail.chain([Record::Clock(now), Record::End(end)]).collect(),
+        }
+    }
+}
+
+impl Snapshot {
+    pub fn write(&self, out: impl Write) -> io::Result<()> {
+        let mut writer = Writer::new(out)?;
+        self.head.iter().try_for_each(|record| writer.write(record))?;
+        self.chunks.iter().try_for_each(|chunk| writer.write_chunk(chunk))?;
+        self.tail.iter().try_for_each(|record| writer.write(record))?;
+        writer.finish().map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hsatrace_trace::{Dispatch, Exit, Owner, Packet, Process, Reader};
+
+    use super::*;
+
+    #[test]
+    fn the_ring_stays_small_and_keeps_what_its_records_need() {
+        let owner = |process| Owner { pid: process, process };
+        let dispatch = |index| {
+            let packet = Packet {
+                owner: owner(1),
+                index,
+                submit_ns: Some(fastrand::u64(..1 << 60)),
+                ..Packet::default()
+            };
+            Record::Dispatch(Dispatch { packet, ..Dispatch::default() })
+        };
+        let limits = settings::Recorder { memory: 64 << 10, ..Default::default() };
+        let mut recorder = Recorder::default();
+        for number in [1, 2] {
+            recorder.add(Record::Process(
+                Process { owner: owner(number), ..Process::default() }.into(),
+            ));
+        }
+        recorder.add(Record::Exit(Exit { owner: owner(2), ..Exit::default() }));
+        [0, 1].into_iter().for_each(|index| recorder.add(Record::Begun(dispatch(index).into())));
+        for index in 1..=50_000 {
+            recorder.add(dispatch(index));
+            if index % 1000 == 0 {
+                recorder.turn(clock::now_ns(), &limits);
+                assert!(recorder.bytes() <= 64 << 10);
+            }
+        }
+        let (mut file, session) =
+            (Vec::new(), Session { id: "0".repeat(36), ..Session::default() });
+        recorder.snapshot(&session, "test").write(&mut file).unwrap();
+        let (mut processes, mut indexes) = (Vec::new(), Vec::new());
+        for record in Reader::new(file.as_slice()).unwrap() {
+            match record.unwrap() {
+                Record::Process(process) => processes.push(process.owner),
+                Record::Dispatch(dispatch) => indexes.push(dispatch.packet.index),
+                _ => {}
+            }
+        }
+        assert_eq!((processes, indexes.pop()), (vec![owner(1)], Some(0)));
+        assert!(indexes[0] > 30_000 && indexes.iter().copied().eq(indexes[0]..=50_000));
+    }
+}

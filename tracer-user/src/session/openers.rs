@@ -1,0 +1,231 @@
+//! In a session of the whole machine: finds every process that opens a GPU, however briefly.
+//!
+//! Such a process gets a `coverage` record whose `what` is [`OPENED`]. Others are in the session
+//! too, such as one that has only loaded ROCm so far. One that is gone before it can be read is
+//! known by its obituary, which the kernel side writes for every process that ends.
+
+use std::collections::VecDeque;
+
+use hsatrace_trace::{Coverage, Exit, Loss, Owner, Process, Record};
+use tracer_common::wire::Header;
+
+use super::{
+    Policy,
+    collector::Collector,
+    pace::Pacer,
+    roster::{Origin, exit_of},
+    scout::Order,
+};
+use crate::{host::clock::now_ns, probe::Opens, target::c_text};
+
+/// The `what` of the `coverage` record which says that a process has opened a GPU.
+pub const OPENED: &str = "gpu_use";
+
+/// How long an open and an obituary wait for each other.
+const PATIENCE_NS: u64 = 5_000_000_000;
+/// As many as fanotify queues.
+const MAX_OBITUARIES: usize = 16_384;
+
+#[derive(Default)]
+pub struct Openers {
+    /// `None` if the driver is hooked, or there is no node to watch yet.
+    pub node: Option<Opens>,
+    /// Until then, records of new mappings wake nobody.
+    pub mmaps_rest_ns: u64,
+    obituaries: VecDeque<Obituary>,
+    /// The pid and time of each open by a process that was ending, and has no obituary yet.
+    awaited: Vec<(u32, u64)>,
+}
+
+#[derive(Clone, Copy)]
+struct Obituary {
+    pid: u32,
+    ppid: u32,
+    uid: u32,
+    status: i32,
+    name: [u64; 2],
+    time_ns: u64,
+    /// Whether its open has been told. A process may open the device several times.
+    is_told: bool,
+}
+
+impl Obituary {
+    fn describe(&self, process: &mut Process) {
+        process.uid = process.uid.or(Some(self.uid));
+        process.ppid = process.ppid.or(Some(self.ppid).filter(|&ppid| ppid != 0));
+        if process.command.is_empty() {
+            process.command = vec![c_text(bytemuck::bytes_of(&self.name))];
+        }
+    }
+}
+
+fn opened(owner: Owner, time_ns: u64) -> Record {
+    let (what, cause) = (OPENED.into(), "it has opened a GPU".into());
+    Record::Coverage(Coverage { owner: Some(owner), time_ns, what, covered: true, cause })
+}
+
+impl Collector {
+    fn sees_opens(&self) -> bool {
+        self.openers.node.is_some() || self.kernel.as_ref().is_some_and(|k| k.hooks.sees_kfd_opens)
+    }
+
+    pub fn watch_opens(&mut self) {
+        if self.sees_opens() {
+            return;
+        }
+        match Opens::watch() {
+            Ok(node) => self.openers.node = Some(node),
+            Err(error) => {
+                let cause = format!(
+                    "opens of /dev/kfd cannot be watched ({error}), so a brief process may be missed"
+                );
+                log::warn!("{cause}");
+                self.uncover(OPENED, &cause);
+            }
+        }
+    }
+
+    /// Takes what fanotify has.
+    pub fn take_opens(&mut self) {
+        let pids = self.openers.node.as_ref().map(Opens::take).unwrap_or_default();
+        if !pids.is_empty() {
+            self.take_rare();
+        }
+        for pid in pids {
+            match pid {
+                Some(pid) => self.note_open(pid, now_ns()),
+                None => self.out.push(Record::Loss(Loss {
+                    end_ns: Some(now_ns()),
+                    what: "process".into(),
+                    cause: "processes opened a GPU faster than they could be followed".into(),
+                    ..Loss::default()
+                })),
+            }
+        }
+    }
+
+    pub fn note_open(&mut self, pid: u32, time_ns: u64) {
+        // A process outside our pid namespace has the pid 0.
+        if pid == 0 || pid == std::process::id() {
+            return;
+        }
+        self.adopt_or_warn(pid, Origin::Found { since_ns: self.start_ns });
+        if let Some(number) = self.roster.number_of(pid) {
+            return self.confirm_open(number);
+        }
+        let Openers { obituaries, awaited, .. } = &mut self.openers;
+        match obituaries.iter_mut().rfind(|obituary| obituary.pid == pid) {
+            Some(obituary) if obituary.is_told => {}
+            Some(obituary) => {
+                obituary.is_told = true;
+                let obituary = *obituary;
+                self.tell_of_gone(pid, time_ns, Some(obituary));
+            }
+            None if awaited.iter().any(|open| open.0 == pid) => {}
+            None => awaited.push((pid, time_ns)),
+        }
+    }
+
+    pub fn confirm_open(&mut self, number: u32) {
+        let Some(traced) = self.roster.traced.get_mut(&number) else { return };
+        // A child of ours holds our own descriptor.
+        if traced.has_opened || traced.record.ppid == Some(std::process::id()) {
+            return;
+        }
+        traced.has_opened = true;
+        traced.announce(&mut self.out);
+        self.out.push(opened(traced.owner(), now_ns()));
+        // Its end may have been told just before it became a target.
+        let (pid, start_ns) = (traced.owner().pid, traced.record.start_ns.unwrap_or(0));
+        let is_its = |obituary: &&mut Obituary| obituary.pid == pid && obituary.time_ns >= start_ns;
+        if let Some(obituary) = self.openers.obituaries.iter_mut().rfind(is_its) {
+            obituary.is_told = true;
+            self.roster.exited(pid, number, obituary.time_ns, Some(obituary.status));
+        }
+    }
+
+    pub fn note_obituary(&mut self, header: &Header, [ids, name, rest]: [u64; 3]) {
+        let Header { tid: pid, count: uid, time_ns, .. } = *header;
+        let (ppid, status) = ((ids >> 32) as u32, ids as i32);
+        let mut obituary =
+            Obituary { pid, ppid, uid, status, name: [name, rest], time_ns, is_told: false };
+        let number = self.roster.number_of(pid);
+        let traced = number.and_then(|number| self.roster.traced.get_mut(&number));
+        let traced = traced.filter(|traced| traced.record.start_ns <= Some(time_ns));
+        if let Some((number, traced)) = number.zip(traced) {
+            obituary.is_told = traced.has_opened;
+            if traced.record.uid.is_none() || traced.record.command.is_empty() {
+                obituary.describe(&mut traced.record);
+                traced.announce(&mut self.out);
+                self.out.push(Record::Process(Box::new(traced.record.clone())));
+            }
+            if header.process == 0 {
+                self.roster.exited(pid, number, time_ns, Some(status));
+            }
+        }
+        let awaited = &mut self.openers.awaited;
+        if let Some(place) = awaited.iter().position(|open| open.0 == pid) {
+            let (_, opened_ns) = awaited.swap_remove(place);
+            obituary.is_told = true;
+            self.tell_of_gone(pid, opened_ns, Some(obituary));
+        }
+        let obituaries = &mut self.openers.obituaries;
+        // Two last threads can each write one.
+        if obituaries.back().is_some_and(|last| last.pid == pid) {
+            return;
+        }
+        if obituaries.len() == MAX_OBITUARIES {
+            obituaries.pop_front();
+        }
+        obituaries.push_back(obituary);
+    }
+
+    fn tell_of_gone(&mut self, pid: u32, opened_ns: u64, obituary: Option<Obituary>) {
+        let owner = self.roster.new_owner(pid);
+        let mut process = Process { owner, ..Process::default() };
+        obituary.inspect(|obituary| obituary.describe(&mut process));
+        let end_ns = obituary.map_or(opened_ns, |obituary| obituary.time_ns);
+        let exit = exit_of(end_ns, obituary.map(|obituary| obituary.status));
+        self.out.extend([
+            Record::Process(Box::new(process)),
+            opened(owner, opened_ns.min(end_ns)),
+            Record::Exit(Exit { owner, ..exit }),
+        ]);
+    }
+
+    /// Once a second, and with `is_last` at the end.
+    pub fn tidy_openers(&mut self, is_last: bool) {
+        if self.config.policy.is_none() {
+            return;
+        }
+        // The driver may be loaded after we have started.
+        if !self.sees_opens() {
+            self.openers.node = Opens::watch().ok();
+            if self.sees_opens() {
+                self.machine.watch("/".as_ref(), &self.config, &self.inbox.sender, &mut self.out);
+            }
+        }
+        let old_ns = now_ns().saturating_sub(PATIENCE_NS);
+        self.take_opens();
+        self.take_rare();
+        while self.openers.obituaries.pop_front_if(|first| first.time_ns < old_ns).is_some() {}
+        let is_vain = |open: &mut (u32, u64)| is_last || self.kernel.is_none() || open.1 < old_ns;
+        for (pid, time_ns) in self.openers.awaited.extract_if(.., is_vain).collect::<Vec<_>>() {
+            self.tell_of_gone(pid, time_ns, None);
+        }
+    }
+
+    /// Puts a new policy in force, for running processes too.
+    pub fn follow(&mut self, policy: Policy) {
+        for traced in self.roster.traced.values_mut() {
+            traced.queues.poller.code.wants_hashes = policy.hashes_code;
+        }
+        for (_, traced) in self.roster.live() {
+            self.roster.order(traced.owner().pid, Order::Probe(policy.probes(&traced.record)));
+        }
+        self.config.sample_rate = policy.sample_rate;
+        self.pacer = Pacer::new(&self.config, self.kernel.is_some());
+        self.roster.config.policy = Some(policy.clone());
+        self.config.policy = Some(policy);
+    }
+}
