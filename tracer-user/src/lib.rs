@@ -15,7 +15,8 @@
 //! # Ok::<(), hsatrace::Error>(())
 //! ```
 //!
-//! Notices go to the [`log`] crate.
+//! Notices go to the [`log`] crate. A session raises the process's limit on open files to the hard
+//! limit. Probes need root; see [`Config::probes`].
 
 mod activity;
 #[doc(hidden)]

@@ -121,6 +121,11 @@ fn from_word<T: DeserializeOwned>(word: &str) -> Option<T> {
 }
 
 impl Role {
+    /// Whether `--stacks` takes its calls' stacks.
+    pub fn has_stack(&self) -> bool {
+        matches!(self, Self::Launch | Self::GraphLaunch | Self::Allocate { .. })
+    }
+
     /// Reads `ROLE KEY[=PARAM]...`, where a key alone stands for the parameter of its own name.
     pub(super) fn parse(text: &str, params: &[String]) -> Option<Self> {
         let mut words = text.split_whitespace();

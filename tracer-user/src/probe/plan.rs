@@ -209,8 +209,6 @@ impl Planner<'_> {
             }
             _ => true,
         };
-        let has_stack =
-            matches!(spec.role, Role::Launch | Role::GraphLaunch | Role::Allocate { .. });
         let domain = spec.function.domain;
         Behaviour {
             code_below: (function.entry.address - code.start) as u32,
@@ -221,7 +219,7 @@ impl Planner<'_> {
             flags: flag(Behaviour::RETURNS, needs_exit && !function.exits.is_empty())
                 | flag(Behaviour::FOLLOWS, !function.reached_by.is_empty())
                 | flag(Behaviour::CALLS_BACK, spec.function.name.contains("iterate"))
-                | flag(Behaviour::STACK, has_stack && self.selection.stacks)
+                | flag(Behaviour::STACK, spec.role.has_stack() && self.selection.stacks)
                 | flag(Behaviour::STATUS, spec.function.returns_status),
             slots: capture.slots,
             input_slot,

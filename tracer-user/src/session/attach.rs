@@ -191,6 +191,7 @@ impl Collector {
                 .flatten(),
             out: vec![Record::Session(Box::new(session)), Record::Clock(clock::pair())],
             machine: Machine::default(),
+            stacks: (config.stacks && has_probes).then(Default::default),
             finder: None,
             openers: Openers::default(),
             is_attached: false,

@@ -20,6 +20,7 @@ use super::{
     roster::Roster,
     scout::Order,
     shedding::{Costs, REVIEW_NS},
+    stacks::Stacks,
 };
 use crate::{
     host::clock::{self, now_ns},
@@ -51,6 +52,7 @@ pub struct Collector {
     /// `None` without probes.
     pub kernel: Option<Kernel>,
     pub mmaps: Option<Mmaps>,
+    pub stacks: Option<Stacks>,
     /// For targets that are chosen by a selector.
     pub finder: Option<mpsc::SyncSender<(u32, u64)>>,
     /// With `--selected-regions`.
@@ -231,8 +233,12 @@ impl Collector {
         }
         searchers.into_iter().for_each(|pid| self.roster.order(pid, Order::SearchSoon));
         self.settle(horizon_ns);
-        let ended: Vec<_> =
-            self.roster.endings.extract_if(.., |(_, exit)| exit.time_ns <= horizon_ns).collect();
+        let is_over = |(number, exit): &mut (u32, Exit)| {
+            let unwinding = self.stacks.as_mut().zip(self.roster.traced.get(number));
+            exit.time_ns <= horizon_ns
+                && !unwinding.is_some_and(|(stacks, traced)| stacks.is_busy(traced))
+        };
+        let ended: Vec<_> = self.roster.endings.extract_if(.., is_over).collect();
         ended
             .into_iter()
             .for_each(|(number, exit)| self.end_process(number, Some(exit), horizon_ns));
@@ -263,6 +269,9 @@ impl Collector {
 
     /// It waits for a slow reader. The ring then fills, and what does not fit is counted.
     fn deliver(&mut self) {
+        if let Some(stacks) = &mut self.stacks {
+            stacks.complete(&mut self.out);
+        }
         if let Some(regions) = &mut self.regions {
             regions.select(&mut self.out);
         }
@@ -285,6 +294,7 @@ impl Collector {
         let end_ns = self.step(true);
         let counts = self.kernel.as_ref().map(Kernel::counts).unwrap_or_default();
         let scouts = self.roster.dismiss();
+        self.stacks.iter_mut().for_each(Stacks::wait);
         let mut numbers: Vec<_> = self
             .roster
             .traced

@@ -120,7 +120,7 @@ pub fn linked_libraries(words: &[OsString]) -> Vec<(File, Vec<Family>)> {
     paths.into_iter().filter_map(open).collect()
 }
 
-fn find_program(word: &OsStr) -> Option<PathBuf> {
+pub fn find_program(word: &OsStr) -> Option<PathBuf> {
     let is_program = |path: &PathBuf| {
         path.metadata()
             .is_ok_and(|about| about.is_file() && about.permissions().mode() & 0o111 != 0)

@@ -191,6 +191,8 @@ impl Config {
             needs_probes.iter().find(|(_, is_set)| *is_set && !self.probes)
         {
             format!("{flag} needs probes; leave out --no-probes")
+        } else if self.stacks && !self.has(Trace::Hip) && !self.has(Trace::Hsa) {
+            "--stacks gives the stacks of calls; add hip or hsa to --trace".to_owned()
         } else if !self.probes && !self.has(Trace::Dispatch) && !self.has(Trace::Gpu) {
             "without probes only dispatch and gpu can be traced; add one to --trace, or leave out --no-probes".to_owned()
         } else if matches!(&self.targets, Targets::Pids(pids) if pids.is_empty())

@@ -62,6 +62,8 @@ pub enum News {
     Opened,
     /// Its probes have been removed, and only polls are left.
     Released,
+    /// It has ROCm loaded, and has mapped or unmapped code.
+    Code,
     /// The first look is over.
     Ready,
     /// It has called exec. Only without BPF, which says so sooner.

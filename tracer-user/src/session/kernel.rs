@@ -163,7 +163,7 @@ impl Collector {
 
     /// Gives the time of the last record taken, and whether the ring gave no more.
     fn drain_slice(&mut self, horizon_ns: u64, is_last: bool) -> (u64, bool) {
-        let Self { kernel: Some(kernel), roster, machine, regions, out, .. } = self else {
+        let Self { kernel: Some(kernel), roster, machine, regions, stacks, out, .. } = self else {
             return (horizon_ns, true);
         };
         let Kernel { rings, tables, table, functions, kfd_files, early, .. } = kernel;
@@ -205,6 +205,9 @@ impl Collector {
                                 out,
                             );
                         }
+                        if let Some(stacks) = stacks {
+                            stacks.entered(traced, function, entry, slots);
+                        }
                         traced.enter(
                             function,
                             entry,
@@ -222,6 +225,12 @@ impl Collector {
                     output,
                     out,
                 ),
+                (kind::STACK, Event::Words(registers)) => {
+                    stacks.iter_mut().for_each(|stacks| stacks.begin(header, registers))
+                }
+                (_, Event::Piece(bytes)) => {
+                    stacks.iter_mut().for_each(|stacks| stacks.piece(header.tid, bytes))
+                }
                 (kind::THREAD, Event::Words(name)) => traced.name_thread(header.tid, name, out),
                 (kind::SIGNAL_END, Event::Words([signal, start, end])) => {
                     traced.queues.poller.work.end_signal(signal, [start, end], machine)
@@ -316,7 +325,10 @@ impl Collector {
                 }
                 return;
             }
-            Lost::Stack => ("stack", Some(count), FULL),
+            Lost::Stack => {
+                self.stacks.iter_mut().for_each(|stacks| stacks.overflowed(first_ns, last_ns));
+                ("stack", Some(count), FULL)
+            }
             Lost::Queue => ("dispatch", None, "a queue could not be read at its doorbell"),
             Lost::Rare => {
                 self.recover_from_rare_loss(first_ns);

@@ -3,7 +3,7 @@
 pub(crate) mod attach;
 pub(crate) mod census;
 mod collector;
-mod command;
+pub(crate) mod command;
 mod config;
 pub(crate) mod counts;
 mod error;
@@ -20,6 +20,7 @@ mod regions;
 mod roster;
 mod scout;
 mod shedding;
+mod stacks;
 mod traced;
 
 use std::{
@@ -34,7 +35,7 @@ use collector::Delivery;
 pub(crate) use config::MAX_SAMPLE_RATE;
 pub use config::{Config, InProcess, Targets, Trace};
 pub use error::Error;
-use hsatrace_trace::Record;
+use hsatrace_trace::{ExitReason, Record};
 use inbox::Message;
 pub(crate) use policy::{Policy, Rule};
 
@@ -51,7 +52,7 @@ pub struct Session {
     collector: Option<JoinHandle<Outcome>>,
     held: Option<command::Held>,
     pub(crate) child: Option<Child>,
-    pub(crate) pids: Vec<u32>,
+    pids: Vec<u32>,
 }
 
 /// What is known only when the collector has stopped.
@@ -107,25 +108,40 @@ impl Session {
         self.handle.clone()
     }
 
+    /// The processes that it attached to at the start. For a [`Targets::Command`] that is the
+    /// command, whose `exit` record tells how it ended.
+    pub fn pids(&self) -> &[u32] {
+        &self.pids
+    }
+
     /// Gives each record to `take` until the session ends, or `take` breaks.
     pub fn for_each(self, mut take: impl FnMut(Record) -> ControlFlow<()>) -> Result<(), Error> {
         self.for_each_batch(1, |batch| batch.into_iter().try_for_each(&mut take))
     }
 
     /// Gives `take` the records whenever there are at least `watermark` of them, on a
-    /// [`Handle::flush`], and at the end. It stops early if `take` breaks.
+    /// [`Handle::flush`], and at the end. It stops early if `take` breaks. A batch is never empty.
+    ///
+    /// A command that has exited has been reaped when this returns. One that is still running is
+    /// left to run, and is reaped when it ends.
     pub fn for_each_batch(
         mut self,
         watermark: usize,
         mut take: impl FnMut(Vec<Record>) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         self.release_command()?;
-        let mut batch = Vec::new();
+        let (mut batch, mut has_exited) = (Vec::new(), false);
+        let command = self.child.as_ref().map(Child::id);
+        let is_its_end = |record: &Record| {
+            matches!(record, Record::Exit(exit)
+                if Some(exit.owner.pid) == command && exit.reason != ExitReason::Exec)
+        };
         loop {
             let delivery = self.deliveries.recv().ok();
             let (is_last, is_forced) =
                 (delivery.is_none(), !matches!(delivery, Some(Delivery::Records(_))));
             if let Some(Delivery::Records(records)) = delivery {
+                has_exited |= command.is_some() && records.iter().any(is_its_end);
                 batch.extend(
                     records.into_iter().filter(|record| !matches!(record, Record::Begun(_))),
                 );
@@ -133,6 +149,8 @@ impl Session {
             let is_due = !batch.is_empty() && (is_forced || batch.len() >= watermark);
             if is_due && take(std::mem::take(&mut batch)).is_break() || is_last {
                 self.finish();
+                // It fails only if the caller has reaped it, or ignores SIGCHLD.
+                let _ = self.child.take_if(|_| has_exited).map(|mut child| child.wait());
                 return Ok(());
             }
         }
@@ -167,6 +185,9 @@ impl Drop for Session {
     fn drop(&mut self) {
         if !thread::panicking() {
             self.finish();
+        }
+        if let Some(mut child) = self.child.take() {
+            let _ = thread::Builder::new().name("reaper".into()).spawn(move || child.wait());
         }
     }
 }

@@ -172,6 +172,7 @@ impl Collector {
                 let calls = [Trace::Hsa, Trace::Hip, Trace::Marker, Trace::Rccl, Trace::Memory];
                 traced.cover(&calls, false, now_ns(), "no rule picks it any more", out);
             }
+            News::Code => self.stacks.iter_mut().for_each(|stacks| stacks.prepare(traced)),
             News::Ready => traced.is_ready = true,
             News::Replaced => {
                 let span_ns = [traced.queues.poller.ids.since_ns, now_ns()];

@@ -304,6 +304,9 @@ impl Scouting {
         let new = code.filter(|(_, code)| !known.contains(&(code.range.start, code.inode)));
         let found: Vec<_> =
             new.filter_map(|(index, _)| libraries::identify(target, maps, index)).collect();
+        if known != seen.code && !(found.is_empty() && seen.libraries.is_empty()) {
+            self.brief.inbox.send(Message::News(self.subject.number, News::Code));
+        }
         if found.is_empty() {
             return;
         }

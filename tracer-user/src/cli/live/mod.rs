@@ -85,7 +85,7 @@ pub fn refuse_usage(error: anyhow::Error) -> anyhow::Result<ExitCode> {
 
 /// Starts a command that was being held, after saying that the session is recording.
 pub fn begin(session: &mut Session, doing: &str) -> Result<(), Error> {
-    let pids: Vec<_> = session.pids.iter().map(u32::to_string).collect();
+    let pids: Vec<_> = session.pids().iter().map(u32::to_string).collect();
     match pids.len() {
         0 => log::info!("attached; {doing}"),
         1 => log::info!("attached to pid {}; {doing}", pids[0]),
