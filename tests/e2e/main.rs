@@ -10,6 +10,7 @@ mod auditing;
 mod calls;
 mod choosing_targets;
 mod dispatches;
+mod doctor;
 mod errors;
 mod exporting;
 mod finding_hangs;

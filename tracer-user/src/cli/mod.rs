@@ -4,6 +4,7 @@ mod agents;
 mod audit;
 mod daemon;
 mod diff;
+mod doctor;
 mod dump;
 mod export;
 mod input;
@@ -49,6 +50,7 @@ enum Command {
     Daemon(daemon::Args),
     Audit(audit::Args),
     Snapshot(snapshot::Args),
+    Doctor(doctor::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -69,6 +71,7 @@ pub fn main() -> ExitCode {
         Command::Daemon(args) => daemon::run(args),
         Command::Audit(args) => audit::run(args),
         Command::Snapshot(args) => snapshot::run(args),
+        Command::Doctor(args) => doctor::run(args),
     };
     outcome.unwrap_or_else(|error| fail(&error, ExitCode::FAILURE))
 }

@@ -56,6 +56,11 @@ impl GpuClocks {
         }
     }
 
+    /// Whether a GPU's clock can be read.
+    pub fn has(&self, gpu_id: u32) -> bool {
+        self.gpus.iter().any(|gpu| gpu.gpu_id == gpu_id)
+    }
+
     /// When a GPU's counter stood at `ticks`. `None` if its clock is unknown, or no time fits.
     pub fn to_host_ns(&self, gpu_id: u32, ticks: u64) -> Option<u64> {
         self.gpus.iter().find(|gpu| gpu.gpu_id == gpu_id)?.timeline.to_host_ns(ticks)

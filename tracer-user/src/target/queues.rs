@@ -38,6 +38,13 @@ pub fn at(memory: &impl Memory, maps: &[Mapping], address: u64) -> Option<Found>
     Some(Found { address, head, doorbell, gpu_id: maps::find(maps, doorbell)?.doorbell_gpu()? })
 }
 
+/// Every queue, by one whole search.
+pub fn all(target: &Target, maps: &[Mapping]) -> io::Result<Vec<Found>> {
+    let mut search = Search::default();
+    let Round { likely, unlikely } = search.round(maps);
+    search.look(target, maps, &[likely, unlikely].concat())
+}
+
 /// Remembers where it has looked in one process, so that a later search is cheap.
 #[derive(Default)]
 pub struct Search {

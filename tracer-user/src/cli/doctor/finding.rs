@@ -1,0 +1,89 @@
+//! What `doctor` has found, and how it is shown.
+
+use std::fmt::{self, Display};
+
+use hsatrace_trace::text::printable;
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    /// Tracing works, but gives less or costs more.
+    Limited,
+    /// It could not be tried.
+    Untested,
+    Failed,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    /// For scripts. It does not change.
+    pub check: &'static str,
+    /// The process or GPU, where it is not about the whole machine.
+    pub subject: Option<String>,
+    pub status: Status,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+impl Finding {
+    pub fn new(check: &'static str, status: Status, detail: impl Display) -> Self {
+        Self { check, subject: None, status, detail: detail.to_string(), fix: None }
+    }
+
+    pub fn ok(check: &'static str, detail: impl Display) -> Self {
+        Self::new(check, Status::Ok, detail)
+    }
+
+    pub fn limited(check: &'static str, detail: impl Display, fix: &str) -> Self {
+        Self::new(check, Status::Limited, detail).with_fix(fix)
+    }
+
+    pub fn failed(check: &'static str, detail: impl Display, fix: &str) -> Self {
+        Self::new(check, Status::Failed, detail).with_fix(fix)
+    }
+
+    /// For an error whose message gives the cause, a semicolon and the fix.
+    pub fn refused(check: &'static str, error: impl Display) -> Self {
+        let message = format!("{error:#}");
+        match message.split_once("; ") {
+            Some((cause, fix)) => Self::failed(check, cause, fix),
+            None => Self::new(check, Status::Failed, message),
+        }
+    }
+
+    pub fn with_fix(self, fix: &str) -> Self {
+        Self { fix: Some(fix.into()), ..self }
+    }
+
+    pub fn about(self, subject: impl Display) -> Self {
+        Self { subject: Some(subject.to_string()), ..self }
+    }
+}
+
+/// A line for each, under a heading for each subject.
+pub struct Text<'a>(pub &'a [Finding]);
+
+impl Display for Text<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let width = self.0.iter().map(|finding| finding.check.len()).max().unwrap_or(0);
+        for group in self.0.chunk_by(|a, b| a.subject == b.subject) {
+            writeln!(f, "{}", printable(group[0].subject.as_deref().unwrap_or("This machine")))?;
+            for Finding { check, status, detail, fix, .. } in group {
+                let status = match status {
+                    Status::Ok => "ok",
+                    Status::Limited => "limited",
+                    Status::Untested => "untested",
+                    Status::Failed => "FAILED",
+                };
+                writeln!(f, "  {status:8}  {check:width$}  {}", printable(detail))?;
+                if let Some(fix) = fix {
+                    writeln!(f, "  {:8}  {:width$}  fix: {}", "", "", printable(fix))?;
+                }
+            }
+            writeln!(f)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! The kernel, our privileges and the GPUs. Features are found by trying them.
+
+use std::{fs, path::Path};
+
+use hsatrace_trace::{Agent, AgentType};
+
+use super::finding::{Finding, Status};
+use crate::{
+    Error, Trace,
+    host::{self, gpu_clock::GpuClocks},
+    probe::{self, IoctlHook, Links, Mmaps, Probes, Selection},
+    session::attach,
+};
+
+const POLLING: &str = "until then, dispatches are polled and no calls are traced";
+
+/// Also gives whether the probes load.
+pub fn examine() -> (Vec<Finding>, bool) {
+    let system = rustix::system::uname();
+    let mut findings = vec![
+        match attach::check_machine() {
+            Err(error @ Error::Architecture) => Finding::refused("architecture", error),
+            _ => Finding::ok("architecture", std::env::consts::ARCH),
+        },
+        Finding::ok("kernel", format!("Linux {}", system.release().to_string_lossy())),
+        privileges(),
+        pid_namespace(),
+        btf(),
+        lockdown(),
+    ];
+    let has_probes = if findings.iter().any(|finding| finding.status == Status::Failed) {
+        findings.push(Finding::new("probes", Status::Untested, "because of what failed above"));
+        false
+    } else {
+        probes(&mut findings)
+    };
+    findings.push(Finding::limited(
+        "counters",
+        "PC sampling, per-dispatch counters and thread trace need code inside the process",
+        "use rocprofv3 for them",
+    ));
+    gpus(&mut findings);
+    (findings, has_probes)
+}
+
+fn privileges() -> Finding {
+    match probe::has_privileges() {
+        true => Finding::ok("privileges", "CAP_SYS_ADMIN, which probes need"),
+        false => Finding::refused("privileges", Error::ProbesNotPermitted),
+    }
+}
+
+fn pid_namespace() -> Finding {
+    const CHECK: &str = "pid-namespace";
+    match (attach::check_machine(), host::has_host_pids()) {
+        (Err(error @ Error::ForeignProc), _) => Finding::refused(CHECK, error),
+        (_, true) => Finding::ok(CHECK, "the host's, so every process can be seen"),
+        (_, false) => Finding::limited(
+            CHECK,
+            "not the host's, so only this container's processes can be seen",
+            "to see others, run on the host, or with docker run --pid=host",
+        ),
+    }
+}
+
+fn btf() -> Finding {
+    match fs::metadata("/sys/kernel/btf/vmlinux") {
+        Ok(_) => Finding::ok("btf", "the kernel describes its own types"),
+        Err(error) => Finding::limited(
+            "btf",
+            format!("cannot find /sys/kernel/btf/vmlinux: {error}"),
+            "mount /sys, or use a kernel built with CONFIG_DEBUG_INFO_BTF",
+        ),
+    }
+}
+
+fn lockdown() -> Finding {
+    let modes = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    match modes.split(['[', ']']).nth(1) {
+        Some("confidentiality") => Finding::limited(
+            "lockdown",
+            "confidentiality, which forbids probes to read the kernel's memory",
+            "boot with lockdown=integrity",
+        ),
+        Some(mode) => Finding::ok("lockdown", format!("{mode}, which allows probes")),
+        None => Finding::new("lockdown", Status::Untested, "securityfs does not show it"),
+    }
+}
+
+/// Loads every program, and has no target for them.
+fn probes(findings: &mut Vec<Finding>) -> bool {
+    let selection = Selection { trace: Trace::ALL.into(), ..Selection::default() };
+    let options = probe::Options { selection, buffer_bytes: 64 << 10, ..Default::default() };
+    let probes = match Probes::load(&options) {
+        Ok(probes) => probes,
+        Err(error) => {
+            let fix = match error.kind() {
+                std::io::ErrorKind::PermissionDenied => {
+                    "run on the host or in a privileged container"
+                }
+                _ => "use Linux 5.17 or later with BTF",
+            };
+            let detail = format!("they do not load: {error}");
+            findings.push(Finding::limited("probes", detail, &format!("{fix}; {POLLING}")));
+            return false;
+        }
+    };
+    findings.push(Finding::ok("probes", "the kernel has loaded them"));
+    findings.push(match probes.attacher.links {
+        Links::ByProcess => Finding::ok("uprobe-multi", "probes are attached by process"),
+        Links::ForAll => Finding::limited(
+            "uprobe-multi",
+            "it cannot filter by process, so other users of a probed library also pay a trap",
+            "use Linux 6.10 or later",
+        ),
+        Links::Perf => Finding::limited(
+            "uprobe-multi",
+            "absent, so only the main functions are probed, and detaching is slow",
+            "name other functions with --calls, or use Linux 6.10 or later",
+        ),
+    });
+    findings.push(match probes.hooks.ioctls {
+        Some(IoctlHook::Driver) => Finding::ok("ioctl-hook", "in amdgpu's kfd_ioctl"),
+        _ => Finding::limited(
+            "ioctl-hook",
+            "kfd_ioctl cannot be hooked, so tracing ioctls slows every system call a little",
+            "leave kfd out of --trace, or load an amdgpu module that has BTF",
+        ),
+    });
+    findings.push(match Mmaps::open() {
+        Ok(_) => Finding::ok("mmap-records", "perf tells of new libraries at once"),
+        Err(error) => Finding::limited(
+            "mmap-records",
+            format!("new libraries are found by polling, so their first calls are missed: {error}"),
+            "allow perf_event_open, which a container's seccomp profile may forbid",
+        ),
+    });
+    true
+}
+
+fn gpus(findings: &mut Vec<Finding>) {
+    const FIX: &str = "load amdgpu; in a container, pass it /dev/kfd and /dev/dri";
+    let agents = host::agents(Path::new("/"));
+    let gpus: Vec<_> =
+        agents.iter().flatten().filter(|it| it.agent_type == AgentType::Gpu).cloned().collect();
+    findings.push(match (&agents, gpus.len()) {
+        (Err(error), _) => Finding::limited("kfd", format!("{error:#}"), FIX),
+        (_, 0) => Finding::limited("kfd", "no AMD GPU found in /sys/class/kfd", FIX),
+        (_, 1) => Finding::ok("kfd", "1 GPU"),
+        (_, count) => Finding::ok("kfd", format!("{count} GPUs")),
+    });
+    let clocks = GpuClocks::open(Path::new("/"), &gpus);
+    for gpu in &gpus {
+        let timing = Finding::ok("timing", gpu.timing.join(", "));
+        let clock = match gpu.gpu_id.is_some_and(|gpu_id| clocks.has(gpu_id)) {
+            true => Finding::ok("clock", "its stamps can be put on the host's clock"),
+            false => Finding::limited(
+                "clock",
+                "its render node cannot be read, so its kernels get no measured times",
+                "use sudo, or join the `render` group",
+            ),
+        };
+        findings.extend([timing, clock].map(|finding| finding.about(title(gpu))));
+    }
+}
+
+fn title(gpu: &Agent) -> String {
+    let firmware = gpu.properties.get("fw_version").map(|version| format!("firmware {version}"));
+    let id = gpu.gpu_id.map(|gpu_id| format!("gpu_id {gpu_id}"));
+    let parts = [id, gpu.name.clone(), gpu.product.clone(), gpu.pci.clone(), firmware];
+    let parts: Vec<_> = parts.into_iter().flatten().collect();
+    format!("GPU at node {}: {}", gpu.node, parts.join(", "))
+}

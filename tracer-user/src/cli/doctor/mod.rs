@@ -1,0 +1,77 @@
+//! `hsatrace doctor`: what works here, what does not, and the fix.
+
+mod finding;
+mod machine;
+mod process;
+mod self_test;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use self::finding::{Finding, Status, Text};
+use super::live::TargetArgs;
+
+/// Say what works on this machine, what does not, and the fix
+///
+/// With a target, it also says what can be traced in those processes. It only reads them, and
+/// does not start a COMMAND. The status is 0 if tracing can work, and 1 if not.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also run a few idle kernels on each GPU, trace them, and check what hsatrace assumes
+    #[arg(long)]
+    self_test: bool,
+    /// Be the process that the self-test traces
+    #[arg(long, hide = true, exclusive = true)]
+    self_test_workload: bool,
+    /// What to print
+    #[arg(long, value_enum, ignore_case = true, default_value = "text")]
+    format: Format,
+    #[command(flatten)]
+    target: TargetArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    if args.self_test_workload {
+        return self_test::be_workload().map(|()| ExitCode::SUCCESS);
+    }
+    let (mut findings, has_probes) = machine::examine();
+    if let Some(targets) = args.target.targets() {
+        findings.extend(process::examine(&targets, !args.target.no_children));
+    }
+    if args.self_test {
+        findings.extend(self_test::run(has_probes));
+    }
+    let is_ok = findings.iter().all(|finding| finding.status != Status::Failed);
+    let mut out = io::stdout().lock();
+    match args.format {
+        Format::Json => {
+            let all =
+                serde_json::json!({"version": crate::VERSION, "ok": is_ok, "checks": findings});
+            writeln!(out, "{all:#}")?;
+        }
+        Format::Text => writeln!(out, "{}{}", Text(&findings), verdict(&findings))?,
+    }
+    Ok(if is_ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn verdict(findings: &[Finding]) -> String {
+    let failed = findings.iter().filter(|finding| finding.status == Status::Failed);
+    let mut failed: Vec<_> = failed.map(|finding| finding.check).collect();
+    failed.sort_unstable();
+    failed.dedup();
+    match failed[..] {
+        [] => format!("hsatrace {}: tracing can work here.", crate::VERSION),
+        _ => format!("hsatrace {}: failed: {}.", crate::VERSION, failed.join(", ")),
+    }
+}

@@ -1,0 +1,201 @@
+//! What could be traced in a process. It is read, and never probed.
+
+use std::{
+    ffi::OsString,
+    fs::{self, File},
+    io,
+    os::fd::AsRawFd,
+};
+
+use super::finding::{Finding, Status};
+use crate::{
+    Targets,
+    catalog::Family,
+    host::{identity, processes},
+    probe,
+    session::{attach, census, command},
+    sites::{Function, Library, Live, Slot},
+    target::{
+        Memory, Target, libraries,
+        maps::{self, Mapping},
+        queues,
+    },
+};
+
+pub fn examine(targets: &Targets, with_children: bool) -> Vec<Finding> {
+    let of_target = |finding: Finding| vec![finding.about("The target")];
+    let pids = match (targets, attach::selector(targets)) {
+        (_, Err(error)) => return of_target(Finding::refused("target", error)),
+        (Targets::Command(words), _) => return of_command(words),
+        (Targets::Pids(pids), _) => pids.clone(),
+        (_, Ok(selector)) => selector.iter().flat_map(|it| census::scan(it).pids).collect(),
+    };
+    if pids.is_empty() {
+        return of_target(Finding::ok("target", "no such process uses a GPU yet"));
+    }
+    let mut findings = Vec::new();
+    for &id in &pids {
+        let opened = attach::process_of(id)
+            .and_then(|pid| Target::open(pid).map_err(|error| attach::refusal(pid, error)));
+        let target = match opened {
+            Ok(target) => target,
+            Err(error) => {
+                findings.push(Finding::refused("target", error).about(format!("pid {id}")));
+                continue;
+            }
+        };
+        let mut found = of_process(&target);
+        let follows = with_children && matches!(targets, Targets::Pids(_));
+        let mut descendants = if follows { processes::children(target.pid) } else { Vec::new() };
+        while let Some(pid) = descendants.pop() {
+            if !pids.contains(&pid) {
+                found.extend(Target::open(pid).iter().flat_map(of_process));
+                descendants.extend(processes::children(pid));
+            }
+        }
+        if found.is_empty() {
+            let detail = "no ROCm runtime is loaded yet; a trace would watch for one";
+            found.push(Finding::ok("library", detail).about(title(target.pid)));
+        }
+        findings.extend(found);
+    }
+    findings
+}
+
+fn title(pid: u32) -> String {
+    let program = identity::describe(pid).ok().and_then(|process| process.exe);
+    program.map_or_else(|| format!("pid {pid}"), |program| format!("pid {pid}: {program}"))
+}
+
+fn of_command(words: &[OsString]) -> Vec<Finding> {
+    let program = words[0].to_string_lossy();
+    let mut findings = Vec::new();
+    for (file, families) in command::linked_libraries(words) {
+        let path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        findings.push(Finding::ok("library", path.unwrap_or_default().display()));
+        findings.extend(of_library(&file, &families, None));
+    }
+    if command::find_program(&words[0]).is_none() {
+        let fix = "check its path and that it is executable";
+        findings = vec![Finding::failed("target", format!("cannot find {program}"), fix)];
+    } else if findings.is_empty() {
+        findings.push(Finding::ok("library", "it links no ROCm; a trace would watch for one"));
+    }
+    findings.into_iter().map(|finding| finding.about(&program)).collect()
+}
+
+/// Nothing, if it has no ROCm.
+fn of_process(target: &Target) -> Vec<Finding> {
+    let maps = maps::read(target).unwrap_or_default();
+    let code = (0..maps.len()).filter(|&index| maps[index].is_code_of_a_file());
+    let mut mapped: Vec<_> =
+        code.filter_map(|index| libraries::identify(target, &maps, index)).collect();
+    mapped.dedup_by_key(|library| library.load_bias);
+    let mut findings = Vec::new();
+    for library in &mapped {
+        let record = &library.record;
+        let [version, build] =
+            [&record.version, &record.build_id].map(|it| it.as_deref().unwrap_or("unknown"));
+        let detail = format!("{}, version {version}, build {build}", record.path);
+        findings.push(Finding::ok("library", detail));
+        let live = Live { load_bias: library.load_bias, read_word: &|at| target.read(at) };
+        match &library.file {
+            Some(file) => findings.extend(of_library(file, &library.families, Some(&live))),
+            None => findings.push(
+                Finding::new("sites", Status::Untested, "only root may open a mapped file")
+                    .with_fix("run it with sudo"),
+            ),
+        }
+    }
+    if !mapped.is_empty() || maps.iter().any(|mapping| mapping.doorbell_gpu().is_some()) {
+        findings.push(of_queues(target, &maps));
+    }
+    let title = title(target.pid);
+    findings.into_iter().map(|finding| finding.about(&title)).collect()
+}
+
+fn of_library(file: &File, families: &[Family], live: Option<&Live>) -> Vec<Finding> {
+    const REPORT: &str = "report this output, with where the library came from";
+    let analyse = || -> io::Result<_> {
+        let bytes = probe::read_sparsely(file)?;
+        let library = Library::parse(&bytes).map_err(io::Error::other)?;
+        let owned = |symbol: &str| families.iter().any(|family| family.owns(symbol));
+        let functions = library.functions(&owned, live);
+        let mut findings = vec![sites(&functions)];
+        findings.extend(
+            live.and_then(|live| api_table(&library.functions(&owned, None), live, &library)),
+        );
+        if families.contains(&Family::Hsa) {
+            findings.push(match library.doorbells().is_empty() {
+                false => Finding::ok("doorbell", "its function is found"),
+                true => Finding::limited(
+                    "doorbell",
+                    "its function is not found, so every signal store is probed, which costs more",
+                    REPORT,
+                ),
+            });
+            findings.push(match library.loader_hook() {
+                Some(_) => Finding::ok("loader-hook", "found, so each load of code is seen"),
+                None => Finding::limited(
+                    "loader-hook",
+                    "not found, so the kernels of code that is soon unloaded may have no names",
+                    REPORT,
+                ),
+            });
+        }
+        Ok(findings)
+    };
+    analyse().unwrap_or_else(|error| {
+        vec![Finding::limited("sites", format!("it cannot be probed: {error}"), REPORT)]
+    })
+}
+
+fn sites(functions: &[Function]) -> Finding {
+    let cheap = functions.iter().filter(|function| function.entry.emulated).count();
+    let exits = functions.iter().filter(|function| !function.exits.is_empty()).count();
+    let all = functions.len();
+    Finding::ok(
+        "sites",
+        format!("{all} functions: {cheap} have a cheap entry, {exits} a seen exit"),
+    )
+}
+
+/// A tool hooks a function by pointing its word of the table out of the library.
+fn api_table(functions: &[Function], live: &Live, library: &Library) -> Option<Finding> {
+    let slots: Vec<_> = functions.iter().filter_map(|function| function.slot).collect();
+    let is_hooked = |slot: &&Slot| {
+        let table = (live.read_word)(live.load_bias.wrapping_add(slot.table_pointer));
+        let word = table.filter(|&table| table != 0);
+        let word = word.and_then(|table| (live.read_word)(table.wrapping_add(slot.offset)));
+        word.is_some_and(|word| {
+            word != 0 && !library.extent().contains(&word.wrapping_sub(live.load_bias))
+        })
+    };
+    (!slots.is_empty()).then(|| match slots.iter().filter(is_hooked).count() {
+        0 => Finding::ok("api-table", "no other tool has hooked it"),
+        count => Finding::limited(
+            "api-table",
+            format!(
+                "a tool or an extension has hooked {count} of {} functions, whose calls cost more \
+                 and have no end",
+                slots.len()
+            ),
+            "if that is a profiler, run without it",
+        ),
+    })
+}
+
+fn of_queues(target: &Target, maps: &[Mapping]) -> Finding {
+    match queues::all(target, maps) {
+        Ok(found) => {
+            let mut gpus: Vec<_> = found.iter().map(|queue| queue.gpu_id).collect();
+            gpus.sort_unstable();
+            let counts = gpus.chunk_by(u32::eq).map(|on| format!("{} on GPU {}", on.len(), on[0]));
+            let counts = counts.collect::<Vec<_>>().join(", ");
+            Finding::ok("queues", if found.is_empty() { "none yet" } else { &counts })
+        }
+        Err(error) => {
+            Finding::limited("queues", format!("cannot search: {error}"), "run it with sudo")
+        }
+    }
+}

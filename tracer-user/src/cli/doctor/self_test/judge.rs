@@ -1,0 +1,213 @@
+//! Says which assumptions hold, from the workload's account and the two traces of it.
+//! `docs/limits.md` explains each check.
+
+use hsatrace_trace::{Agent, Dispatch, Record, Source, Timing, text::duration};
+
+use super::{
+    queue::WORKGROUP,
+    workload::{Account, Gpu, Launch},
+};
+use crate::cli::doctor::finding::{Finding, Status};
+
+/// The functions whose calls are compared. Not all are probed, since old kernels are slow at that.
+pub const COUNTED: [&str; 6] = [
+    "hsa_queue_create",
+    "hsa_signal_create",
+    "hsa_signal_store_screlease",
+    "hsa_queue_add_write_index_relaxed",
+    "hsa_executable_freeze",
+    "hsa_amd_profiling_get_dispatch_time",
+];
+pub const IOCTL: &str = "AMDKFD_IOC_CREATE_QUEUE";
+/// The runtime and hsatrace each estimate the GPU's clock, so they differ a little.
+const TOLERANCE_NS: u64 = 100_000;
+const NO_PROBES: &str = "it needs probes";
+
+pub fn judge(account: &Account, probed: Option<&[Record]>, polled: &[Record]) -> Vec<Finding> {
+    let runtimes = polled.iter().rev().find_map(|record| match record {
+        Record::Process(process) => process.libraries.first(),
+        _ => None,
+    });
+    let mut findings = vec![match runtimes {
+        Some(it) => Finding::ok(
+            "runtime",
+            format!("{}, build {}", it.path, it.build_id.as_deref().unwrap_or("unknown")),
+        ),
+        None => verdict("runtime", false, "ROCr was not recognised in the workload"),
+    }];
+    if account.gpus.iter().all(|gpu| gpu.launches.is_empty()) {
+        let fix = "it needs a GPU from gfx900 to gfx1201 that `rocminfo` lists";
+        findings.push(Finding::failed("self-test", "no kernel could be run", fix));
+    } else {
+        findings.extend(calls(account, probed));
+    }
+    let mut findings: Vec<_> = findings.into_iter().map(|it| it.about("Self-test")).collect();
+    for (number, gpu) in account.gpus.iter().enumerate() {
+        let subject = format!("Self-test on the runtime's GPU {number}: {}", gpu.isa);
+        findings.extend(of_gpu(gpu, probed, polled).into_iter().map(|it| it.about(&subject)));
+    }
+    findings
+}
+
+fn verdict(check: &'static str, holds: bool, detail: impl std::fmt::Display) -> Finding {
+    match holds {
+        true => Finding::ok(check, detail),
+        false => Finding::failed(
+            check,
+            detail,
+            "report this output; docs/limits.md says what not to trust",
+        ),
+    }
+}
+
+fn share(check: &'static str, good: usize, all: usize, what: &str) -> Finding {
+    match all {
+        0 => Finding::new(check, Status::Untested, format!("no {what}")),
+        _ => verdict(check, good == all, format!("{good} of {all} {what}")),
+    }
+}
+
+fn calls(account: &Account, probed: Option<&[Record]>) -> [Finding; 2] {
+    let Some(records) = probed else {
+        return ["calls", "ioctls"].map(|check| Finding::new(check, Status::Untested, NO_PROBES));
+    };
+    let made = |name: &str| account.calls.get(name).copied().unwrap_or(0);
+    let seen = |name: &str| {
+        let is_it = |it: &&Record| matches!(it, Record::Call(call) if call.function.name == name);
+        records.iter().filter(is_it).count() as u64
+    };
+    let wrong = COUNTED.iter().filter(|name| seen(name) != made(name));
+    let wrong: Vec<_> =
+        wrong.map(|name| format!("{name}: {} of {}", seen(name), made(name))).collect();
+    let all: u64 = COUNTED.iter().map(|name| made(name)).sum();
+    let detail = match wrong.is_empty() {
+        true => format!("{all} of {all} HSA calls were seen, each once"),
+        false => wrong.join(", "),
+    };
+    // The runtime may make a queue of its own too.
+    let (ioctls, queues) = (seen(IOCTL), made("hsa_queue_create"));
+    [
+        verdict("calls", wrong.is_empty(), detail),
+        verdict("ioctls", ioctls >= queues, format!("{ioctls} {IOCTL} for {queues} new queues")),
+    ]
+}
+
+fn of_gpu(gpu: &Gpu, probed: Option<&[Record]>, polled: &[Record]) -> Vec<Finding> {
+    if gpu.launches.is_empty() {
+        let detail = "hsatrace has no code for this instruction set, so it ran nothing";
+        return vec![Finding::new("self-test", Status::Untested, detail)];
+    }
+    const PROBED: [&str; 4] = ["probed-dispatches", "probed-names", "probed-gpu", "probed-times"];
+    const POLLED: [&str; 4] = ["polled-dispatches", "polled-names", "polled-gpu", "polled-times"];
+    let untested = || PROBED.map(|check| Finding::new(check, Status::Untested, NO_PROBES));
+    let mut findings = Vec::new();
+    findings.extend(probed.map_or_else(untested, |it| of_trace(PROBED, Source::Probe, gpu, it)));
+    findings.extend(of_trace(POLLED, Source::Poll, gpu, polled));
+
+    let timed = gpu.launches.iter().filter(|launch| launch.times_ns.is_some()).count();
+    let [waited, early, stalled, retired, reset, kept] = [
+        gpu.index_waited,
+        gpu.index_early,
+        gpu.index_stalled,
+        gpu.retired,
+        gpu.headers_reset,
+        gpu.bodies_kept,
+    ]
+    .map(|count| count as usize);
+    let packets = gpu.load_packets;
+    findings.extend([
+        share(
+            "read-index-waits",
+            waited,
+            waited + early,
+            "watched kernels held the read index while they ran",
+        ),
+        share(
+            "read-index-moves",
+            timed - stalled,
+            timed,
+            "kernels were passed by it once they had ended",
+        ),
+        share("headers-reset", reset, retired, "retired slots had an invalid header"),
+        share("bodies-kept", kept, retired, "retired slots had kept their bodies"),
+        verdict(
+            "load-sends-pm4",
+            packets > 0,
+            format!("PM4 packets seen for one load of code: {packets}"),
+        ),
+    ]);
+    findings
+}
+
+fn of_trace(
+    checks: [&'static str; 4],
+    source: Source,
+    gpu: &Gpu,
+    records: &[Record],
+) -> [Finding; 4] {
+    let is_ours =
+        |dispatch: &&Dispatch| gpu.launches.iter().any(|it| it.queue == dispatch.packet.queue);
+    let dispatches = records.iter().filter_map(|record| match record {
+        Record::Dispatch(dispatch) => Some(dispatch),
+        _ => None,
+    });
+    let dispatches: Vec<_> = dispatches.filter(is_ours).collect();
+    let pair = |launch| {
+        let launch: &Launch = launch;
+        let place = (launch.queue, launch.index);
+        Some((launch, *dispatches.iter().find(|it| (it.packet.queue, it.packet.index) == place)?))
+    };
+    let pairs: Vec<_> = gpu.launches.iter().filter_map(pair).collect();
+    let count = |is_right: &dyn Fn(&Launch, &Dispatch) -> bool| {
+        pairs.iter().filter(|(launch, dispatch)| is_right(launch, dispatch)).count()
+    };
+    let is_this_gpu = |agent: &Agent| {
+        let property = |name| agent.properties.get(name).copied().unwrap_or(0);
+        agent.gpu_id.is_some() && ["domain", "location_id"].map(property) == gpu.location
+    };
+    let is_on_it = |dispatch: &Dispatch| {
+        records.iter().any(|record| {
+            matches!(record, Record::Agent(it) if is_this_gpu(it) && it.gpu_id == dispatch.packet.gpu_id)
+        })
+    };
+    let shaped = count(&|launch, it| {
+        (it.grid, it.workgroup, it.packet.source)
+            == (Some([launch.grid, 1, 1]), Some([WORKGROUP, 1, 1]), source)
+    });
+    let named =
+        count(&|launch, it| it.kernel.as_ref().is_some_and(|it| it.symbol == launch.symbol));
+    let all = gpu.launches.len().max(dispatches.len());
+    [
+        share(checks[0], shaped, all, "dispatches were seen, each once and in its shape"),
+        share(checks[1], named, pairs.len(), "dispatches had the runtime's name"),
+        share(
+            checks[2],
+            count(&|_, it| is_on_it(it)),
+            pairs.len(),
+            "dispatches were on the runtime's GPU",
+        ),
+        times(checks[3], &pairs),
+    ]
+}
+
+fn times(check: &'static str, pairs: &[(&Launch, &Dispatch)]) -> Finding {
+    let (mut timed, mut measured, mut worst_ns) = (0, 0, 0);
+    for (launch, Dispatch { packet, .. }) in pairs {
+        let Some([start_ns, end_ns]) = launch.times_ns else { continue };
+        timed += 1;
+        let (from_ns, to_ns) = (packet.start_ns.unwrap_or(0), packet.end_ns.unwrap_or(u64::MAX));
+        measured += usize::from(packet.timing == Timing::Measured);
+        worst_ns = worst_ns.max(match packet.timing {
+            Timing::Measured => from_ns.abs_diff(start_ns).max(to_ns.abs_diff(end_ns)),
+            _ => from_ns.saturating_sub(start_ns).max(end_ns.saturating_sub(to_ns)),
+        });
+    }
+    let detail = format!(
+        "{measured} of {timed} kernels with a signal were measured; the worst time was {} from the runtime's",
+        duration(worst_ns)
+    );
+    match timed {
+        0 => Finding::new(check, Status::Untested, "no kernel with a signal was seen"),
+        _ => verdict(check, measured > 0 && worst_ns <= TOLERANCE_NS, detail),
+    }
+}

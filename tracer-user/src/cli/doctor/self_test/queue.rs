@@ -1,0 +1,133 @@
+//! A queue of the workload's own, driven through ROCr's public interface alone.
+
+use std::{
+    ptr,
+    sync::atomic::{AtomicU32, Ordering},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+
+use super::runtime::Runtime;
+
+/// More than the workload sends, so that it never waits for a slot.
+const SLOTS: u64 = 1024;
+/// A one-dimensional kernel dispatch, with the barrier bit and system-wide fences.
+const HEADER_AND_SETUP: u32 = 2 | 1 << 8 | 2 << 9 | 2 << 11 | 1 << 16;
+pub const WORKGROUP: u32 = 64;
+const PATIENCE: Duration = Duration::from_secs(20);
+/// How long the read index may follow a signal.
+const LAG: Duration = Duration::from_millis(50);
+const PAUSE: Duration = Duration::from_micros(50);
+
+/// `hsa_queue_t`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Public {
+    _type_and_features: u64,
+    ring: u64,
+    doorbell: u64,
+    size: u32,
+    id: u64,
+}
+
+pub struct Queue<'a> {
+    runtime: &'a Runtime,
+    agent: u64,
+    handle: u64,
+    public: Public,
+}
+
+/// A packet, as it was written.
+pub struct Sent {
+    pub index: u64,
+    pub signal: Option<u64>,
+    words: [u32; 16],
+}
+
+impl<'a> Queue<'a> {
+    pub fn new(runtime: &'a Runtime, agent: u64) -> Result<Self> {
+        let unknown = u32::MAX.into();
+        // SAFETY: as in hsa.h, with no callback. The result points at an `hsa_queue_t`.
+        unsafe {
+            let handle: u64 =
+                runtime.get("hsa_queue_create", &[agent, SLOTS, 0, 0, 0, unknown, unknown])?;
+            runtime.call("hsa_amd_profiling_set_profiler_enabled", &[handle, 1])?;
+            let public = *ptr::with_exposed_provenance::<Public>(handle as usize);
+            Ok(Self { runtime, agent, handle, public })
+        }
+    }
+
+    pub fn id(&self) -> u64 {
+        self.public.id
+    }
+
+    fn slot(&self, index: u64) -> *mut [u32; 16] {
+        let offset = index % u64::from(self.public.size) * 64;
+        ptr::with_exposed_provenance_mut((self.public.ring + offset) as usize)
+    }
+
+    pub fn send(&self, kernel: u64, grid: u32, with_signal: bool) -> Result<Sent> {
+        // SAFETY: as in hsa.h. The slot is reserved for us, and its header is written last.
+        unsafe {
+            let create = || self.runtime.get::<u64>("hsa_signal_create", &[1, 0, 0]);
+            let signal = with_signal.then(create).transpose()?;
+            let index =
+                self.runtime.value("hsa_queue_add_write_index_relaxed", &[self.handle, 1])?;
+            ensure!(index < self.public.size.into(), "the queue is too small");
+            let mut words = [0; 16];
+            words[..6].copy_from_slice(&[HEADER_AND_SETUP, WORKGROUP | 1 << 16, 1, grid, 1, 1]);
+            for (at, value) in [(8, kernel), (14, signal.unwrap_or(0))] {
+                (words[at], words[at + 1]) = (value as u32, (value >> 32) as u32);
+            }
+            let slot = self.slot(index).cast::<u32>();
+            slot.add(1).copy_from(words[1..].as_ptr(), 15);
+            // Sequentially consistent, so that it also drains the stores to a write-combined ring.
+            std::sync::atomic::fence(Ordering::SeqCst);
+            AtomicU32::from_ptr(slot).store(words[0], Ordering::SeqCst);
+            self.runtime.value("hsa_signal_store_screlease", &[self.public.doorbell, index])?;
+            Ok(Sent { index, signal, words })
+        }
+    }
+
+    pub fn read_index(&self) -> Result<u64> {
+        // SAFETY: the queue is never destroyed.
+        unsafe { self.runtime.value("hsa_queue_load_read_index_scacquire", &[self.handle]) }
+    }
+
+    /// Calls `watch` until the packet's signal drops, and gives the runtime's times for it.
+    pub fn wait(&self, signal: u64, mut watch: impl FnMut() -> Result<()>) -> Result<[u64; 2]> {
+        const FREQUENCY: u64 = 3;
+        let began = Instant::now();
+        // SAFETY: as in hsa.h and hsa_ext_amd.h. The signal is never destroyed.
+        unsafe {
+            while self.runtime.value("hsa_signal_load_scacquire", &[signal])? != 0 {
+                ensure!(began.elapsed() < PATIENCE, "a kernel did not end; see `dmesg`");
+                watch()?;
+                thread::sleep(PAUSE);
+            }
+            let ticks: [u64; 2] =
+                self.runtime.get("hsa_amd_profiling_get_dispatch_time", &[self.agent, signal])?;
+            let hertz: u64 = self.runtime.get("hsa_system_get_info", &[FREQUENCY])?;
+            Ok(ticks
+                .map(|ticks| (u128::from(ticks) * 1_000_000_000 / u128::from(hertz.max(1))) as u64))
+        }
+    }
+
+    /// Whether the read index passes a packet that has ended, with no other to push it along.
+    pub fn passes(&self, sent: &Sent) -> Result<bool> {
+        let began = Instant::now();
+        while self.read_index()? <= sent.index && began.elapsed() < LAG {
+            thread::sleep(PAUSE);
+        }
+        Ok(self.read_index()? > sent.index)
+    }
+
+    /// Whether a retired packet's header is now invalid, and whether the rest is as it was.
+    pub fn remains(&self, sent: &Sent) -> (bool, bool) {
+        // SAFETY: the slot is in the ring.
+        let now = unsafe { self.slot(sent.index).read_volatile() };
+        (now[0] & 0xff == 1, now[1..] == sent.words[1..])
+    }
+}

@@ -1,0 +1,196 @@
+//! The process that the self-test traces. It says what it did, and what the runtime told it.
+//!
+//! It sets up, prints a line, and waits for one. Then it works, prints another, and waits for the
+//! end of its input.
+
+use std::{collections::BTreeMap, io, process};
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use tracer_common::aql::{Packet, PacketKind};
+
+use super::{
+    code_object::{self, Isa, LONG},
+    queue::{Queue, Sent, WORKGROUP},
+    runtime::Runtime,
+};
+use crate::{
+    host::clock::now_ns,
+    target::{Memory, Target, c_text, maps, queues},
+};
+
+/// Starts each of its lines, since the runtime may print too.
+pub const PREFIX: &str = "self-test: ";
+/// A short and a long kernel that are loaded before the attach, and two more after it.
+const EARLY: [&str; 2] = ["hsatrace_early_short", "hsatrace_early_long"];
+const LATE: [&str; 2] = ["_ZN8hsatrace4lateILi1EEEvv", "_ZN8hsatrace4lateILi2EEEvv"];
+const BURST: u32 = 32;
+/// How many long kernels are to be caught running on each queue, and in how many tries.
+const WATCHED: u32 = 6;
+const MAX_TRIES: u32 = 100;
+
+#[derive(Serialize, Deserialize)]
+pub enum Line {
+    Ready,
+    Done(Account),
+    Failed(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Account {
+    pub gpus: Vec<Gpu>,
+    /// Those that were made after `Ready`.
+    pub calls: BTreeMap<String, u64>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Gpu {
+    pub isa: String,
+    /// The PCI domain and KFD's `location_id`.
+    pub location: [u64; 2],
+    /// None if we have no code for its instruction set.
+    pub launches: Vec<Launch>,
+    /// Long kernels that the read index was still at in their last quarter, or had passed before it.
+    pub index_waited: u32,
+    pub index_early: u32,
+    /// Those that had ended, and that it did not pass by itself.
+    pub index_stalled: u32,
+    /// Slots that the read index has passed, and how many of them are as hsatrace expects.
+    pub retired: u32,
+    pub headers_reset: u32,
+    pub bodies_kept: u32,
+    /// The PM4 packets that could be seen from outside after one load.
+    pub load_packets: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    pub queue: u64,
+    pub index: u64,
+    pub symbol: String,
+    pub grid: u32,
+    /// From `hsa_amd_profiling_get_dispatch_time`, if it had a signal.
+    pub times_ns: Option<[u64; 2]>,
+}
+
+pub fn run() -> Result<()> {
+    let say = |line: &Line| anyhow::Ok(println!("{PREFIX}{}", serde_json::to_string(line)?));
+    let listen = || io::stdin().read_line(&mut String::new());
+    let work = || {
+        let runtime = Runtime::load()?;
+        // SAFETY: it takes no arguments.
+        unsafe { runtime.call("hsa_init", &[]) }?;
+        let rigs = runtime.agents()?.into_iter().map(|agent| Rig::new(&runtime, agent));
+        let rigs: Vec<_> = rigs.filter_map(Result::transpose).collect::<Result<_>>()?;
+        say(&Line::Ready)?;
+        ensure!(listen()? > 0, "the self-test has gone");
+        runtime.calls.take();
+        let gpus = rigs.into_iter().map(Rig::work).collect::<Result<_>>()?;
+        Ok(Account { gpus, calls: runtime.calls.take() })
+    };
+    say(&work().map_or_else(|error| Line::Failed(format!("{error:#}")), Line::Done))?;
+    listen()?;
+    Ok(())
+}
+
+struct Rig<'a> {
+    runtime: &'a Runtime,
+    agent: u64,
+    early: Option<(Isa, Queue<'a>, Vec<u64>)>,
+    gpu: Gpu,
+}
+
+impl<'a> Rig<'a> {
+    /// `None` if the agent is no GPU.
+    fn new(runtime: &'a Runtime, agent: u64) -> Result<Option<Self>> {
+        const NAME: u64 = 0;
+        const DEVICE: u64 = 17;
+        const LOCATION: u64 = 0xa006;
+        const DOMAIN: u64 = 0xa00f;
+        let number = |attribute| anyhow::Ok(u64::from(runtime.attribute(agent, attribute)?[0]));
+        if number(DEVICE)? != 1 {
+            return Ok(None);
+        }
+        let isa = c_text(bytemuck::bytes_of(&runtime.attribute(agent, NAME)?));
+        let gpu = Gpu { isa, location: [number(DOMAIN)?, number(LOCATION)?], ..Gpu::default() };
+        let mut rig = Self { runtime, agent, early: None, gpu };
+        if let Some(isa) = Isa::named(&rig.gpu.isa) {
+            rig.early = Some((isa, Queue::new(runtime, agent)?, rig.load(isa, EARLY)?));
+        }
+        Ok(Some(rig))
+    }
+
+    fn load(&self, isa: Isa, names: [&str; 2]) -> Result<Vec<u64>> {
+        let image = code_object::build(isa, &[(names[0], 1), (names[1], LONG)]);
+        self.runtime.load_kernels(self.agent, image.leak(), &names)
+    }
+
+    fn work(mut self) -> Result<Gpu> {
+        let Some((isa, queue, kernels)) = self.early.take() else { return Ok(self.gpu) };
+        self.exercise(&queue, &kernels, EARLY)?;
+        let (before, kernels) = (pm4_packets()?, self.load(isa, LATE)?);
+        self.gpu.load_packets = pm4_packets()?.saturating_sub(before);
+        self.exercise(&Queue::new(self.runtime, self.agent)?, &kernels, LATE)?;
+        Ok(self.gpu)
+    }
+
+    /// A burst of short kernels with no signals, as HIP sends them, and then long ones singly.
+    fn exercise(&mut self, queue: &Queue, kernels: &[u64], names: [&str; 2]) -> Result<()> {
+        let mut all = Vec::new();
+        let enough = self.gpu.index_waited + self.gpu.index_early + WATCHED;
+        for number in 0..BURST + MAX_TRIES {
+            let is_long = number >= BURST;
+            let (which, grid) =
+                (usize::from(is_long), if is_long { 1 } else { number + 1 } * WORKGROUP);
+            let sent = queue.send(kernels[which], grid, is_long)?;
+            let times_ns =
+                sent.signal.map(|signal| self.watch(queue, &sent, signal)).transpose()?;
+            let (index, symbol) = (sent.index, names[which].to_owned());
+            self.gpu.launches.push(Launch { queue: queue.id(), index, symbol, grid, times_ns });
+            all.push(sent);
+            if self.gpu.index_waited + self.gpu.index_early >= enough {
+                break;
+            }
+        }
+        let read_index = queue.read_index()?;
+        for sent in all.iter().filter(|sent| sent.index < read_index) {
+            let (is_reset, is_kept) = queue.remains(sent);
+            self.gpu.retired += 1;
+            self.gpu.headers_reset += u32::from(is_reset);
+            self.gpu.bodies_kept += u32::from(is_kept);
+        }
+        Ok(())
+    }
+
+    /// Compares the moves of the read index with the GPU's own stamps, which it gives.
+    fn watch(&mut self, queue: &Queue, sent: &Sent, signal: u64) -> Result<[u64; 2]> {
+        let (mut last_behind_ns, mut first_past_ns) = (0, u64::MAX);
+        let [start_ns, end_ns] = queue.wait(signal, || {
+            let before_ns = now_ns();
+            match queue.read_index()? > sent.index {
+                true => first_past_ns = first_past_ns.min(now_ns()),
+                false => last_behind_ns = before_ns,
+            }
+            Ok(())
+        })?;
+        // The margin is far more than the error of the runtime's clock.
+        let last_quarter_ns = end_ns - end_ns.saturating_sub(start_ns) / 4;
+        if first_past_ns < last_quarter_ns {
+            self.gpu.index_early += 1;
+        } else if last_behind_ns >= last_quarter_ns {
+            self.gpu.index_waited += 1;
+        }
+        self.gpu.index_stalled += u32::from(!queue.passes(sent)?);
+        Ok([start_ns, end_ns])
+    }
+}
+
+/// How many are in this process's rings, ROCr's own among them, read as the poller reads them.
+fn pm4_packets() -> Result<usize> {
+    let target = Target::open(process::id())?;
+    let heads = queues::all(&target, &maps::read(&target)?)?.into_iter().map(|queue| queue.head);
+    let slots = heads
+        .flat_map(|head| (head.first_intact()..head.end_of_slots()).map(move |at| head.slot(at)));
+    let packets = slots.filter_map(|slot| target.read::<Packet>(slot));
+    Ok(packets.filter(|packet| packet.kind() == PacketKind::Pm4).count())
+}
