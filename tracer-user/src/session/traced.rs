@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hsatrace_trace::{Coverage, Exit, Library, Loss, Owner, Process, Record, Thread};
+use hsatrace_trace::{Coverage, Exit, ExitReason, Library, Loss, Owner, Process, Record, Thread};
 use rustix::fs::{AtFlags, FileType, StatxFlags, statx};
 use tracer_common::wire::Header;
 
@@ -214,7 +214,12 @@ impl Traced {
         out: &mut Vec<Record>,
     ) {
         if self.is_placeholder {
-            return;
+            // Without probes, a quick command ends before its exec is noticed.
+            let is_exit = |exit: &Exit| exit.reason != ExitReason::Exec;
+            if tables.is_some() || !exit.as_ref().is_some_and(is_exit) {
+                return;
+            }
+            (self.record.exe, self.record.command) = (None, Vec::new());
         }
         let (awaited, born_ns) =
             (std::mem::take(&mut self.awaited), self.queues.poller.ids.since_ns);
