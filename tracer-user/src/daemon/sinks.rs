@@ -129,8 +129,10 @@ impl Sinks {
         if let Some(owner) = record.owner() {
             self.ledger.add(owner.process, &record);
             // A brief process is gone by the next turn.
-            if let Record::Queue(_) = record {
-                self.ledger.accounts.get_mut(&owner.process).map(read_vram);
+            if let Record::Queue(_) = record
+                && let Some(account) = self.ledger.accounts.get_mut(&owner.process)
+            {
+                read_vram(account);
             }
         }
         self.recorder.add(record);
@@ -293,6 +295,8 @@ impl Sinks {
         self.save_running(now_ns(), true);
         self.save_incident(u64::MAX);
         self.disk.finish();
-        self.exporter.map(Exporter::finish);
+        if let Some(exporter) = self.exporter {
+            exporter.finish();
+        }
     }
 }

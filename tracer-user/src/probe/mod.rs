@@ -133,7 +133,8 @@ impl Hooks {
             hooks.sees_kfd_opens =
                 hooks.in_driver(loader, kernel, "kfd_open", None, "kfd_opened").is_ok();
         }
-        if options.selection.wants_ioctls() {
+        // This hook would run in every target, and most of the whole machine's are only polled.
+        if options.selection.wants_ioctls() && !options.whole_machine {
             let in_driver = hooks.in_driver(
                 loader,
                 kernel,
@@ -143,8 +144,8 @@ impl Hooks {
             );
             hooks.ioctls = match in_driver {
                 Ok(()) => Some(IoctlHook::Driver),
-                // Every system call is slowed only on request, and never by what is always on.
-                Err(_) if options.whole_machine || !options.selection.records_ioctls() => None,
+                // Every system call is slowed only on request.
+                Err(_) if !options.selection.records_ioctls() => None,
                 Err(error) => {
                     log::debug!("cannot hook kfd_ioctl: {error}");
                     hooks.at_syscalls(loader, kernel)?;
