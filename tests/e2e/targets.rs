@@ -6,7 +6,8 @@ use hsatrace_trace::testing::rocm_lib_dir;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Fields, Machine, NOBODY, Recording, Records, Trace, Workload, built, calls, dispatches,
+    Fields, Machine, NOBODY, Recording, Records, Running, Signal, Trace, Workload, built, calls,
+    dispatches,
 };
 
 /// The last record about the process, which has all its libraries.
@@ -221,4 +222,19 @@ fn a_runtime_that_arrives_by_dlopen_is_traced_from_its_coverage_record() {
     );
     assert_calls_follow_coverage(&trace, &workload.log());
     runtime(process(&trace, workload.pid()));
+}
+
+#[test]
+fn a_child_that_comes_and_goes_while_the_tracer_is_stopped_is_said_to_be_unwatched() {
+    let machine = Machine::boot("");
+    let mut shell = machine.command("sh -c");
+    let mut shell = Running::spawn(shell.arg("read go; hsa-load --quiet; echo over >&2; read end"));
+    let recording = Recording::attach(&shell, "");
+    recording.freeze();
+    shell.release();
+    shell.until_stderr("over");
+    recording.signal(Signal::CONT);
+    let (log, trace) = (Records::parse(&shell.stdout()), recording.stop());
+    let of_child = trace.only(|record| record["pid"] == log[0]["pid"] && record["what"] == "hsa");
+    assert_eq!(of_child.one("coverage")["covered"], false);
 }

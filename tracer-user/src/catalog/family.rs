@@ -29,6 +29,14 @@ impl Family {
         }
     }
 
+    /// The family that a file's name suggests. It serves only for a file that cannot be read.
+    pub fn suggested_by(path: &str) -> Option<Self> {
+        let name = path.rsplit('/').next()?;
+        Self::ALL.into_iter().find(|&family| {
+            name.contains(["hsa-runtime", "amdhip", "roctx", "rccl"][family as usize])
+        })
+    }
+
     /// Whether an export is one of the interface's functions, known to the tables or not.
     pub fn owns(self, symbol: &str) -> bool {
         let name = self.api_name(symbol);

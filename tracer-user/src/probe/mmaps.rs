@@ -14,6 +14,8 @@ use rustix::{
     mm::{MapFlags, ProtFlags, mmap, munmap},
 };
 
+use crate::target::c_text;
+
 const PAGE: usize = 4096;
 const DATA_BYTES: usize = 8 * PAGE;
 
@@ -21,6 +23,13 @@ const DATA_BYTES: usize = 8 * PAGE;
 pub struct Mmaps {
     buffers: Vec<Buffer>,
     ready: OwnedFd,
+}
+
+/// A process has mapped code. The inode is 0 if that is in no file.
+pub struct NewCode {
+    pub pid: u32,
+    pub inode: u64,
+    pub path: String,
 }
 
 struct Buffer {
@@ -42,9 +51,9 @@ impl Mmaps {
         Ok(Self { buffers, ready })
     }
 
-    /// The pid and inode of each new mapping of code. If a buffer overflowed some are missing,
+    /// The new mappings of code. If a buffer overflowed some are missing,
     /// so this may only hasten what a slower search also does.
-    pub fn take(&mut self) -> Vec<(u32, u64)> {
+    pub fn take(&mut self) -> Vec<NewCode> {
         let mut events = Vec::with_capacity(self.buffers.len());
         let _ = epoll::wait(
             &self.ready,
@@ -96,7 +105,7 @@ impl Buffer {
         Ok(Self { event, page: NonNull::new(page.cast()).ok_or(io::ErrorKind::OutOfMemory)? })
     }
 
-    fn take(&mut self, mapped: &mut Vec<(u32, u64)>) {
+    fn take(&mut self, mapped: &mut Vec<NewCode>) {
         let page = self.page.as_ptr();
         // SAFETY: both are aligned words of the mapping, which the kernel uses atomically too.
         let (head, tail) = unsafe {
@@ -113,7 +122,9 @@ impl Buffer {
         while at < end {
             let header = word(at);
             if header as u32 == perf::PERF_RECORD_MMAP2 {
-                mapped.push((word(at + 8) as u32, word(at + 48)));
+                let path: Vec<_> = (at + 72..at + (header >> 48)).step_by(8).map(word).collect();
+                let path = c_text(bytemuck::cast_slice(&path));
+                mapped.push(NewCode { pid: word(at + 8) as u32, inode: word(at + 48), path });
             }
             at += (header >> 48).max(8);
         }

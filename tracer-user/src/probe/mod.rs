@@ -20,7 +20,7 @@ pub use attach::{Attacher, Attachment, FileId, Links};
 use aya::{Ebpf, EbpfLoader};
 use btf::Btf;
 pub use drain::{Event, Rings};
-pub use mmaps::Mmaps;
+pub use mmaps::{Mmaps, NewCode};
 pub use opens::Opens;
 pub use plan::{Functions, Probed, Tier, read_sparsely};
 pub use selection::Selection;

@@ -156,19 +156,12 @@ impl Collector {
         if is_ready[3] {
             self.take_opens();
         }
-        for (pid, inode) in self
-            .mmaps
-            .iter_mut()
-            .filter(|_| is_ready[2])
-            .flat_map(Mmaps::take)
-            .filter(|&(pid, inode)| pid != 0 && inode != 0)
-        {
-            match &self.finder {
-                Some(finder) if self.roster.number_of(pid).is_none() => {
-                    _ = finder.try_send((pid, inode))
-                }
-                _ => self.roster.order(pid, Order::Look),
-            }
+        if is_ready[2] {
+            let mapped = self.mmaps.as_mut().map(Mmaps::take).unwrap_or_default();
+            mapped
+                .iter()
+                .filter(|code| code.pid != 0 && code.inode != 0)
+                .for_each(|code| self.mapped(code));
         }
         for message in self.inbox.take() {
             self.receive(message);

@@ -56,7 +56,7 @@ pub struct Traced {
     pub is_placeholder: bool,
     /// Whether its scout's first look is over.
     pub is_ready: bool,
-    /// What its libraries serve, and the part of that which a forked child has no probes for yet.
+    /// What its libraries serve, and what it has libraries but no probes for yet.
     pub served: Vec<Trace>,
     pub awaited: Vec<Trace>,
     /// Whether it is known to have opened a GPU. Only in a session of the whole machine.
@@ -126,6 +126,13 @@ impl Traced {
             .as_mut()
             .unwrap_or(out)
             .extend(whats.iter().map(ToString::to_string).map(coverage).map(Record::Coverage));
+    }
+
+    /// It has mapped a library that serves `traces`, which its scout has yet to look at.
+    pub fn expect(&mut self, traces: &[Trace]) {
+        let is_new = |trace: &&Trace| !self.served.contains(trace) && !self.awaited.contains(trace);
+        let new: Vec<Trace> = traces.iter().filter(is_new).copied().collect();
+        self.awaited.extend(new);
     }
 
     /// Its scout has probed a library that serves `traces`, or has said why not.
