@@ -1,7 +1,7 @@
 //! A thread's open calls. A call can be left without returning, by an exception, `longjmp` or a
 //! switch of stacks, so each is known by where its return address lies, and is checked there.
 
-use crate::helpers::{at_most, read};
+use crate::helpers::{at_most, opaque, read};
 
 /// Calls nested deeper than this are sent without their exits.
 const MAX_FRAMES: usize = 16;
@@ -56,8 +56,12 @@ impl Frames {
     }
 
     #[inline(always)]
-    fn indexes(&self) -> core::ops::Range<usize> {
-        0..at_most(self.depth, MAX_FRAMES)
+    fn latest_first(&self) -> impl Iterator<Item = usize> + use<> {
+        let mut index = self.depth;
+        core::iter::from_fn(move || {
+            index = opaque(index.wrapping_sub(1));
+            (index < MAX_FRAMES).then_some(index)
+        })
     }
 
     /// Whether the latest call is one that calls back into the program.
@@ -69,8 +73,8 @@ impl Frames {
     /// The id of the innermost call that code at `stack_pointer` is inside, or 0.
     #[inline(never)]
     pub fn innermost(&mut self, stack_pointer: u64) -> u64 {
-        for index in self.indexes().rev() {
-            let frame = self.get(index);
+        for index in self.latest_first() {
+            let frame = &mut self.all[index];
             if frame.encloses(stack_pointer) {
                 return frame.correlation;
             }
@@ -94,11 +98,15 @@ impl Frames {
 
     #[inline(never)]
     fn first_enclosing(&mut self, stack_pointer: u64, is_hip: bool) -> usize {
-        let found = self.indexes().find(|&index| {
-            let frame = self.get(index);
-            frame.is_hip == is_hip && frame.encloses(stack_pointer)
-        });
-        found.unwrap_or(MAX_FRAMES)
+        let mut index = 0;
+        while index < MAX_FRAMES && opaque(index) < self.depth {
+            let frame = &self.all[index];
+            if frame.is_hip == is_hip && frame.encloses(stack_pointer) {
+                return index;
+            }
+            index = opaque(index + 1);
+        }
+        MAX_FRAMES
     }
 
     /// A frame for a new call, to be filled in.
@@ -123,8 +131,8 @@ impl Frames {
 
     #[inline(never)]
     fn release(&mut self, stack_pointer: u64) -> usize {
-        for index in self.indexes().rev() {
-            let frame = self.get(index);
+        for index in self.latest_first() {
+            let frame = &mut self.all[index];
             if frame.stack_pointer == stack_pointer {
                 let is_this_call = frame.is_on_stack();
                 frame.stack_pointer = 0;
@@ -137,8 +145,8 @@ impl Frames {
     /// Drops free frames from the top. Calls that were left are given up when room runs short.
     #[inline(never)]
     fn trim(&mut self) {
-        for index in self.indexes().rev() {
-            let frame = self.get(index);
+        for index in self.latest_first() {
+            let frame = &mut self.all[index];
             if frame.stack_pointer != 0 && !(frame.is_left && index >= MAX_FRAMES / 2) {
                 return;
             }

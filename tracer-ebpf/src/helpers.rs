@@ -69,8 +69,15 @@ pub fn member<T: Pod>(object: u64, offset: u32) -> T {
 /// `min`, in a form that the verifier follows even where the compiler knows it to be needless.
 #[inline(always)]
 pub fn at_most(value: usize, limit: usize) -> usize {
+    opaque(value).min(limit)
+}
+
+/// Hides a value from the compiler, so that a test of it reaches the verifier as it is written.
+/// The compiler ends loops with `!=`, which Linux 6.1 can follow only between constants.
+#[inline(always)]
+pub fn opaque<T: Copy>(value: T) -> T {
     // SAFETY: it is a local.
-    unsafe { ptr::read_volatile(&value) }.min(limit)
+    unsafe { ptr::read_volatile(&value) }
 }
 
 /// Adds atomically, and gives the old value.

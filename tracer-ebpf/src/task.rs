@@ -2,7 +2,10 @@
 
 use aya_ebpf::helpers::generated as kernel;
 
-use crate::{helpers::member, maps::setting};
+use crate::{
+    helpers::{member, opaque},
+    maps::setting,
+};
 
 /// The kernel's `MAX_PID_NS_LEVEL`, and the size of its `struct upid`.
 const MAX_LEVELS: u32 = 32;
@@ -48,7 +51,10 @@ impl Task {
         }
         let pid: u64 = member(self.0, setting(|s| &s.layout.task_thread_pid));
         let deepest: u32 = member(pid, setting(|s| &s.layout.pid_level));
-        for level in 1..=deepest.min(MAX_LEVELS) {
+        for level in 1..MAX_LEVELS + 1 {
+            if opaque(level) > deepest {
+                break;
+            }
             let upid = setting(|s| &s.layout.pid_numbers) + level * UPID_BYTES;
             let inode: u32 =
                 member(member(pid, upid + 8), setting(|s| &s.layout.pid_namespace_inum));
