@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod dist;
 mod ebpf;
 mod fuzz;
 mod lint;
@@ -10,13 +11,16 @@ mod setup;
 mod softgpu;
 mod spark;
 mod test;
+mod vm;
 
 use std::{env, process::ExitCode};
 
 const USAGE: &str = "usage: cargo xtask CHORE
 
   demo                           attach to a running workload and print its report
-  test [--suite NAME] [FILTER]   run the tests; the named suites are rocm-6.3.3 and shared-data
+  test [--suite NAME] [FILTER]   run the tests; the suites are rocm-6.3.3, shared-data and packages
+  vm [6.1|6.12]                  run tests/vm on Debian's kernels with the real amdgpu, under QEMU
+  dist [--profile dev]           make the .deb and the tarball in target/dist
   bench [NAME...]                measure what tracing costs, beside bpftrace
   lint                           check the format and lints of all code
   fuzz [SECONDS]                 run the property tests on fresh seeds (default 60 s)
@@ -35,6 +39,10 @@ fn main() -> ExitCode {
         ["test"] => test::all(None),
         ["test", filter] if !filter.starts_with('-') => test::all(Some(filter)),
         ["bench", ref names @ ..] => bench::run(names),
+        ["vm"] => vm::run(None),
+        ["vm", series] => vm::run(Some(series)),
+        ["dist"] => dist::run("release"),
+        ["dist", "--profile", profile] => dist::run(profile),
         ["lint"] => lint::run(),
         ["fuzz"] => fuzz::run("60"),
         ["fuzz", seconds] => fuzz::run(seconds),
@@ -42,7 +50,7 @@ fn main() -> ExitCode {
         ["ebpf", "--check"] => ebpf::check(),
         ["softgpu"] => softgpu::build(),
         ["spark"] => spark::run(),
-        ["setup"] => setup::downloads(),
+        ["setup"] => setup::downloads().and_then(|()| vm::downloads()),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())

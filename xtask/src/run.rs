@@ -32,6 +32,14 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// Makes `path` a directory with nothing in it.
+pub fn empty_directory(path: &Path) -> Result<()> {
+    if path.exists() {
+        fs::remove_dir_all(path)?;
+    }
+    fs::create_dir_all(path).with_context(|| format!("cannot create {}", path.display()))
+}
+
 /// The user that xtask runs as.
 pub fn uid() -> u32 {
     fs::metadata("/proc/self").expect("/proc is mounted").uid()

@@ -5,6 +5,7 @@ use std::{env, path::Path, process::Command, thread};
 use anyhow::{Result, bail, ensure};
 
 use crate::{
+    dist,
     run::{Run, command, root, uid},
     setup, softgpu,
 };
@@ -17,7 +18,7 @@ pub fn all(filter: Option<&str>) -> Result<()> {
     }
     let mut cargo = tests.cargo();
     cargo.arg("--no-fail-fast").env_remove(ROCM_VARIABLE).run()?;
-    eprintln!("xtask: not run here: `--suite rocm-6.3.3` and `--suite shared-data`");
+    eprintln!("xtask: not run here: the suites rocm-6.3.3, shared-data and packages, and `vm`");
     Ok(())
 }
 
@@ -43,7 +44,13 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
             let names = tests.list(&[], &["--ignored", "shared_data"])?;
             tests.run(wanted(names), &["--ignored"], None)
         }
-        _ => bail!("there is no suite `{name}`: the suites are rocm-6.3.3 and shared-data"),
+        "packages" => {
+            let tests = Tests::prepare()?;
+            dist::run("dev")?;
+            let names = tests.list(&["--test", "e2e"], &["--ignored", "packaged"])?;
+            tests.run(wanted(names), &["--ignored"], None)
+        }
+        _ => bail!("there is no suite `{name}`: `cargo xtask help` lists them"),
     }
 }
 

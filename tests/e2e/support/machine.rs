@@ -30,7 +30,10 @@ pub fn built(name: &str) -> PathBuf {
         let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the checkout");
         let mut make = Command::new("make");
         make.args(["--silent", "--jobs=2", "--directory"]).arg(root.join("tests/softgpu"));
-        Finished::run(&mut make).code(0);
+        // A guest is given the build, and has no compiler.
+        if !super::is_guest() {
+            Finished::run(&mut make).code(0);
+        }
         root.join("target/softgpu")
     });
     BUILD.join(name)

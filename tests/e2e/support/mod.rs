@@ -37,6 +37,11 @@ pub use workload::Workload;
 /// Far longer than anything takes, even on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
+/// Whether this is a guest of `cargo xtask vm`, which is slow, and has a time limit of its own.
+fn is_guest() -> bool {
+    std::env::var_os("HSATRACE_TEST_GUEST").is_some()
+}
+
 /// Asks `probe` until it gives a value.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
@@ -45,7 +50,7 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = probe() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < PATIENCE || is_guest(), "gave up waiting for {what}");
         thread::sleep(Duration::from_millis(10));
     }
 }

@@ -53,6 +53,11 @@ enum Command {
     Doctor(doctor::Args),
 }
 
+/// The commands and their options, for the man pages and shell completions.
+pub fn definition() -> clap::Command {
+    <Cli as clap::CommandFactory>::command()
+}
+
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();

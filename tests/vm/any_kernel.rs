@@ -1,0 +1,78 @@
+//! What holds with either kind of link.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::FileExt,
+    process::Command,
+};
+
+use super::{NO_GPU_OPTIONS, assert_calls_of_both_threads, attach, no_gpu, record, trace_no_gpu};
+use crate::support::{Fields, built, hsatrace, ioctls};
+
+#[test]
+#[ignore = "runs in a guest"]
+fn ioctls_are_taken_in_the_real_driver() {
+    let (trace, log) = trace_no_gpu("--trace kfd");
+    assert!(!trace.tracer.stderr.contains("tracepoints"), "{}", trace.tracer.stderr);
+    trace.assert_lossless();
+    let pairing = ioctls(&trace, &log);
+    assert!(pairing.missing.is_empty(), "{:#?}\n{:#?}", pairing.missing, pairing.wrong);
+    assert_eq!(pairing.pairs.len(), 4);
+    for (seen, made) in pairing.pairs {
+        let (arguments, words) = (&seen["args"], &made["words"]);
+        if made["name"] == "GET_VERSION" {
+            assert_eq!((&seen["result"], &arguments["major_version"]), (&0.into(), &1.into()));
+            assert_eq!(arguments["minor_version"], words[1]);
+        } else {
+            assert_eq!(seen["result"], -libc::EINVAL);
+            assert_eq!(arguments["queue_id"], words[0]);
+        }
+    }
+    // The rest are ROCr's own, and so not those that went to the other device.
+    assert_eq!(log.of("ioctl").filter(|made| made["dev"] == "other").count(), 2);
+    for seen in pairing.wrong {
+        let mut around = log.of("call").filter(|call| call["tid"] == seen["tid"]);
+        let at = seen.number("start_ns");
+        assert!(around.any(|c| (c.number("start_ns")..c.number("ns")).contains(&at)), "{seen}");
+    }
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn a_command_is_traced_from_its_first_call_to_its_exit() {
+    let functions = "hsa_init,hsa_status_string,hsa_queue_create,hsa_shut_down";
+    let line = format!("--calls {functions} -- {} {NO_GPU_OPTIONS}", built("no-gpu").display());
+    // As in a container: only there do the programs translate pids.
+    let mut contained = Command::new("unshare");
+    contained.args(["--pid", "--fork", "--mount-proc"]).arg(hsatrace("").get_program());
+    let trace = record(contained, &format!("{line} --wait stdin")).wait().succeeded();
+    assert_calls_of_both_threads(&trace, &trace.tracer.records());
+    assert_eq!(trace.of("exit").last().expect("an exit")["code"], 0);
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn only_the_target_is_probed_and_no_probe_outlasts_the_tracer() {
+    let (mut target, bystander) = (no_gpu(), no_gpu());
+    let original = runtime_code(target.pid());
+    let recording = attach(&target, "");
+    assert!(runtime_code(target.pid()) != original);
+    assert!(runtime_code(bystander.pid()) == original);
+    target.run();
+    let trace = recording.stop();
+    assert_eq!(trace.one("process").number("pid"), u64::from(target.pid()));
+    assert!(runtime_code(target.pid()) == original);
+    target.finish();
+}
+
+/// ROCr's instructions, as they are in the memory of `pid`.
+fn runtime_code(pid: u32) -> Vec<u8> {
+    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).expect("a live process");
+    let line = maps.lines().find(|line| line.contains("r-xp") && line.contains("libhsa-runtime"));
+    let mut bounds = line.expect("ROCr").split(['-', ' ']).flat_map(|n| u64::from_str_radix(n, 16));
+    let (start, end) = bounds.next().zip(bounds.next()).expect("a range");
+    let mut code = vec![0; (end - start) as usize];
+    let memory = File::open(format!("/proc/{pid}/mem")).expect("a live process");
+    memory.read_exact_at(&mut code, start).expect("mapped code");
+    code
+}
