@@ -62,8 +62,12 @@ impl Work {
         clocks: &impl TickConverter,
     ) {
         let address = Signal::address(handle);
+        if let Some(same) = self.signals.get(address).filter(|used| used.packet == packet) {
+            same.before = same.before.or(stamps);
+            return;
+        }
         let is_shared = self.signals.take(address).is_some_and(|last| {
-            let has_ended = stamps.is_some_and(|stamps| last.has_new(stamps));
+            let has_ended = stamps.is_some_and(|stamps| self.are_its_own(&last, stamps));
             self.end_use(&last, stamps.filter(|_| has_ended), clocks);
             // Of two queues that are polled together, either may have used it last.
             let is_unordered =
@@ -75,6 +79,11 @@ impl Work {
         if let Some(tracker) = self.queue(packet.0) {
             tracker.await_stamps(packet.1, !is_shared);
         }
+    }
+
+    /// Whether the stamps that a signal holds as the program is done with it are of its last use.
+    fn are_its_own(&self, last: &Use, stamps: [u64; 2]) -> bool {
+        last.has_new(stamps) || last.before.is_none() && self.is_retired(last.packet)
     }
 
     fn is_retired(&self, (queue, index): PacketId) -> bool {
@@ -95,9 +104,7 @@ impl Work {
     /// The signal held these stamps when it was destroyed.
     pub fn end_signal(&mut self, address: u64, stamps: [u64; 2], clocks: &impl TickConverter) {
         if let Some(last) = self.signals.take(address) {
-            let is_its_own =
-                last.has_new(stamps) || last.before.is_none() && self.is_retired(last.packet);
-            self.end_use(&last, is_its_own.then_some(stamps), clocks);
+            self.end_use(&last, self.are_its_own(&last, stamps).then_some(stamps), clocks);
         }
     }
 
@@ -163,7 +170,10 @@ impl Work {
         let Some(tracker) = self.queues.get_mut(&queue) else { return };
         let (index, seen_ns) = (sighting.index, sighting.time_ns);
         let handle = sighting.packet.map_or(0, |packet| packet.completion_signal);
-        let stamps = stamps.filter(|_| handle != 0 && tracker.lacks(index));
+        let is_new = |tracker: &Tracker| {
+            tracker.lacks(index) || sighting.doorbell.is_some() && tracker.is_unrung(index)
+        };
+        let stamps = stamps.filter(|_| handle != 0 && is_new(tracker));
         tracker.see(sighting);
         if let Some(stamps) = stamps {
             self.watch_signal((queue, index), handle, stamps, seen_ns, clocks);

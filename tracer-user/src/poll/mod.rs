@@ -130,7 +130,16 @@ impl Poller {
             followed.has_named_kernels |= kernel.is_some();
             let sighting =
                 Sighting { index, packet: Some(packet), kernel, time_ns: seen_ns, doorbell: None };
-            self.work.see(queue, sighting, followed.is_profiled.then_some(None), clocks);
+            // A doorbell that is about to ring tells more of the signal than a poll can.
+            let will_ring = self.sees_doorbells
+                && !followed.has_silent_doorbells
+                && !Packet::is_invalid(packet.header);
+            self.work.see(
+                queue,
+                sighting,
+                (followed.is_profiled && !will_ring).then_some(None),
+                clocks,
+            );
         }
         for (&id, queue) in &mut self.queues {
             if let Some((tracker, (read_index, time_ns))) =

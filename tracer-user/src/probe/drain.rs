@@ -80,7 +80,12 @@ impl Rings {
 
     /// Whether no record is waiting, not even one that is still being written.
     pub fn is_empty(&self) -> bool {
-        poll(&mut [PollFd::new(&self.events, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
+        !is_readable(&self.events)
+    }
+
+    /// Whether a rare record is waiting, or being written.
+    pub fn has_rare(&self) -> bool {
+        is_readable(&self.rare)
     }
 
     /// Takes the records of processes and code loads.
@@ -89,6 +94,10 @@ impl Rings {
         std::iter::from_fn(|| self.rare.next().map(|item| bytemuck::pod_collect_to_vec(&item)))
             .collect()
     }
+}
+
+fn is_readable(ring: &RingBuf<MapData>) -> bool {
+    poll(&mut [PollFd::new(ring, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
 }
 
 impl AsFd for Rings {

@@ -183,7 +183,7 @@ impl Collector {
             self.pacer.last_sample_ns = began_ns;
         }
         for traced in self.roster.traced.values_mut() {
-            traced.queues.poller.look(sample_ns, &mut self.out);
+            traced.queues.look(sample_ns, &mut self.out);
         }
         let horizon_ns = now_ns();
         if self.drain(horizon_ns, is_last) {

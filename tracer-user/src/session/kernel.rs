@@ -34,8 +34,8 @@ pub struct Kernel {
     copies: FxHashMap<u32, Vec<u8>>,
     /// The process, thread and time of threads that have exited.
     ended_threads: Vec<(u32, u32, u64)>,
-    /// A record whose process had not been heard of when it was taken from the ring.
-    early: Option<Vec<u64>>,
+    /// The record that ended the last drain, being from after its horizon.
+    late: Option<Vec<u64>>,
 }
 
 impl Kernel {
@@ -50,7 +50,7 @@ impl Kernel {
             kfd_files,
             copies: FxHashMap::default(),
             ended_threads,
-            early: None,
+            late: None,
         }
     }
 
@@ -126,17 +126,23 @@ impl Collector {
     }
 
     /// Takes every call and packet from before `horizon_ns`. Gives false if one of them is still
-    /// being written. With `is_last`, what comes after the horizon is left out.
+    /// being written. With `is_last`, it waits longer for that.
     pub fn drain(&mut self, horizon_ns: u64, is_last: bool) -> bool {
         let mut retries = 0;
         self.take_rare();
+        // One that is still being written holds up those behind it.
+        for _ in 0..100 {
+            if self.kernel.as_ref().is_none_or(|kernel| !kernel.rings.has_rare()) {
+                break;
+            }
+            std::thread::yield_now();
+            self.take_rare();
+        }
         self.take_losses();
         loop {
-            let (reached_ns, is_empty) = self.drain_slice(horizon_ns, is_last);
+            let (reached_ns, is_empty) = self.drain_slice(horizon_ns);
             let Some(kernel) = &mut self.kernel else { return true };
-            if kernel.early.is_some() {
-                self.take_rare();
-            } else if reached_ns > horizon_ns || is_empty && kernel.rings.is_empty() {
+            if reached_ns > horizon_ns || is_empty && kernel.rings.is_empty() {
                 break;
             } else if is_empty {
                 retries += 1;
@@ -162,14 +168,15 @@ impl Collector {
     }
 
     /// Gives the time of the last record taken, and whether the ring gave no more.
-    fn drain_slice(&mut self, horizon_ns: u64, is_last: bool) -> (u64, bool) {
+    fn drain_slice(&mut self, horizon_ns: u64) -> (u64, bool) {
         let Self { kernel: Some(kernel), roster, machine, regions, stacks, out, .. } = self else {
             return (horizon_ns, true);
         };
-        let Kernel { rings, tables, table, functions, kfd_files, early, .. } = kernel;
+        let Kernel { rings, tables, table, functions, kfd_files, late, .. } = kernel;
+        let last_late = late.take();
         let (mut reached_ns, mut room) = (0, SLICE);
         let mut take = |header: &Header, event: Event| {
-            let Some(traced) = roster.traced.get_mut(&header.process) else { return false };
+            let Some(traced) = roster.traced.get_mut(&header.process) else { return };
             traced.announce(out);
             match (header.kind, event) {
                 (_, Event::Rung(rung)) => {
@@ -240,26 +247,19 @@ impl Collector {
                 }
                 _ => {}
             }
-            true
         };
-        // Its process has been adopted by now, unless it has ended or its fork was lost.
-        if let Some((header, event)) =
-            early.take().as_deref().map(bytemuck::cast_slice).and_then(Event::parse)
-        {
-            take(header, event);
-        }
-        let is_empty = rings.drain(|bytes| {
+        // A record from after the horizon may need a fork or a load that has not been taken yet.
+        let mut take_unless_late = |bytes: &[u8]| {
             let Some((header, event)) = Event::parse(bytes) else { return true };
             (reached_ns, room) = (header.time_ns, room - 1);
-            if is_last && reached_ns > horizon_ns {
-                return false;
-            }
-            if !take(header, event) {
-                *early = Some(bytemuck::pod_collect_to_vec(bytes));
-                return false;
+            match reached_ns > horizon_ns {
+                true => *late = Some(bytemuck::pod_collect_to_vec(bytes)),
+                false => take(header, event),
             }
             room > 0 && reached_ns <= horizon_ns
-        });
+        };
+        let is_empty = last_late.is_none_or(|words| take_unless_late(bytemuck::cast_slice(&words)))
+            && rings.drain(take_unless_late);
         (reached_ns, is_empty)
     }
 

@@ -7,8 +7,11 @@ use tracer_common::{aql, maps::QueueState, wire::Rung};
 
 use super::machine::Machine;
 use crate::{
-    correlate::{Doorbell, Pace, Producer, Sighting},
-    host::{clock::now_ns, dispatch_log::DispatchLog},
+    correlate::{Doorbell, Pace, Producer, Sighting, TickConverter},
+    host::{
+        clock::now_ns,
+        dispatch_log::{DispatchLog, Stamp},
+    },
     poll::{Followed, Poller, has_kernel},
     probe::Tables,
     target::{Target, maps, queues::Found},
@@ -22,6 +25,7 @@ pub struct Queues {
     /// Whether to open the driver's dispatch log, and the logs of the GPUs that were tried.
     pub wants_log: bool,
     logs: Vec<(u32, Option<DispatchLog>)>,
+    logged: Vec<(u32, Stamp)>,
 }
 
 impl Queues {
@@ -32,6 +36,7 @@ impl Queues {
             poller: Poller::new(owner, target, since_ns),
             wants_log: false,
             logs: Vec::new(),
+            logged: Vec::new(),
         }
     }
 
@@ -155,23 +160,25 @@ impl Queues {
             return;
         }
         tracker.read_by(rung.read_index, time_ns);
-        let body = (!has(Rung::NO_BODY) && tracker.lacks_name(rung.index)).then_some(rung.packet);
-        let packet = body.filter(|_| tracker.lacks(rung.index));
-        let kernel = body.filter(has_kernel).and_then(|packet| {
-            names.advance(time_ns, out);
-            names.kernel(packet.kernel_object, time_ns, queue.gpu(), out).or_else(|| {
-                code.check(
-                    target.as_ref()?,
-                    names,
-                    [packet.kernel_object].into_iter(),
-                    0,
-                    false,
-                    time_ns,
-                );
+        let packet = (!has(Rung::NO_BODY)).then_some(rung.packet);
+
+        let kernel = packet
+            .filter(|packet| has_kernel(packet) && tracker.lacks_name(rung.index))
+            .and_then(|packet| {
                 names.advance(time_ns, out);
-                names.kernel(packet.kernel_object, time_ns, queue.gpu(), out)
-            })
-        });
+                names.kernel(packet.kernel_object, time_ns, queue.gpu(), out).or_else(|| {
+                    code.check(
+                        target.as_ref()?,
+                        names,
+                        [packet.kernel_object].into_iter(),
+                        0,
+                        false,
+                        time_ns,
+                    );
+                    names.advance(time_ns, out);
+                    names.kernel(packet.kernel_object, time_ns, queue.gpu(), out)
+                })
+            });
         queue.has_named_kernels |= kernel.is_some();
         let producer = Producer {
             tid: rung.header.tid,
@@ -251,6 +258,14 @@ impl Queues {
         }
     }
 
+    /// The first half of a poll.
+    pub fn look(&mut self, sample_ns: Option<u64>, out: &mut Vec<Record>) {
+        for (gpu_id, log) in &mut self.logs {
+            log.iter_mut().for_each(|log| log.drain(|stamp| self.logged.push((*gpu_id, stamp))));
+        }
+        self.poller.look(sample_ns, out);
+    }
+
     /// The second half of a poll. Gives whether a queue has gone.
     pub fn catch_up(
         &mut self,
@@ -260,33 +275,27 @@ impl Queues {
         out: &mut Vec<Record>,
     ) -> bool {
         self.poller.catch_up(machine, out);
-        self.read_logs(machine);
+        self.apply_logs(machine);
         let gone = self.poller.gone();
         gone.iter().for_each(|&id| self.end_queue(id, false, now_ns, tables.as_deref_mut(), out));
         !gone.is_empty()
     }
 
-    fn read_logs(&mut self, machine: &Machine) {
-        use crate::correlate::TickConverter;
+    /// Applies the stamps that the look took. Their packets have all been seen by now.
+    fn apply_logs(&mut self, machine: &Machine) {
         let Poller { queues, work, .. } = &mut self.poller;
-        for (gpu_id, log) in
-            self.logs.iter_mut().filter_map(|(gpu_id, log)| Some((*gpu_id, log.as_mut()?)))
-        {
-            log.drain(|stamp| {
-                let is_its_queue = |queue: &Followed| {
-                    queue.gpu_id == Some(gpu_id)
-                        && (queue.doorbell & 4095) >> 2 == u64::from(stamp.doorbell & 1023)
-                };
-                let tracker = queues
-                    .iter()
-                    .find(|(_, queue)| is_its_queue(queue))
-                    .and_then(|(&id, _)| work.queue(id));
-                if let Some((tracker, time_ns)) =
-                    tracker.zip(machine.to_host_ns(gpu_id, stamp.ticks))
-                {
-                    tracker.logged(stamp.index_low, stamp.is_end, time_ns);
-                }
-            });
+        for (gpu_id, stamp) in self.logged.drain(..) {
+            let is_its_queue = |queue: &Followed| {
+                queue.gpu_id == Some(gpu_id)
+                    && (queue.doorbell & 4095) >> 2 == u64::from(stamp.doorbell & 1023)
+            };
+            let tracker = queues
+                .iter()
+                .find(|(_, queue)| is_its_queue(queue))
+                .and_then(|(&id, _)| work.queue(id));
+            if let Some((tracker, time_ns)) = tracker.zip(machine.to_host_ns(gpu_id, stamp.ticks)) {
+                tracker.logged(stamp.index_low, stamp.is_end, time_ns);
+            }
         }
     }
 
@@ -336,7 +345,7 @@ impl Queues {
         mut tables: Option<&mut Tables>,
         out: &mut Vec<Record>,
     ) {
-        self.read_logs(machine);
+        self.apply_logs(machine);
         while let Some(&id) = self.poller.queues.keys().next() {
             self.end_queue(id, is_detach, now_ns, tables.as_deref_mut(), out);
         }

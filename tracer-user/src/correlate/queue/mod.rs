@@ -151,6 +151,13 @@ impl Tracker {
             && !self.place(index).is_ok_and(|place| self.held[place].kernel.is_some())
     }
 
+    /// Whether only a poll has seen this packet, and it has no stamps yet.
+    pub fn is_unrung(&self, index: u64) -> bool {
+        self.place(index).is_ok_and(|place| {
+            self.held[place].submit_ns.is_none() && !self.held[place].times.is_measured()
+        })
+    }
+
     /// The first index whose body is still to be seen, and may yet be.
     pub fn first_lacking(&mut self) -> u64 {
         self.final_below = self.final_below.max(self.next);

@@ -29,6 +29,10 @@ impl Times {
         self.measured[0].zip(self.measured[1]).filter(|(start, end)| start <= end)
     }
 
+    pub fn is_measured(&self) -> bool {
+        self.measured().is_some()
+    }
+
     fn end_ns(&self) -> Option<u64> {
         self.measured().map(|(_, end)| end).or(self.not_after.map(|(end, _)| end))
     }
