@@ -111,7 +111,12 @@ fn a_user_without_root_follows_a_command_and_its_children_with_no_bpf() {
         .pairs
         .into_iter()
         .filter(|(seen, _)| seen["symbol"].is_string());
-    assert!(named.count() >= 900);
+    assert!(
+        named.count() >= 900,
+        "{:#?}\n{}",
+        trace.only(|r| r["index"].is_null()),
+        trace.tracer.stderr
+    );
     assert_eq!(trace.of("exit").last().map(|exit| exit.number("code")), Some(7));
 }
 

@@ -105,7 +105,7 @@ pub struct Exit {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Rung {
-    /// Its time is taken after the indexes are read, and before the packet is.
+    /// Its time is after the indexes were read and the packet was published.
     pub header: Header,
     /// `hsa_queue_t.id`.
     pub queue: u64,

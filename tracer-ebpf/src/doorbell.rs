@@ -139,6 +139,10 @@ fn read_slot(thread: &mut Thread, queue_address: u64, index: u64, value: u64) ->
     if !read_into(&mut rung.packet, slot) {
         return Rung::NO_BODY;
     }
+    if index != value {
+        // Another thread may have published it since this doorbell's time was taken.
+        rung.header.time_ns = now_ns();
+    }
     if queue.is_profiled() && rung.packet.completion_signal != 0 {
         let signal = read::<Signal>(Signal::address(rung.packet.completion_signal));
         if let Some(signal) = signal.filter(|signal| signal.is_user() && signal.value > 0) {
