@@ -162,7 +162,7 @@ fn a_forked_childs_calls_carry_its_own_pid() {
         ("--do fork-in-callback --child signal", json!(["signal", null, 15])),
     ] {
         let machine = Machine::boot("");
-        let workload = machine.start(&format!("hsa-family --log-calls --count 20 --rate 40 {how}"));
+        let workload = machine.start(&format!("hsa-family --log-calls --count 20 {how}"));
         let (trace, log) = Trace::of_rest(workload, "--hot");
         assert_sent_dispatches(&trace, &machine, 40);
         assert_calls_follow_coverage(&trace, &log);
@@ -177,7 +177,7 @@ fn an_exec_from_any_thread_begins_a_new_process() {
     for how in ["exec", "thread-exec"] {
         let machine = Machine::boot("");
         let workload =
-            machine.start(&format!("hsa-family --log-calls --count 20 --rate 40 --do {how}"));
+            machine.start(&format!("hsa-family --log-calls --count 20 --rate 20 --do {how}"));
         let pid = workload.pid();
         let (trace, log) = Trace::of_rest(workload, "--hot");
         assert_sent_dispatches(&trace, &machine, 40);
@@ -196,7 +196,7 @@ fn an_exec_from_any_thread_begins_a_new_process() {
 #[test]
 fn a_process_whose_first_thread_has_exited() {
     let machine = Machine::boot("");
-    let workload = machine.start("hsa-family --log-calls --count 20 --rate 40 --do leader-exit");
+    let workload = machine.start("hsa-family --log-calls --count 20 --do leader-exit");
     let (trace, log) = Trace::of_rest(workload, "--hot");
     assert_eq!(dispatches(&trace, &machine.truth()).exact().len(), 40);
     calls(&trace, &log, "hsa").exact();

@@ -6,4 +6,4 @@ import sys
 import duckdb
 
 for query in sys.argv[1:]:
-    print(json.dumps(duckdb.sql(query).fetchall()))
+    print(json.dumps(duckdb.execute(query).fetchall()))

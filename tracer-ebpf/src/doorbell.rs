@@ -95,7 +95,7 @@ fn begin_queue(key: &QueueKey, queue: &QueueHead, signal: &Signal, value: u64) {
             (kernel::bpf_get_current_task_btf(), &raw mut state.doorbell_mapping_offset);
         kernel::bpf_find_vma(task, state.doorbell, mapping_offset as *mut c_void, offset.cast(), 0);
     }
-    let _ = QUEUES.insert(key, &state, BPF_NOEXIST.into());
+    let _ = QUEUES.insert(key, state, BPF_NOEXIST.into());
 }
 
 extern "C" fn step(_: u64, walk: &mut Walk) -> Flow {

@@ -23,7 +23,8 @@ pub fn changed(thread: &mut Thread, state_address: u64) {
     let Some(state) = read::<LoaderState>(state_address) else { return };
     match state.change {
         LoaderState::DELETING => {
-            if UNLOADS.insert(thread.process, now_ns(), BPF_ANY.into()).is_err() {
+            let noted = UNLOADS.insert(thread.process, now_ns(), BPF_ANY.into());
+            if noted.is_err() {
                 count_loss(0, Lost::Rare, 0);
             }
         }

@@ -12,18 +12,20 @@ static int action, child_end;
 
 static const struct option_spec options[] = {
 	{ "count", 'l', &opt.count, "dispatches each time, and calls in a forked child (100)" },
+	{ "rate", 'd', &opt.rate, "dispatches per second after an exec (0: flat out)" },
 	{ "do", 'c', &action, "fork|fork-in-callback|exec|thread-exec|leader-exit: the last is before the gate" },
 	{ "child", 'c', &child_end, "exit|signal|exec: how a child ends; with status 7, SIGTERM, or as hsa-load" },
 	{ 0 },
 };
 
-/* Becomes hsa-load, with our count and our gates. */
+/* Becomes hsa-load, with our count, rate and gates. */
 static void *exec_load(void *unused)
 {
-	char count[24];
-	const char *argv[8] = { "hsa-load", "--count", count }, **next = argv + 3;
+	char count[24], rate[32];
+	const char *argv[10] = { "hsa-load", "--count", count, "--rate", rate }, **next = argv + 5;
 
 	sprintf(count, "%ld", opt.count);
+	sprintf(rate, "%g", opt.rate);
 	if (opt.log_calls)
 		*next++ = "--log-calls";
 	if (opt.wait) {

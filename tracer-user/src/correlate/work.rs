@@ -126,11 +126,9 @@ impl Work {
             return;
         };
         let has_dropped = reading.value <= 0 && !used.is_shared;
-        let has_ended = match used.before {
-            Some(_) => used.has_new(reading.stamps) && (has_dropped || is_retired) || has_dropped,
-            None => has_dropped,
-        };
-        if !has_ended && !(is_retired && used.is_long_overdue(reading.time_ns)) {
+        let has_ended = has_dropped || is_retired && used.has_new(reading.stamps);
+        let is_over = has_ended || is_retired && used.is_long_overdue(reading.time_ns);
+        if !is_over {
             return;
         }
         let used = *used;

@@ -67,7 +67,7 @@ fn describe(files: &Root, node: u32, properties: BTreeMap<String, u64>) -> Agent
     }
     let dir = format!("{NODES}/{node}");
     let bank = files.text(&format!("{dir}/mem_banks/0/properties")).unwrap_or_default();
-    let has_log = files.find(&format!("{dir}/dispatch_log_stream_format")).is_ok();
+    let has_log = files.find(format!("{dir}/dispatch_log_stream_format")).is_ok();
     let timing = ["completion-signal", "sampled", "bounded"].into_iter();
     let mut agent = Agent {
         node,

@@ -60,6 +60,9 @@ pub enum Links {
     Perf,
 }
 
+/// The first thread that needs it makes it, and the others wait.
+type SharedPlan = Arc<OnceLock<Result<Arc<Plan>, String>>>;
+
 enum Program {
     Multi(OwnedFd),
     Perf(Mutex<Ebpf>),
@@ -71,7 +74,7 @@ pub struct Attacher {
     pub links: Links,
     pub selection: Selection,
     pub functions: Arc<Functions>,
-    plans: Mutex<HashMap<FileId, Arc<OnceLock<Result<Arc<Plan>, String>>>>>,
+    plans: Mutex<HashMap<FileId, SharedPlan>>,
 }
 
 impl Attacher {

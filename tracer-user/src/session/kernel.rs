@@ -2,30 +2,27 @@
 
 use std::sync::Arc;
 
-use hsatrace_trace::{Loss, Record};
 use rustc_hash::FxHashMap;
 use tracer_common::{
-    maps::{CountKey, LossCount, LossKey, Lost},
+    maps::CountKey,
     wire::{Header, Rung, kind},
 };
 
 use super::{collector::Collector, counts::Counts, roster::Origin, traced::FileIdentity};
 use crate::{
     catalog::{Marker, Role},
-    host::clock::now_ns,
     probe::{Event, Functions, Hooks, Probed, Rings, Tables, Tier},
     target::c_text,
 };
 
 /// How many records are taken from the ring before those that are settled are passed on.
 const SLICE: usize = 512;
-const FULL: &str = "the buffer was full; raise --buffer-size";
 
 pub struct Kernel {
     pub rings: Rings,
     pub tables: Tables,
     pub hooks: Hooks,
-    table: Arc<Functions>,
+    pub table: Arc<Functions>,
     /// A copy of that table, which takes no lock to read.
     functions: Vec<Arc<Probed>>,
     /// The files that have been some process's `/dev/kfd`.
@@ -261,118 +258,5 @@ impl Collector {
         let is_empty = last_late.is_none_or(|words| take_unless_late(bytemuck::cast_slice(&words)))
             && rings.drain(take_unless_late);
         (reached_ns, is_empty)
-    }
-
-    fn take_losses(&mut self) {
-        let losses =
-            self.kernel.as_mut().map(|kernel| kernel.tables.new_losses()).unwrap_or_default();
-        for (key, count) in losses {
-            self.report_loss(key, count);
-        }
-    }
-
-    fn report_loss(&mut self, key: LossKey, LossCount { count, first_ns, last_ns }: LossCount) {
-        let Some(kernel) = &mut self.kernel else { return };
-        let mut traced = self.roster.traced.get_mut(&key.process);
-        let (what, count, cause) = match Lost::ALL[usize::from(key.what)] {
-            Lost::Entry => {
-                let probed = kernel.table.all().get(usize::from(key.function)).cloned();
-                match probed.filter(|_| key.process != 0).zip(traced.as_mut()) {
-                    Some((probed, traced)) => {
-                        let lost = traced.calls.effects.note_lost_calls(
-                            &probed,
-                            count,
-                            [first_ns, last_ns],
-                        );
-                        let calls = probed.is_recorded.then_some(("call", Some(count)));
-                        for (what, count) in calls.into_iter().chain(lost) {
-                            let (start_ns, end_ns) = (Some(first_ns), Some(last_ns));
-                            let (what, cause) = (what.into(), FULL.into());
-                            traced.lose(
-                                Loss { start_ns, end_ns, what, count, cause, ..Loss::default() },
-                                &mut self.out,
-                            );
-                        }
-                        return;
-                    }
-                    None => ("call", Some(count), FULL),
-                }
-            }
-            Lost::Exit => {
-                traced
-                    .iter_mut()
-                    .for_each(|traced| traced.calls.note_lost_exits([first_ns, last_ns]));
-                (
-                    "call_end",
-                    Some(count),
-                    "the buffer was full, so these calls are entry-only; raise --buffer-size",
-                )
-            }
-            Lost::Packet => {
-                for (_, traced) in self
-                    .roster
-                    .traced
-                    .iter_mut()
-                    .filter(|(number, _)| key.process == 0 || **number == key.process)
-                {
-                    traced.announce(&mut self.out);
-                    traced.queues.lost_doorbells(
-                        last_ns,
-                        &kernel.tables,
-                        &self.machine,
-                        &mut self.out,
-                    );
-                }
-                return;
-            }
-            Lost::Stack => {
-                self.stacks.iter_mut().for_each(|stacks| stacks.overflowed(first_ns, last_ns));
-                ("stack", Some(count), FULL)
-            }
-            Lost::Queue => ("dispatch", None, "a queue could not be read at its doorbell"),
-            Lost::Rare => {
-                self.recover_from_rare_loss(first_ns);
-                traced = None;
-                (
-                    "process",
-                    None,
-                    "processes started, ended or loaded code faster than they could be followed",
-                )
-            }
-        };
-        let loss = Loss {
-            start_ns: Some(first_ns).filter(|&ns| ns > 0),
-            end_ns: Some(last_ns),
-            what: what.into(),
-            count,
-            cause: cause.into(),
-            ..Loss::default()
-        };
-        match traced {
-            Some(traced) => traced.lose(loss, &mut self.out),
-            None => self.out.push(Record::Loss(loss)),
-        }
-    }
-
-    /// The kernel's map of targets is still right, so the roster is made to agree with it.
-    fn recover_from_rare_loss(&mut self, since_ns: u64) {
-        self.take_rare();
-        let Some(kernel) = &self.kernel else { return };
-        for traced in self.roster.traced.values_mut() {
-            traced.queues.poller.names.schedule(since_ns, crate::correlate::Change::Doubt(0));
-        }
-        let is_over = |(number, traced): &(u32, &super::traced::Traced)| {
-            kernel.tables.number_of(traced.owner().pid) != Some(*number)
-        };
-        let over: Vec<_> = self
-            .roster
-            .live()
-            .filter(is_over)
-            .map(|(number, traced)| (traced.owner().pid, number))
-            .collect();
-        over.into_iter().for_each(|(pid, number)| self.roster.exited(pid, number, now_ns(), None));
-        for (pid, number) in kernel.tables.targets() {
-            self.roster.adopt_numbered(pid, number, Origin::Found { since_ns }, &kernel.tables);
-        }
     }
 }

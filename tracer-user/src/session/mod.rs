@@ -10,6 +10,7 @@ mod error;
 pub(crate) mod finder;
 mod inbox;
 mod kernel;
+mod losses;
 mod machine;
 mod news;
 pub(crate) mod openers;

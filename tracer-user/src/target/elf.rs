@@ -119,7 +119,7 @@ impl<'a, M: Memory> Image<'a, M> {
 
     fn tag(&self, tag: impl Into<i64>) -> Option<u64> {
         let tag = tag.into();
-        let entry = self.dynamic.iter().find(|entry| entry.d_tag.get(LE) as i64 == tag)?;
+        let entry = self.dynamic.iter().find(|entry| entry.d_tag.get(LE) == tag)?;
         let value = entry.d_val.get(LE);
         // glibc turns a loaded library's entries into absolute addresses.
         Some(self.base.and_then(|base| value.checked_sub(base)).unwrap_or(value))

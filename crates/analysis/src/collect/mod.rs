@@ -52,13 +52,6 @@ impl Analysis {
         analysis
     }
 
-    /// Totals only, which need no disk: no steps, busy shares, or findings that rest on them.
-    pub fn totals() -> Self {
-        let mut analysis = Self::default();
-        analysis.shared.spill.off = true;
-        analysis
-    }
-
     /// Takes the next record.
     #[inline]
     pub fn push(&mut self, record: &Record) {

@@ -7,8 +7,6 @@ use hsatrace_trace::text::{Table, count, counted, duration};
 use super::{Report, tables};
 use crate::{Basis, findings::write_findings, words::paragraph};
 
-const BRIEF_ROWS: usize = 5;
-
 impl Report {
     /// The whole report, with at most `rows` rows in each long table.
     pub fn text(&self, rows: usize) -> impl Display {
@@ -32,20 +30,6 @@ impl Report {
             section(f, "Collectives", &self.collectives, rows, tables::collectives)?;
             self.omissions(f, rows)
         })
-    }
-
-    /// A few lines: the totals, the largest kernels and calls, and what is missing.
-    pub fn brief(&self) -> impl Display {
-        fmt::from_fn(|f| {
-            self.headline(f)?;
-            self.kernels_and_calls(f, BRIEF_ROWS)?;
-            self.omissions(f, BRIEF_ROWS)
-        })
-    }
-
-    /// The table of calls by function.
-    pub fn calls_table(&self) -> Table {
-        tables::calls(&self.calls)
     }
 
     fn headline(&self, f: &mut Formatter) -> fmt::Result {

@@ -163,16 +163,6 @@ fn processes_that_share_a_gpu_add_up_to_one_busy_share() {
 }
 
 #[test]
-fn totals_alone_agree_with_the_full_analysis() {
-    let (mut totals, records) =
-        (Analysis::totals(), || job(View::Probed, Some(Fault::Leak)).steps(40));
-    records().for_each(|record| totals.push(&record));
-    let totals = Report::new([totals.finish().unwrap()]);
-    assert_eq!(totals.brief().to_string(), report(records()).brief().to_string());
-    assert_eq!(totals.gpus[0].whole.busy_percent, None);
-}
-
-#[test]
 fn the_file_takes_under_12_bytes_a_dispatch() {
     for view in VIEWS {
         let (mut writer, mut dispatches) = (Writer::new(Vec::new()).unwrap(), 0);

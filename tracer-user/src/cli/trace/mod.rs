@@ -131,7 +131,10 @@ fn print_counts(
 ) -> io::Result<()> {
     let (mut tally, mut summary) = (Tally::default(), counts::Summary::default());
     while let Some(records) = next(session, out)? {
-        records.iter().inspect(|record| tally.add(record)).for_each(|record| summary.add(record));
+        for record in &records {
+            tally.add(record);
+            summary.add(record);
+        }
     }
     let outcome = session.finish();
     summary.add_counts(outcome.counts);

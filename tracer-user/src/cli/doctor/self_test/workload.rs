@@ -74,7 +74,7 @@ pub struct Launch {
 }
 
 pub fn run() -> Result<()> {
-    let say = |line: &Line| anyhow::Ok(println!("{PREFIX}{}", serde_json::to_string(line)?));
+    let say = |line: &Line| serde_json::to_string(line).map(|json| println!("{PREFIX}{json}"));
     let listen = || io::stdin().read_line(&mut String::new());
     let work = || {
         let runtime = Runtime::load()?;
