@@ -125,8 +125,7 @@ impl Collector {
         is_tree: bool,
         deliveries: mpsc::SyncSender<Delivery>,
     ) -> Result<Self, Error> {
-        let (inbox, start_ns, follows) =
-            (Inbox::new()?, clock::now_ns(), is_tree && config.children);
+        let (inbox, follows) = (Inbox::new()?, is_tree && config.children);
         let options = probe::Options {
             selection: config.selection(),
             buffer_bytes: config.buffer_bytes.next_power_of_two() as u32,
@@ -161,6 +160,8 @@ impl Collector {
             },
             is_whole_machine: options.whole_machine,
         };
+        // Taken after the programs have loaded, which is no part of the time that was watched.
+        let start_ns = clock::now_ns();
         let session = Session {
             format_version: FORMAT_VERSION,
             tool_version: crate::VERSION.into(),
