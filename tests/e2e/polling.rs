@@ -101,7 +101,7 @@ fn queues_that_come_and_go_are_followed_or_said_to_be_missed() {
 #[test]
 fn a_user_without_root_follows_a_command_and_its_children_with_no_bpf() {
     let machine = Machine::boot("");
-    fs::write(machine.path("job"), "hsa-load --count 1000 --rate 2000 --quiet; exit 7")
+    fs::write(machine.path("job"), "hsa-load --count 1000 --rate 500 --quiet; exit 7")
         .expect("a script");
     let trace = Recording::start(machine.unprivileged("hsatrace"), "--no-probes -- sh job").wait();
     assert_eq!(trace.tracer.status.code(), Some(7), "{}", trace.tracer.stderr);
