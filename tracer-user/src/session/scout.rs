@@ -38,6 +38,8 @@ use crate::{
 const FIRST_SEARCH: Duration = Duration::from_millis(100);
 /// A look is followed by a rest this many times as long, and a search of everything by a longer one.
 const REST: u32 = 25;
+/// The rest grows to this while looks find nothing new, as in a process whose heap is growing.
+const LONGEST_REST: u32 = 200;
 const FULL_REST: u32 = 500;
 const FULL_SEARCH_EVERY: Duration = Duration::from_secs(2);
 /// For the whole machine, the period is this share of the time since the last change, up to a limit
@@ -119,6 +121,9 @@ struct Seen {
     looked_ns: Option<u64>,
     size: Option<String>,
     is_replaced: bool,
+    /// How many looks there have been since an order, or since one found a new queue.
+    vain_looks: u32,
+    newest_queue: Option<u64>,
     shed: BTreeSet<Tier>,
     has_opened: bool,
     /// When its mappings last seemed to have changed.
@@ -145,7 +150,7 @@ impl Scouting {
                 };
             let mut is_urgent = false;
             for order in first.into_iter().chain(orders.try_iter()) {
-                is_due = true;
+                (is_due, self.seen.vain_looks) = (true, 0);
                 is_urgent |= self.obey(order);
             }
             let began = Instant::now();
@@ -163,15 +168,20 @@ impl Scouting {
             }
             self.find_open();
             if has_changed || is_full || self.seen.search.is_unsettled() {
+                self.seen.vain_looks = self.seen.vain_looks.saturating_add(1);
                 rest = self.look();
             }
             let (period, full_period) = self.periods(rest);
             if is_full {
                 full_search_at = Instant::now() + full_period.max(rest * FULL_REST);
             }
-            check_at = Instant::now() + period.max(std::mem::take(&mut rest) * REST);
+            check_at = Instant::now() + period.max(std::mem::take(&mut rest) * self.rest_factor());
         }
         Attachment::remove_all(self.attachments.into_values());
+    }
+
+    fn rest_factor(&self) -> u32 {
+        REST.saturating_add(self.seen.vain_looks.saturating_mul(4)).min(LONGEST_REST)
     }
 
     /// How long to wait for the next check, and for the next search of everything.
@@ -415,6 +425,10 @@ impl Scouting {
         for places in [&round.likely[..]].into_iter().chain(round.unlikely.chunks(64)) {
             let found =
                 self.seen.search.look(&self.subject.target, maps, places).unwrap_or_default();
+            let newest = found.iter().map(|queue| queue.head.id).max();
+            if newest > self.seen.newest_queue {
+                (self.seen.newest_queue, self.seen.vain_looks) = (newest, 0);
+            }
             if !found.is_empty() {
                 self.tell(News::Queues { found, is_first_search });
             }
