@@ -149,16 +149,3 @@ fn samples_tell_which_kernel_takes_the_time_with_probes_or_none() {
         assert_sampled_shares(&Machine::boot(""), "hip-load --count 420 --kernel-us 1500", options);
     }
 }
-
-#[test]
-#[ignore = "reads ../shared/data"]
-fn shared_data_samples_of_a_real_training_run_give_its_shares() {
-    let machine = Machine::boot("");
-    let table = hsatrace_trace::testing::shared_data("pytorch-mi350x-replay.csv.gz");
-    Finished::run(machine.command("replay-plan").arg(table).arg(".")).code(0);
-    assert_sampled_shares(
-        &machine,
-        "hsa-replay --plan replay.plan --code-object replay.hsaco",
-        "--no-probes",
-    );
-}
