@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{NO_GPU_OPTIONS, assert_calls_of_both_threads, attach, no_gpu, record, trace_no_gpu};
-use crate::support::{Fields, built, hsatrace, ioctls};
+use crate::support::{Fields, built, hsatrace, logged_ioctls};
 
 #[test]
 #[ignore = "runs in a guest"]
@@ -15,7 +15,7 @@ fn ioctls_are_taken_in_the_real_driver() {
     let (trace, log) = trace_no_gpu("--trace kfd");
     assert!(!trace.tracer.stderr.contains("tracepoints"), "{}", trace.tracer.stderr);
     trace.assert_lossless();
-    let pairing = ioctls(&trace, &log);
+    let pairing = logged_ioctls(&trace, &log);
     assert!(pairing.missing.is_empty(), "{:#?}\n{:#?}", pairing.missing, pairing.wrong);
     assert_eq!(pairing.pairs.len(), 4);
     for (seen, made) in pairing.pairs {

@@ -143,16 +143,31 @@ pub fn calls<'a>(trace: &'a Trace, log: &'a Records, domain: &str) -> Pairing<'a
 /// Complete KFD calls against the device's ioctls: thread, name, result, and times that enclose
 /// the device's own.
 pub fn ioctls<'a>(trace: &'a Trace, truth: &'a Records) -> Pairing<'a> {
+    pair_ioctls(trace, truth, encloses)
+}
+
+/// The same against the log of the program that made them, whose times enclose the trace's.
+pub fn logged_ioctls<'a>(trace: &'a Trace, log: &'a Records) -> Pairing<'a> {
+    pair_ioctls(trace, log, |seen, made| encloses(made, seen))
+}
+
+fn encloses(outer: &Value, inner: &Value) -> bool {
+    let times = [(outer, "start_ns"), (inner, "start_ns"), (inner, "end_ns"), (outer, "end_ns")];
+    times.map(|(record, field)| record.number(field)).is_sorted()
+}
+
+fn pair_ioctls<'a>(
+    trace: &'a Trace,
+    truth: &'a Records,
+    fits: fn(&Value, &Value) -> bool,
+) -> Pairing<'a> {
     let traced: Vec<_> = trace.of("process").map(|process| &process["pid"]).collect();
     let seen = trace.of("call").filter(|c| c["domain"] == "kfd" && c["state"] == "complete");
     let seen = seen.map(|c| (json!([c["pid"], c["tid"], c["name"], c["result"]]), c));
     let real = truth.of("ioctl").filter(|i| i["dev"] == "kfd" && traced.contains(&&i["pid"]));
     let name = |ioctl: &Value| format!("AMDKFD_IOC_{}", ioctl.text("name"));
     let real = real.map(|i| (json!([i["pid"], i["tid"], name(i), i["ret"]]), i));
-    let mut pairing = pair(seen, real, |seen, real| {
-        let times = [(seen, "start_ns"), (real, "start_ns"), (real, "end_ns"), (seen, "end_ns")];
-        times.map(|(record, field)| record.number(field)).is_sorted()
-    });
+    let mut pairing = pair(seen, real, fits);
     pairing.missing.retain(|i| within(trace, i.number("start_ns"), i.number("end_ns")));
     pairing
 }

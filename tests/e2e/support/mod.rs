@@ -24,7 +24,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use compare::{barriers, calls, dispatches, ioctls, senders};
+pub use compare::{barriers, calls, dispatches, ioctls, logged_ioctls, senders};
 pub use daemon::{Daemon, audit, http};
 pub use machine::{Machine, NOBODY, built};
 pub use records::{Fields, Records};
