@@ -31,8 +31,9 @@ pub struct Kernel {
     copies: FxHashMap<u32, Vec<u8>>,
     /// The process, thread and time of threads that have exited.
     ended_threads: Vec<(u32, u32, u64)>,
-    /// The record that ended the last drain, being from after its horizon.
-    late: Option<Vec<u64>>,
+    /// The record that ended the last drain, being from after its horizon: in words, which keeps
+    /// it aligned, and with its size in bytes.
+    late: Option<(Vec<u64>, usize)>,
 }
 
 impl Kernel {
@@ -250,12 +251,13 @@ impl Collector {
             let Some((header, event)) = Event::parse(bytes) else { return true };
             (reached_ns, room) = (header.time_ns, room - 1);
             match reached_ns > horizon_ns {
-                true => *late = Some(bytemuck::pod_collect_to_vec(bytes)),
+                true => *late = Some((bytemuck::pod_collect_to_vec(bytes), bytes.len())),
                 false => take(header, event),
             }
             room > 0 && reached_ns <= horizon_ns
         };
-        let is_empty = last_late.is_none_or(|words| take_unless_late(bytemuck::cast_slice(&words)))
+        let is_empty = last_late
+            .is_none_or(|(words, size)| take_unless_late(&bytemuck::cast_slice(&words)[..size]))
             && rings.drain(take_unless_late);
         (reached_ns, is_empty)
     }
