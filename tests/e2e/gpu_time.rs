@@ -31,7 +31,13 @@ fn share_with(timing: &str, pairs: &[(Value, Value)]) -> f64 {
                 seen.number("start_ns").abs_diff(start) <= 20_000
                     && seen.number("end_ns").abs_diff(end) <= 20_000
             }
-            "bounded" => seen.number("start_ns") <= start && end <= seen.number("end_ns"),
+            "bounded" => {
+                // A window starts at the doorbell, and a busy GPU may have taken the packet before that.
+                let was_taken_early =
+                    real["rung"] == false && seen["start_ns"] == seen["submit_ns"];
+                (seen.number("start_ns") <= start || was_taken_early)
+                    && end <= seen.number("end_ns")
+            }
             _ => seen["start_ns"].is_null() && seen["end_ns"].is_null(),
         };
         assert!(is_right, "{seen}\nagainst {real}");

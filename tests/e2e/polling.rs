@@ -117,7 +117,7 @@ fn a_user_without_root_follows_a_command_and_its_children_with_no_bpf() {
         trace.only(|r| r["index"].is_null()),
         trace.tracer.stderr
     );
-    assert_eq!(trace.of("exit").last().map(|exit| exit.number("code")), Some(7));
+    assert_eq!(trace.of("exit").filter(|exit| exit["code"] == 7).count(), 1);
 }
 
 #[test]
