@@ -192,7 +192,10 @@ fn a_thousand_processes_leave_descriptors_threads_and_memory_as_they_were() {
         eventually("the baseline", || is_back().then_some(()));
         resident_pages()
     });
-    assert_eq!(audit(&machine.path("state")).only(|entry| entry["code"] == 0).len(), 1200);
+    let ended = audit(&machine.path("state")).only(|entry| entry["code"] == 0);
+    let pids: std::collections::BTreeSet<_> =
+        ended.iter().map(|entry| entry["pid"].as_u64()).collect();
+    assert_eq!(pids.len(), 1200);
     assert!(pages[1] < pages[0] + 1024, "{pages:?}");
 }
 
