@@ -5,9 +5,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use hsatrace_trace::{Agent, AgentType, Direction, Domain};
 use serde_json::{Map, Value};
 
-/// What stands for the name of a kernel that could not be named.
-pub(crate) const UNKNOWN_KERNEL: &str = "(unknown kernel)";
-
 /// A copy's operations, by their number. The first is for a direction that is not known.
 pub(crate) const COPY_OPERATIONS: [(&str, Option<Direction>); 5] = [
     ("MEMORY_COPY_NONE", None),

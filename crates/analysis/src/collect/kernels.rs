@@ -67,8 +67,8 @@ impl Kernels {
     }
 }
 
-/// Parameters and template arguments are left out: a compute kernel may mention a collective.
 /// Whether a demangled name is that of a collective, or of other traffic between GPUs.
+/// Parameters and template arguments are left out: a compute kernel may mention a collective.
 pub fn is_communication(name: &str) -> bool {
     let name = name.replace("(anonymous namespace)", "");
     let name = name.split(['<', '(']).next().unwrap_or_default().replace('_', "").to_lowercase();

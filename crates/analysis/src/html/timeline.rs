@@ -4,7 +4,7 @@ use std::mem;
 
 use hsatrace_trace::{
     Call, Coverage, Dispatch, Function, Loss, Marker, MemoryCopy, Owner, Packet, Record, State,
-    Timing, text::count,
+    Timing, text::{count, word},
 };
 
 use super::{
@@ -15,7 +15,6 @@ use crate::{
     Selection,
     collect::{clock::Clock, context::kept},
     registry::{AddressCache, Registry},
-    report::tables::word,
 };
 
 /// A span's times on the trace's clock, and what they mean.

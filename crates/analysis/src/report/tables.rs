@@ -1,7 +1,6 @@
 //! Each of a report's tables as text.
 
-use hsatrace_trace::text::{Table, bytes, count, cut, duration, printable, short_names};
-use serde::Serialize;
+use hsatrace_trace::text::{Table, bytes, count, cut, duration, printable, short_names, word};
 
 use super::*;
 use crate::words::{PAGE, amount, cell};
@@ -15,11 +14,6 @@ pub fn tenths(percent: Option<f64>) -> String {
 
 pub fn plain(value: Option<impl ToString>) -> String {
     cell(value, |value| value.to_string())
-}
-
-/// An enumerator's word in JSON.
-pub fn word(value: impl Serialize) -> String {
-    serde_json::json!(value).as_str().unwrap_or_default().into()
 }
 
 fn rate(bytes_per_s: Option<f64>) -> String {

@@ -2,12 +2,13 @@
 
 use std::borrow::Cow;
 
+use hsatrace_analysis::UNNAMED;
 use hsatrace_trace::{
     Barrier, Dispatch, Loss, MemoryCopy, Owner, Packet, Record, State, Timing, text,
 };
 use rustc_hash::FxHashMap;
 
-use crate::rocprofv3::{COPY_OPERATIONS, UNKNOWN_KERNEL, copy_operation};
+use crate::rocprofv3::{COPY_OPERATIONS, copy_operation};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Span {
@@ -169,7 +170,7 @@ impl Slice {
                 marker.text.as_ref().map_or("(unknown text)", |text| text.as_str()).into()
             }
             Record::Dispatch(dispatch) => {
-                dispatch.kernel.as_ref().map_or(UNKNOWN_KERNEL, |kernel| &kernel.kernel).into()
+                dispatch.kernel.as_ref().map_or(UNNAMED, |kernel| &kernel.kernel).into()
             }
             Record::Copy(MemoryCopy { direction, .. }) => {
                 COPY_OPERATIONS[copy_operation(*direction)].0.into()

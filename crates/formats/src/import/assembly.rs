@@ -7,6 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use hsatrace_analysis::UNNAMED;
 use hsatrace_trace::{
     Agent, Call, Dispatch, Domain, End, Function, Kernel, Marker, MarkerType, Memory, MemoryCopy,
     Owner, Process, Queue, Record, Session, Source, State, Thread, Timing,
@@ -17,7 +18,7 @@ use crate::{
     Records,
     error::{Result, refuse},
     names::demangle,
-    rocprofv3::{self, UNKNOWN_KERNEL},
+    rocprofv3,
     spill::RecordSorter,
 };
 
@@ -117,7 +118,7 @@ impl Assembly {
         let symbol = symbol.trim_end_matches(" [clone .kd]");
         let symbol = symbol.strip_suffix(".kd").unwrap_or(symbol);
         let place = owner.process as usize - 1;
-        if symbol.is_empty() || symbol == UNKNOWN_KERNEL {
+        if symbol.is_empty() || symbol == UNNAMED {
             return Ok(None);
         }
         if let Some(kernel) = self.kernels[place].get(symbol) {

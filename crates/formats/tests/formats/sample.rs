@@ -30,7 +30,7 @@ pub fn drawn_dispatches() -> Vec<Json> {
         (PLAIN, 410, 90, "bounded"),
         (PLAIN, 500, 0, "bounded"),
         (COLLECTIVE, 500, 100, "bounded"),
-        ("(unknown kernel)", 620, 20, "bounded"),
+        ("[unnamed]", 620, 20, "bounded"),
         (PLAIN, 705, 0, "none"),
     ];
     drawn

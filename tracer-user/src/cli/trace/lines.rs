@@ -5,11 +5,11 @@ use std::{
     io::{self, Write},
 };
 
+use hsatrace_analysis::UNNAMED;
 use hsatrace_trace::{
     Call, Marker, MarkerType, MemoryOp, Packet, Record, State, Timing, Value, status_name,
-    text::{self, duration, printable},
+    text::{self, duration, printable, word},
 };
-use serde::Serialize;
 
 /// Times are shown as seconds since the session began.
 #[derive(Default)]
@@ -56,7 +56,7 @@ fn line(record: &Record, is_running: bool) -> Option<Line> {
     Some(match record {
         Record::Call(call) => (Some(call.start_ns), Some(call.tid), call_text(call, is_running)),
         Record::Dispatch(dispatch) => {
-            let name = dispatch.kernel.as_ref().map_or("(unnamed kernel)", |kernel| &kernel.kernel);
+            let name = dispatch.kernel.as_ref().map_or(UNNAMED, |kernel| &kernel.kernel);
             let [grid, workgroup] =
                 [dispatch.grid, dispatch.workgroup].map(|size| size.map_or("?".into(), dimensions));
             on_gpu(&dispatch.packet, format!("dispatch {name} grid={grid} workgroup={workgroup}"))
@@ -217,9 +217,4 @@ fn dimensions([x, y, z]: [u32; 3]) -> String {
 
 fn size(bytes: Option<u64>) -> String {
     bytes.map_or("an unknown amount".into(), text::bytes)
-}
-
-/// The word that JSON has for a variant.
-fn word(variant: impl Serialize) -> String {
-    serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
 }

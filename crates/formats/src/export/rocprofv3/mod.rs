@@ -9,12 +9,13 @@ mod rocpd;
 
 use std::sync::Arc;
 
+use hsatrace_analysis::UNNAMED;
 use hsatrace_trace::{Call, Domain, Kernel, Marker, MarkerType, Memory, MemoryOp, Record, Space};
 use rustc_hash::FxHashMap;
 
 pub use self::{csv::csv, json::json, rocpd::rocpd};
 use super::subjects::{Subject, Trace};
-use crate::{names::truncate, rocprofv3::UNKNOWN_KERNEL};
+use crate::names::truncate;
 
 /// A CSV file of a set, and a list of the JSON.
 #[derive(Clone, Copy, PartialEq)]
@@ -157,7 +158,7 @@ impl Numbers {
 
     fn kernel(&mut self, kernel: Option<&Arc<Kernel>>) -> usize {
         *self.kernel_ids.entry(kernel.map(|kernel| kernel.kernel_id)).or_insert_with(|| {
-            let name = || UNKNOWN_KERNEL.to_owned();
+            let name = || UNNAMED.to_owned();
             let unknown =
                 || Arc::new(Kernel { symbol: name(), kernel: name(), ..Kernel::default() });
             self.kernels.push(kernel.cloned().unwrap_or_else(unknown));

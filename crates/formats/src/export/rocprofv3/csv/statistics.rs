@@ -1,11 +1,11 @@
 //! The `_stats.csv` files. Only measured or sampled time enters them, and never both in one.
 
-use hsatrace_analysis::{SampledTimes, Selection};
+use hsatrace_analysis::{SampledTimes, Selection, UNNAMED};
 use hsatrace_trace::{Owner, Record};
 use rustc_hash::FxHashMap;
 
 use super::rows::Cells;
-use crate::{export::line::Line, rocprofv3::UNKNOWN_KERNEL};
+use crate::export::line::Line;
 
 pub(super) const COLUMNS: &str =
     "Name Calls TotalDurationNs AverageNs Percentage MinNs MaxNs StdDev";
@@ -129,7 +129,7 @@ impl Sampler {
             let totals =
                 Totals { calls: row.dispatches, total_ns: row.time_ns.into(), spread: None };
             let statistics = self.done.entry((input, row.owner)).or_default();
-            statistics.add(row.kernel.as_deref().unwrap_or(UNKNOWN_KERNEL), totals);
+            statistics.add(row.kernel.as_deref().unwrap_or(UNNAMED), totals);
         }
     }
 
