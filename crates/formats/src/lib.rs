@@ -1,4 +1,4 @@
-//! Other tools' trace files, in and out.
+//! Other tools' trace files, in and out. Not a stable interface.
 
 mod error;
 pub mod export;

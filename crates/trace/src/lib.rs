@@ -1,7 +1,7 @@
 //! The records of hsatrace, and the file that holds them.
 //!
 //! Later releases add fields to the record structs. Build them with `..Default::default()`, and
-//! match them with `..`.
+//! match them with `..`. What this reference does not show is not a stable interface.
 
 mod file;
 mod record;
@@ -13,4 +13,6 @@ pub mod text;
 
 pub use file::*;
 pub use record::*;
-pub use status::{is_failure, status_name};
+#[doc(hidden)]
+pub use status::is_failure;
+pub use status::status_name;

@@ -39,7 +39,7 @@ pub fn is_failure(domain: Domain, status: i64) -> bool {
 }
 
 impl Call {
-    /// Whether it returned a status that [`is_failure`].
+    /// Whether it returned an error, rather than success or an answer such as "not ready yet".
     pub fn failed(&self) -> bool {
         self.function.returns_status
             && self.result.is_some_and(|status| is_failure(self.function.domain, status))

@@ -47,8 +47,12 @@ impl Item {
         text.split(if is_const { " =" } else { " {" }).next().unwrap_or_default().to_owned()
     }
 
+    fn is_hidden(&self) -> bool {
+        self.attributes.contains("doc(hidden)")
+    }
+
     fn is_public(&self) -> bool {
-        self.lines[0].starts_with("pub ") && !self.attributes.contains("doc(hidden)")
+        self.lines[0].starts_with("pub ") && !self.is_hidden()
     }
 
     /// The name after its keywords.
@@ -62,7 +66,9 @@ impl Item {
         let head = self.head();
         let inner = self.lines[1..].iter().filter_map(|line| line.strip_prefix("    "));
         let member = |item: Item| match head.split(' ').nth(1) {
-            Some("enum" | "trait") => Some(item.attributes.clone() + &item.lines.join(" ")),
+            Some("enum" | "trait") => {
+                (!item.is_hidden()).then(|| item.attributes.clone() + &item.lines.join(" "))
+            }
             Some("struct") => {
                 item.is_public().then(|| item.attributes.clone() + &item.lines.join(" "))
             }

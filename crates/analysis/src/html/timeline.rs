@@ -4,7 +4,8 @@ use std::mem;
 
 use hsatrace_trace::{
     Call, Coverage, Dispatch, Function, Loss, Marker, MemoryCopy, Owner, Packet, Record, State,
-    Timing, text::{count, word},
+    Timing,
+    text::{count, word},
 };
 
 use super::{

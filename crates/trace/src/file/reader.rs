@@ -137,11 +137,6 @@ impl<R: Read> Reader<R> {
     }
 }
 
-impl Loss {
-    /// The `what` of a loss that a [`Reader`] found in the file, which may be of any kinds.
-    pub const ANY_KIND: &str = "any";
-}
-
 impl<R: Read> Iterator for Reader<R> {
     type Item = Result<Record, Error>;
 

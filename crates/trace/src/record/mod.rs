@@ -49,16 +49,16 @@ pub enum Record {
     Coverage(Coverage),
     Loss(Loss),
     /// An operation that is still going on, as far as it is known. A record of the same
-    /// [`Operation`] follows and replaces it, unless the tracer dies first. Only live sessions
-    /// give this: a file's reader gives each operation once.
+    /// [`Operation`] follows and replaces it, unless the tracer dies first. It stays inside
+    /// hsatrace: the library and a file's reader give each operation once.
+    #[doc(hidden)]
     #[serde(skip)]
     Begun(Box<Record>),
 }
 
 /// What ties a [`Record::Begun`] to the record that replaces it.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "the fields are those of the records")]
 pub enum Operation {
     Call { process: u32, correlation: u64 },
     Marker { process: u32, marker: u64 },
@@ -98,6 +98,7 @@ impl Record {
     }
 
     /// The operation that this records, for the kinds that can be [`Record::Begun`].
+    #[doc(hidden)]
     pub fn operation(&self) -> Option<Operation> {
         match self {
             Self::Call(r) => {

@@ -78,3 +78,9 @@ pub struct Loss {
     /// Why, for people.
     pub cause: String,
 }
+
+impl Loss {
+    /// The `what` of a loss that a [`Reader`](crate::Reader) found in the file, which may be of
+    /// any kinds.
+    pub const ANY_KIND: &str = "any";
+}
