@@ -95,7 +95,8 @@ impl Assembly {
     }
 
     pub fn process(&mut self, pid: u32, process: Process) -> Result<Owner> {
-        self.reserve(ENTRY_BYTES + process.command.iter().map(String::len).sum::<usize>())?;
+        let words = process.command.iter().map(|word| size_of::<String>() + word.len());
+        self.reserve(ENTRY_BYTES + words.sum::<usize>())?;
         let owner = Owner { pid, process: self.processes.len() as u32 + 1 };
         self.processes.push(Process { owner, ..process });
         self.kernels.push(FxHashMap::default());

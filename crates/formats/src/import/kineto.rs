@@ -9,12 +9,23 @@ use serde_json::Value;
 
 use super::{
     assembly::{Assembly, HostEvent, Times, known},
-    json::{Item, Spilled},
+    json::{Held, Item, Loose, Short, Spilled},
 };
 use crate::{
     error::{Result, refuse},
     spill::{Key, Pack, Sorter, pack_fields, pack_variants},
 };
+
+/// What we read of a file.
+#[derive(Default)]
+pub(super) struct Trace {
+    pub events: Spilled<Event>,
+    pub devices: Short<Device>,
+    pub job: Option<Job>,
+    pub epoch_ns: Option<u64>,
+    pub host: Option<String>,
+    pub through_roctracer: bool,
+}
 
 #[derive(Clone, Copy, Default, Deserialize)]
 pub(super) struct Job {
@@ -28,6 +39,12 @@ pub(super) struct Device {
     name: Option<String>,
     total_global_mem: Option<u64>,
     num_sms: Option<u32>,
+}
+
+impl Held for Device {
+    fn heap_bytes(&self) -> usize {
+        self.name.as_ref().map_or(0, String::len)
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -56,27 +73,27 @@ struct Written {
     ph: String,
     cat: Category,
     name: String,
-    pid: Value,
-    tid: Value,
-    ts: Value,
-    dur: Value,
+    pid: Loose,
+    tid: Loose,
+    ts: Loose,
+    dur: Loose,
     args: Option<Arguments>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Arguments {
-    correlation: Value,
-    device: Value,
-    stream: Value,
-    grid: Value,
-    block: Value,
-    bytes: Value,
+    correlation: Loose,
+    device: Loose,
+    stream: Loose,
+    grid: Loose,
+    block: Loose,
+    bytes: Loose,
     #[serde(rename = "shared memory")]
-    shared_memory: Value,
+    shared_memory: Loose,
     /// In an export of ours: the process of GPU work, and what its times are.
-    host_pid: Value,
-    timing: Value,
+    host_pid: Loose,
+    timing: Loose,
 }
 
 #[derive(Default, Deserialize)]
@@ -134,9 +151,9 @@ impl From<Written> for Event {
         let on_gpu = event.cat.is_gpu_work();
         let start = nanoseconds(&event.ts);
         let length = nanoseconds(&event.dur).filter(|_| event.ph == "X");
-        let block = <[u32; 3]>::deserialize(&args.block).ok();
+        let block = <[u32; 3]>::deserialize(&*args.block).ok();
         // In workgroups, of which the last may be a fraction.
-        let grid = <[f64; 3]>::deserialize(&args.grid).ok().zip(block).map(|(grid, block)| {
+        let grid = <[f64; 3]>::deserialize(&*args.grid).ok().zip(block).map(|(grid, block)| {
             std::array::from_fn(|axis| (grid[axis] * f64::from(block[axis])).round() as u32)
         });
         Self {
@@ -150,7 +167,7 @@ impl From<Written> for Event {
             device: number(&args.device),
             stream: number(&args.stream).or(number(&event.tid)),
             grid,
-            plain_grid: Deserialize::deserialize(&args.grid).ok(),
+            plain_grid: Deserialize::deserialize(&*args.grid).ok(),
             workgroup: block,
             bytes: number(&args.bytes),
             lds_bytes: number(&args.shared_memory),
@@ -158,14 +175,11 @@ impl From<Written> for Event {
     }
 }
 
-pub(super) fn add(
-    mut events: Spilled<Event>,
-    devices: &[Device],
-    Job { rank, world_size }: Job,
-    through_roctracer: bool,
-    assembly: &mut Assembly,
-) -> Result<()> {
-    assembly.tool = "kineto";
+pub(super) fn add(trace: Trace, assembly: &mut Assembly) -> Result<()> {
+    let Trace { mut events, devices: Short(devices), job, epoch_ns, host, through_roctracer } =
+        trace;
+    let Job { rank, world_size } = job.unwrap_or_default();
+    (assembly.tool, assembly.host, assembly.epoch_ns) = ("kineto", host, epoch_ns);
     let mut owners = FxHashMap::<u32, Owner>::default();
     let mut first_pid = None;
     let mut place = |event: &Event, assembly: &mut Assembly| {
@@ -204,7 +218,7 @@ pub(super) fn add(
         if such_launches.find::<bool>(launch(&event))?.is_some() {
             event.grid = event.plain_grid;
         }
-        add_gpu_work(&event, &place(&event, assembly)?, devices, assembly)?;
+        add_gpu_work(&event, &place(&event, assembly)?, &devices, assembly)?;
         next = events.next()?;
     }
     Ok(())

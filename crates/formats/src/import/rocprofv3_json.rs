@@ -5,11 +5,10 @@ use hsatrace_trace::{
 };
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Deserializer};
-use serde_json::{Map, Value};
 
 use super::{
     assembly::{Assembly, HostEvent, known},
-    json::{Item, Short, Spilled},
+    json::{Held, Item, Loose, Short, Spilled},
 };
 use crate::{
     error::{Result, refuse},
@@ -22,7 +21,7 @@ use crate::{
 pub(super) struct Run {
     metadata: Metadata,
     #[serde(default)]
-    agents: Short<AgentFields>,
+    agents: Short<Loose>,
     #[serde(default)]
     strings: Strings,
     #[serde(default)]
@@ -47,16 +46,6 @@ struct Node {
     hostname: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct AgentFields {
-    id: Handle,
-    /// Hundreds of objects for each GPU, which would be most of the memory.
-    #[serde(default, rename = "caches")]
-    _caches: serde::de::IgnoredAny,
-    #[serde(flatten)]
-    fields: Map<String, Value>,
-}
-
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Strings {
@@ -68,6 +57,12 @@ struct Strings {
 struct KindNames {
     kind: String,
     operations: Short<String>,
+}
+
+impl Held for KindNames {
+    fn heap_bytes(&self) -> usize {
+        self.kind.len() + self.operations.heap_bytes()
+    }
 }
 
 /// A marker's text, by its correlation id.
@@ -181,9 +176,9 @@ impl Item for Event {
 
 /// Releases give an address as a number, a handle or a hex string.
 fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Address>, D::Error> {
-    let value = Value::deserialize(from)?;
+    let value = Loose::deserialize(from)?;
     let number = value.as_u64().or_else(|| value["handle"].as_u64());
-    Ok(number.map(Address).or_else(|| Address::deserialize(value).ok()))
+    Ok(number.map(Address).or_else(|| Address::deserialize(&*value).ok()))
 }
 
 impl Run {
@@ -198,9 +193,12 @@ impl Run {
             gpus: FxHashMap::default(),
             symbols: FxHashMap::default(),
         };
-        for AgentFields { id, fields, .. } in self.agents.0 {
-            if let Some(agent) = rocprofv3::agent(&fields) {
-                tables.gpus.insert(id.handle, assembly.agent(agent)?);
+        for fields in self.agents.0 {
+            let Some(handle) = fields["id"]["handle"].as_u64() else {
+                refuse!("an entry of `agents` has no `id`")
+            };
+            if let Some(agent) = fields.as_object().and_then(rocprofv3::agent) {
+                tables.gpus.insert(handle, assembly.agent(agent)?);
             }
         }
         while let Some(symbol) = self.kernel_symbols.next()? {

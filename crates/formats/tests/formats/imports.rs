@@ -123,13 +123,40 @@ fn input_past_a_limit_or_of_another_kind_is_refused() {
     let long = "x".repeat(5 << 20);
     refused(format!("{{\"a\": {}", "[".repeat(1000)), "nesting passes the limit of 100");
     refused(format!("{{\"a\": \"{long}\"}}"), "limit of 4 MiB");
-    refused(format!("{{\"deviceProperties\": [{}{{}}]}}", "{},".repeat(70_000)), "65536 entries");
     refused(format!("{KERNELS}\"{long}"), "a row passes the limit");
     refused(KERNELS.replace("1550151853042431", &u64::MAX.to_string()), "is not a time");
     refused(&long, "this is not a trace");
     refused("{\"a\": 1}", "neither");
     refused("\"Name\",\"Calls\",\"TotalDurationNs\"\n", "totals, not events");
     refused(KERNELS.lines().next().unwrap(), "no dispatch");
+}
+
+#[test]
+fn no_part_of_a_json_file_is_held_whatever_its_size() {
+    // None of these ends, so each is refused before all of it is read.
+    let run = r#"{"rocprofiler-sdk-tool": [{"#;
+    let (word, object) =
+        (format!("\"{}\",", "x".repeat(1 << 20)), r#""a": {"b": 0},"#.repeat(9999));
+    let kind = format!(r#"{{"kind": "", "operations": [{}""]}},"#, r#""","#.repeat(99_999));
+    for (start, part, count, limit) in [
+        (r#"{"deviceProperties": ["#.into(), "{},", 400_000, "table passes the limit of 16"),
+        (
+            r#"{"traceEvents": [{"args": {"grid": {"#.into(),
+            &object,
+            1,
+            "value passes the limit of 4",
+        ),
+        (format!(r#"{run}"agents": [{{"#), &object, 1, "value passes the limit of 4"),
+        (format!(r#"{run}"agents": ["#), "{},", 40_000, "table passes the limit of 16"),
+        (format!(r#"{run}"metadata": {{"command": ["#), &word, 17, "table passes the limit of 16"),
+        (format!(r#"{run}"strings": {{"buffer_records": ["#), &kind, 8, "passes the limit of 16"),
+    ] {
+        refused(start + &part.repeat(count), limit);
+    }
+    let event = json!({"ph": "X", "cat": "kernel", "name": "k", "ts": 1, "dur": 1,
+        "args": {"grid": vec![1; 200_000], "block": [1, 1, 1]}});
+    let records = read(json!({"traceEvents": [event]}).to_string()).unwrap();
+    assert_eq!(fields(&records, "dispatch", "grid"), [json!([null])]);
 }
 
 /// Whatever is accepted must be a trace that other code can rely on.
