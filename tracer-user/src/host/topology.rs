@@ -111,7 +111,7 @@ fn cpu_model(files: &Root) -> Option<String> {
 mod tests {
     use std::{collections::BTreeSet, fs, process::Command};
 
-    use hsatrace_trace::testing::shared_data;
+    use hsatrace_trace::testing::{cases, shared_data};
 
     use super::*;
     use crate::host::scratch::tree;
@@ -135,6 +135,43 @@ mod tests {
         let timing = ["completion-signal", "sampled", "bounded", "dispatch-log"].map(String::from);
         let properties = parse_properties("simd_count 8\nsimd_per_cu 0\nunique_id 0");
         assert_eq!(*gpu, Agent { node: 10, timing: timing.into(), properties, ..Agent::default() });
+    }
+
+    #[test]
+    fn property_every_node_is_an_agent_and_junk_spoils_only_its_own_line() {
+        let names = "simd_count simd_per_cu cpu_cores_count gfx_target_version unique_id domain \
+                     location_id local_mem_size drm_render_minor device_id";
+        let junk =
+            ["", " ", "simd_count", "domain -1", "domain 18446744073709551616", "é\0 \u{1b}"];
+        for seed in cases(100) {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut files, mut nodes) = (Vec::new(), BTreeMap::new());
+            for node in BTreeSet::from_iter((0..3).map(|_| rng.u32(..) >> rng.u32(..32))) {
+                let (mut text, mut properties) = (String::new(), BTreeMap::new());
+                for name in names.split(' ') {
+                    let any = rng.u64(..) >> rng.u32(..64);
+                    if let Some(value) = rng.choice([None, Some(0), Some(!0), Some(any)]).unwrap() {
+                        text += &format!("{name} {value}\n{}\n", rng.choice(junk).unwrap());
+                        properties.insert(name.to_owned(), value);
+                    }
+                }
+                for file in ["gpu_id", "mem_banks/0/properties", "../junk/properties"] {
+                    files
+                        .push((format!("{NODES}/{node}/{file}"), rng.choice(junk).unwrap().into()));
+                }
+                files.push((format!("{NODES}/{node}/properties"), text));
+                nodes.insert(node, properties);
+            }
+            let files: Vec<_> = files.iter().map(|(path, text)| (&**path, &**text)).collect();
+            let agents = agents(tree(&files).path()).unwrap();
+            let found = agents.iter().map(|agent| (&agent.node, &agent.properties));
+            assert!(found.eq(&nodes), "seed {seed}");
+            for agent in agents {
+                let has_simds = agent.properties.get("simd_count").is_some_and(|&count| count > 0);
+                assert_eq!(agent.agent_type == AgentType::Gpu, has_simds, "seed {seed}");
+                assert!(agent.gpu_id.is_none() && agent.vram_bytes != Some(0), "seed {seed}");
+            }
+        }
     }
 
     fn real_gpus(name: &str, cpus: usize, cores: u32) -> Vec<Agent> {

@@ -142,3 +142,6 @@ fn read_image(image: &Image<impl Memory>) -> Option<CodeImage> {
         hash: None,
     })
 }
+
+#[cfg(test)]
+mod tests;
