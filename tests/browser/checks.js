@@ -186,6 +186,10 @@ export const checks = {
   async recorded(page) {
     await page.locator("#kernels td button").first().click();
     await shows(page, "#chosen", /Queue \d+, GPU \d+\nLaunched by\s+hip\w*Launch/);
+    const frames = await page.locator(".flame button").evaluateAll((all) => all.map((frame) => frame.ariaLabel));
+    assert.equal(frames[0], "all: 40 dispatches, 100.0%");
+    // From the thread's start in libc, through the program, to its kernels.
+    assert.match(frames.join("\n"), /libc[^]*^launch: [^]*^gemm/m);
   },
 
   async training(page) {

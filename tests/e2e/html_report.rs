@@ -135,10 +135,10 @@ fn a_trace_with_nothing_in_it_says_so() {
 }
 
 #[test]
-fn a_recording_shows_its_calls_and_kernels() {
+fn a_recording_shows_its_calls_kernels_and_stacks() {
     let machine = Machine::boot("");
     let mut workload = machine.start("hip-load --count 40");
-    browse("recorded", &Trace::of_run(&mut workload, "").path, "");
+    browse("recorded", &Trace::of_run(&mut workload, "--stacks").path, "");
 }
 
 #[test]

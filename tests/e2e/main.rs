@@ -25,6 +25,7 @@ mod html_report;
 mod installing;
 mod ioctls;
 mod library;
+mod manual;
 mod monitoring;
 mod offline;
 mod old_kernel;
@@ -36,6 +37,7 @@ mod stacks;
 mod support;
 mod targets;
 mod trace_file;
+mod version_1;
 #[path = "../vm/mod.rs"]
 mod vm;
 mod who_uses_the_gpus;
