@@ -71,7 +71,7 @@ export const checks = {
     await shows(page, "#chosen", /hipFree\nFor 5.00 ms from 0.095000 s.\nover the overhead budget/);
     await find(page, "lost");
     await shows(page, "#chosen", /Somewhere in the 10.0 ms from 0.080000 s.\n5: the ring was full/);
-    await shows(page, "#omissions", /5 of kind dispatch: the ring was full\n.*hipFree, for up to 5.00 ms/);
+    await shows(page, "#omissions", /5 dispatch records: the ring was full\n.*hipFree, for up to 5.00 ms/);
     await shows(page, "#findings", /lower bounds/);
 
     await page.click("#zoom-all");

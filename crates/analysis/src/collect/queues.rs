@@ -37,6 +37,9 @@ pub struct Queue {
     pub in_flight: Vec<usize>,
     /// The last kernels that ended, oldest first.
     pub retired: [Option<usize>; LISTED],
+    /// The packet that the last sample saw, and the latest to head the queue and never end.
+    head: Option<u64>,
+    stall: Option<Stall>,
     is_sampled: bool,
     /// In order of index, from the one that the last sample saw.
     packets: VecDeque<Seen>,
@@ -46,12 +49,29 @@ pub struct Queue {
     passed: VecDeque<Run>,
 }
 
+/// When a packet headed its queue.
+#[derive(Clone, Copy)]
+pub struct Stall {
+    index: u64,
+    /// `None` for a barrier.
+    pub site: Option<usize>,
+    pub time: (u64, u64),
+}
+
+impl Queue {
+    /// The packet that was never seen to end, and still headed the queue at the last sample.
+    pub fn stall(&self) -> Option<Stall> {
+        self.stall.filter(|stall| Some(stall.index) == self.head)
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Seen {
     index: u64,
     /// `None` for a barrier.
     site: Option<u32>,
     measured: bool,
+    ended: bool,
     /// The call that launched it, if it is a collective.
     collective: Option<u64>,
 }
@@ -85,7 +105,8 @@ impl Queues {
         let site = self.site(queue, kernel)?;
         let stamps = start_ns.zip(end_ns).filter(|_| timing == Timing::Measured);
         let collective = correlation.filter(|_| self.kernels.names[kernel].communication);
-        let seen = Seen { index, site: Some(site as u32), measured: stamps.is_some(), collective };
+        let (measured, ended) = (stamps.is_some(), end_ns.is_some());
+        let seen = Seen { index, site: Some(site as u32), measured, ended, collective };
         self.arrived(queue, seen, shared);
 
         // The host may be far ahead, so the end of a window tells the GPU's pace best.
@@ -117,9 +138,11 @@ impl Queues {
     }
 
     pub fn barrier(&mut self, process: usize, of: &Barrier, shared: &mut Shared) -> Option<()> {
-        let Packet { queue, gpu_id, index, .. } = of.packet;
+        let Packet { queue, gpu_id, index, end_ns, .. } = of.packet;
         let queue = self.id(process, queue, gpu_id)?;
-        self.arrived(queue, Seen { index, site: None, measured: false, collective: None }, shared);
+        let ended = end_ns.is_some();
+        let seen = Seen { index, site: None, measured: false, ended, collective: None };
+        self.arrived(queue, seen, shared);
         Some(())
     }
 
@@ -127,7 +150,7 @@ impl Queues {
         let id = self.id(process, of.queue, None)?;
         let backlog = self.backlog();
         let queue = &mut self.queues[id];
-        queue.is_sampled = true;
+        (queue.is_sampled, queue.head) = (true, of.index);
         let (time, Some(index)) = (shared.clock.clip(of.start_ns, of.end_ns), of.index) else {
             return Some(());
         };
@@ -212,6 +235,13 @@ impl Queues {
             Some(packet) => packet.site.map(|site| site as usize),
             None => self.kernels.id(None).and_then(|unnamed| self.site(queue, unnamed)),
         };
+        if packet.is_some_and(|packet| !packet.ended) {
+            let stall = &mut self.queues[queue].stall;
+            let so_far = stall.filter(|stall| stall.index == run.index);
+            let (start, end) = so_far.map_or(run.time, |stall| stall.time);
+            let time = (start.min(run.time.0), end.max(run.time.1));
+            *stall = Some(Stall { index: run.index, site, time });
+        }
         let Some(site) = site else {
             return shared.spill.push(Event::BLOCKED, queue, queue, run.time, 0);
         };

@@ -1,17 +1,23 @@
-//! What went wrong outright: crashes, the driver's events, and calls that failed.
+//! What went wrong outright: crashes, hangs, the driver's events, and calls that failed.
 
 use std::cmp::Reverse;
 
 use hsatrace_trace::{
     status_name,
-    text::{count, counted, signal_name},
+    text::{count, counted, duration, signal_name},
 };
 
-use super::{CRASH, Evidence, Finding, GPU_FAULT, Subject};
-use crate::collect::{calls::Failure, context::Incident, queues::Queue};
+use super::{CRASH, Evidence, Finding, GPU_FAULT, HANG, Subject};
+use crate::collect::{
+    calls::Failure,
+    context::Incident,
+    queues::{Queue, Stall},
+};
 
 /// The most crashes, and kinds of failed call, that are told.
 const MOST: usize = 8;
+/// A packet that still heads its queue after this long is taken to hang.
+const HANG_NS: u64 = 5_000_000_000;
 
 pub fn all(evidence: &Evidence) -> Vec<Finding> {
     let context = &evidence.analysis.context;
@@ -26,6 +32,7 @@ pub fn all(evidence: &Evidence) -> Vec<Finding> {
     failures.sort_by_key(|failure| Reverse(failure.count));
     let findings = crashes
         .take(MOST)
+        .chain(evidence.analysis.queues.queues.iter().filter_map(|queue| hang(evidence, queue)))
         .chain(incidents.map(|(incident, &kernel)| gpu_event(evidence, incident, kernel)))
         .chain(failures.into_iter().take(MOST).map(|failure| failed_calls(evidence, failure)));
     findings.collect()
@@ -69,6 +76,33 @@ fn crash(
         subject,
         weight: CRASH,
         ..Finding::default()
+    })
+}
+
+fn hang(evidence: &Evidence, queue: &Queue) -> Option<Finding> {
+    let queues = &evidence.analysis.queues;
+    let Stall { site, time: (start, end), .. } = queue.stall()?;
+    let ns = Some(end - start).filter(|&ns| ns >= HANG_NS)?;
+    let kernel = site.map(|site| queues.sites[site].kernel);
+    let subject = evidence.subject(queue.process, queue.gpu_id);
+    let text = format!(
+        "{} is stuck at {}, which headed its queue for {} from {} (sampled) and was never seen to \
+         end. One very long kernel looks the same. If the job still runs, `hsatrace stuck` says \
+         which rank differs.",
+        subject.process(),
+        kernel.map_or("a barrier", |id| evidence.kernel(id)),
+        duration(ns),
+        evidence.when(start),
+    );
+    Some(Finding {
+        id: "hang",
+        text,
+        cost_ns: Some(ns),
+        symbol: kernel.and_then(|id| queues.kernels.names[id].symbol.clone()),
+        name: None,
+        moment: Some(evidence.moment(start, ns)),
+        subject,
+        weight: HANG,
     })
 }
 

@@ -4,6 +4,7 @@ use hsatrace_trace::text::{count, counted, short_names};
 
 use super::{Evidence, Finding};
 use crate::{
+    Basis,
     profile::Profile,
     timeline::occupancy::{GapSum, LONG_NS, Occupancy, Shares},
     words::{NAME_IN_SENTENCE, amount, if_sampled, share, time},
@@ -18,6 +19,8 @@ const BRIEF_GAPS: f64 = 0.3;
 const SHORT_KERNEL_NS: f64 = 100_000.0;
 /// Fewer dispatches than this show no habit.
 const MIN_DISPATCHES: u64 = 30;
+/// Samples show none in less than this many of the shortest stalls that they can resolve.
+const MIN_SAMPLED_STALLS: f64 = 10.0;
 
 pub fn all(evidence: &Evidence, profiles: &[Profile]) -> Vec<Finding> {
     let of_gpus = evidence.timeline.gpus.iter().flat_map(|gpu| {
@@ -77,7 +80,7 @@ fn idle(evidence: &Evidence, occupancy: &Occupancy, lead: &Profile) -> Option<Fi
     };
     let at_least = |ns: u64| format!(" of {} ms or more", amount((ns as f64 / 1e5).round() / 10.0));
     let (gaps, size, usual_ns) = if !is_stalled(whole) && !is_stalled(usual) {
-        runs_dry(usual).filter(|&mean_ns| mean_ns >= SHORT_KERNEL_NS)?;
+        runs_dry(occupancy).filter(|&mean_ns| mean_ns >= SHORT_KERNEL_NS)?;
         (whole.brief, " between kernels".into(), usual.brief.ns)
     } else if whole.long.ns >= whole.stalls.ns {
         (whole.long, at_least(LONG_NS.max(occupancy.stall_ns)), usual.long.ns)
@@ -118,16 +121,19 @@ fn idle(evidence: &Evidence, occupancy: &Occupancy, lead: &Profile) -> Option<Fi
 }
 
 /// The mean time of a kernel, if the queues are often empty between them.
-fn runs_dry(shares: &Shares) -> Option<f64> {
+fn runs_dry(occupancy: &Occupancy) -> Option<f64> {
+    let shares = occupancy.usual();
+    let is_resolved = occupancy.basis == Some(Basis::Measured)
+        || shares.span_ns >= MIN_SAMPLED_STALLS * occupancy.stall_ns as f64;
     let launching_ns = shares.span_ns - shares.stalled_ns();
     let is_dry = shares.brief.ns >= (BRIEF_GAPS * launching_ns).max(STALLS * shares.span_ns);
-    (is_dry && shares.dispatches >= MIN_DISPATCHES)
+    (is_dry && is_resolved && shares.dispatches >= MIN_DISPATCHES)
         .then(|| shares.busy_ns / shares.dispatches as f64)
 }
 
 fn launch_bound(occupancy: &Occupancy, lead: &Profile) -> Option<Finding> {
     let shares = occupancy.usual();
-    let mean_ns = runs_dry(shares).filter(|&mean_ns| mean_ns < SHORT_KERNEL_NS)?;
+    let mean_ns = runs_dry(occupancy).filter(|&mean_ns| mean_ns < SHORT_KERNEL_NS)?;
     let text = format!(
         "{} runs dry between short kernels for {}: {} dispatches average {}, with {} of waiting \
          for each. Launch them as a graph, fuse them, or give each more work.",

@@ -77,6 +77,7 @@ impl Subject {
 /// Weights above any share of the time: faults come first, and a straggler before its symptoms.
 const CRASH: f64 = 5.0;
 const GPU_FAULT: f64 = 4.0;
+const HANG: f64 = 3.0;
 const STRAGGLER: f64 = 2.0;
 
 /// All that is known of one file.
@@ -128,7 +129,11 @@ impl<'a> Evidence<'a> {
 
 pub fn of_file(evidence: &Evidence, profiles: &[Profile]) -> Vec<Finding> {
     let mut findings = faults::all(evidence);
-    findings.extend(gpu::all(evidence, profiles));
+    let hangs = findings.iter().filter(|finding| finding.id == "hang");
+    let hung: Vec<_> = hangs.map(|finding| finding.subject.gpu_id).collect();
+    // How a hung GPU's time divides says nothing of the job's speed.
+    let shares = gpu::all(evidence, profiles).into_iter();
+    findings.extend(shares.filter(|finding| !hung.contains(&finding.subject.gpu_id)));
     findings.extend(loops::all(evidence));
     findings.extend(growth::all(evidence));
     findings
@@ -139,7 +144,9 @@ pub fn ranked(mut findings: Vec<Finding>) -> Vec<Finding> {
     findings.sort_by(|a, b| b.weight.total_cmp(&a.weight));
     let key = |(place, finding, _): &(usize, Finding, u64)| {
         let stands_alone = ["crash", "failed-calls", "straggler"].contains(&finding.id);
-        (finding.id, finding.name.clone(), stands_alone.then_some(*place))
+        // Ranks that hang in different kernels are the clue to why.
+        let kernel = finding.symbol.clone().filter(|_| finding.id == "hang");
+        (finding.id, finding.name.clone().or(kernel), stands_alone.then_some(*place))
     };
     let findings = findings.into_iter().enumerate().map(|(place, finding)| (place, finding, 0));
     let findings = merged(findings, key, |worst, _| worst.2 += 1).into_iter();

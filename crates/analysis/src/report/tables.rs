@@ -128,7 +128,8 @@ pub fn calls(rows: &[CallRow]) -> Table {
 pub fn markers(rows: &[MarkerRow]) -> Table {
     let rows = rows.iter().map(|row| {
         let mean = row.time_ns.and_then(|ns| ns.checked_div(row.count));
-        [cell(row.time_ns, duration), count(row.count), cell(mean, duration), row.text.clone()]
+        let text = if row.text.is_empty() { "(no text in the trace)" } else { &row.text };
+        [cell(row.time_ns, duration), count(row.count), cell(mean, duration), text.into()]
     });
     fitted([">TIME", ">COUNT", ">MEAN", "TEXT"], rows, cut_each)
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use hsatrace_trace::text::{Table, count, counted, duration};
+use hsatrace_trace::text::{Table, count, counted, duration, lost};
 
 use super::{Report, tables};
 use crate::{Basis, findings::write_findings, words::paragraph};
@@ -71,8 +71,7 @@ impl Report {
 
     fn omissions(&self, f: &mut Formatter, rows: usize) -> fmt::Result {
         for loss in heading(f, "Lost", &self.lost, rows)? {
-            let number = loss.count.map_or("an unknown number".into(), count);
-            paragraph(f, "- ", &format!("{number} of kind {}: {}", loss.what, loss.cause))?;
+            paragraph(f, "- ", &format!("{}: {}", lost(&loss.what, loss.count), loss.cause))?;
         }
         for spell in heading(f, "Not watched", &self.not_watched, rows)? {
             let time = duration(spell.longest_ns);

@@ -147,3 +147,49 @@ fn a_crash_comes_first_with_what_ran_and_what_failed() {
         assert!(text.contains(part), "{part}: {text}");
     }
 }
+
+/// A trace of one queue, with a run of samples for each of `heads`: an index and milliseconds.
+fn sampled(kernels: &[(&str, Option<u64>)], heads: &[(Option<u64>, u64)]) -> Vec<Record> {
+    let mut now_ns = 0;
+    let runs = heads.iter().map(|&(index, ms)| {
+        let start_ns = std::mem::replace(&mut now_ns, ms * 1_000_000);
+        let samples = ((now_ns - start_ns) / 20_000_000) as u32;
+        let run = QueueSample { start_ns, end_ns: now_ns, samples, index, ..Default::default() };
+        Record::QueueSample(run)
+    });
+    let dispatches = kernels.iter().zip(0..).map(|(&(name, end_us), index)| {
+        let kernel = Kernel { symbol: name.into(), kernel: name.into(), ..Kernel::default() };
+        let timing = end_us.map_or(Timing::None, |_| Timing::Bounded);
+        let end_ns = end_us.map(|us| us * 1000);
+        let packet = Packet { index, end_ns, timing, ..Packet::default() };
+        Record::Dispatch(Dispatch { packet, kernel: Some(kernel.into()), ..Dispatch::default() })
+    });
+    runs.chain(dispatches).collect()
+}
+
+#[test]
+fn a_kernel_that_never_leaves_the_head_of_its_queue_is_a_hang() {
+    let kernels = |end_us| [("gemm", Some(1_000_000)), ("all_reduce", end_us)];
+    let heads = [(Some(0), 1000), (Some(1), 4000), (Some(1), 9000), (None, 9100)];
+    let hung = report(sampled(&kernels(None), &heads[..3])).findings;
+    assert_eq!(ids(&hung), ["hang"]);
+    assert_eq!(
+        (hung[0].symbol.as_deref(), ms(hung[0].cost_ns)),
+        (Some("all_reduce"), Some(8000.0))
+    );
+    // It is too early to say, it has left the queue, or it has ended.
+    for (end_us, runs) in [(None, 2), (None, 4), (Some(9_000_000), 3)] {
+        let findings = report(sampled(&kernels(end_us), &heads[..runs])).findings;
+        assert_eq!(ids(&findings), ["exposed-communication"]);
+    }
+}
+
+#[test]
+fn a_burst_between_two_samples_is_not_called_launch_bound() {
+    let found = |count| {
+        let kernels: Vec<_> = (1..=count).map(|place| ("k", Some(place * 200))).collect();
+        report(sampled(&kernels, &[(Some(0), 20), (None, 2000)])).findings
+    };
+    assert_eq!(ids(&found(150)), [""; 0]);
+    assert_eq!(ids(&found(9000)), ["launch-bound"]);
+}

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use hsatrace_trace::{Record, Timing, text::counted};
+use hsatrace_trace::{
+    Record, Timing,
+    text::{counted, lost},
+};
 
-use super::slice::{Work, doubt, lost};
+use super::slice::{Work, doubt};
 
 /// Losses and gaps of more kinds and causes than this are not told apart.
 const MAX_CAUSES: usize = 50;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use hsatrace_analysis::UNNAMED;
 use hsatrace_trace::{
-    Barrier, Dispatch, Loss, MemoryCopy, Owner, Packet, Record, State, Timing, text,
+    Barrier, Dispatch, Loss, MemoryCopy, Owner, Packet, Record, State, Timing, text::lost,
 };
 use rustc_hash::FxHashMap;
 
@@ -193,16 +193,6 @@ impl Slice {
             Ok(serde_json::Value::Object(fields)) => fields,
             _ => serde_json::Map::new(),
         }
-    }
-}
-
-/// `12 dispatch records`.
-pub(super) fn lost(what: &str, count: Option<u64>) -> String {
-    let count = count.map_or("an unknown number of".to_owned(), text::count);
-    if what == Loss::ANY_KIND {
-        format!("{count} records")
-    } else {
-        format!("{count} {what} records")
     }
 }
 

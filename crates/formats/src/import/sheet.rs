@@ -149,7 +149,7 @@ impl<R: BufRead> Sheet<R> {
         if self.has("kind")
             && !["KERNEL_DISPATCH", "MEMORY_COPY", "MEMORY_ALLOCATION"].contains(&&*kind)
         {
-            return Err(self.at_line(format!("{kind:.40} is no kind of event: remove the row")));
+            return Err(self.at_line(format!("`{kind:.40}` is no kind of event: remove the row")));
         }
         Ok(())
     }

@@ -70,7 +70,7 @@ fn what_a_spreadsheet_spoilt_is_named() {
         bare.replace("637", "630").replace("431", "430"),
         "rounded its timestamps to 15 digits",
     );
-    refused(bare.clone() + "Total,4,1,,1,2,1024\n", "line 3: TOTAL is no kind of event");
+    refused(bare.clone() + "Total,4,1,,1,2,1024\n", "line 3: `TOTAL` is no kind of event");
     refused(&bare[..bare.len() - 12], "line 2: it has 6 cells");
 }
 

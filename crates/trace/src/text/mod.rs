@@ -59,6 +59,15 @@ pub fn counted(number: u64, one: &str, many: &str) -> String {
     format!("{} {}", count(number), if number == 1 { one } else { many })
 }
 
+/// What a loss is of: `12 dispatch records`.
+pub fn lost(what: &str, number: Option<u64>) -> String {
+    let number = number.map_or("an unknown number of".to_owned(), count);
+    match what {
+        crate::Loss::ANY_KIND => format!("{number} records"),
+        _ => format!("{number} {what} records"),
+    }
+}
+
 /// An enumerator's word in JSON: `host-to-device`.
 pub fn word(value: impl Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().into()

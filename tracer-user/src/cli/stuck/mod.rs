@@ -24,6 +24,7 @@ const MAX_FILE_BYTES: u64 = 512 << 20;
 
 /// Say which rank, queue and kernel is stuck, without stopping any of them
 #[derive(clap::Args)]
+#[command(mut_arg("command", |command| command.hide(true)))]
 #[command(after_help = "With no target, it looks at every process that uses a GPU.
 The status is 3 if a process had work pending all through the watch and finished none.
 

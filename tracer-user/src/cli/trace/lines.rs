@@ -142,12 +142,8 @@ fn line(record: &Record, is_running: bool) -> Option<Line> {
             )
         }
         Record::Loss(loss) => {
-            let count = loss.count.map_or("an unknown number of".into(), text::count);
-            (
-                loss.end_ns,
-                None,
-                format!("--- lost {count} {} records: {} ---", loss.what, loss.cause),
-            )
+            let lost = text::lost(&loss.what, loss.count);
+            (loss.end_ns, None, format!("--- lost {lost}: {} ---", loss.cause))
         }
         _ => return None,
     })

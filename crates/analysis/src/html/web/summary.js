@@ -7,7 +7,7 @@ import { count, counted, duration, percent, processName } from "./text.js";
 import { jumpTo } from "./timeline.js";
 
 const FILES_NAMED = 3;
-const GRAVE = ["crash", "gpu-event"];
+const GRAVE = ["crash", "gpu-event", "hang"];
 
 /** @param {string} label @param {string | false} value @param {Basis} [basis] */
 function tile(label, value, basis) {
@@ -74,7 +74,7 @@ export function showFindings() {
 
 export function showOmissions() {
   const lines = [
-    ...report.lost.map(({ what, count: lost, cause }) => `Lost: ${lost === null ? "an unknown number" : count(lost)} of kind ${what}: ${cause}`),
+    ...report.lost.map(({ what, count: lost, cause }) => `Lost: ${lost === null ? "an unknown number of" : count(lost)} ${what === "any" ? "" : `${what} `}records: ${cause}`),
     ...report.not_watched.map(({ what, longest_ns, cause }) => `Not watched: ${what}, for up to ${duration(longest_ns)}: ${cause}`),
     ...(report.complete ? [] : ["The trace was cut short."]),
   ];
