@@ -33,8 +33,9 @@ fn share_with(timing: &str, pairs: &[(Value, Value)]) -> f64 {
             }
             "bounded" => {
                 // A window starts at the doorbell, and a busy GPU may have taken the packet before that.
-                let was_taken_early =
-                    real["rung"] == false && seen["start_ns"] == seen["submit_ns"];
+                let was_taken_early = real["rung"] == false
+                    && seen["start_ns"] == seen["submit_ns"]
+                    && (seen["correlation"].is_null() || seen.number("start_ns") <= start + 20_000);
                 (seen.number("start_ns") <= start || was_taken_early)
                     && end <= seen.number("end_ns")
             }
@@ -154,4 +155,15 @@ fn samples_tell_which_kernel_takes_the_time_with_probes_or_none() {
     for options in ["", "--no-probes"] {
         assert_sampled_shares(&Machine::boot(""), "hip-load --count 420 --kernel-us 1500", options);
     }
+}
+
+#[test]
+#[ignore = "reads ../shared/data"]
+fn shared_data_samples_of_a_real_training_run_give_its_shares() {
+    // Its median kernel takes 5 µs, so the device must not take longer than that to react.
+    let machine = Machine::boot_alone("--spin");
+    let table = hsatrace_trace::testing::shared_data("pytorch-mi350x-replay.csv.gz");
+    Finished::run(machine.command("replay-plan").arg(table).arg(".")).code(0);
+    let replay = "hsa-replay --plan replay.plan --code-object replay.hsaco";
+    assert_sampled_shares(&machine, replay, "--no-probes");
 }

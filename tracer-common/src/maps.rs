@@ -6,6 +6,8 @@ use bytemuck::{Pod, Zeroable};
 pub const MAX_FUNCTIONS: u32 = 1 << 16;
 /// In a [`Function`], "there is no such argument".
 pub const NO_SLOT: u8 = 0xff;
+/// Makes a slot's number count the words of a call's input.
+pub const IN_INPUT: u8 = 1 << 6;
 
 /// Constants that the collector sets before the programs load.
 #[repr(C)]
@@ -74,7 +76,7 @@ pub struct Function {
     pub input_slot: u8,
     /// The size of that pointee, or 0 for text.
     pub input_bytes: u8,
-    /// The argument that is a HIP stream.
+    /// The argument that is a HIP stream, or with [`IN_INPUT`] the word of the pointee that is.
     pub stream_slot: u8,
     /// The arguments whose pointees are sent at exit.
     pub output_slots: [u8; 2],

@@ -136,6 +136,8 @@ impl Rung {
     pub const STREAM: u8 = 1 << 3;
     /// The queue is profiled, and `stamps` were read before the GPU took the packet.
     pub const STAMPS: u8 = 1 << 4;
+    /// The thread was slow to ring, so a busy GPU may have taken the packet well before this.
+    pub const HELD_UP: u8 = 1 << 5;
 }
 
 /// A record that is a few numbers, which its [`kind`] explains.

@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::{BPF_NOEXIST, pt_regs};
 use tracer_common::{
     cookie::Cookie,
-    maps::{Count, CountKey, Function, Lost, NO_SLOT, duration_bucket},
+    maps::{Count, CountKey, Function, IN_INPUT, Lost, NO_SLOT, duration_bucket},
     wire::{Entry, Exit, Header, MAX_SLOTS, MAX_TEXT_BYTES, kind},
 };
 
@@ -54,8 +54,12 @@ pub fn enter(thread: &mut Thread, registers: &pt_regs, cookie: Cookie) {
     let header =
         Header { function: id, count: slots as u32, ..thread.header(kind::ENTRY, start_ns) };
     thread.entry_draft().head = Entry { header, correlation, parent };
-    let (stream, input) =
-        (argument(thread, function.stream_slot), argument(thread, function.input_slot));
+    let input = argument(thread, function.input_slot);
+    let stream = match function.stream_slot {
+        NO_SLOT => None,
+        word @ IN_INPUT.. => read(input + u64::from(word - IN_INPUT) * 8),
+        slot => (usize::from(slot) < slots).then(|| argument(thread, slot)),
+    };
     let outputs = function.output_slots.map(|slot| argument(thread, slot));
     let returns = function.flags & Function::RETURNS != 0;
     let Some(frame) = returns.then(|| thread.frames.push()).flatten() else {
@@ -65,7 +69,7 @@ pub fn enter(thread: &mut Thread, registers: &pt_regs, cookie: Cookie) {
     };
     (frame.stack_pointer, frame.return_address) = (stack_pointer, return_address);
     (frame.correlation, frame.start_ns, frame.function) = (correlation, start_ns, id);
-    (frame.stream, frame.has_stream) = (stream, usize::from(function.stream_slot) < slots);
+    (frame.stream, frame.has_stream) = (stream.unwrap_or(0), stream.is_some());
     (frame.outputs, frame.is_left) = (outputs, false);
     frame.is_hip = function.flags & Function::HIP != 0;
     frame.calls_back = function.flags & Function::CALLS_BACK != 0;

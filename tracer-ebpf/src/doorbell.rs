@@ -27,6 +27,9 @@ use crate::{
 /// HIP rings for at most 256 packets at once. What a walk leaves, the next one takes.
 const MAX_WALK: u32 = 4096;
 
+/// How long a HIP call may take to its doorbell, or from one to the next, if nothing holds it up.
+const PROMPT_NS: u64 = 20_000;
+
 struct Walk<'a> {
     thread: &'a mut Thread,
     state: &'a mut QueueState,
@@ -53,8 +56,12 @@ pub fn ring(thread: &mut Thread, registers: &pt_regs, cookie: Cookie) {
     (rung.correlation, rung.stream) = (0, 0);
     if let Some(call) = thread.frames.outermost(registers.rsp) {
         (rung.correlation, rung.stream) = (call.correlation, call.stream);
-        rung.header.flags = if call.has_stream { Rung::STREAM } else { 0 };
+        let is_held_up = call.is_hip && time_ns - call.start_ns.max(thread.rung_ns) > PROMPT_NS;
+        rung.header.flags = if call.has_stream { Rung::STREAM } else { 0 }
+            | if is_held_up { Rung::HELD_UP } else { 0 };
     }
+
+    thread.rung_ns = time_ns;
 
     let mut walk = Walk { thread, state, value, has_sent_own: false };
     repeat(MAX_WALK, &mut walk, step);
@@ -162,7 +169,7 @@ fn read_slot(thread: &mut Thread, queue_address: u64, index: u64, value: u64) ->
 #[inline(never)]
 fn send(thread: &mut Thread, state: &mut QueueState, flags: u8) {
     let rung = &mut thread.rung;
-    rung.header.flags = rung.header.flags & Rung::STREAM | flags;
+    rung.header.flags = rung.header.flags & (Rung::STREAM | Rung::HELD_UP) | flags;
     if EVENTS.output::<Rung>(&*rung, QUIETLY).is_ok() {
         return;
     }

@@ -40,6 +40,8 @@ pub struct Thread {
     pub ioctl: u64,
     /// While it loads code: the address of the link that ended the loader's list before.
     pub list_end: u64,
+    /// When it last rang a doorbell.
+    pub rung_ns: u64,
     pub frames: Frames,
     /// The next fields are room to work in, since a program's stack has 512 bytes.
     pub queue: QueueHead,

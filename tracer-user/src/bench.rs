@@ -1,6 +1,6 @@
 //! What `cargo xtask bench` needs of the internals. Not a stable interface.
 
-use std::{any::Any, io};
+use std::{any::Any, io, sync::Arc};
 
 use crate::{
     Config, Targets,
@@ -14,12 +14,10 @@ pub fn floor(pid: u32) -> io::Result<impl Any> {
     let mut selection = Config::new(Targets::All).selection();
     selection.trace.remove(&crate::Trace::Kfd);
     let options = Options { selection, buffer_bytes: 4096, is_empty: true, ..Options::default() };
-    let (attacher, target) = (Probes::load(&options)?.attacher, Target::open(pid)?);
+    let (attacher, target) = (Probes::load(&options)?.attacher, Arc::new(Target::open(pid)?));
     let (maps, mut attachments) = (maps::read(&target)?, Vec::new());
-    for index in (0..maps.len()).filter(|&index| maps[index].is_code_of_a_file()) {
-        if let Some(libraries::Mapped { file: Some(file), families, .. }) =
-            libraries::identify(&target, &maps, index)
-        {
+    for library in libraries::all(&target, &maps) {
+        if let libraries::Mapped { file: Some(file), families, .. } = library {
             let mut attachment = attacher.prepare(file, &families, None, pid, false)?;
             attacher.set_tiers(&mut attachment, |_| true)?;
             attachments.push(attachment);

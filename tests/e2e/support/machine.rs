@@ -49,7 +49,7 @@ pub struct Machine {
 impl Machine {
     /// Starts the device with these options of `softgpu-run`.
     pub fn boot(options: &str) -> Self {
-        let turn = Turn::take();
+        let turn = Turn::take(1);
         let scratch = TempDir::new().expect("a temporary directory");
         fs::set_permissions(&scratch, Permissions::from_mode(0o1777)).expect("our own directory");
         let mut command = Command::new(built("softgpu-run"));
@@ -58,6 +58,12 @@ impl Machine {
         let device = Running::spawn(&mut command);
         device.until_stderr("up\n");
         Self { device, scratch, _turn: turn }
+    }
+
+    /// The same once no other test has a machine, and none starts one while this lasts.
+    pub fn boot_alone(options: &str) -> Self {
+        let _turn = Turn::take(TURNS);
+        Self::boot(options)
     }
 
     /// A file in a directory that lasts as long as the machine, and where its commands start.
@@ -148,15 +154,20 @@ impl Machine {
 /// The right to run machines. Two tests hold it at a time, since each keeps several cores busy.
 struct Turn;
 
-static TESTS_RUNNING: (Mutex<u32>, Condvar) = (Mutex::new(0), Condvar::new());
-thread_local!(static MACHINES: Cell<u32> = const { Cell::new(0) });
+const TURNS: u32 = 2;
+static TURNS_TAKEN: (Mutex<u32>, Condvar) = (Mutex::new(0), Condvar::new());
+thread_local! {
+    static MACHINES: Cell<u32> = const { Cell::new(0) };
+    static OWN_TURNS: Cell<u32> = const { Cell::new(0) };
+}
 
 impl Turn {
-    fn take() -> Self {
+    fn take(turns: u32) -> Self {
         if MACHINES.replace(MACHINES.get() + 1) == 0 {
-            let (running, freed) = &TESTS_RUNNING;
-            let running = running.lock().expect("no panic under the lock");
-            *freed.wait_while(running, |running| *running >= 2).expect("no panic") += 1;
+            let (taken, freed) = &TURNS_TAKEN;
+            let taken = taken.lock().expect("no panic under the lock");
+            *freed.wait_while(taken, |taken| *taken + turns > TURNS).expect("no panic") += turns;
+            OWN_TURNS.set(turns);
         }
         Self
     }
@@ -165,9 +176,9 @@ impl Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         if MACHINES.replace(MACHINES.get() - 1) == 1 {
-            let (running, freed) = &TESTS_RUNNING;
-            *running.lock().expect("no panic under the lock") -= 1;
-            freed.notify_one();
+            let (taken, freed) = &TURNS_TAKEN;
+            *taken.lock().expect("no panic under the lock") -= OWN_TURNS.get();
+            freed.notify_all();
         }
     }
 }

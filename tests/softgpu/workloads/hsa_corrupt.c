@@ -6,6 +6,7 @@
 #include <elf.h>
 #include <hsa/amd_hsa_queue.h>
 #include <hsa/amd_hsa_signal.h>
+#include <fcntl.h>
 #include <link.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -19,14 +20,15 @@
 	X(queue_index_huge) X(queue_index_backwards) X(queue_id) X(packets_random)                 \
 	X(packets_wild) X(doorbell_wild) X(doorbell_cycle) X(signal_stamps) X(link_cycle)          \
 	X(link_wild) X(link_endless) X(link_busy) X(link_name_wild) X(link_name_endless)           \
-	X(code_headers_huge) X(code_dynamic_wild) X(code_symbols_huge) X(code_names_endless)
+	X(code_headers_huge) X(code_dynamic_wild) X(code_symbols_huge) X(code_names_endless) \
+	X(silent_ring) X(silent_signals) X(silent_link) X(silent_name) X(silent_code)
 #define CHOICE(kind) "|" #kind
 #define ENTRY(kind) { #kind, kind },
 
 extern struct r_debug _amdgpu_r_debug;
 
 static int only;
-static bool early, flicker;
+static bool early, flicker, silent_library;
 
 static const struct option_spec options[] = {
 	{ "count", 'l', &opt.count, "sound dispatches under each kind of garbage (100)" },
@@ -34,6 +36,7 @@ static const struct option_spec options[] = {
 	{ "with", 'c', &only, "all" KINDS(CHOICE) ": the kind" },
 	{ "early", 'b', &early, "the first kind is there before the gate" },
 	{ "flicker", 'b', &flicker, "a thread switches between garbage and truth all the time" },
+	{ "silent-library", 'b', &silent_library, "first map, as code, a file that never answers" },
 	{ 0 },
 };
 
@@ -187,6 +190,33 @@ static void code_names_endless(void)
 	SPOIL(dynamic(DT_STRSZ)->d_un.d_val, 1ull << 40);
 }
 
+/* Maps a file that never answers a read. */
+static void *silent(int protection)
+{
+	int fd = open("/dev/.softgpu/fuse/silent", O_RDONLY | O_CLOEXEC);
+	void *at = mmap(NULL, 1 << 20, protection, MAP_PRIVATE, fd, 0);
+
+	if (at == MAP_FAILED)
+		fail("cannot map the silent file: %m");
+	close(fd);
+	return at;
+}
+
+static void silent_ring(void) { SPOIL(queue->hsa_queue.base_address, silent(PROT_READ)); }
+static void silent_link(void) { SPOIL(node->l_next, silent(PROT_READ)); }
+static void silent_name(void) { SPOIL(node->l_name, silent(PROT_READ)); }
+static void silent_code(void) { SPOIL(node->l_addr, silent(PROT_READ)); }
+
+static void silent_signals(void)
+{
+	union packet *ring = patch(spare.ring, QUEUE_SIZE * sizeof(*ring));
+	amd_signal_t *signals = silent(PROT_READ);
+
+	for (int i = 0; i < QUEUE_SIZE; i++)
+		ring[i].dispatch.completion_signal.handle = (uintptr_t)&signals[i];
+	SPOIL(queue->queue_properties, queue->queue_properties | AMD_QUEUE_PROPERTIES_ENABLE_PROFILING);
+}
+
 static const struct {
 	const char *name;
 	void (*plan)(void);
@@ -269,6 +299,8 @@ int main(int argc, char **argv)
 	parse_options(argc, argv, options);
 	first = only ? only - 1 : 0;
 	end = only ? (size_t)only : ARRAY_LEN(kinds);
+	if (silent_library)
+		silent(PROT_READ | PROT_EXEC);
 	rig_open(4096);
 	if (early)
 		corrupt(first);

@@ -44,7 +44,7 @@ pub struct Capture {
     pub input: Option<Input>,
     /// The slots whose pointees, of 8 bytes each, are read at exit.
     pub outputs: [Option<u8>; 2],
-    /// The slot of the HIP stream. One that is passed inside a struct has none.
+    /// The slot of the HIP stream, or with `IN_INPUT` its word in the input.
     pub stream: Option<u8>,
 }
 

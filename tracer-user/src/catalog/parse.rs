@@ -20,6 +20,7 @@
 use std::sync::Arc;
 
 use hsatrace_trace::{Domain, Function};
+use tracer_common::maps::IN_INPUT;
 
 use super::{
     Capture, Input, Role, Spec, Table,
@@ -125,7 +126,7 @@ impl Prototype {
             self.need(((field.offset + field.kind.width() - 1) / 8) as u8);
         }
         if name == "stream" && !matches!(field.source, Source::Output(_)) {
-            self.capture.stream = slot;
+            self.capture.stream = slot.or(Some(IN_INPUT | (field.offset / 8) as u8));
         }
         if !name.starts_with('_') {
             self.show(name, Param::Field(field));

@@ -222,3 +222,10 @@ fn property_any_bytes_decode_to_one_value_for_each_name() {
         }
     }
 }
+
+#[test]
+fn a_stream_is_found_inside_a_launch_s_config() {
+    for name in ["hipLaunchKernelExC", "hipDrvLaunchKernelEx"] {
+        assert_eq!(spec(name).capture.stream, Some(tracer_common::maps::IN_INPUT | 4), "{name}");
+    }
+}

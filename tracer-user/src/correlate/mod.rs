@@ -18,4 +18,4 @@ pub use queue::{Doorbell, Ending, Pace, Producer, Sighting, Tracker, UNSEEN_TAIL
 pub use signals::SignalReading;
 pub use work::{TickConverter, Work};
 
-const MILLISECOND: u64 = 1_000_000;
+pub const MILLISECOND: u64 = 1_000_000;

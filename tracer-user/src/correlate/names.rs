@@ -75,6 +75,10 @@ impl Names {
         Self { owner, ..Self::default() }
     }
 
+    pub fn pid(&self) -> u32 {
+        self.owner.pid
+    }
+
     /// Makes a change for packets that are seen from `time_ns` on.
     pub fn schedule(&mut self, time_ns: u64, change: Change) {
         let place = self.changes.partition_point(|(earlier, _)| *earlier <= time_ns);

@@ -61,9 +61,19 @@ impl GpuClocks {
         self.gpus.iter().any(|gpu| gpu.gpu_id == gpu_id)
     }
 
+    pub fn timelines(&self) -> Timelines {
+        Timelines(self.gpus.iter().map(|gpu| (gpu.gpu_id, gpu.timeline.clone())).collect())
+    }
+}
+
+/// What the readings so far say, by `gpu_id`.
+#[derive(Default)]
+pub struct Timelines(Vec<(u32, Timeline)>);
+
+impl Timelines {
     /// When a GPU's counter stood at `ticks`. `None` if its clock is unknown, or no time fits.
     pub fn to_host_ns(&self, gpu_id: u32, ticks: u64) -> Option<u64> {
-        self.gpus.iter().find(|gpu| gpu.gpu_id == gpu_id)?.timeline.to_host_ns(ticks)
+        self.0.iter().find(|gpu| gpu.0 == gpu_id)?.1.to_host_ns(ticks)
     }
 }
 

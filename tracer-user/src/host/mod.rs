@@ -9,6 +9,7 @@ pub mod dispatch_log;
 pub mod gauges;
 pub mod gpu_clock;
 pub mod identity;
+pub mod patience;
 mod proc_files;
 pub mod processes;
 mod product;
@@ -23,6 +24,7 @@ mod topology;
 pub mod usage;
 pub mod users;
 
+pub use proc_files::Stat;
 pub use root::Root;
 pub use topology::agents;
 

@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{self, Read},
+    str::FromStr,
 };
 
 /// The start of a file.
@@ -12,12 +13,29 @@ pub fn head(pid: u32, file: &str, limit: usize) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// A number of `stat`, counted from 1 as in proc(5).
+/// The text of `stat`.
+pub struct Stat(String);
+
+impl Stat {
+    /// That of a process, or with `task/TID/stat` as `file` that of one of its threads.
+    pub fn of(pid: u32, file: &str) -> Option<Self> {
+        Some(Self(String::from_utf8_lossy(&head(pid, file, 4096).ok()?).into_owned()))
+    }
+
+    /// The second field, which may itself hold spaces and brackets.
+    pub fn name(&self) -> Option<&str> {
+        Some(self.0.split_once('(')?.1.rsplit_once(')')?.0)
+    }
+
+    /// A later field, counted from 1 as in proc(5).
+    pub fn field<T: FromStr>(&self, field: usize) -> Option<T> {
+        self.0.rsplit_once(')')?.1.split_whitespace().nth(field - 3)?.parse().ok()
+    }
+}
+
+/// A number of a process's `stat`.
 pub fn stat_field(pid: u32, field: usize) -> Option<u64> {
-    let stat = head(pid, "stat", 4096).ok()?;
-    // The second field is a name, which may itself hold spaces and brackets.
-    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    str::from_utf8(after_name).ok()?.split_whitespace().nth(field - 3)?.parse().ok()
+    Stat::of(pid, "stat")?.field(field)
 }
 
 /// The text of `status`.

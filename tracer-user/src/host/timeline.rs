@@ -55,6 +55,7 @@ impl Anchor {
 }
 
 /// One GPU's recent anchors, oldest first. A double keeps them to 8 ns for two years of uptime.
+#[derive(Clone)]
 pub struct Timeline {
     nominal_tick_ns: f64,
     tick_ns: f64,

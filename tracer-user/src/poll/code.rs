@@ -8,7 +8,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
     correlate::{Change, CodeImage, CodeObject, Names},
-    host::{Root, clock::now_ns},
+    host::{
+        Root,
+        clock::now_ns,
+        patience::{self, Source},
+    },
     target::{
         Target,
         code::{self, ListEntry},
@@ -185,7 +189,9 @@ impl Code {
         let from_file = || {
             // A process that has gone most likely shared our root.
             let root = target.and_then(|target| Root::open(&target.path("root")).ok());
-            code::read_uri(&root.or_else(|| Root::open("/".as_ref()).ok())?, &uri, time_ns)
+            let (root, uri) = (root.or_else(|| Root::open("/".as_ref()).ok())?, uri.clone());
+            let source = Source::Process(names.pid());
+            patience::ask(source, move || code::read_uri(&root, &uri, time_ns)).ok()?
         };
         let loaded = target
             .and_then(|target| read_loaded(target, base, self.wants_hashes))

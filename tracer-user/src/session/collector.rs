@@ -23,11 +23,11 @@ use super::{
     stacks::Stacks,
 };
 use crate::{
+    correlate::MILLISECOND,
     host::clock::{self, now_ns},
     probe::Mmaps,
 };
 
-const MILLISECOND: u64 = 1_000_000;
 /// Records are handed over when there are this many, or they have waited this long.
 const BATCH_RECORDS: usize = 1024;
 const BATCH_NS: u64 = 20 * MILLISECOND;

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    sync::mpsc,
+    sync::{Arc, mpsc},
     thread,
     time::{Duration, Instant},
 };
@@ -98,12 +98,12 @@ impl Finder {
             return;
         }
         let identify = || {
-            let target = Target::open(pid).ok()?;
+            let target = Arc::new(Target::open(pid).ok()?);
             let maps = maps::read(&target).ok()?;
             let index = maps
                 .iter()
                 .position(|mapping| mapping.inode == inode && mapping.is_code_of_a_file())?;
-            Some(libraries::identify(&target, &maps, index).is_some())
+            Some(libraries::identify(&target, &maps, index).ok()?.is_some())
                 .filter(|_| !target.has_lost_memory())
         };
         let Some(is_rocm) = identify() else { return };

@@ -3,7 +3,7 @@
 use std::{
     collections::VecDeque,
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock, PoisonError, RwLock, mpsc},
+    sync::{Arc, PoisonError, RwLock, mpsc},
     thread,
     time::{Duration, Instant},
 };
@@ -16,7 +16,14 @@ use super::{
 };
 use crate::{
     correlate::TickConverter,
-    host::{self, clock::now_ns, gauges, gpu_clock::GpuClocks, smi},
+    host::{
+        self,
+        clock::now_ns,
+        gauges,
+        gpu_clock::{GpuClocks, Timelines},
+        patience::{self, Source},
+        smi,
+    },
     probe,
 };
 
@@ -33,7 +40,8 @@ const CLOSING: Duration = Duration::from_millis(250);
 /// An event that comes later than this after a process's end is of another with its pid.
 const LATE_EVENT_NS: u64 = 2_000_000_000;
 
-type SharedClocks = Arc<OnceLock<RwLock<GpuClocks>>>;
+/// A copy, so that a driver that is resetting a GPU holds up no poll.
+type SharedClocks = Arc<RwLock<Timelines>>;
 
 #[derive(Default)]
 pub struct Machine {
@@ -60,8 +68,10 @@ impl Machine {
         if self.watching.is_some() {
             return;
         }
-        let agents =
-            host::agents(root).inspect_err(|error| log::debug!("{error:#}")).unwrap_or_default();
+        let (its_root, source) = (root.to_owned(), Source::Process(pid_of(root)));
+        let agents = patience::ask(source, move || host::agents(&its_root));
+        let agents = agents.unwrap_or_else(|error| Err(error.into()));
+        let agents = agents.inspect_err(|error| log::debug!("{error:#}")).unwrap_or_default();
         if agents.is_empty() {
             return;
         }
@@ -137,9 +147,14 @@ impl Machine {
     }
 }
 
+/// The pid in `/proc/PID/root`, or ours.
+fn pid_of(root: &Path) -> u32 {
+    root.iter().find_map(|part| part.to_str()?.parse().ok()).unwrap_or_else(std::process::id)
+}
+
 impl TickConverter for Machine {
     fn to_host_ns(&self, gpu_id: u32, ticks: u64) -> Option<u64> {
-        self.clocks.get()?.read().unwrap_or_else(PoisonError::into_inner).to_host_ns(gpu_id, ticks)
+        self.clocks.read().unwrap_or_else(PoisonError::into_inner).to_host_ns(gpu_id, ticks)
     }
 }
 
@@ -154,9 +169,8 @@ struct Watch {
 
 impl Watch {
     fn run(self, opened: &mpsc::Sender<()>, ended: &mpsc::Receiver<()>) {
-        let clocks = self.clocks.as_ref().map(|clocks| {
-            clocks.get_or_init(|| RwLock::new(GpuClocks::open(&self.root, &self.gpus)))
-        });
+        let mut clocks = self.clocks.is_some().then(|| GpuClocks::open(&self.root, &self.gpus));
+        clocks.iter().for_each(|clocks| self.publish(clocks));
         let mut events = self.wants_health.then(|| self.open_events()).flatten();
         if self.wants_health
             && self.gpus.iter().all(|gpu| gauges::sample(&self.root, gpu).is_none())
@@ -167,8 +181,9 @@ impl Watch {
         let (mut clocks_at, mut gauges_at) = (Instant::now() + CLOCKS_EVERY, Instant::now());
         loop {
             let now = Instant::now();
-            if let Some(clocks) = clocks.filter(|_| now >= clocks_at) {
-                clocks.write().unwrap_or_else(PoisonError::into_inner).refresh();
+            if let Some(clocks) = clocks.as_mut().filter(|_| now >= clocks_at) {
+                clocks.refresh();
+                self.publish(clocks);
                 clocks_at = now + CLOCKS_EVERY * self.slower;
             }
             if self.wants_health && now >= gauges_at {
@@ -186,6 +201,12 @@ impl Watch {
             if has_ended {
                 return;
             }
+        }
+    }
+
+    fn publish(&self, clocks: &GpuClocks) {
+        if let Some(shared) = &self.clocks {
+            *shared.write().unwrap_or_else(PoisonError::into_inner) = clocks.timelines();
         }
     }
 

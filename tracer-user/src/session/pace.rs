@@ -1,10 +1,10 @@
 //! When the collector next polls, and whether that poll is a sample.
 
 use super::{Config, Trace};
-use crate::poll::Poller;
+use crate::{correlate::MILLISECOND, poll::Poller};
 
 const MICROSECOND: u64 = 1000;
-const MILLISECOND: u64 = 1_000_000;
+
 const SHORTEST_NS: u64 = 50 * MICROSECOND;
 /// Without sampling, polls only bound times and recover packets.
 const UNSAMPLED_NS: u64 = 10 * MILLISECOND;

@@ -190,6 +190,7 @@ impl Queues {
             write_index: rung.write_index,
             is_own: has(Rung::OWN),
             is_walked: has(Rung::WALKED),
+            is_held_up: has(Rung::HELD_UP),
         };
         let stamps = (queue.is_profiled || has(Rung::STAMPS))
             .then_some(has(Rung::STAMPS).then_some(rung.stamps));

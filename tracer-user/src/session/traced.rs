@@ -9,7 +9,10 @@ use tracer_common::wire::Header;
 use super::{Trace, machine::Machine, queues::Queues, shedding::Load};
 use crate::{
     correlate::{Calls, Entered},
-    host::Root,
+    host::{
+        Root,
+        patience::{self, Source},
+    },
     probe::{Probed, Tables, Tier},
     target::{Target, agents::Runtime, c_text},
 };
@@ -33,7 +36,9 @@ impl FileIdentity {
 
     /// That of the target's own `/dev/kfd`.
     pub fn of_kfd(target: &Target) -> Option<Self> {
-        let file = Root::open(&target.path("root")).ok()?.find("dev/kfd").ok()?;
+        let root = Root::open(&target.path("root")).ok()?;
+        let file =
+            patience::ask(Source::Process(target.pid), move || root.find("dev/kfd")).ok()?.ok()?;
         let about = statx(
             file,
             "",

@@ -57,13 +57,11 @@ fn watch(
     exports: Arc<Exports>,
 ) -> io::Result<Observation> {
     let (maps, mut search) = (maps::read(target)?, Search::default());
-    let before = find_queues(target, &maps, &mut search, &Queues::new())?;
+    let before = find_queues(target, &maps, &mut search, &Queues::new());
     let began = Instant::now();
 
     // All that is slow is done while the watch runs.
-    let code = (0..maps.len()).filter(|&index| maps[index].is_code_of_a_file());
-    let libraries: Vec<_> =
-        code.filter_map(|index| libraries::identify(target, &maps, index)).collect();
+    let libraries = libraries::all(target, &maps);
     let (mut code, mut names) = (Code::default(), Names::new(owner));
     code.loader_state = libraries.iter().find_map(|library| library.loader_state);
     let mut records: Vec<_> = libraries.iter().map(|library| library.record.clone()).collect();
@@ -78,7 +76,7 @@ fn watch(
     thread::sleep(duration.saturating_sub(began.elapsed()));
 
     let watched = began.elapsed();
-    let after = find_queues(target, &maps::read(target)?, &mut search, &before)?;
+    let after = find_queues(target, &maps::read(target)?, &mut search, &before);
     let is_stalled = |now: &Found| {
         before.get(&now.head.id).is_some_and(|then| {
             then.head.read_index == now.head.read_index && has_pending(then) && has_pending(now)
@@ -111,9 +109,9 @@ fn find_queues(
     maps: &[maps::Mapping],
     search: &mut Search,
     known: &Queues,
-) -> io::Result<Queues> {
+) -> Queues {
     let round = search.round(maps);
-    let new = search.look(target, maps, &[round.likely, round.unlikely].concat())?;
+    let new = search.look(target, maps, &[round.likely, round.unlikely].concat());
     let found = known.values().chain(&new).filter_map(|old| queues::at(target, maps, old.address));
     let sound = found.filter(|found| found.head.write_index.max(found.head.read_index) < MAX_INDEX);
     // The write index is read first, so the read index can seem to have passed it.
@@ -121,7 +119,7 @@ fn find_queues(
         found.head.write_index = found.head.write_index.max(found.head.read_index);
         (found.head.id, found)
     });
-    Ok(ordered.collect())
+    ordered.collect()
 }
 
 fn has_pending(queue: &Found) -> bool {

@@ -9,7 +9,11 @@ use rustc_hash::FxHashMap;
 use super::{Memory, Target};
 use crate::{
     correlate::{CopySignal, Handles, Place},
-    host::{self, clock::now_ns},
+    host::{
+        self,
+        clock::now_ns,
+        patience::{self, Source},
+    },
 };
 
 /// An agent's second word is this, XORed with that word's address.
@@ -82,7 +86,9 @@ fn nodes(target: &Target) -> Option<Vec<Place>> {
         path.file_name()?.to_str()?.strip_prefix("renderD")?.parse::<u32>().ok()
     };
     let minors: Vec<_> = descriptors.filter_map(minor).collect();
-    let agents = host::agents(&target.path("root")).ok()?;
+    let root = target.path("root");
+    let agents =
+        patience::ask(Source::Process(target.pid), move || host::agents(&root)).ok()?.ok()?;
     let places = agents.iter().filter_map(|agent| match agent.agent_type {
         AgentType::Gpu => minors.contains(&agent.render_minor?).then_some(Place::Gpu(agent.gpu_id)),
         _ => Some(Place::Host),

@@ -1,12 +1,15 @@
 //! Finds the ROCm libraries among a process's mapped files, by what they export. Paths mean
 //! nothing: wheels and containers bring their own copies.
 
-use std::fs::File;
+use std::{fs::File, io, sync::Arc};
 
 use hsatrace_trace::Library;
 
 use super::{Memory, Target, elf::Image, maps::Mapping};
-use crate::catalog::Family;
+use crate::{
+    catalog::Family,
+    host::patience::{self, Source},
+};
 
 /// A ROCm library in a process.
 pub struct Mapped {
@@ -29,16 +32,36 @@ pub fn families(image: &Image<impl Memory>) -> Vec<Family> {
     Family::ALL.into_iter().filter(|family| image.export(family.telltale()).is_some()).collect()
 }
 
-/// The ROCm library, if any, whose code `maps[index]` holds.
-pub fn identify(target: &Target, maps: &[Mapping], index: usize) -> Option<Mapped> {
-    let mapping = &maps[index];
-    if let Ok(file) = mapping.open(target) {
-        let library = describe(&Image::in_file(&file)?, mapping)?;
-        return Some(Mapped { file: Some(file), ..library });
-    }
+/// The ROCm library, if any, whose code `maps[index]` holds. It fails if its file does not answer.
+pub fn identify(
+    target: &Arc<Target>,
+    maps: &[Mapping],
+    index: usize,
+) -> io::Result<Option<Mapped>> {
+    let (target, mapping) = (target.clone(), maps[index].clone());
     let is_start = |other: &&Mapping| other.inode == mapping.inode && other.offset == 0;
-    let start = maps[..=index].iter().rev().find(is_start)?;
-    describe(&Image::loaded_at(target, start.range.start)?, mapping)
+    let start = maps[..=index].iter().rev().find(is_start).map(|start| start.range.start);
+    patience::ask(Source::FileSystem(mapping.device), move || match mapping.open(&target) {
+        Ok(file) => {
+            let library = describe(&Image::in_file(&file)?, &mapping)?;
+            Some(Mapped { file: Some(file), ..library })
+        }
+        Err(_) => describe(&Image::loaded_at(target.faulting(), start?)?, &mapping),
+    })
+}
+
+/// Every ROCm library among `maps`, with a warning for each file that does not answer.
+pub fn all(target: &Arc<Target>, maps: &[Mapping]) -> Vec<Mapped> {
+    let identify = |index: usize| {
+        let warn = |error: &io::Error| log::warn!("{}", unread(target, &maps[index], error));
+        identify(target, maps, index).inspect_err(warn).ok()?
+    };
+    (0..maps.len()).filter(|&index| maps[index].is_code_of_a_file()).filter_map(identify).collect()
+}
+
+/// Says that a file could not be identified.
+pub fn unread(target: &Target, mapping: &Mapping, error: &io::Error) -> String {
+    format!("pid {} maps {}, which cannot be read: {error}", target.pid, mapping.path)
 }
 
 fn describe(image: &Image<impl Memory>, mapping: &Mapping) -> Option<Mapped> {

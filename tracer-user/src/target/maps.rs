@@ -16,6 +16,8 @@ pub struct Mapping {
     /// Such as `rw-p`.
     pub permissions: [u8; 4],
     pub offset: u64,
+    /// The number of its file system.
+    pub device: u64,
     pub inode: u64,
     /// Empty for anonymous memory.
     pub path: String,
@@ -30,7 +32,11 @@ impl Mapping {
             range: hex(start)?..hex(end)?,
             permissions: fields.next()?.as_bytes().try_into().ok()?,
             offset: hex(fields.next()?)?,
-            inode: fields.nth(1)?.parse().ok()?,
+            device: fields
+                .next()?
+                .split(':')
+                .try_fold(0, |high, low| Some(high << 32 | hex(low)?))?,
+            inode: fields.next()?.parse().ok()?,
             path: fields.next().unwrap_or_default().trim_start().to_owned(),
         })
     }
@@ -41,6 +47,11 @@ impl Mapping {
 
     pub fn is_code_of_a_file(&self) -> bool {
         self.permissions[2] == b'x' && self.inode != 0
+    }
+
+    /// Whether it is one of the driver's buffers, in VRAM or GTT.
+    pub fn is_gpu_memory(&self) -> bool {
+        ["/dev/dri/", "/dev/kfd", "/dmabuf:"].iter().any(|start| self.path.starts_with(start))
     }
 
     /// The very file that is mapped, even if it has been deleted. Only root can open it.

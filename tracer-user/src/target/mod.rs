@@ -10,6 +10,7 @@ pub mod elf;
 pub mod libraries;
 pub mod maps;
 pub mod queues;
+mod resident;
 pub mod threads;
 pub mod unwind;
 
@@ -24,10 +25,13 @@ use std::{
 };
 
 use bytemuck::Pod;
+use resident::Residence;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     process::{Pid, PidfdFlags, pidfd_open},
 };
+
+use crate::host::Stat;
 
 /// Bytes by address or offset: a process's memory, a file, or a copy of either.
 pub trait Memory {
@@ -88,6 +92,7 @@ pub struct Target {
     thread: u32,
     /// Tied to the address space that the process had when this was opened.
     memory: File,
+    residence: Residence,
 }
 
 impl Target {
@@ -96,8 +101,15 @@ impl Target {
         let pidfd = pidfd_open(id, PidfdFlags::empty())?;
         let thread = live_thread(pid)?;
         let memory = File::open(format!("/proc/{thread}/mem"))?;
-        let target = Self { pid, pidfd, thread, memory };
+        let residence = Residence::new(File::open(format!("/proc/{thread}/pagemap"))?);
+        let target = Self { pid, pidfd, thread, memory, residence };
         if target.has_exited() { Err(io::ErrorKind::NotFound.into()) } else { Ok(target) }
+    }
+
+    /// Its memory, with pages brought in as they are read. That can take for ever, so it is only
+    /// for a thread that serves no other process.
+    pub fn faulting(&self) -> &File {
+        &self.memory
     }
 
     /// The path of one of its files in `/proc`.
@@ -125,11 +137,8 @@ impl Target {
 
     /// How it ended, as `wait` gives it, where the kernel still knows.
     pub fn wait_status(&self) -> Option<i32> {
-        let as_zombie = || {
-            let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid)).ok()?;
-            let fields: Vec<_> = stat.rsplit_once(") ")?.1.split_whitespace().collect();
-            fields.get(49).filter(|_| fields[0] == "Z")?.parse().ok()
-        };
+        let as_zombie =
+            || Stat::of(self.pid, "stat").filter(|stat| stat.field(3) == Some('Z'))?.field(52);
         self.reaped_status().or_else(as_zombie).or_else(|| self.reaped_status())
     }
 
@@ -153,7 +162,11 @@ impl AsFd for Target {
 }
 
 impl Memory for Target {
+    /// Fails where it would have to bring a page in.
     fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        let range = address..address.checked_add(buffer.len() as u64)?;
+        let read_maps = || maps::read(self).unwrap_or_default();
+        (range.is_empty() || self.residence.has(range, read_maps)).then_some(())?;
         self.memory.read_into(address, buffer)
     }
 }

@@ -3,17 +3,15 @@
 //! ROCr gives each queue's descriptor a page, and a queue proves itself: its doorbell signal points
 //! back at that page, and into a mapping of KFD's doorbells.
 
-use std::{fs::File, io};
-
 use rustc_hash::FxHashMap;
 use tracer_common::aql::{QueueHead, Signal};
 
 use super::{
     Memory, Target,
     maps::{self, Mapping},
+    resident::{PAGE, PRESENT},
 };
 
-const PAGE: u64 = 4096;
 /// The page has a mapping to itself, unless the kernel has merged it with its neighbours.
 const LIKELY_BYTES: u64 = 4 * PAGE;
 const MAX_BYTES: u64 = 1 << 20;
@@ -39,7 +37,7 @@ pub fn at(memory: &impl Memory, maps: &[Mapping], address: u64) -> Option<Found>
 }
 
 /// Every queue, by one whole search.
-pub fn all(target: &Target, maps: &[Mapping]) -> io::Result<Vec<Found>> {
+pub fn all(target: &Target, maps: &[Mapping]) -> Vec<Found> {
     let mut search = Search::default();
     let Round { likely, unlikely } = search.round(maps);
     search.look(target, maps, &[likely, unlikely].concat())
@@ -85,22 +83,20 @@ impl Search {
         Round { likely, unlikely }
     }
 
-    pub fn look(
-        &mut self,
-        target: &Target,
-        maps: &[Mapping],
-        places: &[&Mapping],
-    ) -> io::Result<Vec<Found>> {
-        let (pagemap, mut found) = (File::open(target.path("pagemap"))?, Vec::new());
+    pub fn look(&mut self, target: &Target, maps: &[Mapping], places: &[&Mapping]) -> Vec<Found> {
+        let mut found = Vec::new();
         for mapping in places {
-            for page in resident_pages(&pagemap, mapping) {
-                if let Some(queue) = at(target, maps, page) {
+            for page in resident_pages(target, mapping) {
+                // Most pages are ruled out by one read.
+                let is_likely =
+                    target.faulting().read(page).is_some_and(|head| QueueHead::is_plausible(&head));
+                if let Some(queue) = is_likely.then(|| at(target, maps, page)).flatten() {
                     self.looks.insert(key(mapping), 0);
                     found.push(queue);
                 }
             }
         }
-        Ok(found)
+        found
     }
 }
 
@@ -118,11 +114,10 @@ fn may_hold_queue(mapping: &Mapping) -> bool {
 }
 
 /// Reading any other page would fault it in. A GPU's buffers are read through the driver instead.
-fn resident_pages(pagemap: &File, mapping: &Mapping) -> impl Iterator<Item = u64> {
-    const PRESENT: u64 = 1 << 63;
+fn resident_pages(target: &Target, mapping: &Mapping) -> impl Iterator<Item = u64> {
     let entries = match mapping.inode {
-        0 => pagemap.read_many(mapping.range.start / PAGE * 8, (mapping.bytes() / PAGE) as usize),
-        _ => Some(vec![PRESENT]),
+        0 => target.residence.entries(&mapping.range),
+        _ => Some(smallvec::smallvec![PRESENT]),
     };
     let pages = mapping.range.clone().step_by(PAGE as usize).zip(entries.unwrap_or_default());
     pages.filter_map(|(page, entry)| (entry & PRESENT != 0).then_some(page))

@@ -13,6 +13,7 @@ use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_mm
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::{Memory, Target, unwind::Registers};
+use crate::host::Stat;
 
 const MAX_THREADS: usize = 4096;
 /// Each takes locked memory, of which a user has little.
@@ -69,13 +70,11 @@ type Caught = (Option<u64>, Registers, Vec<u8>);
 
 /// Gives `None` if the thread has gone.
 fn describe(pid: u32, tid: u32, caught: io::Result<Caught>) -> Option<Snapshot> {
-    let stat = fs::read(format!("/proc/{pid}/task/{tid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
+    let stat = Stat::of(pid, &format!("task/{tid}/stat"))?;
     Some(Snapshot {
         tid,
-        name: Some(name.to_owned()),
-        state: rest.chars().next(),
+        name: Some(stat.name()?.to_owned()),
+        state: stat.field(3),
         syscall: caught.as_ref().ok().and_then(|caught| caught.0),
         stack: caught.map(|(_, registers, stack)| (registers, stack)),
     })
@@ -92,7 +91,7 @@ fn asleep(target: &Target, tid: u32) -> io::Result<Option<Caught>> {
     // By pages, since the stack may end sooner.
     while stack.len() < STACK_BYTES
         && let Some(at) = sp.checked_add(stack.len() as u64)
-        && let Some(bytes) = target.read_many::<u8>(at, PAGE - at as usize % PAGE)
+        && let Some(bytes) = target.faulting().read_many::<u8>(at, PAGE - at as usize % PAGE)
     {
         stack.extend(bytes);
     }

@@ -5,6 +5,7 @@ use std::{
     fs::{self, File},
     io,
     os::fd::AsRawFd,
+    sync::Arc,
 };
 
 use super::finding::{Finding, Status};
@@ -38,7 +39,7 @@ pub fn examine(targets: &Targets, with_children: bool) -> Vec<Finding> {
         let opened = attach::process_of(id)
             .and_then(|pid| Target::open(pid).map_err(|error| attach::refusal(pid, error)));
         let target = match opened {
-            Ok(target) => target,
+            Ok(target) => Arc::new(target),
             Err(error) => {
                 findings.push(Finding::refused("target", error).about(format!("pid {id}")));
                 continue;
@@ -49,7 +50,7 @@ pub fn examine(targets: &Targets, with_children: bool) -> Vec<Finding> {
         let mut descendants = if follows { processes::children(target.pid) } else { Vec::new() };
         while let Some(pid) = descendants.pop() {
             if !pids.contains(&pid) {
-                found.extend(Target::open(pid).iter().flat_map(of_process));
+                found.extend(Target::open(pid).map(Arc::new).iter().flat_map(of_process));
                 descendants.extend(processes::children(pid));
             }
         }
@@ -85,11 +86,9 @@ fn of_command(words: &[OsString]) -> Vec<Finding> {
 }
 
 /// Nothing, if it has no ROCm.
-fn of_process(target: &Target) -> Vec<Finding> {
+fn of_process(target: &Arc<Target>) -> Vec<Finding> {
     let maps = maps::read(target).unwrap_or_default();
-    let code = (0..maps.len()).filter(|&index| maps[index].is_code_of_a_file());
-    let mut mapped: Vec<_> =
-        code.filter_map(|index| libraries::identify(target, &maps, index)).collect();
+    let mut mapped = libraries::all(target, &maps);
     mapped.dedup_by_key(|library| library.load_bias);
     let mut findings = Vec::new();
     for library in &mapped {
@@ -98,7 +97,8 @@ fn of_process(target: &Target) -> Vec<Finding> {
             [&record.version, &record.build_id].map(|it| it.as_deref().unwrap_or("unknown"));
         let detail = format!("{}, version {version}, build {build}", record.path);
         findings.push(Finding::ok("library", detail));
-        let live = Live { load_bias: library.load_bias, read_word: &|at| target.read(at) };
+        let live =
+            Live { load_bias: library.load_bias, read_word: &|at| target.faulting().read(at) };
         match &library.file {
             Some(file) => findings.extend(of_library(file, &library.families, Some(&live))),
             None => findings.push(
@@ -186,16 +186,9 @@ fn api_table(functions: &[Function], live: &Live, library: &Library) -> Option<F
 }
 
 fn of_queues(target: &Target, maps: &[Mapping]) -> Finding {
-    match queues::all(target, maps) {
-        Ok(found) => {
-            let mut gpus: Vec<_> = found.iter().map(|queue| queue.gpu_id).collect();
-            gpus.sort_unstable();
-            let counts = gpus.chunk_by(u32::eq).map(|on| format!("{} on GPU {}", on.len(), on[0]));
-            let counts = counts.collect::<Vec<_>>().join(", ");
-            Finding::ok("queues", if found.is_empty() { "none yet" } else { &counts })
-        }
-        Err(error) => {
-            Finding::limited("queues", format!("cannot search: {error}"), "run it with sudo")
-        }
-    }
+    let mut gpus: Vec<_> = queues::all(target, maps).iter().map(|queue| queue.gpu_id).collect();
+    gpus.sort_unstable();
+    let counts = gpus.chunk_by(u32::eq).map(|on| format!("{} on GPU {}", on.len(), on[0]));
+    let counts = counts.collect::<Vec<_>>().join(", ");
+    Finding::ok("queues", if gpus.is_empty() { "none yet" } else { &counts })
 }

@@ -33,6 +33,8 @@ pub struct Doorbell {
     pub is_own: bool,
     /// This is the one walk that took the packet.
     pub is_walked: bool,
+    /// Its thread was slow to ring it.
+    pub is_held_up: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -4,6 +4,7 @@
 //! turns up is a loss, so received + lost = emitted by construction.
 
 mod claims;
+mod give;
 #[cfg(test)]
 mod tests;
 mod times;
@@ -12,22 +13,15 @@ use std::{collections::VecDeque, sync::Arc};
 
 use claims::Claims;
 pub use claims::{Doorbell, Producer};
-use hsatrace_trace::{Address, Barrier, Dispatch, Kernel, Loss, Owner, Packet, Record, Source};
+pub use give::{Ending, Pace, UNSEEN_TAIL};
+use hsatrace_trace::{Kernel, Owner};
 use times::{Progress, Times};
-use tracer_common::aql::{self, PacketKind};
+use tracer_common::aql;
 
 use super::MILLISECOND;
 
-/// More than the largest ring. Beyond it, packets are given as far as they are known.
-const MAX_HELD: usize = 160_000;
-/// Time for a signal to be read, and a later packet's stamps to tighten a bound.
-const AFTER_END_NS: u64 = 10 * MILLISECOND;
 /// How long a thread may take from publishing a packet to ringing for it.
 const LATE_DOORBELL_NS: u64 = 1000 * MILLISECOND;
-
-/// The cause of the loss that ends a polled queue, whether or not anything was lost.
-pub const UNSEEN_TAIL: &str =
-    "the queue ended between two polls, so any packets after the last one went unseen";
 
 /// One look at a packet.
 #[derive(Clone, Debug, Default)]
@@ -39,26 +33,6 @@ pub struct Sighting {
     pub time_ns: u64,
     /// `None` if it was polled.
     pub doorbell: Option<Doorbell>,
-}
-
-/// When packets are to be given.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Pace {
-    /// All that happened before this has been seen.
-    pub now_ns: u64,
-    /// A packet that was seen before this, and is still held, is announced.
-    pub announce_ns: u64,
-    /// Whether doorbells are probed, so that a polled packet's may yet be seen.
-    pub expects_doorbells: bool,
-}
-
-/// Why no more will be seen of a queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
-    /// We stopped watching.
-    Detached,
-    /// It was destroyed, or its process ended. Its last write index may be unknown.
-    Gone { is_tail_known: bool },
 }
 
 struct Held {
@@ -248,187 +222,8 @@ impl Tracker {
             held.submit_ns = Some(time_ns);
             self.progress.note_submitted(held, time_ns, is_released);
         }
-    }
-
-    /// Gives the packets that are settled.
-    pub fn settle(&mut self, pace: Pace, out: &mut Vec<Record>) {
-        while self.is_front_settled(pace) {
-            self.give_front(out);
-        }
-        let from = self.place(self.announced_below).unwrap_or_else(|place| place);
-        for held in self.held.range(from..).take_while(|held| held.seen_ns < pace.announce_ns) {
-            let so_far = self.record(held, held.kernel.clone(), held.own.map(|own| own.producer));
-            out.extend(so_far.map(|record| Record::Begun(Box::new(record))));
-            self.announced_below = held.index + 1;
-        }
-        self.report_unknown(out);
-    }
-
-    fn is_front_settled(&mut self, pace: Pace) -> bool {
-        let Some(front) = self.held.front() else { return false };
-        if self.held.len() > MAX_HELD {
-            return true;
-        }
-        let age = pace.now_ns.saturating_sub(front.seen_ns);
-        let is_placed =
-            front.index < self.final_below || front.index == self.next && front.packet.is_some();
-        let may_be_rung = front.own.is_none() && pace.expects_doorbells;
-        front.times.has_ended_for(AFTER_END_NS, pace.now_ns)
-            && (age > LATE_DOORBELL_NS
-                || is_placed && (!may_be_rung || self.claims.is_settled(&self.held)))
-    }
-
-    fn give_front(&mut self, out: &mut Vec<Record>) {
-        let producer = self.claims.producer_of_front(&self.held);
-        let Some(front) = self.held.front().filter(|front| front.packet.is_some()) else {
-            self.held.pop_front();
-            return;
-        };
-        let (index, seen_ns) = (front.index, front.seen_ns);
-        self.report_gap(index, Some(seen_ns), out);
-        let Some(held) = self.held.front_mut() else { return };
-        self.progress.raise_start(held);
-        (self.next, self.last_given_ns) = (index + 1, Some(seen_ns));
-        self.has_silent_doorbells |= held.submit_ns.is_none()
-            && index >= self.claims.watched_from
-            && !self.claims.may_have_lost(seen_ns);
-        let is_unaccounted = |&kind: &usize| self.accounted_kinds[kind] < self.lost_kinds[kind];
-        if let Some(kind) = held.refound_kind().filter(is_unaccounted) {
-            self.accounted_kinds[kind] += 1;
-        }
-        let kernel = held.kernel.take();
-        match self.record(&self.held[0], kernel, producer) {
-            Some(record) => out.push(record),
-            None => self.unknown_packets += u64::from(self.held[0].is(PacketKind::Unknown)),
-        }
-        self.held.pop_front();
-    }
-
-    /// Counts the indexes from `next` to `end` as lost.
-    fn report_gap(&mut self, end: u64, end_ns: Option<u64>, out: &mut Vec<Record>) {
-        let mut left = end.saturating_sub(self.next);
-        if left == 0 {
-            return;
-        }
-        self.next = end;
-        let [barriers, _others] = [0, 1].map(|kind| {
-            let unaccounted = self.lost_kinds[kind].saturating_sub(self.accounted_kinds[kind]);
-            let refound =
-                || self.held.iter().filter(|held| held.refound_kind() == Some(kind)).count();
-            let count = if unaccounted == 0 {
-                0
-            } else {
-                unaccounted.saturating_sub(refound() as u64).min(left)
-            };
-            self.accounted_kinds[kind] += count;
-            left -= count;
-            count
-        });
-        let cause = if self.claims.lost_until_ns > 0 {
-            "the buffer was full; raise --buffer-size"
-        } else {
-            "the ring was written again before it was read; some of these may have been barriers"
-        };
-        for (what, count) in [("dispatch", left), ("barrier", barriers)] {
-            out.extend((count > 0).then(|| self.loss(what, Some(count), end_ns, cause)));
-        }
-    }
-
-    fn report_unknown(&mut self, out: &mut Vec<Record>) {
-        let count = std::mem::take(&mut self.unknown_packets);
-        let cause = "packets of a type that hsatrace does not know";
-        out.extend((count > 0).then(|| self.loss("packet", Some(count), None, cause)));
-    }
-
-    fn loss(&self, what: &str, count: Option<u64>, end_ns: Option<u64>, cause: &str) -> Record {
-        let start_ns = self.last_given_ns.filter(|&start| end_ns.is_some_and(|end| start <= end));
-        let (owner, queue) = (Some(self.owner), Some(self.id));
-        Record::Loss(Loss {
-            owner,
-            queue,
-            start_ns,
-            end_ns,
-            what: what.into(),
-            count,
-            cause: cause.into(),
-        })
-    }
-
-    /// Gives all that is held, and counts what is missing.
-    pub fn end(mut self, ending: Ending, now_ns: u64, out: &mut Vec<Record>) {
-        self.claims.is_cut_short = ending == Ending::Detached;
-        self.published_below = self.published_below.max(self.progress.read_index);
-        while let Some(front) = self.held.front() {
-            // A slot that was reserved and never published is no loss.
-            self.report_gap(front.index.min(self.published_below), Some(now_ns), out);
-            self.next = self.next.max(self.held.front().map_or(0, |front| front.index));
-            self.published_below = self.published_below.max(self.next + 1);
-            self.give_front(out);
-        }
-        self.report_gap(self.published_below, Some(now_ns), out);
-        self.report_unknown(out);
-        if ending == (Ending::Gone { is_tail_known: false }) {
-            out.push(self.loss("dispatch", None, Some(now_ns), UNSEEN_TAIL));
-        }
-    }
-
-    #[inline(always)]
-    fn record(
-        &self,
-        held: &Held,
-        kernel: Option<Arc<Kernel>>,
-        producer: Option<Producer>,
-    ) -> Option<Record> {
-        let body = held.packet.as_ref()?;
-        let mut packet = Packet {
-            owner: self.owner,
-            tid: producer.map(|producer| producer.tid),
-            gpu_id: self.gpu_id,
-            queue: self.id,
-            index: held.index,
-            stream: producer.and_then(|producer| producer.stream).map(Address),
-            correlation: producer.and_then(|producer| producer.correlation),
-            source: if held.submit_ns.is_some() || held.is_walked {
-                Source::Probe
-            } else {
-                Source::Poll
-            },
-            recovered: aql::Packet::is_invalid(body.header),
-            submit_ns: held.submit_ns,
-            ..Packet::default()
-        };
-        held.times.fill(&mut packet);
-        match body.kind() {
-            PacketKind::Dispatch | PacketKind::ExtendedDispatch => {
-                Some(Record::Dispatch(Dispatch {
-                    packet,
-                    kernel,
-                    grid: body.grid_items(),
-                    workgroup: Some(body.workgroup.map(u32::from)),
-                    lds_bytes: Some(body.lds_bytes),
-                    scratch_bytes: Some(body.scratch_bytes),
-                }))
-            }
-            PacketKind::Barrier | PacketKind::BarrierValue => Some(Record::Barrier(Barrier {
-                packet,
-                waits_on: body.waits_on().map(Address).collect(),
-            })),
-            PacketKind::Pm4 | PacketKind::Unknown => None,
-        }
-    }
-}
-
-impl Held {
-    fn is(&self, kind: PacketKind) -> bool {
-        self.packet.as_ref().is_some_and(|packet| packet.kind() == kind)
-    }
-
-    /// Its place in [`Kinds`], if it is no dispatch and the walk that took it was not seen.
-    fn refound_kind(&self) -> Option<usize> {
-        match self.packet.filter(|_| !self.is_walked)?.kind() {
-            PacketKind::Dispatch | PacketKind::ExtendedDispatch => None,
-            PacketKind::Barrier | PacketKind::BarrierValue => Some(0),
-            PacketKind::Pm4 | PacketKind::Unknown => Some(1),
+        if doorbell.is_held_up {
+            held.times.distrust_doorbell();
         }
     }
 }

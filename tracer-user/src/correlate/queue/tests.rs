@@ -1,8 +1,10 @@
-use hsatrace_trace::{BoundBy, Timing, testing::cases};
+use hsatrace_trace::{BoundBy, Packet, Record, Timing, testing::cases};
 
 use super::*;
 
 const LONG_AFTER: u64 = 1_000_000 * MILLISECOND;
+/// The thread that is slow to ring.
+const HELD_UP: u32 = 99;
 const WITH_BARRIER_BIT: u16 = 0x100;
 
 fn packet(header: u16) -> aql::Packet {
@@ -38,6 +40,7 @@ impl Queue {
                 write_index: reserved,
                 is_own: index == value,
                 is_walked: walked.contains(&index),
+                is_held_up: tid == HELD_UP,
             };
             let packet = Some(packet(2 | WITH_BARRIER_BIT));
             self.tracker.see(Sighting {
@@ -94,6 +97,16 @@ fn a_packet_that_could_be_either_threads_goes_to_neither() {
     queue.ring(1, 0, 3, 3);
     queue.ring(2, 2, 3, 3);
     assert_eq!(queue.tids(), [Some(1), None, Some(2)]);
+}
+
+#[test]
+fn a_window_starts_before_the_doorbell_if_its_thread_was_held_up() {
+    let mut queue = Queue::new();
+    queue.tracker.unwritten_at(0, 5);
+    queue.ring(1, 1, 2, 2);
+    queue.ring(HELD_UP, 0, 2, 2);
+    let starts: Vec<_> = queue.packets().iter().map(|packet| packet.start_ns).collect();
+    assert_eq!(starts, [Some(5), Some(MILLISECOND)]);
 }
 
 #[test]

@@ -19,6 +19,8 @@ const MAX_POLLS: usize = 4096;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Times {
     not_before_ns: Option<u64>,
+    /// Its first doorbell, if that bounds its start.
+    submit_ns: Option<u64>,
     not_after: Option<(u64, BoundBy)>,
     measured: [Option<u64>; 2],
     awaits_stamps: bool,
@@ -31,6 +33,15 @@ impl Times {
 
     pub fn is_measured(&self) -> bool {
         self.measured().is_some()
+    }
+
+    fn start_ns(&self) -> Option<u64> {
+        self.not_before_ns.max(self.submit_ns)
+    }
+
+    /// Its own thread was slow to ring, so the GPU may have taken it before any doorbell was seen.
+    pub fn distrust_doorbell(&mut self) {
+        self.submit_ns = None;
     }
 
     fn end_ns(&self) -> Option<u64> {
@@ -63,7 +74,7 @@ impl Times {
             (packet.start_ns, packet.end_ns, packet.timing) =
                 (Some(start), Some(end), Timing::Measured);
         } else if let Some((start, (end, rule))) =
-            self.not_before_ns.zip(self.not_after).filter(|(start, end)| *start <= end.0)
+            self.start_ns().zip(self.not_after).filter(|(start, end)| *start <= end.0)
         {
             (packet.start_ns, packet.end_ns, packet.timing) =
                 (Some(start), Some(end), Timing::Bounded);
@@ -121,7 +132,7 @@ impl Progress {
             || held.packet.is_none_or(|packet| aql::Packet::is_invalid(packet.header));
         self.is_eager |= has_begun && !is_released && held.own.is_some();
         if !self.is_eager && !has_begun && !is_released {
-            held.times.not_before_ns = held.times.not_before_ns.max(Some(time_ns));
+            held.times.submit_ns = Some(time_ns);
         }
     }
 
@@ -201,7 +212,7 @@ impl Tracker {
         let times = &mut self.held[place].times;
         // A doorbell is no firm bound: a busy GPU can start a packet as soon as it is published.
         let is_too_early = stamps[0]
-            .zip(times.not_before_ns)
+            .zip(times.start_ns())
             .is_some_and(|(start, bound)| start + MILLISECOND < bound);
         let is_too_late = stamps[0]
             .zip(times.not_after)

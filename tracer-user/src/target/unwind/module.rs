@@ -33,7 +33,7 @@ impl Memory for Source {
     fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
         match self {
             Self::File(file) => file.read_into(address, buffer),
-            Self::Process(target, _) => target.read_into(address, buffer),
+            Self::Process(target, _) => target.faulting().read_into(address, buffer),
         }
     }
 }

@@ -188,7 +188,7 @@ impl<'a> Rig<'a> {
 /// How many are in this process's rings, ROCr's own among them, read as the poller reads them.
 fn pm4_packets() -> Result<usize> {
     let target = Target::open(process::id())?;
-    let heads = queues::all(&target, &maps::read(&target)?)?.into_iter().map(|queue| queue.head);
+    let heads = queues::all(&target, &maps::read(&target)?).into_iter().map(|queue| queue.head);
     let slots = heads
         .flat_map(|head| (head.first_intact()..head.end_of_slots()).map(move |at| head.slot(at)));
     let packets = slots.filter_map(|slot| target.read::<Packet>(slot));

@@ -1,8 +1,11 @@
 //! A thread for each pid, which does all that can be slow: it reads the mappings, identifies and
 //! probes libraries, and searches for queues. So one process never holds up another's polling.
 
+mod libraries;
+mod schedule;
+
 use std::{
-    collections::{BTreeSet, HashMap, hash_map::Entry},
+    collections::{BTreeSet, HashMap},
     fs::{self, File},
     io,
     sync::{Arc, mpsc},
@@ -12,12 +15,9 @@ use std::{
 
 use hsatrace_trace::Library;
 use rustc_hash::FxHashSet;
+use schedule::{Check, Schedule};
 
-use super::{
-    Trace,
-    inbox::{Message, News, Sender},
-    traced::FileIdentity,
-};
+use super::inbox::{Message, News, Sender};
 use crate::{
     catalog::Family,
     host::{
@@ -25,10 +25,8 @@ use crate::{
         processes,
     },
     probe::{Attacher, Attachment, FileId, Tier},
-    sites::Live,
     target::{
-        Memory, Target,
-        libraries::{self, Mapped},
+        Target,
         maps::{self, Mapping},
         queues::Search,
     },
@@ -36,20 +34,6 @@ use crate::{
 
 /// How long the first search may hold up the attach, once the likely places have been tried.
 const FIRST_SEARCH: Duration = Duration::from_millis(100);
-/// A look is followed by a rest this many times as long, and a search of everything by a longer one.
-const REST: u32 = 25;
-/// The rest grows to this while looks find nothing new, as in a process whose heap is growing.
-const LONGEST_REST: u32 = 200;
-const FULL_REST: u32 = 500;
-const FULL_SEARCH_EVERY: Duration = Duration::from_secs(2);
-/// For the whole machine, the period is this share of the time since the last change, up to a limit
-/// in which a busy queue does not yet lap its ring.
-const CALM_SHARE: u32 = 20;
-const CALM_PERIOD: Duration = Duration::from_millis(250);
-/// It rests longer too, since some programs change their mappings all day.
-const CALM_REST: u32 = 200;
-const CALM_FULL_SEARCH_EVERY: Duration = Duration::from_secs(10);
-
 /// What every scout of a session shares.
 pub struct Brief {
     pub inbox: Sender,
@@ -126,8 +110,8 @@ struct Seen {
     newest_queue: Option<u64>,
     shed: BTreeSet<Tier>,
     has_opened: bool,
-    /// When its mappings last seemed to have changed.
-    changed_ns: u64,
+    /// Since when some file of code may have been mapped that has yet to answer a read.
+    unread_since_ns: Option<u64>,
 }
 
 struct Scouting {
@@ -139,60 +123,36 @@ struct Scouting {
 
 impl Scouting {
     fn run(mut self, orders: &mpsc::Receiver<Order>) {
-        let (mut rest, mut full_search_at, mut is_due) =
-            (Duration::ZERO, Instant::now() + FULL_SEARCH_EVERY, false);
-        let mut check_at = Instant::now() + self.brief.period;
+        let (mut schedule, mut is_due) =
+            (Schedule::new(self.brief.period, self.brief.is_whole_machine), false);
         loop {
-            let first =
-                match orders.recv_timeout(check_at.saturating_duration_since(Instant::now())) {
-                    Err(mpsc::RecvTimeoutError::Disconnected) => break,
-                    first => first.ok(),
-                };
+            let first = match orders.recv_timeout(schedule.until_check()) {
+                Err(mpsc::RecvTimeoutError::Disconnected) => break,
+                first => first.ok(),
+            };
             let mut is_urgent = false;
             for order in first.into_iter().chain(orders.try_iter()) {
                 (is_due, self.seen.vain_looks) = (true, 0);
                 is_urgent |= self.obey(order);
             }
-            let began = Instant::now();
-            if !is_urgent && began < check_at {
+            if !is_urgent && !schedule.until_check().is_zero() {
                 continue;
             }
-            let is_full = began >= full_search_at;
+            let is_full = schedule.is_full_search_due();
             if is_full {
                 self.seen.search.start_over();
             }
             self.follow_life();
             let has_changed = self.has_resized() | std::mem::take(&mut is_due);
-            if has_changed {
-                self.seen.changed_ns = now_ns();
-            }
             self.find_open();
+            let mut work = Duration::ZERO;
             if has_changed || is_full || self.seen.search.is_unsettled() {
                 self.seen.vain_looks = self.seen.vain_looks.saturating_add(1);
-                rest = self.look();
+                work = self.look();
             }
-            let (period, full_period) = self.periods(rest);
-            if is_full {
-                full_search_at = Instant::now() + full_period.max(rest * FULL_REST);
-            }
-            check_at = Instant::now() + period.max(std::mem::take(&mut rest) * self.rest_factor());
+            schedule.plan(Check { has_changed, is_full, work, vain_looks: self.seen.vain_looks });
         }
         Attachment::remove_all(self.attachments.into_values());
-    }
-
-    fn rest_factor(&self) -> u32 {
-        REST.saturating_add(self.seen.vain_looks.saturating_mul(4)).min(LONGEST_REST)
-    }
-
-    /// How long to wait for the next check, and for the next search of everything.
-    fn periods(&self, look: Duration) -> (Duration, Duration) {
-        if !self.brief.is_whole_machine {
-            return (self.brief.period, FULL_SEARCH_EVERY);
-        }
-        let calm = Duration::from_nanos(now_ns() - self.seen.changed_ns);
-        let period = (calm / CALM_SHARE).min(CALM_PERIOD).max(self.brief.period);
-        let rest = (look * CALM_REST).min(FULL_SEARCH_EVERY);
-        (period.max(rest), calm.clamp(FULL_SEARCH_EVERY, CALM_FULL_SEARCH_EVERY))
     }
 
     /// For a process whose open was before the session, or of a node that is not watched.
@@ -247,21 +207,6 @@ impl Scouting {
         true
     }
 
-    fn apply_tiers(&mut self) {
-        for (attachment, attacher) in
-            self.attachments.values_mut().zip(self.brief.attacher.iter().cycle())
-        {
-            if let Err(error) =
-                attacher.set_tiers(attachment, |tier| !self.seen.shed.contains(&tier))
-            {
-                log::warn!(
-                    "pid {}: some probes cannot be restored: {error}",
-                    self.subject.target.pid
-                );
-            }
-        }
-    }
-
     fn tell(&self, news: News) {
         self.brief.inbox.send(Message::News(self.subject.number, news));
     }
@@ -304,127 +249,13 @@ impl Scouting {
         reading + thread_time() - began
     }
 
-    fn find_libraries(&mut self, maps: &[Mapping], last_look_ns: Option<u64>) {
-        let (target, seen) = (&self.subject.target, &mut self.seen);
-        let code = maps.iter().enumerate().filter(|(_, mapping)| mapping.is_code_of_a_file());
-        let known = std::mem::replace(
-            &mut seen.code,
-            code.clone().map(|(_, code)| (code.range.start, code.inode)).collect(),
-        );
-        let new = code.filter(|(_, code)| !known.contains(&(code.range.start, code.inode)));
-        let found: Vec<_> =
-            new.filter_map(|(index, _)| libraries::identify(target, maps, index)).collect();
-        if known != seen.code && !(found.is_empty() && seen.libraries.is_empty()) {
-            self.brief.inbox.send(Message::News(self.subject.number, News::Code));
-        }
-        if found.is_empty() {
-            return;
-        }
-        for library in &found {
-            seen.loader_state = library.loader_state.or(seen.loader_state);
-            if !seen.libraries.contains(&library.record) {
-                seen.libraries.push(library.record.clone());
-            }
-        }
-        let (all, loader_state) = (seen.libraries.clone(), seen.loader_state);
-        self.tell(News::Libraries {
-            all,
-            loader_state,
-            kfd: FileIdentity::of_kfd(&self.subject.target),
-        });
-        // A library that has only just been mapped may not be relocated yet.
-        let is_loaded = last_look_ns.is_none() && self.subject.is_settled;
-        let served = |library: &Mapped| {
-            let selection = self.brief.attacher.iter().map(|attacher| &attacher.selection);
-            selection
-                .flat_map(|selection| {
-                    library.families.iter().flat_map(|&family| selection.served_by(family))
-                })
-                .collect::<BTreeSet<_>>()
-        };
-        let mut pending: Vec<_> =
-            found.into_iter().map(|library| (served(&library), library)).collect();
-        // ROCr goes first. What two libraries serve is covered once both are probed.
-        pending.sort_by_key(|(_, library)| library.loader_state.is_some());
-        while let Some((mut traces, library)) = pending.pop() {
-            traces.retain(|&trace| pending.iter().all(|later| !later.0.contains(&trace)));
-            self.probe(
-                library,
-                Vec::from_iter(traces),
-                is_loaded,
-                last_look_ns.or(self.subject.born_ns),
-            );
-        }
-    }
-
-    fn probe(
-        &mut self,
-        library: Mapped,
-        traces: Vec<Trace>,
-        is_loaded: bool,
-        absent_ns: Option<u64>,
-    ) {
-        if self.brief.attacher.is_none() || !self.subject.is_probed {
-            return;
-        }
-        let target = self.subject.target.clone();
-        let live =
-            Live { load_bias: library.load_bias, read_word: &|address| target.read(address) };
-        let file = library.file.ok_or_else(|| io::Error::other("its file cannot be opened"));
-        match file.and_then(|file| self.attach(file, &library.families, is_loaded.then_some(&live)))
-        {
-            Ok((sees_loads, was_attached)) => {
-                log::debug!("pid {}: probing {}", target.pid, library.record.path);
-                self.tell(News::Probed {
-                    traces,
-                    sees_loads,
-                    late_from_ns: absent_ns.filter(|_| !was_attached),
-                    time_ns: now_ns(),
-                });
-            }
-            Err(error) => {
-                let cause = match target.has_lost_memory() {
-                    true => "it ended before its probes were in place".to_owned(),
-                    false => format!("cannot probe {}: {error}", library.record.path),
-                };
-                self.tell(News::Unprobed { traces, cause });
-            }
-        }
-    }
-
-    /// Gives whether loads are seen, and whether the probes were there already.
-    fn attach(
-        &mut self,
-        file: File,
-        families: &[Family],
-        live: Option<&Live>,
-    ) -> io::Result<(bool, bool)> {
-        let (attacher, target) =
-            (self.brief.attacher.as_ref().ok_or(io::ErrorKind::Unsupported)?, &self.subject.target);
-        let place = match self.attachments.entry(FileId::of(&file)?) {
-            Entry::Occupied(attached) => return Ok((attached.get().sees_loads(), true)),
-            Entry::Vacant(place) => place,
-        };
-        let for_all = target.has_lost_leader() && !target.has_lost_memory();
-        if for_all {
-            log::info!(
-                "the first thread of pid {} has exited, so its probes also cost other users of its libraries a trap",
-                target.pid
-            );
-        }
-        let mut attachment = attacher.prepare(file, families, live, target.pid, for_all)?;
-        attacher.set_tiers(&mut attachment, |tier| !self.seen.shed.contains(&tier))?;
-        Ok((place.insert(attachment).sees_loads(), false))
-    }
-
     fn find_queues(&mut self, maps: &[Mapping], is_first: bool) {
         let mut round = self.seen.search.round(if self.brief.finds_queues { maps } else { &[] });
         let is_first_search = is_first && self.subject.born_ns.is_none();
         let (began, mut is_ready) = (Instant::now(), !is_first);
         round.unlikely.sort_by_key(|mapping| mapping.bytes());
         for places in [&round.likely[..]].into_iter().chain(round.unlikely.chunks(64)) {
-            let found =
-                self.seen.search.look(&self.subject.target, maps, places).unwrap_or_default();
+            let found = self.seen.search.look(&self.subject.target, maps, places);
             let newest = found.iter().map(|queue| queue.head.id).max();
             if newest > self.seen.newest_queue {
                 (self.seen.newest_queue, self.seen.vain_looks) = (newest, 0);

@@ -1,0 +1,119 @@
+//! Whether memory can be read without bringing a page in.
+//!
+//! A pointer from a process can lead into a mapped file that never answers. A read there would not
+//! return, and would hold the lock on the process's mappings meanwhile.
+
+use std::{
+    fs::File,
+    ops::Range,
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use smallvec::{SmallVec, smallvec};
+
+use super::{Memory, maps::Mapping};
+
+pub const PAGE: u64 = 4096;
+/// Bits of an entry in `/proc/PID/pagemap`.
+pub const PRESENT: u64 = 1 << 63;
+const SWAPPED: u64 = 1 << 62;
+/// How much of each second may go into reading the mappings for addresses that turn out to be wild.
+const VAIN_LOOKS: Duration = Duration::from_millis(50);
+
+pub struct Residence {
+    pagemap: File,
+    gpu_memory: Mutex<GpuMemory>,
+}
+
+/// The driver's mappings, whose pages never show as present and are read through the driver.
+struct GpuMemory {
+    /// In order of address.
+    ranges: Vec<Range<u64>>,
+    /// When the present second began, and how much of it has been spent in vain.
+    vain: (Instant, Duration),
+}
+
+impl Residence {
+    pub fn new(pagemap: File) -> Self {
+        let vain = (Instant::now(), Duration::ZERO);
+        Self { pagemap, gpu_memory: Mutex::new(GpuMemory { ranges: Vec::new(), vain }) }
+    }
+
+    /// The entry of each page that `range` touches. The caller bounds it.
+    pub fn entries(&self, range: &Range<u64>) -> Option<SmallVec<[u64; 4]>> {
+        let first = range.start / PAGE;
+        let mut entries = smallvec![0; (range.end.div_ceil(PAGE) - first) as usize];
+        self.pagemap.read_into(first * 8, bytemuck::cast_slice_mut(&mut entries))?;
+        Some(entries)
+    }
+
+    /// Whether all of `range` is the process's own memory or a GPU's, or is of a file and present.
+    pub fn has(&self, range: Range<u64>, read_maps: impl FnOnce() -> Vec<Mapping>) -> bool {
+        let Some(entries) = self.entries(&range) else { return false };
+        if entries.iter().all(|entry| entry & (PRESENT | SWAPPED) != 0) {
+            return true;
+        }
+        let mut known = self.gpu_memory.lock().unwrap_or_else(PoisonError::into_inner);
+        known.holds(&range) || known.look_for(&range, read_maps)
+    }
+}
+
+impl GpuMemory {
+    fn holds(&self, range: &Range<u64>) -> bool {
+        let place = self.ranges.partition_point(|known| known.end <= range.start);
+        self.ranges.get(place).is_some_and(|it| it.start <= range.start && range.end <= it.end)
+    }
+
+    fn look_for(&mut self, range: &Range<u64>, read_maps: impl FnOnce() -> Vec<Mapping>) -> bool {
+        let began = Instant::now();
+        if began - self.vain.0 > Duration::from_secs(1) {
+            self.vain = (began, Duration::ZERO);
+        } else if self.vain.1 > VAIN_LOOKS {
+            return false;
+        }
+        self.ranges.clear();
+        for Mapping { range, .. } in read_maps().into_iter().filter(Mapping::is_gpu_memory) {
+            match self.ranges.last_mut() {
+                Some(last) if last.end == range.start => last.end = range.end,
+                _ => self.ranges.push(range),
+            }
+        }
+        let is_held = self.holds(range);
+        if !is_held {
+            self.vain.1 += began.elapsed();
+        }
+        is_held
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, ptr::null_mut};
+
+    use rustix::mm::{MapFlags, ProtFlags, mmap};
+
+    use super::*;
+    use crate::target::{Target, maps};
+
+    #[test]
+    fn a_file_s_page_is_read_only_if_it_is_present_or_a_gpu_s() {
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        fs::write(&path, [7; PAGE as usize]).unwrap();
+        let (file, us) = (File::open(&path).unwrap(), Target::open(std::process::id()).unwrap());
+        // SAFETY: it is a new mapping, which nothing writes to.
+        let page =
+            unsafe { mmap(null_mut(), 1, ProtFlags::READ, MapFlags::PRIVATE, &file, 0) }.unwrap();
+        let address = page.addr() as u64;
+        assert_eq!(us.read::<u8>(address), None);
+
+        let mapping = maps::find(&maps::read(&us).unwrap(), address).unwrap().clone();
+        let as_vram = || vec![Mapping { path: "/dev/dri/renderD128".into(), ..mapping }];
+        let residence = Residence::new(File::open("/proc/self/pagemap").unwrap());
+        assert!(residence.has(address..address + PAGE, as_vram));
+        assert!(residence.has(address + 8..address + 16, || unreachable!("it is known")));
+
+        assert_eq!(us.faulting().read::<u8>(address), Some(7));
+        assert_eq!(us.read::<u8>(address), Some(7));
+    }
+}
