@@ -1,21 +1,25 @@
 //! `hsatrace record`: write a trace.
 
 use std::{
+    io::{self, Write},
     path::{Path, PathBuf},
     process::ExitCode,
+    sync::mpsc,
     time::{Duration, Instant},
 };
 
-use hsatrace_trace::Writer;
+use hsatrace_trace::{Record, Writer};
 
 use super::{
     live::{self, Tally},
     output,
 };
-use crate::{Session, host};
+use crate::{Session, host, session::Sink};
 
 /// With the collector's own delays, a record is in the file within a second.
-const FLUSH_EVERY: Duration = Duration::from_millis(600);
+const FLUSH_EVERY: Duration = Duration::from_millis(500);
+/// How many pieces of the file wait for a slow disk before the collector does.
+const WAITING_PIECES: usize = 8;
 
 /// Write a trace of running processes, or of a command
 #[derive(clap::Args)]
@@ -33,7 +37,10 @@ pub struct Args {
 
 pub fn run(args: Args) -> ExitCode {
     let path = args.output.unwrap_or_else(default_path);
-    live::run(args.options.config(), |session| record(session, &path))
+    let (pieces, encoded) = mpsc::sync_channel(WAITING_PIECES);
+    live::run_into(args.options.config(), Some(encode(pieces)), |session| {
+        record(session, encoded, &path)
+    })
 }
 
 /// Two sessions that start in one second get different names.
@@ -46,26 +53,63 @@ fn default_path() -> PathBuf {
     if path.exists() { format!("{stem}-{}.hsat", std::process::id()).into() } else { path }
 }
 
-fn record(session: &mut Session, path: &Path) -> anyhow::Result<()> {
-    let explain = |error: std::io::Error| output::explain(error.into(), path);
-    let (mut writer, mut tally) =
-        (Writer::new(output::create(path)?).map_err(explain)?, Tally::default());
+/// What the collector's thread hands to the one that writes the file.
+enum Piece {
+    Bytes(Vec<u8>),
+    /// The last.
+    End(io::Result<Tally>),
+}
+
+struct Pieces(mpsc::SyncSender<Piece>);
+
+impl Write for Pieces {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.send(Piece::Bytes(bytes.to_vec())).or(Err(io::ErrorKind::BrokenPipe))?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn encode(pieces: mpsc::SyncSender<Piece>) -> Sink {
+    let mut writer = Writer::new(Pieces(pieces.clone())).expect("there is room for the header");
+    let (mut tally, mut flush_at) = (Tally::default(), Instant::now());
+    Box::new(move |records| {
+        let is_last = matches!(records.last(), Some(Record::End(_)));
+        records.iter().for_each(|record| tally.add(record));
+        let mut written = records.iter().try_for_each(|record| writer.write(record));
+        if is_last || Instant::now() >= flush_at {
+            written = written.and_then(|()| writer.flush());
+            flush_at = Instant::now() + FLUSH_EVERY;
+        }
+        let goes_on = written.is_ok() && !is_last;
+        if !goes_on {
+            let _ = pieces.send(Piece::End(written.map(|()| std::mem::take(&mut tally))));
+        }
+        goes_on
+    })
+}
+
+fn record(session: &mut Session, pieces: mpsc::Receiver<Piece>, path: &Path) -> anyhow::Result<()> {
+    let explain = |error: io::Error| output::explain(error.into(), path);
+    let mut file = output::create(path)?;
+    let mut write_next = || match pieces.recv().map_err(io::Error::other)? {
+        Piece::Bytes(bytes) => file.write_all(&bytes).map(|()| None),
+        Piece::End(tally) => tally.map(Some),
+    };
+    // The header shows whether the file can be written, before a command is started.
+    write_next().map_err(explain)?;
     let began = live::begin(session, &format!("recording to {}", path.display()));
     if began.is_err() {
         session.handle().stop_because("error");
     }
-    let mut flush_at = Instant::now();
-    while let Some(records) = session.next(flush_at.saturating_duration_since(Instant::now())) {
-        for record in &records {
-            tally.add(record);
-            writer.write(record).map_err(explain)?;
+    let tally = loop {
+        if let Some(tally) = write_next().map_err(explain)? {
+            break tally;
         }
-        if Instant::now() >= flush_at {
-            writer.flush().map_err(explain)?;
-            flush_at = Instant::now() + FLUSH_EVERY;
-        }
-    }
-    let file = writer.finish().map_err(explain)?;
+    };
     began?;
     let size = file.metadata().ok().filter(|about| about.is_file()).map(|about| about.len());
     let size =

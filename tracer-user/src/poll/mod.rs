@@ -2,6 +2,7 @@
 //!
 //! A poll has two halves. [`Poller::look`] reads signals and indexes. The caller then hands over
 //! every doorbell from before that, and [`Poller::catch_up`] takes the packets that no doorbell gave.
+//! Several looks may share one second half.
 
 mod code;
 mod ids;
@@ -39,6 +40,18 @@ pub struct Poller {
     /// Whether doorbells are probed.
     pub sees_doorbells: bool,
     readings: Vec<SignalReading>,
+}
+
+/// What a look found, for the choice of whether to catch up at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Backlog {
+    /// No packet has come since the last look.
+    #[default]
+    Steady,
+    /// Packets keep coming, and can be taken together a little later.
+    Growing,
+    /// A signal may be used again, a ring may lap, code may have been loaded, or a queue has gone.
+    Urgent,
 }
 
 /// A packet that a poll took.
@@ -89,8 +102,8 @@ impl Poller {
     }
 
     /// Reads signals, and then indexes. With `sample_ns`, what heads each queue is a sample.
-    pub fn look(&mut self, sample_ns: Option<u64>, out: &mut Vec<Record>) {
-        let Some(target) = self.target.as_deref() else { return };
+    pub fn look(&mut self, sample_ns: Option<u64>, out: &mut Vec<Record>) -> Backlog {
+        let Some(target) = self.target.as_deref() else { return Backlog::Steady };
         self.readings.clear();
         for (address, packet) in self.work.due_signals() {
             if let Some(Signal { value, stamps, .. }) = target.read(address).filter(Signal::is_user)
@@ -104,15 +117,17 @@ impl Poller {
                 });
             }
         }
+        let mut backlog = if self.readings.is_empty() { Backlog::Steady } else { Backlog::Urgent };
         for (&id, queue) in &mut self.queues {
-            let Some((head, tracker)) = queue.look(target, id).zip(self.work.queue(id)) else {
-                continue;
-            };
+            let (head, its_backlog) = queue.look(target, id);
+            backlog = backlog.max(its_backlog);
+            let Some((head, tracker)) = head.zip(self.work.queue(id)) else { continue };
             tracker.unwritten_at(head.write_index, queue.looked_ns[0]);
             if let Some(time_ns) = sample_ns {
                 queue.sampler.sample(self.owner, id, &head, time_ns, out);
             }
         }
+        backlog
     }
 
     /// Takes what no doorbell gave, and applies what [`Self::look`] saw.
@@ -142,10 +157,8 @@ impl Poller {
             );
         }
         for (&id, queue) in &mut self.queues {
-            if let Some((tracker, (read_index, time_ns))) =
-                self.work.queue(id).zip(queue.take_progress())
-            {
-                tracker.read_by(read_index, time_ns);
+            if let Some(tracker) = self.work.queue(id) {
+                queue.tell_progress(tracker, u64::MAX);
                 queue.has_silent_doorbells = tracker.has_silent_doorbells;
             }
         }

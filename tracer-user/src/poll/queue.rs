@@ -1,8 +1,10 @@
 //! One queue, as the poller follows it.
 
+use std::collections::VecDeque;
+
 use tracer_common::aql::QueueHead;
 
-use super::{Taken, sampler::Sampler, take};
+use super::{Backlog, Taken, sampler::Sampler, take};
 use crate::{correlate::Tracker, host::clock::now_ns, target::Memory};
 
 /// No queue takes a packet more often than this. One that seems to has been overwritten.
@@ -37,7 +39,12 @@ pub struct Followed {
     packet_ns: Option<u64>,
     pub(super) sampler: Sampler,
     head: Option<QueueHead>,
+    /// Whether the last look succeeded, and nothing has been taken since.
     is_fresh: bool,
+    /// Each new read index that the tracker has yet to be told of, with a time after it.
+    progress: VecDeque<(u64, u64)>,
+    /// The write index when packets were last taken.
+    taken_below: u64,
     /// The highest write index so far, and when.
     written: (u64, u64),
     /// Any packet that has not been taken was unsent, or still waiting, at this time.
@@ -107,10 +114,10 @@ impl Followed {
         })
     }
 
-    pub(super) fn look(&mut self, memory: &impl Memory, id: u64) -> Option<QueueHead> {
-        let before_ns = now_ns();
-        let mut head = self.read_head(memory, id)?;
-        if let Some(last) = self.head {
+    pub(super) fn look(&mut self, memory: &impl Memory, id: u64) -> (Option<QueueHead>, Backlog) {
+        let (before_ns, last) = (now_ns(), self.head);
+        let Some(mut head) = self.read_head(memory, id) else { return (None, Backlog::Urgent) };
+        if let Some(last) = last {
             let packets = head.write_index.saturating_sub(last.write_index);
             let latest = (before_ns - self.looked_ns[0]).checked_div(packets);
             let eased = self.packet_ns.map(|ns| ns.saturating_add(ns / 16 + 1));
@@ -122,7 +129,16 @@ impl Followed {
         }
         (self.head, self.is_fresh, self.is_profiled) = (Some(head), true, head.is_profiled());
         self.looked_ns = [before_ns, now_ns()];
-        Some(head)
+        if last.is_none_or(|last| last.read_index < head.read_index) {
+            self.progress.push_back((head.read_index, self.looked_ns[1]));
+        }
+        let has_room = head.write_index.saturating_sub(self.taken_below) < u64::from(self.size) / 8;
+        let backlog = match last.is_some_and(|last| last.write_index == head.write_index) {
+            true => Backlog::Steady,
+            false if self.has_named_kernels && has_room => Backlog::Growing,
+            false => Backlog::Urgent,
+        };
+        (Some(head), backlog)
     }
 
     /// How long a poll may wait and still find only a quarter of the ring written.
@@ -139,7 +155,8 @@ impl Followed {
         after: Option<u64>,
         taken: &mut Vec<Taken>,
     ) {
-        let Some(head) = self.head.filter(|_| self.is_fresh) else { return };
+        let Some(head) = self.head.filter(|_| std::mem::take(&mut self.is_fresh)) else { return };
+        self.taken_below = head.write_index;
         let sent_after_ns = std::mem::replace(&mut self.taken_ns, self.looked_ns[0]);
         let first = tracker.first_lacking().max(after.unwrap_or(0)).max(head.first_intact());
         let mut intact_from = head.first_intact();
@@ -161,9 +178,11 @@ impl Followed {
         tracker.overwritten_below(intact_from.min(head.write_index));
     }
 
-    /// The read index at the last look, and a time after it. It is given once.
-    pub(super) fn take_progress(&mut self) -> Option<(u64, u64)> {
-        let head = self.head.filter(|_| std::mem::take(&mut self.is_fresh))?;
-        Some((head.read_index, self.looked_ns[1]))
+    /// Tells the tracker of the read indexes that looks had seen by `until_ns`.
+    #[inline]
+    pub fn tell_progress(&mut self, tracker: &mut Tracker, until_ns: u64) {
+        while let Some((index, time_ns)) = self.progress.pop_front_if(|seen| seen.1 <= until_ns) {
+            tracker.read_by(index, time_ns);
+        }
     }
 }

@@ -1,18 +1,19 @@
 //! From a configuration to a collector that is attached to its first targets.
 
-use std::{fs, io, path::Path, sync::mpsc, time::Duration};
+use std::{fs, io, path::Path, time::Duration};
 
 use hsatrace_trace::{FORMAT_VERSION, Record, Session};
 
 use super::{
     Config, Error, Targets, Trace, census,
-    collector::{Collector, Delivery},
+    collector::Collector,
     command::{self, Held},
     finder,
     inbox::Inbox,
     kernel::Kernel,
     machine::Machine,
     openers::Openers,
+    outlet::Outlet,
     pace::Pacer,
     roster::{Origin, Roster},
     scout::{Brief, Order},
@@ -30,10 +31,7 @@ const READY_NS: u64 = 20_000_000_000;
 const SEARCH_PERIOD: Duration = Duration::from_millis(10);
 const SEARCH_PERIOD_WITH_PROBES: Duration = Duration::from_millis(100);
 
-pub fn attach(
-    config: Config,
-    deliveries: mpsc::SyncSender<Delivery>,
-) -> Result<(Collector, Option<Held>), Error> {
+pub fn attach(config: Config, outlet: Outlet) -> Result<(Collector, Option<Held>), Error> {
     config.check()?;
     check_machine()?;
     let selector =
@@ -51,7 +49,7 @@ pub fn attach(
         _ => None,
     };
     raise_descriptor_limit();
-    let mut collector = Collector::new(config, selector.is_none(), deliveries)?;
+    let mut collector = Collector::new(config, selector.is_none(), outlet)?;
     for pid in pids {
         collector.adopt_tree(pid)?;
     }
@@ -120,11 +118,7 @@ pub fn refusal(pid: u32, error: io::Error) -> Error {
 }
 
 impl Collector {
-    fn new(
-        config: Config,
-        is_tree: bool,
-        deliveries: mpsc::SyncSender<Delivery>,
-    ) -> Result<Self, Error> {
+    fn new(config: Config, is_tree: bool, outlet: Outlet) -> Result<Self, Error> {
         let (inbox, follows) = (Inbox::new()?, is_tree && config.children);
         let options = probe::Options {
             selection: config.selection(),
@@ -201,7 +195,7 @@ impl Collector {
             config,
             inbox,
             kernel,
-            deliveries,
+            outlet,
             start_ns,
         };
         collector.machine.watch(

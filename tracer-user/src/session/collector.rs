@@ -16,6 +16,7 @@ use super::{
     kernel::Kernel,
     machine::Machine,
     openers::Openers,
+    outlet::Outlet,
     pace::Pacer,
     roster::Roster,
     scout::Order,
@@ -38,10 +39,12 @@ const CLOCK_NS: u64 = 10_000 * MILLISECOND;
 /// How long the end waits for probes to be removed, where that is slow.
 const QUICK_DETACH: Duration = Duration::from_secs(2);
 
-pub enum Delivery {
-    Records(Vec<Record>),
-    /// A flush was asked for, and all that came before it has been delivered.
-    Flush,
+#[derive(Clone, Copy, PartialEq)]
+enum Poll {
+    /// While packets keep coming, it may only look, and leave them to a later poll.
+    Usual,
+    Whole,
+    Last,
 }
 
 pub struct Collector {
@@ -59,7 +62,7 @@ pub struct Collector {
     pub regions: Option<super::regions::Regions>,
     pub openers: Openers,
     pub out: Vec<Record>,
-    pub deliveries: mpsc::SyncSender<Delivery>,
+    pub outlet: Outlet,
     pub pacer: Pacer,
     pub costs: Costs,
     pub start_ns: u64,
@@ -77,18 +80,17 @@ impl Collector {
         let (mut deliver_ns, mut tidy_ns, mut clock_ns) =
             (0, now_ns() + TIDY_NS, now_ns() + CLOCK_NS);
         let reason = loop {
-            self.wait(self.pacer.next_poll_ns.min(stop_ns).min(if self.out.is_empty() {
-                u64::MAX
-            } else {
-                deliver_ns
-            }));
+            // A poll that is near delivers too, which saves a wake-up.
+            let waiting_ns = if self.out.is_empty() { u64::MAX } else { deliver_ns + BATCH_NS };
+            self.wait(self.pacer.next_poll_ns.min(stop_ns).min(waiting_ns));
             let now = now_ns();
             if let Some(reason) = self.stop.or((now >= stop_ns).then_some("duration")) {
                 break reason;
             }
-            if now >= self.pacer.next_poll_ns || self.wants_flush || !self.roster.endings.is_empty()
-            {
-                self.step(false);
+            if self.wants_flush || !self.roster.endings.is_empty() {
+                self.step(Poll::Whole);
+            } else if now >= self.pacer.next_poll_ns {
+                self.step(Poll::Usual);
             }
             if now >= self.costs.reviewed_ns + REVIEW_NS {
                 self.review_costs(now);
@@ -110,7 +112,7 @@ impl Collector {
                 deliver_ns = now + BATCH_NS;
             }
             if std::mem::take(&mut self.wants_flush) {
-                let _ = self.deliveries.send(Delivery::Flush);
+                self.outlet.flush();
             }
             if self.roster.traced.is_empty() && self.finder.is_none() {
                 break "targets-exited";
@@ -174,20 +176,22 @@ impl Collector {
         }
     }
 
-    /// One poll, with all that the ring held before it. Gives the time up to which all is seen.
-    fn step(&mut self, is_last: bool) -> u64 {
+    /// One poll, with all that the ring held before it. Gives the time up to which it has looked.
+    fn step(&mut self, poll: Poll) -> u64 {
         let began_ns = now_ns();
         let sample_ns = self.pacer.is_sample(began_ns).then_some(began_ns);
         if sample_ns.is_some() {
             self.note_stall(began_ns);
             self.pacer.last_sample_ns = began_ns;
         }
-        for traced in self.roster.traced.values_mut() {
-            traced.queues.look(sample_ns, &mut self.out);
-        }
+        let looks = self.roster.traced.values_mut().map(|it| it.look(sample_ns, &mut self.out));
+        let backlog = looks.max().unwrap_or_default();
         let horizon_ns = now_ns();
-        if self.drain(horizon_ns, is_last) {
-            self.catch_up(horizon_ns);
+        if poll != Poll::Usual || !self.pacer.may_defer(backlog, horizon_ns) {
+            self.pacer.caught_up(backlog, began_ns);
+            if self.drain(horizon_ns, poll == Poll::Last) {
+                self.catch_up(horizon_ns);
+            }
         }
         self.pacer.plan(began_ns, self.roster.traced.values().map(|traced| &traced.queues.poller));
         horizon_ns
@@ -260,7 +264,6 @@ impl Collector {
         self.leave_root_of(owner, now_ns);
     }
 
-    /// It waits for a slow reader. The ring then fills, and what does not fit is counted.
     fn deliver(&mut self) {
         if let Some(stacks) = &mut self.stacks {
             stacks.complete(&mut self.out);
@@ -268,23 +271,16 @@ impl Collector {
         if let Some(regions) = &mut self.regions {
             regions.select(&mut self.out);
         }
-        if !self.out.is_empty() {
-            let room = Vec::with_capacity(self.out.len());
-            if self
-                .deliveries
-                .send(Delivery::Records(std::mem::replace(&mut self.out, room)))
-                .is_err()
-            {
-                self.stop.get_or_insert("requested");
-            }
+        if !self.outlet.give(&mut self.out) {
+            self.stop.get_or_insert("requested");
         }
     }
 
     fn finish(mut self, reason: &str) -> Outcome {
         self.tidy_openers(true);
         // A signal is read one poll after its packet is seen to have retired.
-        self.step(false);
-        let end_ns = self.step(true);
+        self.step(Poll::Whole);
+        let end_ns = self.step(Poll::Last);
         let counts = self.kernel.as_ref().map(Kernel::counts).unwrap_or_default();
         let scouts = self.roster.dismiss();
         self.stacks.iter_mut().for_each(Stacks::wait);

@@ -14,6 +14,7 @@ mod losses;
 mod machine;
 mod news;
 pub(crate) mod openers;
+mod outlet;
 mod pace;
 mod policy;
 mod queues;
@@ -32,12 +33,13 @@ use std::{
     time::Duration,
 };
 
-use collector::Delivery;
 pub(crate) use config::MAX_SAMPLE_RATE;
 pub use config::{Config, InProcess, Targets, Trace};
 pub use error::Error;
 use hsatrace_trace::{ExitReason, Record};
 use inbox::Message;
+pub(crate) use outlet::Sink;
+use outlet::{Delivery, Outlet};
 pub(crate) use policy::{Policy, Rule};
 
 /// How many batches wait for a slow reader before the collector does.
@@ -93,8 +95,12 @@ impl Session {
     /// Attaches. Nothing that the targets do after this returns is missed, unless a `loss` or
     /// `coverage` record says so. A [`Targets::Command`] starts when records are first asked for.
     pub fn start(config: Config) -> Result<Self, Error> {
+        Self::start_into(config, None)
+    }
+
+    pub(crate) fn start_into(config: Config, sink: Option<Sink>) -> Result<Self, Error> {
         let (sender, deliveries) = mpsc::sync_channel(WAITING_BATCHES);
-        let (collector, held) = attach::attach(config, sender)?;
+        let (collector, held) = attach::attach(config, Outlet { deliveries: sender, sink })?;
         let handle = Handle(collector.inbox.sender.clone());
         let mut pids: Vec<_> =
             collector.roster.live().map(|(_, traced)| traced.owner().pid).collect();

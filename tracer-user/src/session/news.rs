@@ -184,8 +184,15 @@ impl Collector {
             News::Queues { found, is_first_search } => {
                 self.machine.watch(&target.path("root"), &self.config, &self.inbox.sender, out);
                 traced.announce(out);
-                traced.queues.found(&found, is_first_search, self.is_attached, &self.machine, out);
-                self.pacer.next_poll_ns = 0;
+                if traced.queues.found(
+                    &found,
+                    is_first_search,
+                    self.is_attached,
+                    &self.machine,
+                    out,
+                ) {
+                    self.pacer.next_poll_ns = 0;
+                }
             }
             News::Opened => self.confirm_open(number),
             News::Released => {

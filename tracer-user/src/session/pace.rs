@@ -1,7 +1,10 @@
 //! When the collector next polls, and whether that poll is a sample.
 
 use super::{Config, Trace};
-use crate::{correlate::MILLISECOND, poll::Poller};
+use crate::{
+    correlate::MILLISECOND,
+    poll::{Backlog, Poller},
+};
 
 const MICROSECOND: u64 = 1000;
 
@@ -18,6 +21,10 @@ const ASLEEP_NS: u64 = 250 * MILLISECOND;
 /// Samples further apart than this, and than a few periods, do not stand for the time between.
 const STALL_NS: u64 = 250 * MILLISECOND;
 
+/// A wake-up is most of what a sample costs, and taking packets the rest. So while they keep
+/// coming, they are taken this often.
+const DEFERRED_NS: u64 = 8 * MILLISECOND;
+
 pub struct Pacer {
     /// `None` if queues are not sampled.
     sample_period_ns: Option<u64>,
@@ -28,6 +35,10 @@ pub struct Pacer {
     next_sample_ns: u64,
     pub last_sample_ns: u64,
     pub next_poll_ns: u64,
+    /// Until then, a growing backlog may wait.
+    deferred_until_ns: u64,
+    /// How long a ring may go untaken.
+    longest_wait_ns: u64,
     random: fastrand::Rng,
 }
 
@@ -46,6 +57,8 @@ impl Pacer {
             next_sample_ns: 0,
             last_sample_ns: 0,
             next_poll_ns: 0,
+            deferred_until_ns: 0,
+            longest_wait_ns: 0,
             random: fastrand::Rng::new(),
         }
     }
@@ -58,6 +71,17 @@ impl Pacer {
     /// Whether a sample at this time comes far too late.
     pub fn has_stalled(&self, now_ns: u64) -> bool {
         self.last_sample_ns > 0 && now_ns > self.next_sample_ns + STALL_NS
+    }
+
+    /// Whether a poll that found this may leave its packets to a later one.
+    pub fn may_defer(&self, backlog: Backlog, now_ns: u64) -> bool {
+        backlog == Backlog::Growing && now_ns < self.deferred_until_ns
+    }
+
+    /// The first packets after a pause are taken at once, since they may be their queue's last.
+    pub fn caught_up(&mut self, backlog: Backlog, now_ns: u64) {
+        let wait_ns = if backlog == Backlog::Steady { 0 } else { self.longest_wait_ns / 2 };
+        self.deferred_until_ns = now_ns + wait_ns.min(DEFERRED_NS);
     }
 
     /// Plans the next poll, after one that began at `now_ns`.
@@ -89,6 +113,6 @@ impl Pacer {
         let wait_ns = longest_wait_ns
             .min(self.drain_period_ns.filter(|_| is_ring_fed).unwrap_or(ASLEEP_NS))
             .max(SHORTEST_NS);
-        self.next_poll_ns = due_ns.min(now_ns + wait_ns);
+        (self.next_poll_ns, self.longest_wait_ns) = (due_ns.min(now_ns + wait_ns), wait_ns);
     }
 }

@@ -12,7 +12,7 @@ use crate::{
         clock::now_ns,
         dispatch_log::{DispatchLog, Stamp},
     },
-    poll::{Followed, Poller, has_kernel},
+    poll::{Backlog, Followed, Poller, has_kernel},
     probe::Tables,
     target::{Target, maps, queues::Found},
 };
@@ -45,6 +45,7 @@ impl Queues {
     }
 
     /// A search found these. `is_late` if the session has been said to be attached already.
+    /// Gives whether any is new.
     pub fn found(
         &mut self,
         found: &[Found],
@@ -52,7 +53,8 @@ impl Queues {
         is_late: bool,
         machine: &Machine,
         out: &mut Vec<Record>,
-    ) {
+    ) -> bool {
+        let known = self.poller.queues.len();
         if is_first_search {
             let ids = &mut self.poller.ids;
             ids.first_new =
@@ -90,6 +92,7 @@ impl Queues {
                 }));
             }
         }
+        self.poller.queues.len() > known
     }
 
     fn add(
@@ -115,6 +118,9 @@ impl Queues {
             self.logs.push((gpu_id, log.ok()));
         }
         self.poller.add(id, queue, first, watched_from, out);
+        if let Some(tracker) = self.poller.work.queue(id).filter(|_| self.wants_log) {
+            tracker.expect_log();
+        }
     }
 
     /// Follows a queue that only the doorbell probe has seen. `first_seen` is the first packet that
@@ -159,6 +165,7 @@ impl Queues {
         if !queue.believes(rung.write_index, rung.read_index, time_ns) {
             return;
         }
+        queue.tell_progress(tracker, time_ns);
         tracker.read_by(rung.read_index, time_ns);
         let packet = (!has(Rung::NO_BODY)).then_some(rung.packet);
 
@@ -232,6 +239,7 @@ impl Queues {
             return;
         };
         if queue.believes(write_index, read_index, time_ns) {
+            queue.tell_progress(tracker, time_ns);
             tracker.read_by(read_index, time_ns);
             queue.is_end_seen = true;
         }
@@ -260,11 +268,11 @@ impl Queues {
     }
 
     /// The first half of a poll.
-    pub fn look(&mut self, sample_ns: Option<u64>, out: &mut Vec<Record>) {
+    pub fn look(&mut self, sample_ns: Option<u64>, out: &mut Vec<Record>) -> Backlog {
         for (gpu_id, log) in &mut self.logs {
             log.iter_mut().for_each(|log| log.drain(|stamp| self.logged.push((*gpu_id, stamp))));
         }
-        self.poller.look(sample_ns, out);
+        self.poller.look(sample_ns, out)
     }
 
     /// The second half of a poll. Gives whether a queue has gone.

@@ -13,6 +13,7 @@ use crate::{
         Root,
         patience::{self, Source},
     },
+    poll::Backlog,
     probe::{Probed, Tables, Tier},
     target::{Target, agents::Runtime, c_text},
 };
@@ -203,6 +204,12 @@ impl Traced {
         let given = out.len();
         self.queues.settle(now_ns, announce_ns, out);
         self.calls.effects.copies.dispatched(&out[given..]);
+    }
+
+    /// The first half of a poll.
+    pub fn look(&mut self, sample_ns: Option<u64>, out: &mut Vec<Record>) -> Backlog {
+        let backlog = self.queues.look(sample_ns, out);
+        if self.calls.effects.copies.awaits_signals() { Backlog::Urgent } else { backlog }
     }
 
     /// Looks for what allocations and copies are waiting for, once in each poll.

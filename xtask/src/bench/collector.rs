@@ -11,6 +11,7 @@ use super::{
     rig::{Rig, TRACE, Tracer, has_lost},
     rounds::{self, Rounds},
 };
+use crate::run::{Run, command};
 
 const FLAT_OUT: &str = "hsa-load --kernel-us 0 --no-signal";
 const STEADY: &str = "hip-load --kernel-us 5 --rate 20000";
@@ -31,7 +32,7 @@ pub fn run(rig: &Rig) -> Result<()> {
         stop_lossless(tracer)?;
         size.0.push(fs::metadata(rig.scratch.join(TRACE))?.len() as f64 / dispatches);
     }
-    println!("ring to file, millions of records a second of CPU time: {speed}");
+    println!("ring to file, millions of dispatches a second on one core: {speed}");
     println!("bytes a dispatch with --trace dispatch, at 20,000 a second: {size}");
     println!("attach to HIP with the default probes, ms: {attach:.0}\ndetach, ms: {detach:.0}");
     for (count, batch) in [(200_000, 1), (2_000_000, 1), (2_000_000, 32)] {
@@ -52,6 +53,7 @@ pub fn run(rig: &Rig) -> Result<()> {
 fn records_per_second(rig: &Rig) -> Result<f64> {
     let mut workload = rig.workload(&format!("{FLAT_OUT} --count 1000000"))?;
     let tracer = rig.record(&workload, "--trace dispatch --sample-rate 0 --buffer-size 256MiB")?;
+    command("taskset").args(["--all-tasks", "--pid", "1", &tracer.pid().to_string()]).read()?;
     tracer.signal("STOP")?;
     let (dispatches, before_ns) = (workload.run()?.dispatches, tracer.cpu_ns()?);
     tracer.signal("CONT")?;

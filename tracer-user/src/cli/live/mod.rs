@@ -20,7 +20,7 @@ pub use options::Options;
 pub use tally::Tally;
 pub use target::TargetArgs;
 
-use crate::{Config, Error, Handle, Session, Targets};
+use crate::{Config, Error, Handle, Session, Targets, session::Sink};
 
 const USAGE: u8 = 2;
 /// As `env` and `timeout` do, since any lower status could be the command's own.
@@ -31,6 +31,15 @@ const COMMAND_GRACE: Duration = Duration::from_secs(2);
 /// Attaches, has `body` take the records, and gives the status to exit with.
 pub fn run(
     config: Result<Config, Error>,
+    body: impl FnOnce(&mut Session) -> anyhow::Result<()>,
+) -> ExitCode {
+    run_into(config, None, body)
+}
+
+/// The same, but a `sink` takes the records if there is one.
+pub fn run_into(
+    config: Result<Config, Error>,
+    sink: Option<Sink>,
     body: impl FnOnce(&mut Session) -> anyhow::Result<()>,
 ) -> ExitCode {
     let has_command = matches!(config, Ok(Config { targets: Targets::Command(_), .. }));
@@ -45,7 +54,7 @@ pub fn run(
     };
     let trace = || {
         signals::on_stop(stop.clone())?;
-        let mut session = Session::start(config?)?;
+        let mut session = Session::start_into(config?, sink)?;
         handle.get_or_init(|| session.handle());
         if is_signalled.load(Ordering::SeqCst) {
             stop();

@@ -226,6 +226,10 @@ impl Copies {
         }
     }
 
+    pub fn awaits_signals(&self) -> bool {
+        !self.readings.is_empty()
+    }
+
     /// Reads signals, and gives the copies that are settled. All calls before `now_ns` have been
     /// seen, and that is after the last poll.
     pub fn poll(

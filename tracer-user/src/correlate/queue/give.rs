@@ -60,7 +60,8 @@ impl Tracker {
         let is_placed =
             front.index < self.final_below || front.index == self.next && front.packet.is_some();
         let may_be_rung = front.own.is_none() && pace.expects_doorbells;
-        front.times.has_ended_for(AFTER_END_NS, pace.now_ns)
+        let may_tighten = may_be_rung || front.index < self.progress.stamped_below;
+        front.times.has_ended_for(if may_tighten { AFTER_END_NS } else { 0 }, pace.now_ns)
             && (age > LATE_DOORBELL_NS
                 || is_placed && (!may_be_rung || self.claims.is_settled(&self.held)))
     }

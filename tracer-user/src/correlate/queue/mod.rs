@@ -105,10 +105,12 @@ impl Tracker {
         let Some(last) = self.held.back().filter(|last| last.index >= index) else {
             return Err(self.held.len());
         };
-        let guess = (self.held.len() - 1).checked_sub((last.index - index) as usize);
-        guess
-            .filter(|&place| self.held[place].index == index)
-            .map_or_else(|| self.held.binary_search_by_key(&index, |held| held.index), Ok)
+        let guess = (self.held.len() - 1).saturating_sub((last.index - index) as usize);
+        match self.held[guess].index {
+            there if there == index => Ok(guess),
+            there if there > index && guess == 0 => Err(0),
+            _ => self.held.binary_search_by_key(&index, |held| held.index),
+        }
     }
 
     /// Whether the body of this packet is still to be seen.

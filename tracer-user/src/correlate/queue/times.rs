@@ -86,6 +86,8 @@ impl Times {
 /// What has been seen of a queue's indexes.
 pub struct Progress {
     pub read_index: u64,
+    /// No packet from this on is known to get stamps, which would tighten the bounds of earlier ones.
+    pub stamped_below: u64,
     /// Every packet below this has a bound on its end, from this time or earlier.
     ended_below: (u64, u64),
     /// For each write index that a poll saw, the last time that it was no higher.
@@ -103,6 +105,7 @@ impl Progress {
         let polls = VecDeque::new();
         Self {
             read_index: first,
+            stamped_below: 0,
             ended_below: (first, 0),
             polls,
             floor_ns: 0,
@@ -195,6 +198,7 @@ impl Tracker {
     pub fn await_stamps(&mut self, index: u64, awaits: bool) {
         if let Ok(place) = self.place(index) {
             self.held[place].times.awaits_stamps = awaits;
+            self.progress.stamped_below = self.progress.stamped_below.max(index + 1);
         }
     }
 
@@ -228,6 +232,11 @@ impl Tracker {
             self.end_earlier(place, if is_kernel { start } else { end } + CLOCK_ERROR_NS);
         }
         true
+    }
+
+    /// Any packet may get stamps from the driver's dispatch log.
+    pub fn expect_log(&mut self) {
+        self.progress.stamped_below = u64::MAX;
     }
 
     /// Takes a stamp of the driver's dispatch log, which has only the low half of an index.

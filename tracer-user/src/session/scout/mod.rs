@@ -104,6 +104,8 @@ struct Seen {
     /// When the last look began.
     looked_ns: Option<u64>,
     size: Option<String>,
+    /// How many mappings it had then.
+    mappings: usize,
     is_replaced: bool,
     /// How many looks there have been since an order, or since one found a new queue.
     vain_looks: u32,
@@ -138,17 +140,16 @@ impl Scouting {
             if !is_urgent && !schedule.until_check().is_zero() {
                 continue;
             }
-            let is_full = schedule.is_full_search_due();
+            let (is_full, began) = (schedule.is_full_search_due(), thread_time());
             if is_full {
                 self.seen.search.start_over();
             }
             self.follow_life();
             let has_changed = self.has_resized() | std::mem::take(&mut is_due);
             self.find_open();
-            let mut work = Duration::ZERO;
+            let mut work = thread_time() - began;
             if has_changed || is_full || self.seen.search.is_unsettled() {
-                self.seen.vain_looks = self.seen.vain_looks.saturating_add(1);
-                work = self.look();
+                work += self.look();
             }
             schedule.plan(Check { has_changed, is_full, work, vain_looks: self.seen.vain_looks });
         }
@@ -243,6 +244,10 @@ impl Scouting {
             .ok()
             .filter(|_| !self.subject.target.has_lost_memory());
         let (maps, reading) = (maps.unwrap_or_default(), thread_time() - began);
+        // A heap that grows changes the size and no more.
+        let is_as_before = std::mem::replace(&mut self.seen.mappings, maps.len()) == maps.len();
+        let weight = if is_as_before && !self.seen.search.is_unsettled() { 16 } else { 1 };
+        self.seen.vain_looks = self.seen.vain_looks.saturating_add(weight);
         self.find_libraries(&maps, last_ns);
         let began = thread_time();
         self.find_queues(&maps, last_ns.is_none());

@@ -8,10 +8,11 @@ const REST: u32 = 25;
 const LONGEST_REST: u32 = 200;
 const FULL_REST: u32 = 500;
 const FULL_SEARCH_EVERY: Duration = Duration::from_secs(2);
-/// For the whole machine, the period is this share of the time since the last change, up to a limit
-/// in which a busy queue does not yet lap its ring.
+/// The period grows to this share of the time since the last change. For the whole machine it goes
+/// up to a limit in which a busy queue does not yet lap its ring.
 const CALM_SHARE: u32 = 20;
-const CALM_PERIOD: Duration = Duration::from_millis(250);
+const CALM_PERIOD: Duration = Duration::from_millis(40);
+const WHOLE_MACHINE_CALM_PERIOD: Duration = Duration::from_millis(250);
 /// It rests longer too, since some programs change their mappings all day.
 const CALM_REST: u32 = 200;
 const CALM_FULL_SEARCH_EVERY: Duration = Duration::from_secs(10);
@@ -30,7 +31,7 @@ pub struct Check {
     pub has_changed: bool,
     /// Whether it searched everything.
     pub is_full: bool,
-    /// The CPU time of its look, if it made one.
+    /// Its CPU time, less that of attaching.
     pub work: Duration,
     /// How many looks in a row have found nothing new.
     pub vain_looks: u32,
@@ -57,10 +58,11 @@ impl Schedule {
             self.changed_at = now;
         }
         let (mut period, mut full_period) = (self.period, FULL_SEARCH_EVERY);
+        let calm = now - self.changed_at;
+        period = (calm / CALM_SHARE).min(CALM_PERIOD).max(period);
         if self.is_whole_machine {
-            let calm = now - self.changed_at;
             let rest = (work * CALM_REST).min(FULL_SEARCH_EVERY);
-            period = (calm / CALM_SHARE).min(CALM_PERIOD).max(period).max(rest);
+            period = (calm / CALM_SHARE).min(WHOLE_MACHINE_CALM_PERIOD).max(period).max(rest);
             full_period = calm.clamp(FULL_SEARCH_EVERY, CALM_FULL_SEARCH_EVERY);
         }
         if is_full {
