@@ -1,7 +1,7 @@
 //! The daemon's audit log: who ran what, whatever befalls the process or the daemon.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs, thread,
     time::{Duration, Instant},
 };
@@ -192,10 +192,10 @@ fn a_thousand_processes_leave_descriptors_threads_and_memory_as_they_were() {
         eventually("the baseline", || is_back().then_some(()));
         resident_pages()
     });
-    let ended = audit(&machine.path("state")).only(|entry| entry["code"] == 0);
-    let pids: std::collections::BTreeSet<_> =
-        ended.iter().map(|entry| entry["pid"].as_u64()).collect();
-    assert_eq!(pids.len(), 1200);
+    let log = audit(&machine.path("state"));
+    let ended = log.iter().filter(|entry| entry["code"] == 0);
+    let pids: BTreeSet<_> = ended.map(|entry| entry.number("pid")).collect();
+    assert_eq!((log.len(), pids.len()), (1200, 1200));
     assert!(pages[1] < pages[0] + 1024, "{pages:?}");
 }
 

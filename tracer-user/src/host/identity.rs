@@ -6,7 +6,8 @@ use hsatrace_trace::{Owner, Process};
 
 use super::{
     cgroup::{self, Placement},
-    proc_files::{Status, head, stat_field},
+    proc_files::{Status, head},
+    processes,
     root::Root,
 };
 
@@ -33,7 +34,6 @@ pub fn describe(pid: u32) -> io::Result<Process> {
     let environment = Environment::of(pid);
     let (rank, world_size) = environment.rank();
     let pod = Pod::of(pid, &placement);
-    let tick_ns = 1_000_000_000 / rustix::param::clock_ticks_per_second();
     Ok(Process {
         owner: Owner { pid, process: 0 },
         ppid: status.numbers("PPid:").next().filter(|&ppid| ppid != 0),
@@ -41,7 +41,7 @@ pub fn describe(pid: u32) -> io::Result<Process> {
         uid: status.numbers("Uid:").next(),
         exe: fs::read_link(format!("/proc/{pid}/exe")).ok().map(|exe| exe.display().to_string()),
         command: command(&head(pid, "cmdline", MAX_COMMAND_BYTES + 1).unwrap_or_default()),
-        start_ns: stat_field(pid, 22).map(|ticks| ticks * tick_ns),
+        start_ns: processes::start_ns(pid),
         cgroup: placement.path.map(str::to_owned),
         container: placement.container.map(str::to_owned),
         pod: pod.name,

@@ -20,6 +20,17 @@ pub fn cpu_ns(pid: u32) -> Option<u64> {
     )
 }
 
+/// When a process was forked, which tells it from others that have had its pid.
+pub fn start_ns(pid: u32) -> Option<u64> {
+    Some(stat_field(pid, 22)? * (1_000_000_000 / rustix::param::clock_ticks_per_second()))
+}
+
+/// Whether every thread of a process has begun to exit. It may still have its memory and files.
+pub fn is_ending(pid: u32) -> bool {
+    let runs = |tid| stat_field(tid, 9).is_some_and(|flags| flags & libc::PF_EXITING as u64 == 0);
+    !runs(pid) && !numbered(&format!("/proc/{pid}/task")).into_iter().any(runs)
+}
+
 /// Every process, in order.
 pub fn all() -> Vec<u32> {
     numbered("/proc")
@@ -116,7 +127,9 @@ fn ends_in_kfd(path: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::thread;
+    use std::{process::Command, thread};
+
+    use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
     use super::*;
     use crate::host::scratch::{Waiting, tree};
@@ -133,6 +146,17 @@ mod tests {
         };
         thread::scope(|scope| scope.spawn(check).join()).unwrap();
         assert!(children(first.pid()).is_empty() && children_by_search(first.pid()).is_empty());
+    }
+
+    #[test]
+    fn a_process_is_ending_before_it_is_reaped_and_after() {
+        assert!(!is_ending(Waiting::with(&[]).pid()));
+        let mut child = Command::new("true").spawn().unwrap();
+        let exited = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(Pid::from_child(&child)), exited).unwrap();
+        assert!(is_ending(child.id()) && start_ns(child.id()).is_some());
+        child.wait().unwrap();
+        assert!(is_ending(child.id()));
     }
 
     #[test]

@@ -3,6 +3,9 @@
 //! Such a process gets a `coverage` record whose `what` is [`OPENED`]. Others are in the session
 //! too, such as one that has only loaded ROCm so far. One that is gone before it can be read is
 //! known by its obituary, which the kernel side writes for every process that ends.
+//!
+//! An open, a scout's news of it and an obituary come in any order, and each can come twice. A
+//! process is told of once: `has_opened` says so while it lives, and its obituaries after that.
 
 use std::collections::VecDeque;
 
@@ -23,6 +26,8 @@ pub const OPENED: &str = "gpu_use";
 
 /// How long an open and an obituary wait for each other.
 const PATIENCE_NS: u64 = 5_000_000_000;
+/// Several last threads can each write an obituary. A pid does not come round again this soon.
+const SAME_EXIT_NS: u64 = 1_000_000_000;
 /// As many as fanotify queues.
 const MAX_OBITUARIES: usize = 16_384;
 
@@ -45,8 +50,23 @@ struct Obituary {
     status: i32,
     name: [u64; 2],
     time_ns: u64,
-    /// Whether its open has been told. A process may open the device several times.
+    /// Whether its open has been told.
     is_told: bool,
+}
+
+impl Openers {
+    /// Marks the open of the last process that ended with `pid`, at `since_ns` or later, as told.
+    /// Gives its obituary as it was before.
+    fn claim(&mut self, pid: u32, since_ns: u64) -> Option<Obituary> {
+        let is_its = |obituary: &&mut Obituary| obituary.pid == pid && obituary.time_ns >= since_ns;
+        let mut its = self.obituaries.iter_mut().rev().filter(is_its).peekable();
+        let mut last = **its.peek()?;
+        let end_ns = last.time_ns;
+        for twin in its.take_while(|twin| twin.time_ns + SAME_EXIT_NS > end_ns) {
+            last.is_told |= std::mem::replace(&mut twin.is_told, true);
+        }
+        Some(last)
+    }
 }
 
 impl Obituary {
@@ -113,16 +133,11 @@ impl Collector {
         if let Some(number) = self.roster.number_of(pid) {
             return self.confirm_open(number);
         }
-        let Openers { obituaries, awaited, .. } = &mut self.openers;
-        match obituaries.iter_mut().rfind(|obituary| obituary.pid == pid) {
+        match self.openers.claim(pid, 0) {
             Some(obituary) if obituary.is_told => {}
-            Some(obituary) => {
-                obituary.is_told = true;
-                let obituary = *obituary;
-                self.tell_of_gone(pid, time_ns, Some(obituary));
-            }
-            None if awaited.iter().any(|open| open.0 == pid) => {}
-            None => awaited.push((pid, time_ns)),
+            Some(obituary) => self.tell_of_gone(pid, time_ns, Some(obituary)),
+            None if self.openers.awaited.iter().any(|open| open.0 == pid) => {}
+            None => self.openers.awaited.push((pid, time_ns)),
         }
     }
 
@@ -133,14 +148,11 @@ impl Collector {
             return;
         }
         traced.has_opened = true;
-        traced.announce(&mut self.out);
-        self.out.push(opened(traced.owner(), now_ns()));
-        // Its end may have been told just before it became a target.
         let (pid, start_ns) = (traced.owner().pid, traced.record.start_ns.unwrap_or(0));
-        let is_its = |obituary: &&mut Obituary| obituary.pid == pid && obituary.time_ns >= start_ns;
-        if let Some(obituary) = self.openers.obituaries.iter_mut().rfind(is_its) {
-            obituary.is_told = true;
-            self.roster.exited(pid, number, obituary.time_ns, Some(obituary.status));
+        self.openers.awaited.retain(|open| open.0 != pid);
+        if !self.openers.claim(pid, start_ns).is_some_and(|obituary| obituary.is_told) {
+            traced.announce(&mut self.out);
+            self.out.push(opened(traced.owner(), now_ns()));
         }
     }
 
@@ -152,15 +164,12 @@ impl Collector {
         let number = self.roster.number_of(pid);
         let traced = number.and_then(|number| self.roster.traced.get_mut(&number));
         let traced = traced.filter(|traced| traced.record.start_ns <= Some(time_ns));
-        if let Some((number, traced)) = number.zip(traced) {
+        if let Some(traced) = traced {
             obituary.is_told = traced.has_opened;
             if traced.record.uid.is_none() || traced.record.command.is_empty() {
                 obituary.describe(&mut traced.record);
                 traced.announce(&mut self.out);
                 self.out.push(Record::Process(Box::new(traced.record.clone())));
-            }
-            if header.process == 0 {
-                self.roster.exited(pid, number, time_ns, Some(status));
             }
         }
         let awaited = &mut self.openers.awaited;
@@ -170,10 +179,6 @@ impl Collector {
             self.tell_of_gone(pid, opened_ns, Some(obituary));
         }
         let obituaries = &mut self.openers.obituaries;
-        // Two last threads can each write one.
-        if obituaries.back().is_some_and(|last| last.pid == pid) {
-            return;
-        }
         if obituaries.len() == MAX_OBITUARIES {
             obituaries.pop_front();
         }
@@ -227,5 +232,32 @@ impl Collector {
         self.pacer = Pacer::new(&self.config, self.kernel.is_some());
         self.roster.config.policy = Some(policy.clone());
         self.config.policy = Some(policy);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_open_is_told_once_for_all_obituaries_of_one_exit_and_again_for_a_reused_pid() {
+        let obituary = |pid, time_ns, is_told| Obituary {
+            pid,
+            ppid: 1,
+            uid: 0,
+            status: 0,
+            name: [0; 2],
+            time_ns,
+            is_told,
+        };
+        let mut openers = Openers::default();
+        let was_told = |openers: &mut Openers, pid| openers.claim(pid, 0).map(|o| o.is_told);
+        openers.obituaries.extend([(7, true), (8, false), (7, false)].map(|o| obituary(o.0, 5, o.1)));
+        assert!(openers.claim(8, 6).is_none());
+        let told = [7, 8, 8, 9].map(|pid| was_told(&mut openers, pid));
+        assert_eq!(told, [Some(true), Some(false), Some(true), None]);
+
+        openers.obituaries.push_back(obituary(7, 5 + SAME_EXIT_NS, false));
+        assert_eq!([7, 7].map(|pid| was_told(&mut openers, pid)), [Some(false), Some(true)]);
     }
 }

@@ -4,6 +4,7 @@ use std::{io, sync::Arc, thread::JoinHandle};
 
 use hsatrace_trace::{Exit, ExitReason, Owner, Process};
 use rustc_hash::FxHashMap;
+use tracer_common::maps::ADDED_BY_COLLECTOR;
 
 use super::{
     Config, Trace,
@@ -11,7 +12,7 @@ use super::{
     traced::Traced,
 };
 use crate::{
-    host::{clock::now_ns, identity},
+    host::{clock::now_ns, identity, processes},
     probe::Tables,
     target::Target,
 };
@@ -96,10 +97,18 @@ impl Roster {
             self.add(pid, number, Some(target), origin, first_order);
             return Ok(number);
         };
-        // From here on its exit is reported. If that came first, it cannot be opened.
         let number = tables.add_target(pid)?;
-        let target = Target::open(pid).inspect_err(|_| tables.forget_process(pid, number))?;
-        self.add(pid, number, Some(target), origin, first_order);
+        // From here on its exit is reported, unless that has begun. A process can be opened for a
+        // while after its exit's tracepoint, and would then never be seen to end.
+        let target = match processes::is_ending(pid) {
+            true => Err(io::ErrorKind::NotFound.into()),
+            false => Target::open(pid),
+        };
+        // One that the kernel side numbered is adopted by its own record, and needs its exit.
+        if target.is_err() && number & ADDED_BY_COLLECTOR != 0 {
+            tables.forget_process(pid, number);
+        }
+        self.add(pid, number, Some(target?), origin, first_order);
         Ok(number)
     }
 
