@@ -21,6 +21,8 @@ const BRIEF_NS: u64 = 1_000_000_000;
 pub struct Account {
     pub entry: Entry,
     pub opened_ns: u64,
+    /// Its Slurm job's, for the metrics.
+    pub partition: Option<String>,
     pub gpus: BTreeMap<u32, GpuUse>,
     /// Whether a packet has just been given unfinished, as they are when the process ends.
     pub had_work_in_flight: bool,
@@ -57,6 +59,7 @@ impl Account {
             symbol_bytes: entry.kernels.keys().map(String::len).sum(),
             entry,
             opened_ns,
+            partition: None,
             gpus: BTreeMap::new(),
             had_work_in_flight: false,
             save_at_ns: 0,

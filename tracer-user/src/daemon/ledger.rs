@@ -77,6 +77,8 @@ impl Ledger {
             },
         };
         let mut account = Account::new(entry, time_ns);
+        let Process { job, owner, .. } = &account.entry.process;
+        account.partition = job.as_ref().and_then(|_| identity::partition(owner.pid));
         account.settle(time_ns);
         Some(self.accounts.entry(number).insert_entry(account).into_mut())
     }

@@ -53,6 +53,11 @@ pub fn describe(pid: u32) -> io::Result<Process> {
     })
 }
 
+/// The Slurm partition that a process's environment names.
+pub fn partition(pid: u32) -> Option<String> {
+    Environment::of(pid).text("SLURM_JOB_PARTITION").map(str::to_owned)
+}
+
 fn command(cmdline: &[u8]) -> Vec<String> {
     let text = String::from_utf8_lossy(&cmdline[..cmdline.len().min(MAX_COMMAND_BYTES)]);
     // A process that has set its own title pads it with NULs.
@@ -63,7 +68,7 @@ fn command(cmdline: &[u8]) -> Vec<String> {
         .collect()
 }
 
-/// The environment that a process started with. Only numbers can be had from it.
+/// The environment that a process started with. Only job and rank variables are read from it.
 pub(super) struct Environment(Vec<u8>);
 
 impl Environment {
@@ -71,10 +76,14 @@ impl Environment {
         Self(head(pid, "environ", MAX_ENVIRONMENT_BYTES).unwrap_or_default())
     }
 
-    pub fn number(&self, name: &str) -> Option<u32> {
+    fn text(&self, name: &str) -> Option<&str> {
         let mut variables = self.0.split(|&byte| byte == 0);
         let value = variables.find_map(|v| v.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
-        str::from_utf8(value).ok()?.trim().parse().ok()
+        Some(str::from_utf8(value).ok()?.trim())
+    }
+
+    pub fn number(&self, name: &str) -> Option<u32> {
+        self.text(name)?.parse().ok()
     }
 
     /// The Slurm job. The cgroup outranks the variables, which a user can set.

@@ -55,9 +55,9 @@ pub struct Board {
 }
 
 /// The values of [`WORKLOAD_LABELS`]. An empty one is not known.
-type Workload = [String; 5];
+type Workload = [String; 6];
 /// As AMD's device metrics exporter names them.
-const WORKLOAD_LABELS: [&str; 5] = ["pod", "namespace", "container", "job_id", "job_user"];
+const WORKLOAD_LABELS: [&str; 6] = ["pod", "namespace", "container", "job_id", "job_user", "job_partition"];
 
 /// One workload on one GPU.
 #[derive(Default)]
@@ -77,11 +77,11 @@ impl Board {
         let (entry, process) = (&account.entry, &account.entry.process);
         let user = entry.user.clone().or_else(|| Some(process.uid?.to_string()));
         let container = process.container.as_ref().map(|id| id.chars().take(12).collect());
-        let labels = [&process.pod, &process.namespace, &container, &process.job, &user];
+        let labels = [&process.pod, &process.namespace, &container, &process.job, &user, &account.partition];
         let mut key =
             (gpu_id, labels.map(|text| cut(text.as_deref().unwrap_or(""), MAX_LABEL_CHARS)));
         if self.uses.len() >= MAX_USES && !self.uses.contains_key(&key) {
-            key.1 = ["", "", "", "(other)", ""].map(String::from);
+            key.1 = ["", "", "", "(other)", "", ""].map(String::from);
         }
         self.uses.entry(key).or_default()
     }
