@@ -3,6 +3,7 @@
 //! We may be root in a directory that others can write. So a file is always made anew, never
 //! written through an old name, and it is private to the user who ran us.
 
+mod interruption;
 mod place;
 #[cfg(test)]
 mod tests;
@@ -17,7 +18,10 @@ use std::{
 use anyhow::{Context, ensure};
 use rustix::io::Errno;
 
-use self::place::{Found, Place};
+use self::{
+    interruption::Unfinished,
+    place::{Found, Place},
+};
 use crate::host::users::invoking_user;
 
 /// Opens an output that is written as we go. It may also be a device, a FIFO or `-`.
@@ -49,7 +53,7 @@ pub fn write_file<T>(
     if let Some(stream) = place.open_stream().map_err(failed)? {
         return fill(&stream);
     }
-    let staged = stage_file(&place).map_err(failed)?;
+    let (_unfinished, staged) = Unfinished::make(|| stage_file(&place)).map_err(failed)?;
     let outcome = fill(staged.as_file())?;
     staged.persist(place.path()).map_err(|failure| failed(failure.error.into()))?;
     Ok(outcome)
@@ -74,14 +78,17 @@ pub fn write_directory<T>(
         let home = home.directory.try_clone()?;
         let mut builder = tempfile::Builder::new();
         builder.prefix(STAGING_PREFIX).permissions(Permissions::from_mode(0o700));
-        let staging = builder.tempdir_in(place::path_of(&home))?;
+        let (unfinished, staging) =
+            Unfinished::make(|| Ok(builder.tempdir_in(place::path_of(&home))?))?;
         let pinned = place::open_own_directory(staging.path())?;
-        Ok((place, home, staging, pinned))
+        Ok((place, home, unfinished, staging, pinned))
     };
     // `staging` is named through `_home`, and is dropped before it.
-    let (place, _home, staging, pinned) = stage().map_err(|error| explain(error, path))?;
+    let (place, _home, _unfinished, staging, pinned) =
+        stage().map_err(|error| explain(error, path))?;
     let outcome = write(&place::path_of(&pinned))?;
     let publish = || {
+        let _whole = interruption::defer();
         let staged = place::path_of(&pinned);
         hand_over(&staged)?;
         if place.found == Found::Nothing {
