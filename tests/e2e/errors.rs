@@ -1,8 +1,11 @@
 //! "Why did that not work, and what do I do?"
 
-use std::fs;
+use std::{
+    fs::{self, File},
+    os::unix::process::ExitStatusExt,
+};
 
-use crate::support::{Finished, Machine, Trace, hsatrace};
+use crate::support::{Finished, Machine, Running, Signal, Trace, hsatrace};
 
 #[test]
 fn without_privileges() {
@@ -29,13 +32,38 @@ fn no_such_pid_leaves_an_earlier_trace_alone() {
 fn an_unwritable_output_is_refused_before_the_command_runs() {
     let machine = Machine::boot("");
     let workload = machine.start("hsa-load");
-    let mut attach = machine.hsatrace(&format!("record -o missing/out.hsat -p {}", workload.pid()));
-    let refusal = Finished::run(&mut attach).code(1).says("missing/out.hsat");
-    assert!(!refusal.stderr.contains("attached"), "{}", refusal.stderr);
+    Finished::run(machine.command("sh -c").arg("mkdir ro && mount -t tmpfs -o ro x ro")).code(0);
+    for (path, fix) in
+        [("missing/out.hsat", "create its directory"), ("ro/out.hsat", "you can write")]
+    {
+        let mut attach = machine.hsatrace(&format!("record -o {path} -p {}", workload.pid()));
+        let refusal = Finished::run(&mut attach).code(1).says(path).says(fix);
+        assert!(!refusal.stderr.contains("attached"), "{}", refusal.stderr);
 
-    let mut launch = machine.hsatrace("record -o missing/out.hsat -- touch ran");
-    Finished::run(&mut launch).code(125).says("missing/out.hsat");
-    assert!(!machine.path("ran").exists());
+        let mut launch = machine.hsatrace(&format!("record -o {path} -- touch ran"));
+        Finished::run(&mut launch).code(125).says(path);
+        assert!(!machine.path("ran").exists());
+    }
+}
+
+#[test]
+fn an_interrupted_export_leaves_nothing_behind_and_an_ignored_signal_stays_ignored() {
+    let directory = tempfile::TempDir::new().unwrap();
+    let input = directory.path().join("input");
+    Finished::run(std::process::Command::new("mkfifo").arg(&input)).code(0);
+    // The export waits for ever for what this would write.
+    let _writer = File::options().read(true).write(true).open(input).unwrap();
+    let entries = || fs::read_dir(&directory).unwrap().count();
+    for (format, signal) in [("perfetto", Signal::INT), ("csv", Signal::TERM)] {
+        let mut export = std::process::Command::new("env");
+        export.args(["--default-signal", "--ignore-signal=HUP"]).arg(hsatrace("").get_program());
+        export.args(["export", "input", "-o", "out", "--format", format]);
+        let export = Running::spawn(export.current_dir(&directory));
+        export.until("its staging", |_| entries() == 2);
+        export.signal(Signal::HUP);
+        export.signal(signal);
+        assert_eq!((export.wait().status.signal(), entries()), (Some(signal.as_raw()), 1));
+    }
 }
 
 #[test]

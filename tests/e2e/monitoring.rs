@@ -47,7 +47,8 @@ fn a_hang_fires_the_alert_and_its_crash_names_the_kernels_in_flight() {
     let config = "[watch]\nhang_after = '2s'\n[recorder]\nwindow = '2s'\nafter = '100ms'";
     let daemon = Daemon::start(&machine, config);
     let (_prometheus, address) = start_prometheus(&machine, &daemon);
-    let mut workload = machine.start("env SLURM_JOB_ID=7 SLURM_JOB_PARTITION=mi300 hsa-load --count 30 --hang-at 22");
+    let mut workload = machine
+        .start("env SLURM_JOB_ID=7 SLURM_JOB_PARTITION=mi300 hsa-load --count 30 --hang-at 22");
     let pid = workload.pid();
     daemon.entry(pid, |entry| entry["gpu_ids"] != json!([]));
     workload.release();
@@ -65,8 +66,8 @@ fn a_hang_fires_the_alert_and_its_crash_names_the_kernels_in_flight() {
         let alerts = get("/api/v1/alerts").ok()?["data"]["alerts"].as_array()?.clone();
         alerts.into_iter().find(|alert| alert["state"] == "firing")
     });
-    let labels =
-        ["alertname", "job_id", "job_user", "job_partition", "gpu_id"].map(|name| alert["labels"].text(name));
+    let labels = ["alertname", "job_id", "job_user", "job_partition", "gpu_id"]
+        .map(|name| alert["labels"].text(name));
     assert_eq!(labels, ["GpuProcessHung", "7", "root", "mi300", &hung["gpu_id"].to_string()]);
 
     let page = http(&daemon.address(), "GET /metrics").1;

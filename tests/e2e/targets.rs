@@ -125,10 +125,11 @@ fn under_sudo_the_command_and_the_file_are_the_invoking_users() {
     assert_eq!(fs::metadata(&trace.path).unwrap().uid(), NOBODY);
 }
 
-/// A shell with one child that is set up already, and that starts another once that has ended.
+/// A shell with one child that is set up already. Once that has ended it starts another, and then
+/// one that loads ROCm with `dlopen`.
 fn launcher(machine: &Machine) -> Workload {
-    let script =
-        "exec 3<&0; hsa-load --log-calls --wait stdin <&3 & wait; hsa-load --log-calls; true";
+    let script = "exec 3<&0; hsa-load --log-calls --wait stdin <&3 & wait; hsa-load --log-calls
+        late-load hsa-load --log-calls --rate 200; true";
     let mut shell = machine.command("sh -c");
     shell.arg(script);
     Workload::start(shell)
@@ -138,11 +139,18 @@ fn launcher(machine: &Machine) -> Workload {
 fn a_launchers_children_present_and_future() {
     let machine = Machine::boot("");
     let (trace, log) = Trace::of_rest(launcher(&machine), "--hot");
-    assert_sent_dispatches(&trace, &machine, 200);
+    assert_sent_dispatches(&trace, &machine, 300);
     assert_calls_follow_coverage(&trace, &log);
     let owners: BTreeSet<_> =
         trace.of("dispatch").map(|d| (d.number("pid"), d.number("process"))).collect();
-    assert_eq!(owners.len(), 2);
+    assert_eq!(owners.len(), 3);
+
+    trace.view(&format!("export --format csv -o {}", machine.path("csv").display()));
+    for (pid, _) in owners {
+        let table = fs::read_to_string(machine.path(&format!("csv/{pid}_kernel_trace.csv")));
+        let own = trace.of("dispatch").filter(|dispatch| dispatch["pid"] == pid);
+        assert_eq!(table.unwrap().lines().count(), 1 + own.count());
+    }
 }
 
 #[test]
@@ -170,6 +178,17 @@ fn a_forked_childs_calls_carry_its_own_pid() {
         assert_eq!(process(&trace, child as u32)["ppid"], log.one("ready")["pid"]);
         assert_eq!(exits(&trace, child), [end]);
     }
+}
+
+#[test]
+fn a_child_that_is_forked_inside_a_call_and_execs_is_traced_as_both_programs() {
+    let machine = Machine::boot("");
+    let family = "hsa-family --log-calls --count 20 --rate 50 --do fork-in-callback --child exec";
+    let (trace, log) = Trace::of_rest(machine.start(family), "--hot");
+    assert_sent_dispatches(&trace, &machine, 60);
+    assert_calls_follow_coverage(&trace, &log);
+    let ends = [json!(["exec", null, null]), json!(["exit", 0, null])];
+    assert_eq!(exits(&trace, log.one("child").number("child")), ends);
 }
 
 #[test]

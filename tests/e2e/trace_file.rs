@@ -1,11 +1,17 @@
 //! "Can I trust this file, whatever happened while it was written?"
 
-use std::{collections::HashSet, fs, os::unix::fs::MetadataExt};
+use std::{
+    collections::HashSet,
+    ffi::OsStr,
+    fs,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+};
 
 use serde_json::Value;
 
 use crate::support::{
-    Fields, Finished, Machine, Recording, Signal, Trace, barriers, calls, dispatches, hsatrace,
+    Fields, Finished, Machine, Recording, Running, Signal, Trace, Workload, barriers, built, calls,
+    dispatches, hsatrace, perfetto_rows,
 };
 
 #[test]
@@ -36,6 +42,72 @@ fn with_a_small_buffer_and_the_tracer_stopped_received_plus_lost_is_emitted() {
     assert!(trace.of("call").count() >= 100);
     assert!(trace.tracer.stderr.contains("--buffer-size"), "{}", trace.tracer.stderr);
     assert!(trace.view("report").stdout.to_lowercase().contains("lost"));
+}
+
+#[test]
+fn an_overflow_between_an_attach_and_a_detach_inside_ranges_is_a_counted_gap_in_perfetto() {
+    let machine = Machine::boot("");
+    let mut workload =
+        machine.start("hip-markers --log-calls --rate 200 --kernel-us 900 --until-term");
+    let until_more = |workload: &Workload, markers| {
+        workload.until_logged("marker", workload.log().of("marker").count() + markers)
+    };
+    workload.release();
+    until_more(&workload, 10);
+    let recording = Recording::attach(&workload, "--buffer-size 16KiB");
+    recording.freeze();
+    until_more(&workload, 200);
+    recording.signal(Signal::CONT);
+    until_more(&workload, 100);
+    let trace = recording.stop();
+    workload.signal(Signal::TERM);
+    let log = workload.finish();
+
+    assert!(!calls(&trace, &log, "hip").none_wrong().pairs.is_empty());
+    for seen in trace.of("marker").filter(|seen| seen["state"] == "complete") {
+        let real = log.of("marker").find(|real| real["text"] == seen["text"]).unwrap();
+        let times = [(real, "start_ns"), (seen, "start_ns"), (seen, "end_ns"), (real, "ns")];
+        assert!(times.map(|(of, field)| of.number(field)).is_sorted(), "{seen} {real}");
+    }
+    assert!(trace.lost("call") > 0);
+    for format in ["perfetto", "chrome"] {
+        trace.view(&format!("export --format {format} -o {}", machine.path(format).display()));
+        let query = "select sum(cast(replace(substr(name, 7), ',', '') as int)) from slice
+            where name glob 'lost: * call record*'";
+        assert_eq!(perfetto_rows(&machine.path(format), query)[0][0], trace.lost("call"));
+    }
+}
+
+#[test]
+fn hostile_names_from_a_target_drive_no_terminal_and_a_cut_is_marked() {
+    let machine = Machine::boot("");
+    let (mut kernels, mut markers) = (
+        machine.command("hsa-load --quiet --count 12 --code-object"),
+        machine.command("hip-markers --quiet --count 1 --text"),
+    );
+    kernels.arg(built("hostile.hsaco"));
+    markers.arg(OsStr::from_bytes(&[b"\x1b[2J\xff\r".as_slice(), &[b'x'; 5000]].concat()));
+    let workloads = [kernels, markers].map(Workload::start);
+    let target = format!("-p {},{}", workloads[0].pid(), workloads[1].pid());
+    let live = Running::spawn(&mut hsatrace(&format!("trace {target}")));
+    let recording = Recording::start(hsatrace(""), &target);
+    live.until_stderr("hsatrace: attached");
+    workloads.into_iter().for_each(|workload| drop(workload.wait().code(0)));
+    let trace = recording.wait().succeeded();
+
+    let symbols: HashSet<_> = trace.of("dispatch").filter_map(|d| d["symbol"].as_str()).collect();
+    for symbol in
+        ["line\nbreak\r\nand\ttab", "invalid\u{fffd}\u{fffd}utf8\u{fffd}", &"long_".repeat(400)]
+    {
+        assert!(symbols.contains(symbol), "{symbol} is not in {symbols:?}");
+    }
+    let text = trace.of("marker").find_map(|marker| marker["text"].as_str()).unwrap();
+    assert!(text.starts_with("\x1b[2J\u{fffd}\rx") && text.ends_with("x…"), "{text:?}");
+    for printed in [live.wait().code(0), trace.view("dump"), trace.view("report")] {
+        assert!(printed.stdout.contains("[2J"), "{}", printed.stdout);
+        let drives = |c: char| c.is_control() && c != '\n' || c == '\u{202e}';
+        assert_eq!((printed.stdout + &printed.stderr).matches(drives).next(), None);
+    }
 }
 
 #[test]

@@ -13,6 +13,7 @@
 mod compare;
 mod daemon;
 mod machine;
+mod namespace;
 mod records;
 mod running;
 mod tracer;
@@ -27,6 +28,7 @@ use std::{
 pub use compare::{barriers, calls, dispatches, ioctls, logged_ioctls, senders};
 pub use daemon::{Daemon, audit, http};
 pub use machine::{Machine, NOBODY, built};
+pub use namespace::PidNamespace;
 pub use records::{Fields, Records};
 pub use running::{Finished, Running};
 pub use rustix::process::Signal;
@@ -58,6 +60,14 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 /// A file of the checkout.
 pub fn in_checkout(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(name)
+}
+
+/// The rows of a query on an exported timeline, in which Perfetto must have counted no error.
+#[track_caller]
+pub fn perfetto_rows(timeline: &Path, query: &str) -> serde_json::Value {
+    let mut node = std::process::Command::new("node");
+    node.arg(in_checkout("tests/tools/perfetto-query")).arg(timeline).arg(query);
+    Finished::run(&mut node).code(0).json()
 }
 
 /// The time on the clock of traces and logs.

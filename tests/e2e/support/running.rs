@@ -45,6 +45,13 @@ impl Running {
         self.child.id()
     }
 
+    /// A size in its `/proc/PID/status`, such as `VmRSS`.
+    pub fn status_kib(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("our child");
+        let size = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix(" kB"));
+        size.and_then(|size| size[1..].trim().parse().ok()).expect("a size of a live process")
+    }
+
     /// Sends it a signal.
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).expect("a signal to our child");

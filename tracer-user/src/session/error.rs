@@ -16,7 +16,7 @@ pub enum Error {
     NeedsRocprofv3(InProcess),
     /// No process has this pid.
     #[error(
-        "there is no process {0}; give the pid as `ps` shows it here, since a container numbers its processes differently"
+        "there is no process {0}; give the pid as `ps` shows it here, since a container numbers its processes differently, and sees the host's only with --pid=host"
     )]
     NoSuchProcess(u32),
     /// Probes need `CAP_SYS_ADMIN`.

@@ -21,7 +21,7 @@
 struct options {
 	long count, threads, queues, batch, hang_at, barrier_every, copy_every, copy_bytes, mappings;
 	double duration, warm_up, rate, kernel_us;
-	bool sync, profile, spin, hold, quiet, log_calls, seccomp;
+	bool sync, profile, spin, hold, quiet, log_calls, seccomp, until_term;
 	const char *wait, *log, *code_object;
 };
 extern struct options opt;
@@ -39,6 +39,7 @@ struct option_spec {
 #define PACING_OPTIONS                                                                             \
 	{ "count", 'l', &opt.count, "dispatches or steps per thread (100, or no limit with --duration)" }, \
 	{ "duration", 'd', &opt.duration, "stop after this many seconds" },                        \
+	{ "until-term", 'b', &opt.until_term, "go on until SIGTERM, and then finish as usual" },   \
 	{ "warm-up", 'd', &opt.warm_up, "leave these first seconds out of a thread's figures" },   \
 	{ "rate", 'd', &opt.rate, "how many per second over all threads (0: flat out)" },          \
 	{ "kernel-us", 'd', &opt.kernel_us, "kernel k of 0..5 runs for k+1 times this (10)" }

@@ -98,7 +98,7 @@ void parse_options(int argc, char **argv, const struct option_spec *own)
 			set_option(o, argv[++a]);
 	}
 	if (opt.count < 0)
-		opt.count = opt.duration ? LONG_MAX : 100;
+		opt.count = opt.duration || opt.until_term ? LONG_MAX : 100;
 	if (opt.wait ? strcmp(opt.wait, "stdin") && strcmp(opt.wait, "usr1") : opt.hold)
 		fail("--wait takes 'stdin' or 'usr1', and --hold needs it");
 	if (!opt.code_object)

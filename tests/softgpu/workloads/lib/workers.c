@@ -18,6 +18,7 @@ const char *const kernel_names[KERNELS] = {
 };
 
 static void (*worker_body)(struct worker *);
+static volatile sig_atomic_t terminated;
 
 void record_dispatch(const struct launch *l, const char *kernel, const char *via, const char *extra)
 {
@@ -42,7 +43,7 @@ void sleep_until(struct worker *w, uint64_t ns)
 /* Waits for the rate limit; returns how many dispatches to send now, 0 to stop. */
 long next_batch(struct worker *w)
 {
-	long left = opt.count - w->sent;
+	long left = terminated ? 0 : opt.count - w->sent;
 
 	if (!left || (!opt.rate && !opt.duration))
 		return left < opt.batch ? left : opt.batch;
@@ -102,6 +103,11 @@ void gate(void)
 			;
 }
 
+static void note_term(int number)
+{
+	terminated = number;
+}
+
 static void *worker_main(void *arg)
 {
 	struct worker *w = arg;
@@ -126,6 +132,8 @@ void run_workers(void (*body)(struct worker *))
 	if (opt.threads > MAX_THREADS)
 		fail("at most %d threads", MAX_THREADS);
 	add_mappings(opt.mappings - opt.mappings / 2);
+	if (opt.until_term)
+		signal(SIGTERM, note_term);
 	if (opt.seccomp)
 		confine();
 	record_calls("setup");
