@@ -165,14 +165,15 @@ impl Collector {
                 .filter(|code| code.pid != 0 && code.inode != 0)
                 .for_each(|code| self.mapped(code));
         }
-        for message in self.inbox.take() {
-            self.receive(message);
-        }
         for ((number, target), _) in
             targets.iter().zip(&is_ready[4..]).filter(|(_, is_ready)| **is_ready)
         {
             let number = self.roster.number_of(target.pid).unwrap_or(*number);
             self.roster.exited(target.pid, number, now_ns(), target.wait_status());
+        }
+        // After the exits, since a message may be of a pid's next process.
+        for message in self.inbox.take() {
+            self.receive(message);
         }
     }
 

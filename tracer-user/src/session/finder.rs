@@ -39,7 +39,7 @@ pub fn start(
     let finder = Finder {
         selector,
         inbox,
-        known: found.into_iter().collect(),
+        known: found.into_iter().map(with_start).collect(),
         has_matched,
         is_rocm: FxHashMap::default(),
     };
@@ -47,10 +47,15 @@ pub fn start(
     Ok(hints)
 }
 
+/// A pid can be reused between two scans.
+fn with_start(pid: u32) -> (u32, Option<u64>) {
+    (pid, processes::start_ns(pid))
+}
+
 struct Finder {
     selector: Selector,
     inbox: Sender,
-    known: FxHashSet<u32>,
+    known: FxHashSet<(u32, Option<u64>)>,
     has_matched: bool,
     /// By inode. Two file systems can share one, which only leaves a process to the next scan.
     is_rocm: FxHashMap<u64, bool>,
@@ -74,8 +79,8 @@ impl Finder {
     }
 
     fn scan(&mut self) {
-        let found = scan(&self.selector).pids;
-        for &pid in found.iter().filter(|pid| !self.known.contains(pid)) {
+        let found: Vec<_> = scan(&self.selector).pids.into_iter().map(with_start).collect();
+        for &(pid, _) in found.iter().filter(|process| !self.known.contains(process)) {
             self.inbox.send(Message::Adopt(pid));
         }
         self.has_matched |= !found.is_empty();
