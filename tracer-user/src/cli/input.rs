@@ -154,14 +154,19 @@ impl Iterator for Input {
 }
 
 impl Watch {
-    #[inline]
+    #[inline(always)]
     fn saw(&mut self, record: &Record) {
         match record {
             Record::End(_) => self.ended = true,
-            Record::Loss(loss) if loss.what == Loss::ANY_KIND => {
-                self.warn(&format!("records are missing: {}", loss.cause));
-            }
+            Record::Loss(loss) => self.lost(loss),
             _ => {}
+        }
+    }
+
+    #[cold]
+    fn lost(&self, loss: &Loss) {
+        if loss.what == Loss::ANY_KIND {
+            self.warn(&format!("records are missing: {}", loss.cause));
         }
     }
 

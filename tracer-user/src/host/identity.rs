@@ -6,6 +6,7 @@ use hsatrace_trace::{Owner, Process};
 
 use super::{
     cgroup::{self, Placement},
+    patience::{self, Source},
     proc_files::{Status, head},
     processes,
     root::Root,
@@ -108,8 +109,9 @@ pub(super) struct Pod {
 impl Pod {
     pub fn of(pid: u32, placement: &Placement) -> Self {
         let Some(uid) = &placement.pod_uid else { return Self::default() };
+        let inside = move || Self::from_inside(Path::new(&format!("/proc/{pid}/root")));
         Self::from_kubelet(Path::new("/"), uid)
-            .or_else(|| Self::from_inside(Path::new(&format!("/proc/{pid}/root"))))
+            .or_else(|| patience::ask(Source::Process(pid), inside).ok()?)
             .unwrap_or_default()
     }
 

@@ -1,6 +1,6 @@
 //! `report` and each export, on made-up traces of 1 and 10 million records.
 
-use std::{fs, process::Stdio};
+use std::{fs, process::Stdio, time::Instant};
 
 use anyhow::{Context, Result};
 
@@ -24,9 +24,11 @@ pub fn run(rig: &Rig) -> Result<()> {
         );
         for arguments in &commands {
             let mut time = command("time");
-            time.args(["--format=%e %M", "--output=time"])
+            time.args(["--format=%M", "--output=time"])
                 .arg(&rig.programs["hsatrace"])
                 .args(arguments.split(' '));
+            // Its own clock has steps of 10 ms, which is a tenth of the shortest run.
+            let start = Instant::now();
             time.args([TRACE, "-o", "output"])
                 .current_dir(&rig.scratch)
                 .stderr(Stdio::null())
@@ -34,10 +36,9 @@ pub fn run(rig: &Rig) -> Result<()> {
                 .success()
                 .then_some(())
                 .context(arguments.clone())?;
-            let figures = fs::read_to_string(rig.scratch.join("time"))?;
-            let (seconds, kib) = figures.trim().split_once(' ').context("time gave no figures")?;
-            let (rate, mib) =
-                (f64::from(millions) * 1e6 / seconds.parse::<f64>()?, kib.parse::<f64>()? / 1024.0);
+            let rate = f64::from(millions) * 1e6 / start.elapsed().as_secs_f64();
+            let kib: f64 = fs::read_to_string(rig.scratch.join("time"))?.trim().parse()?;
+            let mib = kib / 1024.0;
             println!("{arguments:28}{rate:>12.0}{mib:>10.0}");
             let output = rig.scratch.join("output");
             fs::remove_file(&output).or_else(|_| fs::remove_dir_all(&output))?;

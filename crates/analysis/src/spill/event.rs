@@ -48,16 +48,17 @@ impl Event {
     }
 
     /// Becomes the event after itself, which `words` starts with. Gives how many that took.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unpack_next(&mut self, words: &[u32]) -> usize {
         let (head, mut used) = (words[0], 1);
-        let [distance, length, detail] = [0, 2, 4].map(|shift| {
+        let mut next = |shift: u32| {
             let size = (head >> shift) as usize & 3;
             let word = |place| if place < size { u64::from(words[used + place]) } else { 0 };
             let number = word(0) | word(1) << 32;
             used += size;
             number
-        });
+        };
+        let (distance, length, detail) = (next(0), next(2), next(4));
         let start = self.start + distance;
         *self = Self { start, end: start + length, detail, id: head >> 10, kind: head >> 6 & 15 };
         used

@@ -16,7 +16,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 pub use event::Event;
 
 /// Events that are sorted in memory at a time.
-const RUN_EVENTS: usize = 1 << 17;
+const RUN_EVENTS: usize = 1 << 16;
 /// Words that are read ahead, over all runs.
 const READ_AHEAD_WORDS: usize = 1 << 22;
 
@@ -41,7 +41,7 @@ pub struct Spill {
 
 impl Spill {
     /// `source` is any number for the queue or the process that it came from.
-    #[inline]
+    #[inline(always)]
     pub fn push(
         &mut self,
         kind: u32,
@@ -132,22 +132,26 @@ struct Run {
 
 impl Run {
     /// Moves `front` to the next event, if there is one.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, file: &File, ahead: usize) -> io::Result<bool> {
-        if self.words.len() - self.at < Event::MAX_WORDS {
-            let more = ahead.min(self.unread.len());
-            self.words.drain(..mem::take(&mut self.at));
-            let kept = self.words.len();
-            self.words.resize(kept + more, 0);
-            let offset = self.unread.start * size_of::<u32>();
-            file.read_exact_at(cast_slice_mut(&mut self.words[kept..]), offset as u64)?;
-            self.unread.start += more;
-            if self.words.is_empty() {
-                return Ok(false);
-            }
+        if self.words.len() - self.at < Event::MAX_WORDS && !self.refill(file, ahead)? {
+            return Ok(false);
         }
         self.at += self.front.unpack_next(&self.words[self.at..]);
         Ok(true)
+    }
+
+    /// Gives whether any words are left.
+    #[cold]
+    fn refill(&mut self, file: &File, ahead: usize) -> io::Result<bool> {
+        let more = ahead.min(self.unread.len());
+        self.words.drain(..mem::take(&mut self.at));
+        let kept = self.words.len();
+        self.words.resize(kept + more, 0);
+        let offset = self.unread.start * size_of::<u32>();
+        file.read_exact_at(cast_slice_mut(&mut self.words[kept..]), offset as u64)?;
+        self.unread.start += more;
+        Ok(!self.words.is_empty())
     }
 }
 

@@ -2,26 +2,36 @@
 
 use std::io::{self, Write};
 
-use hsatrace_trace::Value;
+use hsatrace_trace::{Call, Value};
 use serde::Serialize;
 
 #[derive(Default)]
 pub(super) struct Line(pub Vec<u8>);
 
 impl Line {
-    #[inline]
+    #[inline(always)]
     pub fn raw(&mut self, text: &str) -> &mut Self {
         self.0.extend_from_slice(text.as_bytes());
         self
     }
 
     /// `before`, and then a number.
-    #[inline]
+    #[inline(always)]
     pub fn number(&mut self, before: &str, number: impl itoa::Integer) -> &mut Self {
-        self.raw(before).raw(itoa::Buffer::new().format(number))
+        self.raw(before).digits(number)
+    }
+
+    fn digits(&mut self, number: impl itoa::Integer) -> &mut Self {
+        match itoa::Buffer::new().format(number).as_bytes() {
+            // Most are one digit, which is not worth a call of `memcpy`.
+            &[digit] => self.0.push(digit),
+            digits => self.0.extend_from_slice(digits),
+        }
+        self
     }
 
     /// `before`, and then a value as JSON.
+    #[inline(always)]
     pub fn json(&mut self, before: &str, value: &(impl Serialize + ?Sized)) -> &mut Self {
         self.raw(before);
         serde_json::to_writer(&mut self.0, value).expect("records have only strings as keys");
@@ -29,6 +39,7 @@ impl Line {
     }
 
     /// As [`Self::json`], but nothing if the value is not known.
+    #[inline(always)]
     pub fn known(&mut self, before: &str, value: Option<impl Serialize>) -> &mut Self {
         if let Some(value) = value { self.json(before, &value) } else { self }
     }
@@ -49,6 +60,23 @@ impl Line {
             }
             _ => self,
         }
+    }
+
+    /// A call's arguments as a JSON object.
+    pub fn arguments(&mut self, call: &Call) -> &mut Self {
+        self.raw("{");
+        for (place, (name, value)) in call.function.params.iter().zip(&call.args).enumerate() {
+            if place > 0 {
+                self.raw(",");
+            }
+            self.json("", name).raw(":");
+            match value {
+                Value::Address(_) => self.raw("\"").argument(value).raw("\""),
+                Value::Unsigned(_) | Value::Signed(_) | Value::Dim3(_) => self.argument(value),
+                _ => self.json("", value),
+            };
+        }
+        self.raw("}")
     }
 
     /// Writes what has been built, and starts again.

@@ -86,6 +86,7 @@ impl Loader<'_> {
         Ok(())
     }
 
+    #[inline(always)]
     fn add(&mut self, mut record: Record, placer: &mut Placer) -> io::Result<()> {
         let (subject, trace) = self.subjects.of(&record);
         (self.watch)(subject.trace, &record);
@@ -184,6 +185,7 @@ impl Timeline<'_> {
     }
 
     /// The next slice, with the ids of the flows that start at a call or end at work.
+    #[inline(always)]
     pub fn next_with_flows(
         &mut self,
         subject: &Subject,
@@ -193,6 +195,7 @@ impl Timeline<'_> {
         Ok(Some((slice, flows)))
     }
 
+    #[inline(always)]
     fn next_keyed(&mut self, subject: &Subject) -> io::Result<Option<(Key, Slice)>> {
         if self.next_number() != Some(subject.number) {
             return Ok(None);

@@ -11,9 +11,11 @@ pub(crate) trait Pack: Sized {
 macro_rules! pack_fields {
     ($type:ty: $($field:ident)*) => {
         impl $crate::spill::Pack for $type {
+            #[inline]
             fn pack(&self, out: &mut Vec<u8>) {
                 $($crate::spill::Pack::pack(&self.$field, out);)*
             }
+            #[inline]
             fn unpack(bytes: &mut &[u8]) -> Option<Self> {
                 let mut value = Self::default();
                 $(value.$field = $crate::spill::Pack::unpack(bytes)?;)*
@@ -28,9 +30,11 @@ pub(crate) use pack_fields;
 macro_rules! pack_variants {
     ($($type:ty),*) => {$(
         impl $crate::spill::Pack for $type {
+            #[inline(always)]
             fn pack(&self, out: &mut Vec<u8>) {
                 out.push(*self as u8);
             }
+            #[inline(always)]
             fn unpack(bytes: &mut &[u8]) -> Option<Self> {
                 use serde::de::value::{Error, U32Deserializer};
                 let variant = u32::from(*bytes.split_off_first()?);
@@ -42,7 +46,7 @@ macro_rules! pack_variants {
 pub(crate) use pack_variants;
 
 /// Appends a number seven bits at a time, as Protocol Buffers do.
-#[inline]
+#[inline(always)]
 pub(crate) fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     while value >= 0x80 {
         out.push(value as u8 | 0x80);
@@ -52,11 +56,11 @@ pub(crate) fn put_varint(out: &mut Vec<u8>, mut value: u64) {
 }
 
 impl Pack for u64 {
-    #[inline]
+    #[inline(always)]
     fn pack(&self, out: &mut Vec<u8>) {
         put_varint(out, *self);
     }
-    #[inline]
+    #[inline(always)]
     fn unpack(bytes: &mut &[u8]) -> Option<Self> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
@@ -73,9 +77,11 @@ impl Pack for u64 {
 macro_rules! pack_as_u64 {
     ($($type:ty),*) => {$(
         impl Pack for $type {
+            #[inline(always)]
             fn pack(&self, out: &mut Vec<u8>) {
                 put_varint(out, *self as u64);
             }
+            #[inline(always)]
             fn unpack(bytes: &mut &[u8]) -> Option<Self> {
                 u64::unpack(bytes).map(|value| value as Self)
             }
@@ -85,9 +91,11 @@ macro_rules! pack_as_u64 {
 pack_as_u64!(u32, usize, i64);
 
 impl Pack for bool {
+    #[inline(always)]
     fn pack(&self, out: &mut Vec<u8>) {
         out.push(u8::from(*self));
     }
+    #[inline(always)]
     fn unpack(bytes: &mut &[u8]) -> Option<Self> {
         Some(*bytes.split_off_first()? != 0)
     }
@@ -105,21 +113,25 @@ impl Pack for String {
 }
 
 impl<T: Pack> Pack for Option<T> {
+    #[inline(always)]
     fn pack(&self, out: &mut Vec<u8>) {
         self.is_some().pack(out);
         if let Some(value) = self {
             value.pack(out);
         }
     }
+    #[inline(always)]
     fn unpack(bytes: &mut &[u8]) -> Option<Self> {
         if bool::unpack(bytes)? { T::unpack(bytes).map(Some) } else { Some(None) }
     }
 }
 
 impl<T: Pack> Pack for Arc<T> {
+    #[inline(always)]
     fn pack(&self, out: &mut Vec<u8>) {
         T::pack(self, out);
     }
+    #[inline(always)]
     fn unpack(bytes: &mut &[u8]) -> Option<Self> {
         T::unpack(bytes).map(Self::new)
     }
@@ -136,9 +148,11 @@ impl<T: Pack> Pack for Vec<T> {
 }
 
 impl<T: Pack + Copy + Default, const N: usize> Pack for [T; N] {
+    #[inline(always)]
     fn pack(&self, out: &mut Vec<u8>) {
         self.iter().for_each(|item| item.pack(out));
     }
+    #[inline(always)]
     fn unpack(bytes: &mut &[u8]) -> Option<Self> {
         let mut items = [T::default(); N];
         for item in &mut items {

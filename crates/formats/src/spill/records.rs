@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Key, Pack, Sorted, Sorter, pack_fields, pack_variants};
 
-const MEMORY_BYTES: usize = 32 << 20;
+const MEMORY_BYTES: usize = 16 << 20;
 
 pack_variants!(BoundBy, Direction, Domain, MarkerType, MemoryOp, Source, Space, State, Timing);
 pack_fields!(Owner: pid process);
@@ -26,9 +26,11 @@ pack_fields!(Marker: owner tid marker marker_type text start_ns end_ns state);
 pack_fields!(Dispatch: packet grid workgroup lds_bytes scratch_bytes);
 
 impl Pack for Address {
+    #[inline(always)]
     fn pack(&self, out: &mut Vec<u8>) {
         self.0.pack(out);
     }
+    #[inline(always)]
     fn unpack(bytes: &mut &[u8]) -> Option<Self> {
         u64::unpack(bytes).map(Self)
     }
@@ -40,6 +42,7 @@ fn tagged(out: &mut Vec<u8>, tag: u8, value: &impl Pack) {
 }
 
 impl Pack for Value {
+    #[inline(always)]
     fn pack(&self, out: &mut Vec<u8>) {
         match self {
             Self::Unsigned(value) => tagged(out, b'u', value),
@@ -50,6 +53,7 @@ impl Pack for Value {
             _ => out.push(b'?'),
         }
     }
+    #[inline(always)]
     fn unpack(bytes: &mut &[u8]) -> Option<Self> {
         match bytes.split_off_first()? {
             b'u' => Pack::unpack(bytes).map(Self::Unsigned),
@@ -77,8 +81,9 @@ fn pack_call(call: &Call, out: &mut Vec<u8>) {
     call.args.iter().for_each(|value| value.pack(out));
 }
 
+#[inline(always)]
 fn unpack_call(function: Arc<Function>, bytes: &mut &[u8]) -> Option<Call> {
-    Some(Call {
+    let mut call = Call {
         function,
         owner: Pack::unpack(bytes)?,
         tid: Pack::unpack(bytes)?,
@@ -89,8 +94,12 @@ fn unpack_call(function: Arc<Function>, bytes: &mut &[u8]) -> Option<Call> {
         parent: Pack::unpack(bytes)?,
         result: Pack::unpack(bytes)?,
         stack: Pack::unpack(bytes)?,
-        args: (0..usize::unpack(bytes)?).map(|_| Value::unpack(bytes)).collect::<Option<Args>>()?,
-    })
+        args: Args::new(),
+    };
+    for _ in 0..usize::unpack(bytes)? {
+        call.args.push(Value::unpack(bytes)?);
+    }
+    Some(call)
 }
 
 /// What the packed records refer to by number.
@@ -196,6 +205,7 @@ impl SortedRecords {
         self.sorted.peek()
     }
 
+    #[inline(always)]
     pub fn next(&mut self) -> io::Result<Option<(Key, Record)>> {
         self.sorted.next_with(|bytes| self.shared.unpack(bytes))
     }

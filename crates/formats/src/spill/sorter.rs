@@ -152,6 +152,7 @@ impl Sorted {
     }
 
     /// Takes the next value, which `unpack` decodes.
+    #[inline(always)]
     pub fn next_with<T>(
         &mut self,
         unpack: impl FnOnce(&mut &[u8]) -> Option<T>,

@@ -75,6 +75,7 @@ impl<R: Read> Reader<R> {
     }
 
     /// Makes the next record the current one of `slots`.
+    #[inline(always)]
     fn step(&mut self) -> Option<io::Result<()>> {
         loop {
             if !self.ready.is_empty() {

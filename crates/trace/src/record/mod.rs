@@ -67,6 +67,7 @@ pub enum Operation {
 
 impl Record {
     /// The process that this is about, if any.
+    #[inline]
     pub fn owner(&self) -> Option<Owner> {
         match self {
             Self::Process(r) => Some(r.owner),

@@ -37,6 +37,7 @@ impl<'a> File<'a> {
         self.spare_id
     }
 
+    #[inline(always)]
     fn event(&mut self, phase: &str, (pid, tid): Row) -> &mut Line {
         self.line.raw(std::mem::replace(&mut self.separator, ",\n"));
         self.line.raw("{\"ph\":\"").raw(phase).number("\",\"pid\":", pid).number(",\"tid\":", tid)
@@ -48,13 +49,11 @@ impl<'a> File<'a> {
     }
 }
 
+#[inline(always)]
 fn microseconds<'a>(line: &'a mut Line, before: &str, ns: u64) -> &'a mut Line {
-    let point = match ns % 1000 {
-        0..10 => ".00",
-        10..100 => ".0",
-        _ => ".",
-    };
-    line.number(before, ns / 1000).number(point, ns % 1000)
+    let digit = |unit| b'0' + (ns / unit % 10) as u8;
+    line.number(before, ns / 1000).0.extend([b'.', digit(100), digit(10), digit(1)]);
+    line
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -162,11 +161,10 @@ impl<'a> ProcessWriter<'a> {
             }
             // In an object of their own, since an argument called `stream` marks GPU work.
             Record::Call(call) => {
-                let mut before = ",\"arguments\":{";
-                for (name, value) in call.function.params.iter().zip(&call.args) {
-                    line.json(std::mem::replace(&mut before, ","), name).json(":", value);
+                if !call.args.is_empty() {
+                    line.raw(",\"arguments\":").arguments(call);
                 }
-                line.raw(if before == "," { "}" } else { "" }).known(",\"result\":", call.result);
+                line.known(",\"result\":", call.result);
             }
             Record::Marker(_) => {}
             _ => {

@@ -85,11 +85,7 @@ fn add(table: &mut Table<File>, record: &Record, line: &mut Line) -> Result<()> 
             row.integer(Some(call.start_ns)).integer(call.end_ns).word(Some(call.state));
             row.integer(Some(call.correlation)).integer(call.parent).signed(call.result);
             line.0.clear();
-            line.raw("{");
-            for (place, (name, value)) in call.function.params.iter().zip(&call.args).enumerate() {
-                line.json(if place == 0 { "" } else { "," }, name).json(":", value);
-            }
-            row.text(Some(&line.raw("}").0)).integer(call.stack);
+            row.text(Some(&line.arguments(call).0)).integer(call.stack);
         }),
         Record::Dispatch(dispatch) => table.push(|row| {
             let kernel = dispatch.kernel.as_deref();

@@ -90,12 +90,13 @@ pub(super) fn describe(out: &mut Packets<'_>, slice: &Slice, subject: &Subject, 
         Record::Marker(_) | Record::Barrier(_) => {}
         _ => {
             for (name, value) in slice.fields() {
-                match value {
-                    serde_json::Value::Null => {}
-                    serde_json::Value::String(text) => out.text(&name, &text),
-                    _ if value.is_u64() => out.number(&name, value.as_u64()),
-                    _ => out.text(&name, &value.to_string()),
-                }
+                let value = match value {
+                    serde_json::Value::Null => Value::Unknown,
+                    serde_json::Value::String(text) => Value::Text(text.into()),
+                    _ if let Some(number) = value.as_u64() => Value::Unsigned(number),
+                    _ => Value::Text(value.to_string().into()),
+                };
+                out.argument(&name, &value);
             }
         }
     }

@@ -1,11 +1,14 @@
 //! Perfetto's trace packets, and as much of Protocol Buffers as they need.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    mem,
+};
 
 use hsatrace_trace::Value;
 use rustc_hash::FxHashMap;
 
-use crate::spill::put_varint;
+use crate::{export::line::Line, spill::put_varint};
 
 /// Field numbers and enumerators, by message, from Perfetto's `trace_packet.proto`.
 pub(super) mod packet {
@@ -61,12 +64,12 @@ mod annotation {
 pub(super) struct Message(Vec<u8>);
 
 impl Message {
-    #[inline]
+    #[inline(always)]
     fn tag(&mut self, field: u32, wire_type: u64) {
         put_varint(&mut self.0, u64::from(field) << 3 | wire_type);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn number(&mut self, field: u32, number: impl Into<u64>) -> &mut Self {
         self.tag(field, 0);
         put_varint(&mut self.0, number.into());
@@ -79,6 +82,7 @@ impl Message {
         self
     }
 
+    #[inline(always)]
     fn bytes(&mut self, field: u32, bytes: &[u8]) -> &mut Self {
         self.tag(field, 2);
         put_varint(&mut self.0, bytes.len() as u64);
@@ -88,6 +92,27 @@ impl Message {
 
     pub fn text(&mut self, field: u32, text: &str) -> &mut Self {
         self.bytes(field, text.as_bytes())
+    }
+
+    /// A field that `fill` writes in place. Nearly all are short enough for one byte of length.
+    #[inline(always)]
+    fn within(&mut self, field: u32, fill: impl FnOnce(&mut Self) -> &mut Self) {
+        self.tag(field, 2);
+        let at = self.0.len();
+        self.0.push(0);
+        match fill(self).0.len() - at - 1 {
+            length @ ..0x80 => self.0[at] = length as u8,
+            length => self.set_long_length(at, length),
+        }
+    }
+
+    #[inline(never)]
+    fn set_long_length(&mut self, at: usize, length: usize) {
+        let end = self.0.len();
+        put_varint(&mut self.0, length as u64);
+        self.0[at] = self.0.remove(end);
+        let more = self.0.len() - end;
+        self.0[at + 1..].rotate_right(more);
     }
 
     /// Moves `inner` in as a field, and leaves it empty.
@@ -111,6 +136,8 @@ pub(super) struct Packets<'a> {
     /// The track event being built.
     pub event: Message,
     strings: [FxHashMap<String, u64>; 3],
+    /// The numbers of our own words, by table, address and length. That spares hashing them.
+    words: FxHashMap<(u8, usize, usize), u64>,
     new_strings: Message,
     packet: Message,
     scratch: Message,
@@ -119,8 +146,8 @@ pub(super) struct Packets<'a> {
 impl<'a> Packets<'a> {
     /// Starts a trace. `wall_clock` is one instant on the trace's clock and in Unix time.
     pub fn start(out: &'a mut dyn Write, wall_clock: Option<(u64, u64)>) -> io::Result<Self> {
-        let (event, strings, new_strings, packet, scratch) = Default::default();
-        let mut packets = Self { out, event, strings, new_strings, packet, scratch };
+        let (event, strings, words, new_strings, packet, scratch) = Default::default();
+        let mut packets = Self { out, event, strings, words, new_strings, packet, scratch };
         packets.packet.number(packet::SEQUENCE_FLAGS, packet::STATE_CLEARED);
         packets.send()?;
         if let Some((boot_ns, unix_ns)) = wall_clock {
@@ -169,9 +196,19 @@ impl<'a> Packets<'a> {
         id
     }
 
+    #[inline(always)]
+    fn intern_word(&mut self, table: Strings, word: &'static str) -> u64 {
+        let key = (table as u8, word.as_ptr().addr(), word.len());
+        self.words.get(&key).copied().unwrap_or_else(|| {
+            let id = self.intern(table, word);
+            self.words.insert(key, id);
+            id
+        })
+    }
+
     /// Names the event. Only a name from a bounded set may be `interned`.
-    pub fn name(&mut self, category: &str, name: &str, interned: bool) {
-        let category = self.intern(Strings::Categories, category);
+    pub fn name(&mut self, category: &'static str, name: &str, interned: bool) {
+        let category = self.intern_word(Strings::Categories, category);
         self.event.number(event::CATEGORY_IID, category);
         if interned {
             let name = self.intern(Strings::EventNames, name);
@@ -181,31 +218,56 @@ impl<'a> Packets<'a> {
         }
     }
 
-    #[inline]
-    fn annotate(&mut self, name: &str, value: impl FnOnce(&mut Message) -> &mut Message) {
-        let name = self.intern(Strings::AnnotationNames, name);
-        self.event.nest(event::ANNOTATION, value(self.scratch.number(annotation::NAME_IID, name)));
+    #[inline(always)]
+    fn annotate(&mut self, name: u64, value: impl FnOnce(&mut Message) -> &mut Message) {
+        self.event.within(event::ANNOTATION, |to| value(to.number(annotation::NAME_IID, name)));
     }
 
     /// Adds an annotation, unless its value is not known.
-    pub fn number(&mut self, name: &str, number: Option<impl Into<u64>>) {
+    pub fn number(&mut self, name: &'static str, number: Option<impl Into<u64>>) {
         if let Some(number) = number {
+            let name = self.intern_word(Strings::AnnotationNames, name);
             self.annotate(name, |value| value.number(annotation::UNSIGNED, number));
         }
     }
 
-    pub fn text(&mut self, name: &str, text: &str) {
+    pub fn text(&mut self, name: &'static str, text: &str) {
+        let name = self.intern_word(Strings::AnnotationNames, name);
         self.annotate(name, |value| value.text(annotation::TEXT, text));
     }
 
+    /// Adds an annotation whose name comes from the trace.
     pub fn argument(&mut self, name: &str, argument: &Value) {
+        if *argument == Value::Unknown {
+            return;
+        }
+        let name = self.intern(Strings::AnnotationNames, name);
         match *argument {
-            Value::Unsigned(number) => self.number(name, Some(number)),
+            Value::Unsigned(n) => self.annotate(name, |v| v.number(annotation::UNSIGNED, n)),
             Value::Signed(n) => self.annotate(name, |v| v.number(annotation::SIGNED, n as u64)),
             Value::Address(at) => self.annotate(name, |v| v.number(annotation::POINTER, at.0)),
-            Value::Text(ref text) => self.text(name, text),
-            Value::Dim3([x, y, z]) => self.text(name, &format!("[{x},{y},{z}]")),
-            _ => {}
+            _ => {
+                let mut text = Line(mem::take(&mut self.scratch.0));
+                self.annotate(name, |v| v.bytes(annotation::TEXT, &text.argument(argument).0));
+                text.0.clear();
+                self.scratch.0 = text.0;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_field_written_in_place_is_as_one_that_was_moved_in() {
+        for length in [0, 125, 126, 300, 20_000] {
+            let text = "ab".repeat(length)[..length].to_owned();
+            let (mut in_place, mut moved) = (Message::default(), Message::default());
+            in_place.within(4, |inner| inner.text(6, &text));
+            moved.nest(4, Message::default().text(6, &text));
+            assert_eq!(in_place.0, moved.0);
         }
     }
 }

@@ -1,6 +1,9 @@
 //! Inserts many rows with one statement, which is several times faster than one each.
 
-use rusqlite::{Connection, Statement, types::ValueRef};
+use rusqlite::{
+    Connection, Statement,
+    types::{Null, ValueRef},
+};
 
 use crate::error::Result;
 
@@ -79,12 +82,13 @@ impl<'a> Batch<'a> {
             }
         };
         for (cell, place) in self.cells.drain(..).zip(1usize..) {
-            let value = match cell {
-                Cell::Null => ValueRef::Null,
-                Cell::Integer(number) => ValueRef::Integer(number),
-                Cell::Text(start, end) => ValueRef::Text(&self.text[start..end]),
-            };
-            statement.raw_bind_parameter(place, value)?;
+            match cell {
+                Cell::Null => statement.raw_bind_parameter(place, Null),
+                Cell::Integer(number) => statement.raw_bind_parameter(place, number),
+                Cell::Text(start, end) => {
+                    statement.raw_bind_parameter(place, ValueRef::Text(&self.text[start..end]))
+                }
+            }?;
         }
         statement.raw_execute()?;
         self.text.clear();
