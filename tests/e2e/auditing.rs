@@ -105,6 +105,33 @@ fn a_long_process_has_exact_counts_and_can_be_looked_up() {
 }
 
 #[test]
+fn gpus_that_the_runtime_only_touched_are_not_charged() {
+    let machine = Machine::boot("--gpus 4");
+    let daemon = Daemon::start(&machine, "");
+    let mut workload = machine.start("env RANK=2 WORLD_SIZE=4 hip-train --steps 20");
+    let pid = workload.pid();
+    workload.run();
+    daemon
+        .entry(pid, |entry| entry["peak_vram_bytes"].is_number() && entry["kernels"] != json!({}));
+    workload.finish();
+
+    let own = machine.truth().only(|packet| packet["kernel"].is_string());
+    assert_eq!(daemon.entry(pid, has_ended)["gpu_ids"], json!([own[0]["gpu_id"]]));
+}
+
+#[test]
+fn a_link_that_another_user_planted_is_not_taken_for_the_directory() {
+    let machine = Machine::boot("");
+    std::fs::create_dir(machine.path("victim")).unwrap();
+    Finished::run(&mut machine.unprivileged("ln -s victim planted")).code(0);
+    for dir in ["planted", "planted/state"] {
+        let refusal = Finished::run(&mut machine.hsatrace(&format!("daemon --dir {dir}")));
+        refusal.code(1).says("planted is a link that another user may have planted");
+    }
+    assert_eq!(std::fs::read_dir(machine.path("victim")).unwrap().count(), 0);
+}
+
+#[test]
 fn counts_that_may_be_short_are_not_called_complete() {
     let machine = Machine::boot("");
     let daemon = Daemon::start(&machine, "");

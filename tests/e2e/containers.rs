@@ -1,8 +1,10 @@
 //! "My job runs in a container, or brings its own ROCm."
 
 use std::{
-    fs,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use hsatrace_trace::testing::rocm_lib_dir;
@@ -65,6 +67,28 @@ fn a_containers_runtime_is_probed_though_the_host_has_another_library_at_its_pat
     calls(&trace, &log, "hsa").exact();
     dispatches(&trace, &machine.truth()).exact();
     assert_eq!(libraries(&trace, pid), [path]);
+}
+
+/// As on a user's own FUSE mount, which is how Apptainer serves an image.
+#[test]
+fn a_runtime_whose_file_is_closed_to_root_is_still_polled_with_names() {
+    let machine = Machine::boot("");
+    let private = install(&rocm_lib_dir().join(RUNTIME), machine.path("image").join(RUNTIME));
+    let mut command = machine.command("hsa-load");
+    let preloads = format!("{} {}", built("libsoftgpu-shim.so").display(), private.display());
+    command.env("LD_PRELOAD", preloads);
+    let mut workload = Workload::start(command);
+    fs::set_permissions(&private, Permissions::from_mode(0o000)).unwrap();
+    let mut refused = Command::new("setpriv");
+    refused
+        .args(["--bounding-set", "-dac_override,-dac_read_search"])
+        .arg(hsatrace("").get_program());
+    let recording = Recording::start(refused, &format!("-p {} --no-probes", workload.pid()));
+    workload.run();
+    let trace = recording.stop();
+
+    assert_eq!(libraries(&trace, workload.pid()), [private]);
+    assert_eq!(trace.of("dispatch").filter(|seen| seen["symbol"].is_string()).count(), 100);
 }
 
 #[test]

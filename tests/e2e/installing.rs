@@ -1,4 +1,5 @@
-//! "Does it work as it is shipped?" `cargo xtask test --suite packages` makes the packages.
+//! "Does it work as it is shipped?" `cargo xtask test --suite packages` makes the packages,
+//! and `--suite install` runs `cargo install`.
 
 use std::{
     fs,
@@ -16,22 +17,25 @@ fn package(ending: &str) -> PathBuf {
     paths.find(|path| path.to_string_lossy().ends_with(ending)).expect(ending)
 }
 
-/// Checks the files that were unpacked into `tree` and belong under `prefix`.
-fn assert_usable(tree: &Path, prefix: &str) {
-    let program = tree.join("bin/hsatrace");
-    let installed = || {
-        let mut command = Command::new(&program);
-        command.env_clear().current_dir(tree);
-        command
-    };
+fn installed(tree: &Path) -> Command {
+    let mut command = Command::new(tree.join("bin/hsatrace"));
+    command.env_clear().current_dir(tree);
+    command
+}
+
+fn assert_does_the_main_job(tree: &Path) {
     let machine = Machine::boot("");
     let mut workload = machine.start("hsa-load --count 50");
-    let recording = Recording::start(installed(), &format!("-p {}", workload.pid()));
+    let recording = Recording::start(installed(tree), &format!("-p {}", workload.pid()));
     workload.run();
     let (trace, truth) = (recording.stop(), machine.truth());
     assert!(dispatches(&trace, &truth).exact().iter().all(|(seen, _)| seen["source"] == "probe"));
+}
 
-    let help = Finished::run(installed().arg("--help")).code(0).stdout;
+/// Checks the files that were unpacked into `tree` and belong under `prefix`.
+fn assert_usable(tree: &Path, prefix: &str) {
+    assert_does_the_main_job(tree);
+    let help = Finished::run(installed(tree).arg("--help")).code(0).stdout;
     let rows = help.lines().skip_while(|line| *line != "Commands:").skip(1);
     let rows = rows.take_while(|line| !line.is_empty()).filter(|line| !line.starts_with("   "));
     let commands: Vec<_> = rows.filter_map(|row| row.split_whitespace().next()).collect();
@@ -73,6 +77,15 @@ fn packaged_as_a_tarball() {
     tar.args(["--extract", "--strip-components=1", "--file"]).arg(package(".tar.gz"));
     Finished::run(tar.current_dir(&root)).code(0);
     assert_usable(root.path(), "/usr/local");
+}
+
+#[test]
+#[ignore = "reads target/installed"]
+fn installed_from_git() {
+    let root = TempDir::new().expect("a temporary directory");
+    let bin = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/installed/bin");
+    Finished::run(Command::new("cp").arg("--recursive").arg(bin).arg(root.path())).code(0);
+    assert_does_the_main_job(root.path());
 }
 
 #[test]

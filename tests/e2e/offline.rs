@@ -52,6 +52,46 @@ impl Desk {
 }
 
 #[test]
+fn a_directory_stands_for_its_one_trace_and_the_outputs_ending_gives_the_format() {
+    let desk = Desk::new();
+    desk.shell("mkdir a b && cp good a/x.hsat && cp slow b/x.hsat").code(0);
+    desk.run("diff a b -o diff.json").code(0);
+    assert_eq!(desk.get("diff.json"), desk.run("diff good slow --format json").stdout.as_bytes());
+    desk.run("report a -o report.JSON").code(0);
+    assert_eq!(desk.get("report.JSON"), desk.run("report good --format json").stdout.as_bytes());
+    desk.shell("cp slow a/y.hsat").code(0);
+    desk.run("dump a").code(1).says("it holds 2 traces: name one");
+}
+
+#[test]
+fn a_run_in_several_formats_counts_once_and_none_of_its_files_is_overwritten() {
+    let desk = Desk::new();
+    for format in ["csv", "json", "rocpd"] {
+        desk.run(&format!("export good --format {format} -o out")).code(0);
+    }
+    let count = |files: &str| {
+        let report = desk.shell(&format!("$0 report {files} --format json")).code(0).json();
+        report["kernels"][0]["dispatches"].as_u64().unwrap()
+    };
+    assert_eq!([count("out/*"), count("out"), count("out/*.db ./out/*.json")], [count("good"); 3]);
+    for command in ["report", "diff good"] {
+        let line = format!("$0 {command} out/*_kernel_trace.csv -o out/*_hip_api_trace.csv");
+        desk.shell(&line).code(1).says("it is also an input");
+    }
+}
+
+#[test]
+fn progress_is_shown_on_a_terminal_and_only_there() {
+    let desk = Desk::new();
+    let line = "export good --format perfetto -o out";
+    let shown = desk
+        .shell(&format!(r#"TERM=xterm script -qec "stty cols 80; $0 {line}" /dev/null"#))
+        .code(0);
+    assert!(shown.stdout.contains("reading ") && shown.stdout.contains("%, "), "{}", shown.stdout);
+    assert!(!desk.run(line).code(0).stderr.contains("reading"));
+}
+
+#[test]
 fn a_damaged_or_cut_trace_opens_and_says_so() {
     let desk = Desk::new();
     let mut bytes = desk.get("good");

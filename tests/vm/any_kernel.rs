@@ -7,7 +7,9 @@ use std::{
 };
 
 use super::{NO_GPU_OPTIONS, assert_calls_of_both_threads, attach, no_gpu, record, trace_no_gpu};
-use crate::support::{Fields, built, hsatrace, logged_ioctls};
+use crate::support::{
+    Fields, Finished, Running, audit, built, eventually, hsatrace, logged_ioctls,
+};
 
 #[test]
 #[ignore = "runs in a guest"]
@@ -63,6 +65,29 @@ fn only_the_target_is_probed_and_no_probe_outlasts_the_tracer() {
     assert_eq!(trace.one("process").number("pid"), u64::from(target.pid()));
     assert!(runtime_code(target.pid()) == original);
     target.finish();
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn the_daemon_hears_from_the_real_driver_of_each_open_and_of_no_other_process() {
+    let mut daemon = hsatrace("daemon --verbose --dir /tmp/state");
+    let daemon = Running::spawn(&mut daemon);
+    daemon.until_stderr("hsatrace: attached");
+    Finished::run(Command::new("sh").args(["-c", "exec 3</dev/null"])).code(0);
+    // fanotify would not see a node of its own, and no library of ROCm gives it away.
+    let script = "cp -a /dev/kfd /tmp/kfd; exec 3</tmp/kfd; exit 7";
+    let opener = Running::spawn(Command::new("sh").args(["-c", script]));
+    let pid = opener.pid();
+    opener.wait().code(7);
+
+    let log = eventually("its end in the log", || {
+        let log = audit("/tmp/state".as_ref());
+        log.iter().any(|line| line["state"] == "ended").then_some(log)
+    });
+    assert_eq!(
+        (log.one("process").number("pid"), log.one("process").number("code")),
+        (pid.into(), 7)
+    );
 }
 
 /// ROCr's instructions, as they are in the memory of `pid`.

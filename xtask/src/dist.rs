@@ -34,6 +34,16 @@ pub fn run(profile: &str) -> Result<()> {
     Ok(())
 }
 
+/// Installs the last commit into `target/installed`, as a user would from a URL.
+pub fn install_from_git() -> Result<()> {
+    let mut cargo = command("cargo");
+    cargo.args(["install", "--locked", "--force", "hsatrace", "--git"]);
+    cargo.arg(format!("file://{}", root().display()));
+    cargo.arg("--root").arg(root().join("target/installed"));
+    // It shares the dependencies of a release build, if there has been one.
+    cargo.arg("--target-dir").arg(root().join("target")).run()
+}
+
 /// Lays out in `tree` what belongs under `prefix`.
 fn lay_out(build: &Path, tree: &Path, prefix: &str) -> Result<()> {
     let (share, units) = (tree.join("share"), tree.join("lib/systemd/system"));

@@ -18,7 +18,7 @@ pub fn all(filter: Option<&str>) -> Result<()> {
     }
     let mut cargo = tests.cargo();
     cargo.arg("--no-fail-fast").env_remove(ROCM_VARIABLE).run()?;
-    eprintln!("xtask: not run here: the suites rocm-6.3.3, shared-data and packages, and `vm`");
+    eprintln!("xtask: not run here: `vm`, and the suites that `cargo xtask help` lists");
     Ok(())
 }
 
@@ -48,6 +48,12 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
             let tests = Tests::prepare()?;
             dist::run("dev")?;
             let names = tests.list(&["--test", "e2e"], &["--ignored", "packaged"])?;
+            tests.run(wanted(names), &["--ignored"], None)
+        }
+        "install" => {
+            let tests = Tests::prepare()?;
+            dist::install_from_git()?;
+            let names = tests.list(&["--test", "e2e"], &["--ignored", "installed_from_git"])?;
             tests.run(wanted(names), &["--ignored"], None)
         }
         _ => bail!("there is no suite `{name}`: `cargo xtask help` lists them"),

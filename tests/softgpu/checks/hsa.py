@@ -108,7 +108,7 @@ def check_replay(rt: Runtime) -> None:
 def check_garbage_harms_nobody_untraced(rt: Runtime) -> None:
     for options in "", "--flicker --early":
         rt.run("", *rt.load("hsa-corrupt", f"--count 16 {options}"))
-        assert len(rt.log("corrupt")) == 22
+        assert len(rt.log("corrupt")) == 27
         rt.agree(22 * 16)
 
 

@@ -6,8 +6,8 @@ use hsatrace_analysis::UNNAMED;
 use hsatrace_trace::{Kernel, Packet, Process, QueueSample, Record};
 use serde::Serialize;
 
-/// ROCr's own queues, which load code and copy, have the smallest ring that it allows.
-const RUNTIME_RING_PACKETS: u32 = 64;
+use crate::host::usage::RUNTIME_RING_PACKETS;
+
 /// A sample can show a packet a little after the GPU stamped its end.
 const KEPT_AFTER_END_NS: u64 = 100_000_000;
 /// No record tells of a queue's end, so one that has long had no sample is forgotten.

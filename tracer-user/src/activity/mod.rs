@@ -17,9 +17,6 @@ use crate::{
     session::{attach, census},
 };
 
-/// ROCr takes a little memory on every GPU that it can see, so less than this is not a use.
-const USED_VRAM_BYTES: u64 = 16 << 20;
-
 /// A process, with the GPUs that it uses.
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(tag = "kind", rename = "process")]
@@ -112,7 +109,7 @@ fn used(loads: Vec<GpuLoad>, vram: Vec<(u32, u64)>) -> Vec<GpuLoad> {
         gpus.entry(gpu_id).or_insert_with(unloaded).vram_bytes = Some(bytes);
     }
     let weight = |gpu: &GpuLoad| {
-        let is_used = gpu.has_own_queue || gpu.vram_bytes >= Some(USED_VRAM_BYTES);
+        let is_used = gpu.has_own_queue || gpu.vram_bytes >= Some(usage::USED_VRAM_BYTES);
         (is_used, is_used || !gpu.queues.is_empty(), is_used || gpu.vram_bytes > Some(0))
     };
     let most = gpus.values().map(weight).max().filter(|&most| most != (false, false, false));

@@ -21,7 +21,7 @@ fn all() -> impl Iterator<Item = &'static Arc<Spec>> {
 }
 
 fn by_name(spec: &Spec, raw: &Raw, result: Option<i64>) -> serde_json::Value {
-    json!(spec.function.params.iter().zip(spec.args(raw, result)).collect::<BTreeMap<_, _>>())
+    json!(spec.function.params.iter().zip(&spec.args(raw, result)).collect::<BTreeMap<_, _>>())
 }
 
 fn bytes(words: &[u64]) -> &[u8] {
@@ -87,7 +87,7 @@ fn every_row_keeps_to_the_limits() {
         assert!(!matches!(spec.capture.input, Some(Input::Bytes { len: 161.., .. })), "{name}");
         assert!(*domain != Domain::Kfd || spec.capture == Capture::default(), "{name}");
         if spec.hot || spec.role == Role::Launch {
-            assert!(params.len() <= Args::new().inline_size(), "{name}");
+            assert!(params.len() <= Args::INLINE, "{name}");
         }
         // Given all that it asks for and no more, every field is there.
         let slots = vec![1; spec.capture.slots.into()];
@@ -97,7 +97,7 @@ fn every_row_keeps_to_the_limits() {
         };
         let (input, output) = (&[0; 160][..input], Some(&[0; 96][..output]));
         let args = spec.args(&Raw { slots: &slots, input, output, ..Raw::default() }, Some(0));
-        for (param, value) in spec.params.iter().zip(args) {
+        for (param, value) in spec.params.iter().zip(args.iter().cloned()) {
             assert_eq!(matches!(param, Param::Blank), value == Value::Unknown, "{name}");
         }
     }

@@ -18,9 +18,9 @@ pub struct Args {
     a: PathBuf,
     /// The later run
     b: PathBuf,
-    /// What to write
-    #[arg(long, value_enum, ignore_case = true, default_value = "text")]
-    format: Format,
+    /// What to write [default: json if OUT ends in .json, and else text]
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Option<Format>,
     /// Exit with status 3 if B takes this much longer than A, beyond noise
     #[arg(long, value_name = "PERCENT", value_parser = super::units::percent)]
     fail_over: Option<f64>,
@@ -41,8 +41,10 @@ enum Format {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let [a, b] = [&args.a, &args.b];
     let diff = Diff::new(analyse(a, Selection::default())?, analyse(b, Selection::default())?);
-    let written = output::write_file(&args.output, &[a.clone(), b.clone()], |mut out| {
-        match args.format {
+    let implied = if output::ending(&args.output) == "json" { Format::Json } else { Format::Text };
+    let inputs = input::opened_by(&[a.clone(), b.clone()]);
+    let written = output::write_file(&args.output, &inputs, |mut out| {
+        match args.format.unwrap_or(implied) {
             Format::Text => write!(out, "{}", diff.text(args.top))?,
             Format::Json => write_json_line(&mut out, &diff)?,
         }

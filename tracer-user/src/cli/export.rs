@@ -11,7 +11,6 @@ use clap::ValueEnum;
 use hsatrace_formats::{
     Error, Records,
     export::{self, Request, Selection},
-    import,
 };
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -80,7 +79,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (from_ns, to_ns) = args.window.offsets();
     let window = Selection { from_ns, to_ns };
     let runs = input::distinct(&args.files);
-    let read: Vec<_> = runs.iter().flat_map(|run| import::files_of(run)).collect();
+    let read = input::opened_by(&args.files);
 
     let style = ProgressStyle::with_template("writing {wide_bar} {percent}%, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);

@@ -50,6 +50,12 @@ pub fn distinct(files: &[PathBuf]) -> Vec<PathBuf> {
     files.iter().filter(is_new).cloned().collect()
 }
 
+/// Every file that reading `paths` opens, which no output may replace.
+pub fn opened_by(paths: &[PathBuf]) -> Vec<PathBuf> {
+    let runs = distinct(paths);
+    runs.iter().flat_map(|run| import::files_of(run)).chain(paths.iter().cloned()).collect()
+}
+
 /// Shows on a terminal, until it is dropped, that work of unknown length goes on.
 pub fn spinner(work: &'static str) -> anyhow::Result<ProgressBar> {
     let progress = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
@@ -93,7 +99,12 @@ fn records(path: &Path, progress: &ProgressBar) -> anyhow::Result<Records> {
     let file = File::open(path)?;
     let metadata = file.metadata()?;
     if metadata.is_dir() {
-        return imported(path, progress);
+        let is_ours = |run: &PathBuf| run.extension().is_some_and(|ending| ending == "hsat");
+        return match &import::runs(&[path.into()])?[..] {
+            [only] => records(only, progress).with_context(|| only.display().to_string()),
+            runs if runs.iter().any(is_ours) => bail!("it holds {} traces: name one", runs.len()),
+            _ => imported(path, progress),
+        };
     }
     progress.set_length(metadata.len());
     match Reader::new(progress.wrap_read(file)) {

@@ -20,7 +20,7 @@ pub struct Args {
     files: Vec<PathBuf>,
     #[command(flatten)]
     window: input::Window,
-    /// What to write [default: html if OUT ends in .html, and else text]
+    /// What to write [default: html or json if OUT ends so, and else text]
     #[arg(long, value_enum, ignore_case = true)]
     format: Option<Format>,
     /// The most rows in each table of the text
@@ -40,8 +40,11 @@ enum Format {
 
 impl Args {
     fn format(&self) -> Format {
-        let ending = self.output.extension().unwrap_or_default().to_ascii_lowercase();
-        let implied = if ending == "html" || ending == "htm" { Format::Html } else { Format::Text };
+        let implied = match &*output::ending(&self.output) {
+            "html" | "htm" => Format::Html,
+            "json" => Format::Json,
+            _ => Format::Text,
+        };
         let format = self.format.unwrap_or(implied);
         if format == Format::Html && self.output == Path::new("-") && io::stdout().is_terminal() {
             let problem = "a page of HTML is not for a terminal: add -o report.html\n";
@@ -55,7 +58,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (from_ns, to_ns) = args.window.offsets();
     let (selection, format) = (Selection { from_ns, to_ns }, args.format());
     let files = input::distinct(&args.files);
-    output::write_file(&args.output, &files, |mut out| {
+    output::write_file(&args.output, &input::opened_by(&args.files), |mut out| {
         let mut failure = Ok(());
         let mut page = Page::new(selection);
         let parts = files.iter().map(|file| {

@@ -9,7 +9,13 @@ use super::{
     activity::Activity,
     audit::{Code, Entry, State},
 };
-use crate::{correlate::UNSEEN_TAIL, host::clock::rfc3339};
+use crate::{
+    correlate::UNSEEN_TAIL,
+    host::{
+        clock::rfc3339,
+        usage::{RUNTIME_RING_PACKETS, USED_VRAM_BYTES},
+    },
+};
 
 /// A program that compiles kernels all day must not make its entry grow for ever.
 const MAX_SYMBOL_BYTES: usize = 4 << 20;
@@ -38,6 +44,8 @@ pub struct Account {
 /// One process on one GPU.
 #[derive(Default)]
 pub struct GpuUse {
+    /// Whether the program has used it, and the runtime has not merely touched it.
+    pub is_used: bool,
     pub activity: Activity,
     pub vram_bytes: Option<u64>,
     pub is_hung: bool,
@@ -48,7 +56,8 @@ pub struct GpuUse {
 #[derive(Default)]
 pub struct Work {
     pub dispatches: u64,
-    pub busy_ns: u64,
+    /// `None` if no queue was sampled.
+    pub busy_ns: Option<u64>,
     /// By `kernel_id`.
     pub kernels: FxHashMap<u32, (Arc<Kernel>, u64)>,
 }
@@ -74,12 +83,14 @@ impl Account {
     }
 
     fn gpu(&mut self, gpu_id: u32) -> &mut GpuUse {
-        self.gpus.entry(gpu_id).or_insert_with(|| {
-            if let Err(place) = self.entry.gpu_ids.binary_search(&gpu_id) {
-                self.entry.gpu_ids.insert(place, gpu_id);
-            }
-            GpuUse::default()
-        })
+        self.gpus.entry(gpu_id).or_default()
+    }
+
+    fn note_use(&mut self, gpu_id: u32) {
+        self.gpu(gpu_id).is_used = true;
+        if let Err(place) = self.entry.gpu_ids.binary_search(&gpu_id) {
+            self.entry.gpu_ids.insert(place, gpu_id);
+        }
     }
 
     fn gpu_of(&mut self, queue: u64) -> Option<&mut GpuUse> {
@@ -96,7 +107,7 @@ impl Account {
             }
             Record::QueueSample(run) => {
                 if let Some(gpu) = self.gpu_of(run.queue) {
-                    gpu.fresh.busy_ns += gpu.activity.sample(run);
+                    *gpu.fresh.busy_ns.get_or_insert(0) += gpu.activity.sample(run);
                 }
             }
             Record::Queue(queue) => {
@@ -104,6 +115,9 @@ impl Account {
                 if let Some(gpu_id) = queue.gpu_id {
                     self.gpu(gpu_id);
                     self.queues.insert(queue.queue, gpu_id);
+                    if queue.size > Some(RUNTIME_RING_PACKETS) {
+                        self.note_use(gpu_id);
+                    }
                 }
             }
             Record::CodeObject(object) => self.code_object(object),
@@ -126,7 +140,9 @@ impl Account {
         match kernel {
             Some(kernel) => {
                 fresh.kernels.entry(kernel.kernel_id).or_insert_with(|| (kernel.clone(), 0)).1 += 1;
-                self.named_queues.insert(packet.queue);
+                if self.named_queues.insert(packet.queue) {
+                    self.note_use(gpu_id);
+                }
             }
             None => self.entry.complete &= !self.named_queues.contains(&packet.queue),
         }
@@ -157,11 +173,12 @@ impl Account {
         self.entry.complete &= is_harmless;
     }
 
-    /// Takes what the driver has charged to it, by GPU. A GPU that it has no memory on is not in use.
+    /// Takes what the driver has charged to it, by GPU.
     pub fn note_vram(&mut self, held: &[(u32, u64)]) {
         for &(gpu_id, bytes) in held {
-            if bytes > 0 || self.gpus.contains_key(&gpu_id) {
-                self.gpu(gpu_id).vram_bytes = Some(bytes);
+            self.gpu(gpu_id).vram_bytes = Some(bytes);
+            if bytes >= USED_VRAM_BYTES {
+                self.note_use(gpu_id);
             }
         }
         let total = held.iter().map(|gpu| gpu.1).reduce(u64::saturating_add);
@@ -173,7 +190,8 @@ impl Account {
         let entry = &mut self.entry;
         entry.last_seen_time = rfc3339(now_ns.max(self.opened_ns));
         for work in self.gpus.values_mut().map(|gpu| std::mem::take(&mut gpu.fresh)) {
-            entry.busy_ns += work.busy_ns;
+            entry.busy_ns =
+                entry.busy_ns.into_iter().chain(work.busy_ns).reduce(u64::saturating_add);
             for (kernel, count) in work.kernels.into_values() {
                 if let Some(total) = entry.kernels.get_mut(&kernel.symbol) {
                     *total += count;

@@ -1,17 +1,16 @@
 //! The daemon's folders. DIR itself may be anyone's, so each is checked, and then held open.
 
 use std::{
-    fs::{self, DirBuilder, File, Metadata},
+    fs::{self, File, Metadata},
     io::{self, BufWriter, Write},
-    os::{
-        fd::AsRawFd,
-        unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
-    },
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, ensure};
+
+use crate::host::place;
 
 /// The log: a line for each process that has ended, and for each gap.
 pub const LOG: &str = "audit";
@@ -32,8 +31,8 @@ impl Directory {
     pub fn create(top: &Path, folder: &str) -> anyhow::Result<Self> {
         let name = top.join(folder);
         let create = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&name)?;
-            let directory = Self::pin(name.clone())?;
+            let held = place::make_directory(&name)?;
+            let directory = Self { file: File::open(place::path_of(&held))?, name: name.clone() };
             let about = directory.file.metadata()?;
             ensure!(
                 about.uid() == rustix::process::geteuid().as_raw() && about.mode() & 0o022 == 0,
@@ -62,7 +61,7 @@ impl Directory {
 
     /// It is also short enough for a socket's address.
     pub fn path(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.file.as_raw_fd()).into()
+        place::path_of(&self.file).join(name)
     }
 
     /// The files whose names end so, in order of name.

@@ -14,6 +14,7 @@ use crate::{
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MIN_BYTES: u64 = 64 << 10;
+const SHORTEST_AGE: Duration = Duration::from_secs(3600);
 const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// `deploy/hsatrace.toml` explains each setting.
@@ -43,7 +44,7 @@ pub struct Audit {
     pub hash_code: bool,
     #[serde(deserialize_with = "size")]
     pub max_size: u64,
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "age")]
     pub max_age: Duration,
 }
 
@@ -202,6 +203,14 @@ fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
     time.ok_or(D::Error::custom("expected a time above 0, such as \"30s\" or \"90d\""))
 }
 
+/// A slip here would delete the log: `90` is seconds, and `"3m"` is minutes.
+fn age<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    let age = humantime::parse_duration(&text(from)?).ok();
+    age.filter(|age| (SHORTEST_AGE..=LONGEST).contains(age)).ok_or(D::Error::custom(
+        "expected an hour or more, with its unit, such as \"90d\" or \"3 months\"",
+    ))
+}
+
 fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
     let bytes = units::size(&text(from)?).ok().filter(|&bytes| bytes >= MIN_BYTES);
     bytes.ok_or(D::Error::custom("expected a size of 64KiB or more, such as \"32MiB\""))
@@ -253,6 +262,8 @@ mod tests {
             ),
             ("[[probe]]\ncommand = ''", "line 1 (`[[probe]]`): a [[probe]] has an empty value"),
             ("[audit]\nargs = false", "line 2 (`args = false`): unknown field `args`"),
+            ("[audit]\nmax_age = 3650", "line 2 (`max_age = 3650`): expected an hour or more"),
+            ("[audit]\nmax_age = '3m'", "line 2 (`max_age = '3m'`): expected an hour or more"),
             ("[recorder]\nmemory = 32", "line 2 (`memory = 32`): expected a size"),
             ("\n\n[[probe]]\n", "line 3 (`[[probe]]`): a [[probe]] needs"),
             ("[[probe]]\nuser = \"no one\"", "line 2 (`user = \"no one\"`): there is no such user"),

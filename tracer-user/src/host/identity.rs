@@ -1,8 +1,9 @@
 //! Who a process is: its program and user, and its container, pod, job and rank.
 
-use std::{fs, io, path::Path};
+use std::{fs, hash::BuildHasher, io, path::Path};
 
 use hsatrace_trace::{Owner, Process};
+use rustc_hash::FxBuildHasher;
 
 use super::{
     cgroup::{self, Placement},
@@ -111,7 +112,7 @@ impl Pod {
         let Some(uid) = &placement.pod_uid else { return Self::default() };
         let inside = move || Self::from_inside(Path::new(&format!("/proc/{pid}/root")));
         Self::from_kubelet(Path::new("/"), uid)
-            .or_else(|| patience::ask(Source::Process(pid), inside).ok()?)
+            .or_else(|| patience::ask(Source::Pod(FxBuildHasher.hash_one(uid)), inside).ok()?)
             .unwrap_or_default()
     }
 

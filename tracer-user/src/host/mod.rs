@@ -10,6 +10,7 @@ pub mod gauges;
 pub mod gpu_clock;
 pub mod identity;
 pub mod patience;
+pub mod place;
 mod proc_files;
 pub mod processes;
 mod product;
@@ -24,7 +25,7 @@ mod topology;
 pub mod usage;
 pub mod users;
 
-pub use proc_files::Stat;
+pub use proc_files::{Stat, Status};
 pub use root::Root;
 pub use topology::agents;
 

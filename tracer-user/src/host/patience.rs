@@ -17,6 +17,8 @@ pub enum Source {
     FileSystem(u64),
     /// Whatever lies under this process's root.
     Process(u32),
+    /// The same for all the processes of a pod, by a hash of its uid.
+    Pod(u64),
 }
 
 /// The reads that have been left.

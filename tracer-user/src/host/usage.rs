@@ -6,6 +6,11 @@ use super::root::Root;
 
 const PROCESSES: &str = "/sys/class/kfd/kfd/proc";
 
+/// ROCr takes a little memory on every GPU that it can see, so less than this is not a use.
+pub const USED_VRAM_BYTES: u64 = 16 << 20;
+/// Nor are ROCr's own queues, which load code and copy. They have the smallest ring that it allows.
+pub const RUNTIME_RING_PACKETS: u32 = 64;
+
 /// Whether the driver lists its processes under our own root.
 pub fn is_listed_here() -> bool {
     Path::new(PROCESSES).exists()

@@ -15,7 +15,7 @@ use std::{collections::BTreeMap, sync::Arc};
 pub use code::Code;
 use hsatrace_trace::{Address, Owner, Queue, Record};
 use ids::QueueIds;
-pub use queue::Followed;
+pub use queue::{Followed, MAX_INDEX};
 use tracer_common::aql::{Packet, PacketKind, Signal};
 
 use crate::{

@@ -10,7 +10,7 @@ use crate::{correlate::Tracker, host::clock::now_ns, target::Memory};
 /// No queue takes a packet more often than this. One that seems to has been overwritten.
 const FASTEST_PACKET_NS: u64 = 10;
 /// Above any index that a real queue reaches, and far from overflow.
-const MAX_INDEX: u64 = 1 << 56;
+pub const MAX_INDEX: u64 = 1 << 56;
 
 #[derive(Default)]
 pub struct Followed {
@@ -104,7 +104,7 @@ impl Followed {
         let is_same = |head: &QueueHead| {
             head.is_plausible() && (head.id, head.ring, head.size) == (id, self.ring, self.size)
         };
-        let head = memory.read(self.address).filter(is_same);
+        let head = memory.read_firmly(self.address).filter(is_same);
         let head = head.filter(|head| self.believes(head.write_index, head.read_index, now_ns()));
         self.is_gone |= head.is_none();
         // The write index is read first, so the read index can seem to have passed it.

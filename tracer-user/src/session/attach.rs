@@ -96,12 +96,8 @@ pub fn selector(targets: &Targets) -> anyhow::Result<Option<Selector>> {
 
 /// The process that an id names. `top` and `htop` show the ids of threads too.
 pub fn process_of(id: u32) -> Result<u32, Error> {
-    let status = fs::read(format!("/proc/{id}/status")).or(Err(Error::NoSuchProcess(id)))?;
-    let status = String::from_utf8_lossy(&status);
-    let pid = status
-        .lines()
-        .find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
-        .unwrap_or(id);
+    let status = crate::host::Status::of(id).or(Err(Error::NoSuchProcess(id)))?;
+    let pid = status.numbers("Tgid:").next().unwrap_or(id);
     if pid != id {
         log::info!("{id} is a thread of process {pid}, which is taken in its place");
     }

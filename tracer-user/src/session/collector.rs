@@ -11,7 +11,7 @@ use hsatrace_trace::{Coverage, End, Exit, Record};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{
-    Config, Outcome,
+    Config, Outcome, Trace,
     inbox::Inbox,
     kernel::Kernel,
     machine::Machine,
@@ -22,6 +22,7 @@ use super::{
     scout::Order,
     shedding::{Costs, REVIEW_NS},
     stacks::Stacks,
+    traced::Traced,
 };
 use crate::{
     correlate::MILLISECOND,
@@ -36,6 +37,7 @@ const BATCH_NS: u64 = 20 * MILLISECOND;
 const MMAPS_REST_NS: u64 = 25 * MILLISECOND;
 const TIDY_NS: u64 = 1000 * MILLISECOND;
 const CLOCK_NS: u64 = 10_000 * MILLISECOND;
+const LAST_SEARCH_NS: u64 = 1000 * MILLISECOND;
 /// How long the end waits for probes to be removed, where that is slow.
 const QUICK_DETACH: Duration = Duration::from_secs(2);
 
@@ -277,7 +279,33 @@ impl Collector {
         }
     }
 
+    /// Only a search tells of an unprobed queue, and the last one may be a while ago.
+    fn search_once_more(&mut self) {
+        let is_polled = |traced: &&mut Traced| {
+            !traced.queues.poller.sees_doorbells && !traced.record.libraries.is_empty()
+        };
+        let mut pids = Vec::new();
+        if self.config.has(Trace::Dispatch) {
+            for traced in self.roster.traced.values_mut().filter(is_polled) {
+                traced.is_ready = false;
+                pids.push(traced.owner().pid);
+            }
+        }
+        pids.iter().for_each(|&pid| self.roster.order(pid, Order::LastSearch));
+        let is_awaited = |traced: &Traced| !traced.is_ready && pids.contains(&traced.owner().pid);
+        let limit_ns = now_ns() + LAST_SEARCH_NS;
+        while now_ns() < limit_ns && self.roster.live().any(|(_, traced)| is_awaited(traced)) {
+            self.wait(self.pacer.next_poll_ns.min(limit_ns));
+            self.step(Poll::Whole);
+        }
+        for traced in self.roster.traced.values_mut().filter(|traced| is_awaited(traced)) {
+            let cause = "the last search for new queues did not finish";
+            traced.cover(&["queue"], false, limit_ns - LAST_SEARCH_NS, cause, &mut self.out);
+        }
+    }
+
     fn finish(mut self, reason: &str) -> Outcome {
+        self.search_once_more();
         self.tidy_openers(true);
         // A signal is read one poll after its packet is seen to have retired.
         self.step(Poll::Whole);

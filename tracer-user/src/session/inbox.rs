@@ -64,7 +64,9 @@ pub enum News {
     Released,
     /// It has ROCm loaded, and has mapped or unmapped code.
     Code,
-    /// The first look is over.
+    /// Why a file of code cannot be read, or `None` once all can again.
+    Unread(Option<String>),
+    /// The first look is over, or the last.
     Ready,
     /// It has called exec. Only without BPF, which says so sooner.
     Replaced,

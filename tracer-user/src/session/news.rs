@@ -204,6 +204,11 @@ impl Collector {
                 traced.cover(&calls, false, now_ns(), "no rule picks it any more", out);
             }
             News::Code => self.stacks.iter_mut().for_each(|stacks| stacks.prepare(traced)),
+            News::Unread(None) => traced.cover(&["library"], true, now_ns(), "it was read", out),
+            News::Unread(Some(cause)) => {
+                log::warn!("{cause}");
+                traced.cover(&["library"], false, now_ns(), &cause, out);
+            }
             News::Ready => traced.is_ready = true,
             News::Replaced => {
                 let span_ns = [traced.queues.poller.ids.since_ns, now_ns()];

@@ -252,7 +252,9 @@ mod tests {
         };
         let mut openers = Openers::default();
         let was_told = |openers: &mut Openers, pid| openers.claim(pid, 0).map(|o| o.is_told);
-        openers.obituaries.extend([(7, true), (8, false), (7, false)].map(|o| obituary(o.0, 5, o.1)));
+        openers
+            .obituaries
+            .extend([(7, true), (8, false), (7, false)].map(|o| obituary(o.0, 5, o.1)));
         assert!(openers.claim(8, 6).is_none());
         let told = [7, 8, 8, 9].map(|pid| was_told(&mut openers, pid));
         assert_eq!(told, [Some(true), Some(false), Some(true), None]);

@@ -78,7 +78,7 @@ impl Pacer {
         backlog == Backlog::Growing && now_ns < self.deferred_until_ns
     }
 
-    /// The first packets after a pause are taken at once, since they may be their queue's last.
+    /// The first packets after a pause of every queue are taken at once, since they may be their queue's last.
     pub fn caught_up(&mut self, backlog: Backlog, now_ns: u64) {
         let wait_ns = if backlog == Backlog::Steady { 0 } else { self.longest_wait_ns / 2 };
         self.deferred_until_ns = now_ns + wait_ns.min(DEFERRED_NS);

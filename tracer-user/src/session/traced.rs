@@ -68,6 +68,8 @@ pub struct Traced {
     /// Whether it is known to have opened a GPU. Only in a session of the whole machine.
     pub has_opened: bool,
     pub kfd: Option<FileIdentity>,
+    /// The last file that turned out to be another, such as a console, whose ioctls are also `K`.
+    not_kfd: Option<FileIdentity>,
     pub calls: Calls,
     pub queues: Queues,
     pub load: Load,
@@ -87,6 +89,7 @@ impl Traced {
             awaited: Vec::new(),
             has_opened: false,
             kfd: None,
+            not_kfd: None,
             calls,
             queues,
             load: Load::default(),
@@ -164,9 +167,10 @@ impl Traced {
     /// Whether an ioctl's file is KFD's. `others` are the files that are KFD's for other processes,
     /// which serve for one that is gone before we can look.
     pub fn is_kfd(&mut self, file: FileIdentity, others: &mut Vec<FileIdentity>) -> bool {
-        if self.kfd != Some(file) {
+        if self.kfd != Some(file) && self.not_kfd != Some(file) {
             self.kfd = self.target().and_then(|target| FileIdentity::of_kfd(target)).or(self.kfd);
             others.extend(self.kfd.filter(|kfd| !others.contains(kfd)));
+            self.not_kfd = self.kfd.and(Some(file)).filter(|&file| self.kfd != Some(file));
         }
         self.kfd.map_or_else(|| others.contains(&file), |kfd| kfd == file)
     }

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     correlate::Names,
     host::{self, identity},
-    poll::Code,
+    poll::{Code, MAX_INDEX},
     target::{
         Target,
         calls::{self, Exports, Whereabouts},
@@ -30,8 +30,6 @@ use crate::{
 /// verdict does not wait longer for them.
 const SAMPLING: Duration = Duration::from_millis(300);
 const NAMING: Duration = Duration::from_millis(600);
-/// Above any index that a real queue reaches, and far from overflow.
-const MAX_INDEX: u64 = 1 << 56;
 
 type Queues = BTreeMap<u64, Found>;
 

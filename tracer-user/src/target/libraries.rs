@@ -46,7 +46,13 @@ pub fn identify(
             let library = describe(&Image::in_file(&file)?, &mapping)?;
             Some(Mapped { file: Some(file), ..library })
         }
-        Err(_) => describe(&Image::loaded_at(target.faulting(), start?)?, &mapping),
+        // Only root may open a mapping.
+        Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
+            describe(&Image::loaded_at(target.faulting(), start?)?, &mapping)
+        }
+        // It is on a mount that only its user may read. If that never answered, a fault would keep
+        // the lock on the mappings. The loader's own look-ups have brought in what is needed.
+        Err(_) => describe(&Image::loaded_at(&*target, start?)?, &mapping),
     })
 }
 

@@ -25,7 +25,7 @@ use std::{
 };
 
 use bytemuck::Pod;
-use resident::Residence;
+use resident::{Effort, Residence};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     process::{Pid, PidfdFlags, pidfd_open},
@@ -37,6 +37,11 @@ use crate::host::Stat;
 pub trait Memory {
     /// Fills `buffer`, or gives `None`.
     fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()>;
+
+    /// For a read whose failure is final, and so is never repeated: it spares no effort.
+    fn read_firmly<T: Pod>(&self, address: u64) -> Option<T> {
+        self.read(address)
+    }
 
     fn read<T: Pod>(&self, address: u64) -> Option<T> {
         let mut value = T::zeroed();
@@ -112,6 +117,13 @@ impl Target {
         &self.memory
     }
 
+    fn read_resident(&self, address: u64, buffer: &mut [u8], effort: Effort) -> Option<()> {
+        let range = address..address.checked_add(buffer.len() as u64)?;
+        let read_maps = || maps::read(self).ok();
+        (range.is_empty() || self.residence.has(range, effort, read_maps)).then_some(())?;
+        self.memory.read_into(address, buffer)
+    }
+
     /// The path of one of its files in `/proc`.
     pub fn path(&self, name: &str) -> PathBuf {
         let has_program = |thread: &u32| fs::read_link(format!("/proc/{thread}/exe")).is_ok();
@@ -164,10 +176,13 @@ impl AsFd for Target {
 impl Memory for Target {
     /// Fails where it would have to bring a page in.
     fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
-        let range = address..address.checked_add(buffer.len() as u64)?;
-        let read_maps = || maps::read(self).unwrap_or_default();
-        (range.is_empty() || self.residence.has(range, read_maps)).then_some(())?;
-        self.memory.read_into(address, buffer)
+        self.read_resident(address, buffer, Effort::Limited)
+    }
+
+    fn read_firmly<T: Pod>(&self, address: u64) -> Option<T> {
+        let mut value = T::zeroed();
+        self.read_resident(address, bytemuck::bytes_of_mut(&mut value), Effort::Full)?;
+        Some(value)
     }
 }
 

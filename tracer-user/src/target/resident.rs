@@ -21,6 +21,13 @@ const SWAPPED: u64 = 1 << 62;
 /// How much of each second may go into reading the mappings for addresses that turn out to be wild.
 const VAIN_LOOKS: Duration = Duration::from_millis(50);
 
+/// Whether a read may fail because too many have been in vain.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effort {
+    Limited,
+    Full,
+}
+
 pub struct Residence {
     pagemap: File,
     gpu_memory: Mutex<GpuMemory>,
@@ -48,14 +55,26 @@ impl Residence {
         Some(entries)
     }
 
+    /// Whether the page at `address` is present, or swapped out.
+    pub fn has_page(&self, address: u64) -> bool {
+        self.pagemap
+            .read::<u64>(address / PAGE * 8)
+            .is_some_and(|entry| entry & (PRESENT | SWAPPED) != 0)
+    }
+
     /// Whether all of `range` is the process's own memory or a GPU's, or is of a file and present.
-    pub fn has(&self, range: Range<u64>, read_maps: impl FnOnce() -> Vec<Mapping>) -> bool {
+    pub fn has(
+        &self,
+        range: Range<u64>,
+        effort: Effort,
+        read_maps: impl FnOnce() -> Option<Vec<Mapping>>,
+    ) -> bool {
         let Some(entries) = self.entries(&range) else { return false };
         if entries.iter().all(|entry| entry & (PRESENT | SWAPPED) != 0) {
             return true;
         }
         let mut known = self.gpu_memory.lock().unwrap_or_else(PoisonError::into_inner);
-        known.holds(&range) || known.look_for(&range, read_maps)
+        known.holds(&range) || known.look_for(&range, effort, read_maps)
     }
 }
 
@@ -65,15 +84,21 @@ impl GpuMemory {
         self.ranges.get(place).is_some_and(|it| it.start <= range.start && range.end <= it.end)
     }
 
-    fn look_for(&mut self, range: &Range<u64>, read_maps: impl FnOnce() -> Vec<Mapping>) -> bool {
+    fn look_for(
+        &mut self,
+        range: &Range<u64>,
+        effort: Effort,
+        read_maps: impl FnOnce() -> Option<Vec<Mapping>>,
+    ) -> bool {
         let began = Instant::now();
         if began - self.vain.0 > Duration::from_secs(1) {
             self.vain = (began, Duration::ZERO);
-        } else if self.vain.1 > VAIN_LOOKS {
+        } else if effort == Effort::Limited && self.vain.1 > VAIN_LOOKS {
             return false;
         }
+        let Some(maps) = read_maps() else { return false };
         self.ranges.clear();
-        for Mapping { range, .. } in read_maps().into_iter().filter(Mapping::is_gpu_memory) {
+        for Mapping { range, .. } in maps.into_iter().filter(Mapping::is_gpu_memory) {
             match self.ranges.last_mut() {
                 Some(last) if last.end == range.start => last.end = range.end,
                 _ => self.ranges.push(range),
@@ -108,10 +133,16 @@ mod tests {
         assert_eq!(us.read::<u8>(address), None);
 
         let mapping = maps::find(&maps::read(&us).unwrap(), address).unwrap().clone();
-        let as_vram = || vec![Mapping { path: "/dev/dri/renderD128".into(), ..mapping }];
+        let as_vram = || Some(vec![Mapping { path: "/dev/dri/renderD128".into(), ..mapping }]);
         let residence = Residence::new(File::open("/proc/self/pagemap").unwrap());
-        assert!(residence.has(address..address + PAGE, as_vram));
-        assert!(residence.has(address + 8..address + 16, || unreachable!("it is known")));
+        residence.gpu_memory.lock().unwrap().vain =
+            (Instant::now() + Duration::from_secs(999), 2 * VAIN_LOOKS);
+        assert!(!residence.has(address..address + PAGE, Effort::Limited, || unreachable!("spent")));
+        assert!(residence.has(address..address + PAGE, Effort::Full, as_vram));
+        assert!(!residence.has(8..16, Effort::Full, || None));
+        assert!(
+            residence.has(address + 8..address + 16, Effort::Limited, || unreachable!("known"))
+        );
 
         assert_eq!(us.faulting().read::<u8>(address), Some(7));
         assert_eq!(us.read::<u8>(address), Some(7));

@@ -88,12 +88,13 @@ fn asleep(target: &Target, tid: u32) -> io::Result<Option<Caught>> {
     let [number, .., sp, ip] = words[..] else { return Ok(None) };
     let Some((sp, ip)) = hex(sp).zip(hex(ip)) else { return Ok(None) };
     let mut stack = Vec::new();
-    // By pages, since the stack may end sooner.
+    // A page that is absent was never written, or is past the stack's end and may be anything.
     while stack.len() < STACK_BYTES
         && let Some(at) = sp.checked_add(stack.len() as u64)
-        && let Some(bytes) = target.faulting().read_many::<u8>(at, PAGE - at as usize % PAGE)
     {
-        stack.extend(bytes);
+        let size = PAGE - at as usize % PAGE;
+        let bytes = target.residence.has_page(at).then(|| target.read_many::<u8>(at, size));
+        stack.extend(bytes.flatten().unwrap_or_else(|| vec![0; size]));
     }
     let registers = Registers { ip, sp, bp: None, is_return_address: false };
     Ok((read()? == line).then(|| (number.parse().ok(), registers, stack)))

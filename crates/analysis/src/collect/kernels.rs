@@ -6,12 +6,10 @@ use hsatrace_trace::Kernel;
 
 use crate::registry::{AddressCache, Registry};
 
-/// A kernel is communication if its name, in lower case and without `_`, has one of these.
-const COMMUNICATION: &[&str] = &[
-    "nccl",
-    "rccl",
-    "msccl",
-    "rocshmem",
+/// A kernel is communication if its name has one of these.
+const LIBRARIES: &[&str] = &["nccl", "rccl", "msccl", "rocshmem"];
+/// Or, in lower case and without `_`, one of these.
+const COLLECTIVES: &[&str] = &[
     "allreduce",
     "allgather",
     "reducescatter",
@@ -71,8 +69,13 @@ impl Kernels {
 /// Parameters and template arguments are left out: a compute kernel may mention a collective.
 pub fn is_communication(name: &str) -> bool {
     let name = name.replace("(anonymous namespace)", "");
-    let name = name.split(['<', '(']).next().unwrap_or_default().replace('_', "").to_lowercase();
-    COMMUNICATION.iter().any(|word| name.contains(word) && !name.contains(&format!("sm{word}")))
+    let name = name.split(['<', '(']).next().unwrap_or_default();
+    // In `asyncClear`, a capital starts another word.
+    let has_library = |word: &&str| name.contains(word) || name.contains(&word.to_uppercase());
+    let joined = name.replace('_', "").to_lowercase();
+    let has_collective =
+        |word: &&str| joined.contains(word) && !joined.contains(&format!("sm{word}"));
+    LIBRARIES.iter().any(has_library) || COLLECTIVES.iter().any(has_collective)
 }
 
 #[cfg(test)]
@@ -85,6 +88,8 @@ mod tests {
         assert!(is_communication("void vllm::cross_device_reduce_1stage<half, 8>(int)"));
         assert!(is_communication("void (anonymous namespace)::two_shot_all_reduce_kernel()"));
         assert!(!is_communication("void at::native::reduce_kernel<512, 1>(AllReduceOp)"));
-        assert!(!is_communication("small_reduce_kernel"));
+        for compute in ["small_reduce_kernel", "async_clear", "asyncClear", "src_clone"] {
+            assert!(!is_communication(compute), "{compute}");
+        }
     }
 }

@@ -123,7 +123,7 @@ impl Rank {
             correlation: ids.0,
             parent: ids.1,
             result: Some(0),
-            args: args.into(),
+            args: args.iter().cloned().collect(),
             ..Call::default()
         }));
     }

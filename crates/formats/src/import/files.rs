@@ -43,20 +43,25 @@ pub fn runs(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
         if found.is_empty() {
             refuse!("{} holds no trace: {}", path.display(), super::WHAT_IS_READ);
         }
-        // Where a run was saved in several formats, CSV says the least.
-        found.sort_by_key(|file| (csv_prefix(file).is_some(), file.clone()));
-        let mut prefixes = FxHashSet::default();
-        found.retain(|file| prefixes.insert(results_prefix(file).unwrap_or(file).to_owned()));
-        found.retain(|file| csv_prefix(file).is_none_or(|set| !prefixes.contains(Path::new(set))));
+        found.sort();
         files.extend(found);
     }
+    // Where a run was saved in several formats, CSV says the least.
+    let fuller: FxHashSet<_> = files.iter().filter_map(|f| results_prefix(f).map(run_at)).collect();
     let mut seen = FxHashSet::default();
-    files.retain(|file| {
-        let Some(prefix) = csv_prefix(file) else { return true };
-        let directory = std::path::absolute(file).and_then(|f| f.with_file_name("").canonicalize());
-        seen.insert((directory.ok(), Path::new(prefix).file_name().map(ToOwned::to_owned)))
+    files.retain(|file| match (results_prefix(file).map(run_at), csv_prefix(file).map(run_at)) {
+        (Some(run), _) => seen.insert(run),
+        (_, Some(run)) => !fuller.contains(&run) && seen.insert(run),
+        _ => true,
     });
     Ok(files)
+}
+
+/// The same for every way to spell a prefix.
+fn run_at(prefix: &str) -> PathBuf {
+    let (directory, name) = prefix.split_at(prefix.rfind('/').map_or(0, |slash| slash + 1));
+    let directory = Path::new(".").join(directory);
+    directory.canonicalize().unwrap_or(directory).join(name)
 }
 
 /// The files that reading a run opens, which an export must not replace.
@@ -84,9 +89,9 @@ fn without_gz(path: &Path) -> Option<&str> {
     Some(path.to_str()?.trim_end_matches(".gz"))
 }
 
-fn results_prefix(path: &Path) -> Option<&Path> {
-    let stem = without_gz(path)?.rsplit_once('.')?.0;
-    stem.strip_suffix("_results").map(Path::new)
+fn results_prefix(path: &Path) -> Option<&str> {
+    let name = without_gz(path)?;
+    name.strip_suffix("_results.json").or(name.strip_suffix("_results.db"))
 }
 
 fn without_role(name: &str) -> &str {

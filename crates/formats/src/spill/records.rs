@@ -94,7 +94,7 @@ fn unpack_call(function: Arc<Function>, bytes: &mut &[u8]) -> Option<Call> {
         parent: Pack::unpack(bytes)?,
         result: Pack::unpack(bytes)?,
         stack: Pack::unpack(bytes)?,
-        args: Args::new(),
+        args: Args::default(),
     };
     for _ in 0..usize::unpack(bytes)? {
         call.args.push(Value::unpack(bytes)?);

@@ -3,9 +3,8 @@
 use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize, Serializer, ser::SerializeMap};
-use smallvec::SmallVec;
 
-use super::{Address, Owner};
+use super::{Address, Args, Owner};
 
 /// The interface that a function belongs to.
 #[derive(
@@ -79,9 +78,6 @@ pub enum State {
     /// It began before the trace did. Only a [`Marker`] can be this.
     EndOnly,
 }
-
-/// The arguments of a [`Call`].
-pub type Args = SmallVec<[Value; 6]>;
 
 /// A call of a ROCm function, or an ioctl.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -1,6 +1,7 @@
 //! The record model. Times are nanoseconds of the host's `CLOCK_BOOTTIME`; `None` is unknown.
 
 mod address;
+mod args;
 mod call;
 mod machine;
 mod process;
@@ -10,6 +11,7 @@ mod work;
 use std::sync::Arc;
 
 pub use address::Address;
+pub use args::Args;
 pub use call::*;
 pub use machine::*;
 pub use process::*;
@@ -18,6 +20,8 @@ pub use session::*;
 pub use work::*;
 
 /// One fact of a trace. As JSON it is an object with a `kind`.
+///
+/// Calls and dispatches cannot be read back from JSON: read the trace file instead.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[non_exhaustive]

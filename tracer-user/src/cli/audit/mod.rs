@@ -68,10 +68,15 @@ enum Format {
 
 fn instant(text: &str) -> Result<SystemTime> {
     let text = text.trim();
-    let ago = units::duration(text.trim_end_matches("ago")).ok();
+    // A bare number could be a year, or a date without its dashes.
+    let has_unit = text.parse::<f64>().is_err();
+    let ago = units::duration(text.trim_end_matches("ago")).ok().filter(|_| has_unit);
     let date = || {
         let time = text.trim_end_matches("+00:00").trim_end_matches(['Z', 'z']);
-        let rest = "0000-00-00 00:00:00".get(time.len()..).unwrap_or("");
+        let rest = match time.len() {
+            whole_fields @ (10 | 13 | 16) => &"0000-00-00 00:00:00"[whole_fields..],
+            _ => "",
+        };
         humantime::parse_rfc3339_weak(&format!("{time}{rest}")).ok()
     };
     let time = ago.and_then(|ago| SystemTime::now().checked_sub(ago)).or_else(date);
@@ -156,8 +161,8 @@ mod tests {
             assert_eq!(instant(text).unwrap(), midnight, "{text}");
         }
         assert_eq!(instant("2 hours ago").unwrap().elapsed().unwrap().as_secs() / 600, 12);
-        assert!(
-            ["01/02/2026", "2026-03-01T00:00:00+02:00", ""].iter().all(|t| instant(t).is_err())
-        );
+        let unsure =
+            "01/02/2026,2026-03-01T00:00:00+02:00,,2026-03-1,2026-03-01 14:5,20260301,2026";
+        assert!(unsure.split(',').all(|text| instant(text).is_err()));
     }
 }

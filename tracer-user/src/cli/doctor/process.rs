@@ -97,8 +97,7 @@ fn of_process(target: &Arc<Target>) -> Vec<Finding> {
             [&record.version, &record.build_id].map(|it| it.as_deref().unwrap_or("unknown"));
         let detail = format!("{}, version {version}, build {build}", record.path);
         findings.push(Finding::ok("library", detail));
-        let live =
-            Live { load_bias: library.load_bias, read_word: &|at| target.faulting().read(at) };
+        let live = Live { load_bias: library.load_bias, read_word: &|at| target.read(at) };
         match &library.file {
             Some(file) => findings.extend(of_library(file, &library.families, Some(&live))),
             None => findings.push(

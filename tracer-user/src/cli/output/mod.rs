@@ -4,7 +4,6 @@
 //! written through an old name, and it is private to the user who ran us.
 
 mod interruption;
-mod place;
 #[cfg(test)]
 mod tests;
 
@@ -18,11 +17,16 @@ use std::{
 use anyhow::{Context, ensure};
 use rustix::io::Errno;
 
-use self::{
-    interruption::Unfinished,
-    place::{Found, Place},
+use self::interruption::Unfinished;
+use crate::host::{
+    place::{self, Found, Place},
+    users::invoking_user,
 };
-use crate::host::users::invoking_user;
+
+/// The extension of a name, in lower case.
+pub fn ending(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
 
 /// Opens an output that is written as we go. It may also be a device, a FIFO or `-`.
 pub fn create(path: &Path) -> anyhow::Result<File> {

@@ -8,7 +8,7 @@ use tracer_common::aql::{self, PacketKind};
 use super::{Held, LATE_DOORBELL_NS, MILLISECOND, Producer, Tracker};
 
 /// More than the largest ring. Beyond it, packets are given as far as they are known.
-const MAX_HELD: usize = 160_000;
+pub(super) const MAX_HELD: usize = 160_000;
 /// Time for a signal to be read, and a later packet's stamps to tighten a bound.
 const AFTER_END_NS: u64 = 10 * MILLISECOND;
 
@@ -114,6 +114,8 @@ impl Tracker {
         });
         let cause = if self.claims.lost_until_ns > 0 {
             "the buffer was full; raise --buffer-size"
+        } else if self.is_gone && self.held.is_empty() {
+            "the queue ended before they were read; some of these may have been barriers"
         } else {
             "the ring was written again before it was read; some of these may have been barriers"
         };
@@ -144,7 +146,8 @@ impl Tracker {
 
     /// Gives all that is held, and counts what is missing.
     pub fn end(mut self, ending: Ending, now_ns: u64, out: &mut Vec<Record>) {
-        self.claims.is_cut_short = ending == Ending::Detached;
+        self.is_gone = ending != Ending::Detached;
+        self.claims.is_cut_short = !self.is_gone;
         self.published_below = self.published_below.max(self.progress.read_index);
         while let Some(front) = self.held.front() {
             // A slot that was reserved and never published is no loss.

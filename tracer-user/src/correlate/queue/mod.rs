@@ -71,6 +71,7 @@ pub struct Tracker {
     lost_kinds: Kinds,
     accounted_kinds: Kinds,
     unknown_packets: u64,
+    is_gone: bool,
     /// A packet has been given that no doorbell was seen for.
     pub has_silent_doorbells: bool,
     claims: Claims,
@@ -94,6 +95,7 @@ impl Tracker {
             lost_kinds: [0; 2],
             accounted_kinds: [0; 2],
             unknown_packets: 0,
+            is_gone: false,
             has_silent_doorbells: false,
             claims: Claims::new(watched_from),
             progress: Progress::new(first),

@@ -210,3 +210,15 @@ fn a_read_index_that_moves_early_bounds_only_the_packets_before_the_last() {
     let timings: Vec<_> = queue.packets().iter().map(|packet| packet.timing).collect();
     assert_eq!(timings, [Timing::Bounded, Timing::None]);
 }
+
+#[test]
+fn a_queue_that_never_retires_holds_a_bounded_number_and_gives_the_rest_untimed() {
+    let (mut queue, mut out) = (Queue::new(), Vec::new());
+    let count = give::MAX_HELD as u64 + 10;
+    (0..count).for_each(|index| queue.ring(1, index, index + 1, index + 1));
+    queue.tracker.settle(Pace { expects_doorbells: true, ..Pace::default() }, &mut out);
+    let is_untimed =
+        |record: &Record| matches!(record, Record::Dispatch(d) if d.packet.timing == Timing::None);
+    assert!(out.len() == 10 && out.iter().all(is_untimed), "{out:?}");
+    assert_eq!(queue.tracker.held.len(), give::MAX_HELD);
+}

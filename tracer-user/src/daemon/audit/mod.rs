@@ -57,7 +57,7 @@ pub struct Entry {
     pub signal: Option<i32>,
     pub gpu_ids: Vec<u32>,
     pub peak_vram_bytes: Option<u64>,
-    pub busy_ns: u64,
+    pub busy_ns: Option<u64>,
     pub dispatches: u64,
     pub hangs: u32,
     pub complete: bool,

@@ -121,6 +121,8 @@ impl Store {
             if !is_running {
                 self.dropped_lines += 1;
                 self.dropping_since.get_or_insert_with(SystemTime::now);
+                // Or it would seem to run for ever.
+                name.iter().for_each(|name| _ = fs::remove_file(self.running.path(name)));
             }
             return;
         }

@@ -8,8 +8,9 @@ use std::{
 };
 
 use hsatrace_trace::{Agent, GpuSample, Loss, text::cut};
+use sha2::{Digest, Sha256};
 
-use super::account::Account;
+use super::account::{Account, GpuUse};
 use crate::correlate::UNSEEN_TAIL;
 
 /// Of a workload on a GPU. Further ones share a series.
@@ -57,7 +58,8 @@ pub struct Board {
 /// The values of [`WORKLOAD_LABELS`]. An empty one is not known.
 type Workload = [String; 6];
 /// As AMD's device metrics exporter names them.
-const WORKLOAD_LABELS: [&str; 6] = ["pod", "namespace", "container", "job_id", "job_user", "job_partition"];
+const WORKLOAD_LABELS: [&str; 6] =
+    ["pod", "namespace", "container", "job_id", "job_user", "job_partition"];
 
 /// One workload on one GPU.
 #[derive(Default)]
@@ -77,7 +79,8 @@ impl Board {
         let (entry, process) = (&account.entry, &account.entry.process);
         let user = entry.user.clone().or_else(|| Some(process.uid?.to_string()));
         let container = process.container.as_ref().map(|id| id.chars().take(12).collect());
-        let labels = [&process.pod, &process.namespace, &container, &process.job, &user, &account.partition];
+        let labels =
+            [&process.pod, &process.namespace, &container, &process.job, &user, &account.partition];
         let mut key =
             (gpu_id, labels.map(|text| cut(text.as_deref().unwrap_or(""), MAX_LABEL_CHARS)));
         if self.uses.len() >= MAX_USES && !self.uses.contains_key(&key) {
@@ -88,12 +91,13 @@ impl Board {
 
     /// Counts a process's fresh work.
     pub fn count(&mut self, account: &Account, now_ns: u64) {
-        for (&gpu_id, gpu) in &account.gpus {
+        let has_work = |(_, gpu): &(_, &GpuUse)| gpu.is_used || gpu.fresh.dispatches > 0;
+        for (&gpu_id, gpu) in account.gpus.iter().filter(has_work) {
             let of = self.use_of(account, gpu_id);
             of.dispatches += gpu.fresh.dispatches;
-            (of.busy_ns, of.seen_ns) = (of.busy_ns + gpu.fresh.busy_ns, now_ns);
+            (of.busy_ns, of.seen_ns) = (of.busy_ns + gpu.fresh.busy_ns.unwrap_or(0), now_ns);
             for (kernel, count) in gpu.fresh.kernels.values() {
-                *of.kernels.entry(cut(&kernel.kernel, MAX_LABEL_CHARS)).or_default() += count;
+                *of.kernels.entry(kernel_label(&kernel.kernel)).or_default() += count;
             }
             if of.kernels.len() > MAX_KERNELS {
                 let most = of.top_kernels(MAX_KERNELS / 2);
@@ -111,7 +115,8 @@ impl Board {
         });
         for account in accounts {
             self.count(account, now_ns);
-            for (&gpu_id, gpu) in &account.gpus {
+            for (&gpu_id, gpu) in account.gpus.iter().filter(|(_, gpu)| gpu.is_used || gpu.is_hung)
+            {
                 let of = self.use_of(account, gpu_id);
                 (of.processes, of.hung) = (of.processes + 1, of.hung + u64::from(gpu.is_hung));
                 of.vram_bytes =
@@ -145,6 +150,16 @@ impl Board {
         }
         self.audit_failure.as_ref().map(|error| format!("the audit log cannot be written: {error}"))
     }
+}
+
+/// Most real names are long, and differ only near their ends.
+fn kernel_label(name: &str) -> String {
+    let label = cut(name, MAX_LABEL_CHARS);
+    if label == name {
+        return label;
+    }
+    let hash = Sha256::digest(name);
+    format!("{label}#{:08x}", u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]]))
 }
 
 impl Use {
@@ -188,5 +203,13 @@ mod tests {
         assert!(text.contains(r#"kernel="\"\\\\n0""#), "{text}");
         board.turn([].into_iter(), LINGER_NS);
         assert!(!board.render().contains("job_id"));
+    }
+
+    #[test]
+    fn long_names_that_start_alike_have_labels_of_their_own() {
+        let [a, b] =
+            ["a", "b"].map(|end| kernel_label(&("x".repeat(500) + end + &"x".repeat(500))));
+        assert!(a != b && a.chars().count() <= MAX_LABEL_CHARS + 9, "{a}");
+        assert_eq!(kernel_label("gemm<float, 16>"), "gemm<float, 16>");
     }
 }

@@ -6,18 +6,12 @@ use std::{
     io,
 };
 
-use hsatrace_trace::{Coverage, Record};
-
 use super::Scouting;
 use crate::{
     catalog::Family,
     host::clock::now_ns,
     probe::FileId,
-    session::{
-        Trace,
-        inbox::{Message, News},
-        traced::FileIdentity,
-    },
+    session::{Trace, inbox::News, traced::FileIdentity},
     sites::Live,
     target::{
         Memory,
@@ -84,11 +78,8 @@ impl Scouting {
         let has_changed = known != seen.code && !(found.is_empty() && seen.libraries.is_empty());
         let since_ns = unread.is_some().then(|| absent_ns.unwrap_or_else(now_ns));
         let was_read = std::mem::replace(&mut seen.unread_since_ns, since_ns).is_none();
-        if let Some(cause) = unread.filter(|_| was_read) {
-            log::warn!("{cause}");
-            let (what, time_ns) = ("library".into(), now_ns());
-            let coverage = Coverage { owner: None, time_ns, what, covered: false, cause };
-            self.brief.inbox.send(Message::Record(Record::Coverage(coverage)));
+        if was_read == unread.is_some() {
+            self.tell(News::Unread(unread));
         }
         if has_changed {
             self.tell(News::Code);
@@ -107,10 +98,8 @@ impl Scouting {
             return;
         }
         let target = self.subject.target.clone();
-        let live = Live {
-            load_bias: library.load_bias,
-            read_word: &|address| target.faulting().read(address),
-        };
+        let live =
+            Live { load_bias: library.load_bias, read_word: &|address| target.read(address) };
         let file = library.file.ok_or_else(|| io::Error::other("its file cannot be opened"));
         match file.and_then(|file| self.attach(file, &library.families, is_loaded.then_some(&live)))
         {

@@ -64,6 +64,8 @@ pub enum Order {
     Look,
     /// A queue has gone, and another may have its place.
     SearchSoon,
+    /// The session is ending, and waits to hear of any new queue.
+    LastSearch,
     /// It has called exec. The probes stay, unless the thread that they follow has gone.
     Replace { subject: Subject, keeps_probes: bool },
     /// Remove these probes, and restore any others.
@@ -132,10 +134,12 @@ impl Scouting {
                 Err(mpsc::RecvTimeoutError::Disconnected) => break,
                 first => first.ok(),
             };
-            let mut is_urgent = false;
+            let (mut is_urgent, mut is_last) = (false, false);
             for order in first.into_iter().chain(orders.try_iter()) {
                 (is_due, self.seen.vain_looks) = (true, 0);
+                is_last |= matches!(order, Order::LastSearch);
                 is_urgent |= self.obey(order);
+                schedule.hurry();
             }
             if !is_urgent && !schedule.until_check().is_zero() {
                 continue;
@@ -150,6 +154,9 @@ impl Scouting {
             let mut work = thread_time() - began;
             if has_changed || is_full || self.seen.search.is_unsettled() {
                 work += self.look();
+            }
+            if is_last {
+                self.tell(News::Ready);
             }
             schedule.plan(Check { has_changed, is_full, work, vain_looks: self.seen.vain_looks });
         }
@@ -168,7 +175,7 @@ impl Scouting {
     /// Gives whether to look at once.
     fn obey(&mut self, order: Order) -> bool {
         match order {
-            Order::Look => {}
+            Order::Look | Order::LastSearch => {}
             Order::SearchSoon => return false,
             Order::Shed(shed) => {
                 self.seen.shed = shed.clone();

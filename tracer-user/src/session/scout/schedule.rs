@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 const REST: u32 = 25;
 /// The rest grows to this while looks find nothing new, as in a process whose heap is growing.
 const LONGEST_REST: u32 = 200;
+/// But not beyond this, in which a new queue's ring may lap.
+const LONGEST_REST_TIME: Duration = Duration::from_secs(1);
 const FULL_REST: u32 = 500;
 const FULL_SEARCH_EVERY: Duration = Duration::from_secs(2);
 /// The period grows to this share of the time since the last change. For the whole machine it goes
@@ -21,6 +23,8 @@ pub struct Schedule {
     period: Duration,
     is_whole_machine: bool,
     check_at: Instant,
+    /// When it may check again, if there is a reason to.
+    rested_at: Instant,
     full_search_at: Instant,
     changed_at: Instant,
 }
@@ -41,11 +45,23 @@ impl Schedule {
     pub fn new(period: Duration, is_whole_machine: bool) -> Self {
         let now = Instant::now();
         let (check_at, full_search_at) = (now + period, now + FULL_SEARCH_EVERY);
-        Self { period, is_whole_machine, check_at, full_search_at, changed_at: now }
+        Self {
+            period,
+            is_whole_machine,
+            check_at,
+            rested_at: check_at,
+            full_search_at,
+            changed_at: now,
+        }
     }
 
     pub fn until_check(&self) -> Duration {
         self.check_at.saturating_duration_since(Instant::now())
+    }
+
+    /// Something has happened, so only the least rest is taken.
+    pub fn hurry(&mut self) {
+        self.check_at = self.check_at.min(self.rested_at);
     }
 
     pub fn is_full_search_due(&self) -> bool {
@@ -69,6 +85,7 @@ impl Schedule {
             self.full_search_at = now + full_period.max(work * FULL_REST);
         }
         let rest = REST.saturating_add(vain_looks.saturating_mul(4)).min(LONGEST_REST);
-        self.check_at = now + period.max(work * rest);
+        self.rested_at = now + self.period.max(work * REST);
+        self.check_at = self.rested_at.max(now + period.max((work * rest).min(LONGEST_REST_TIME)));
     }
 }

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hsatrace_trace::{Call, Function, Loss, Owner, Record, Value};
+use hsatrace_trace::{Call, Function, Loss, Owner, Record};
 use rustc_hash::FxHashMap;
 
 use super::worker::{Job, Named, Worker};
@@ -148,7 +148,7 @@ impl Pairs {
         }
         call.stack = Some(named.stack.record.stack);
         if let Some(host_function) = named.host_function {
-            call.args.resize(call.function.params.len(), Value::Unknown);
+            call.args.resize(call.function.params.len());
             call.args.push(host_function);
             let extend = |plain: &Arc<Function>| {
                 let params = [&plain.params[..], &["host_function".into()]].concat();

@@ -1,5 +1,7 @@
 //! The real ROCr and HIP. No GPU is needed: most calls return by an error path.
 
+use std::path::Path;
+
 use hsatrace_trace::testing::rocm_lib_dir;
 
 use super::{
@@ -26,6 +28,10 @@ fn percent(functions: &[Function], test: impl Fn(&Function) -> bool) -> usize {
 fn sites_agree_with_objdump() {
     check_sites(&hsa());
     check_sites(&hip());
+    let built = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/softgpu");
+    for stand_in in ["libroctx64.so.4", "librocprofiler-sdk-roctx.so.1", "librccl.so.1"] {
+        check_sites(&Subject::open(built.join(stand_in)));
+    }
 }
 
 #[test]

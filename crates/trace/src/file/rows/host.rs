@@ -52,11 +52,8 @@ pub fn read_call(
     let Row { lane: [owner, tid], shape: [function], flags, values } = table.row()?;
     let [start_ns, end_ns, correlation, result, parent, stack] = values;
     let count = table.extra.byte()?.into();
-    call.args.truncate(count);
-    while call.args.len() < count {
-        call.args.push(Value::Unknown);
-    }
-    for arg in &mut call.args {
+    call.args.resize(count);
+    for arg in call.args.iter_mut() {
         read_arg(&mut table.extra, shared, arg)?;
     }
     let function = shared.functions.get(function)?;

@@ -2,13 +2,13 @@
 
 use std::{
     ffi::{OsStr, OsString},
-    fs::{self, File, Metadata},
+    fs::{self, DirBuilder, File, Metadata},
     io,
     os::{
         fd::{AsFd, AsRawFd},
         unix::{
             ffi::OsStrExt,
-            fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
+            fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt},
         },
     },
     path::{Path, PathBuf},
@@ -141,7 +141,7 @@ fn classify(
 
 /// Anyone may have given a second name to a thing, so it must have only one.
 fn ensure_trusted(metadata: &Metadata, name: &OsStr, what: &str) -> anyhow::Result<()> {
-    let invoker = super::invoking_user().map(|(uid, _)| uid);
+    let invoker = super::users::invoking_user().map(|(uid, _)| uid);
     let trusted = [Some(0), Some(geteuid().as_raw()), invoker].contains(&Some(metadata.uid()));
     ensure!(
         trusted && metadata.nlink() <= 1,
@@ -167,6 +167,20 @@ fn pin(path: &Path, flags: i32) -> io::Result<File> {
 /// A path that leads to this file for as long as it is open, whatever is renamed meanwhile.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// Holds the directory at `path`. It and its parents are made, for us alone, if they are missing.
+pub fn make_directory(path: &Path) -> anyhow::Result<File> {
+    let mut place = Place::of(Path::new(if path.is_absolute() { "/" } else { "." }), &[])?;
+    for name in path {
+        let next = place.child(name, &[])?;
+        if next.found == Found::Nothing {
+            DirBuilder::new().mode(0o700).create(next.path())?;
+        }
+        place = place.child(name, &[])?;
+        ensure!(place.found == Found::Directory, "{} is no directory", name.display());
+    }
+    Ok(place.entry.ok_or(io::Error::from(io::ErrorKind::NotFound))?)
 }
 
 /// Opens a directory that we have just made, unless it has been swapped for another.
