@@ -108,7 +108,7 @@ fn a_long_process_has_exact_counts_and_can_be_looked_up() {
 fn gpus_that_the_runtime_only_touched_are_not_charged() {
     let machine = Machine::boot("--gpus 4");
     let daemon = Daemon::start(&machine, "");
-    let mut workload = machine.start("env RANK=2 WORLD_SIZE=4 hip-train --steps 20");
+    let mut workload = machine.start("env RANK=2 WORLD_SIZE=4 hip-train --count 20");
     let pid = workload.pid();
     workload.run();
     daemon
@@ -136,7 +136,7 @@ fn counts_that_may_be_short_are_not_called_complete() {
     let machine = Machine::boot("");
     let daemon = Daemon::start(&machine, "");
     let mut lapping = machine.start("hsa-load --count 500 --queue-size 64");
-    daemon.entry(lapping.pid(), |entry| entry["gpu_ids"] != json!([]));
+    daemon.entry(lapping.pid(), |entry| entry["busy_ns"].is_number());
     daemon.freeze();
     lapping.run();
     daemon.signal(Signal::CONT);

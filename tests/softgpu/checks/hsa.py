@@ -109,7 +109,7 @@ def check_garbage_harms_nobody_untraced(rt: Runtime) -> None:
     for options in "", "--flicker --early":
         rt.run("", *rt.load("hsa-corrupt", f"--count 16 {options}"))
         assert len(rt.log("corrupt")) == 27
-        rt.agree(22 * 16)
+        rt.agree(27 * 16)
 
 
 def check_many_mappings(rt: Runtime) -> None:

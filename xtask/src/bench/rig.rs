@@ -211,9 +211,9 @@ impl Tracer {
         Ok(line.trim().trim_end_matches(" kB").parse::<f64>()? / 1024.0)
     }
 
-    /// Interrupts it, and gives all that it said since it attached.
+    /// Ends it, and gives all that it said since it attached.
     pub fn stop(mut self) -> Result<String> {
-        self.signal("INT")?;
+        self.signal("TERM")?;
         let said = self.notices.map_while(Result::ok).collect::<Vec<_>>().join("\n");
         let status = self.process.0.wait()?;
         ensure!(status.code().is_none_or(|code| code == 0), "the tracer failed: {said}");

@@ -28,6 +28,9 @@ const TABLES: [&str; 9] = [
 /// `_timing` file.
 const OTHER_TABLES: [&str; 3] = ["counter_collection", "domain_stats", "scratch_memory_trace"];
 
+/// What else `out/*` brings of a run.
+const COMPANIONS: [&str; 4] = ["_notes.txt", "_config.json", "_results.pftrace", "_results.otf2"];
+
 /// One path for each run among `paths`, in their order.
 ///
 /// A directory gives the runs in it and in its subdirectories. Files that share rocprofv3's prefix
@@ -53,6 +56,10 @@ pub fn runs(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
         (Some(run), _) => seen.insert(run),
         (_, Some(run)) => !fuller.contains(&run) && seen.insert(run),
         _ => true,
+    });
+    files.retain(|file| {
+        let prefix = |ending| without_gz(file)?.strip_suffix(ending);
+        !COMPANIONS.into_iter().filter_map(prefix).any(|prefix| seen.contains(&run_at(prefix)))
     });
     Ok(files)
 }
