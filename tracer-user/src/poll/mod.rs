@@ -26,6 +26,8 @@ use crate::{
 
 /// How often packets are taken again because code was loaded while they were being named.
 const MAX_ROUNDS: usize = 4;
+/// More than one poll takes from a busy process.
+const USUAL_PACKETS: usize = 1024;
 
 /// What is known of a process's GPU work, and the means to learn more.
 pub struct Poller {
@@ -40,6 +42,8 @@ pub struct Poller {
     /// Whether doorbells are probed.
     pub sees_doorbells: bool,
     readings: Vec<SignalReading>,
+    /// Empty between polls, and kept for its room.
+    taken: Vec<Taken>,
 }
 
 /// What a look found, for the choice of whether to catch up at once.
@@ -78,6 +82,7 @@ impl Poller {
             ids,
             sees_doorbells: false,
             readings: Vec::new(),
+            taken: Vec::new(),
         }
     }
 
@@ -133,9 +138,9 @@ impl Poller {
     /// Takes what no doorbell gave, and applies what [`Self::look`] saw.
     pub fn catch_up(&mut self, clocks: &impl TickConverter, out: &mut Vec<Record>) {
         let Some(target) = self.target.clone() else { return };
-        let (taken, polled_ns) = self.take_and_check_code(&target, out);
+        let (mut taken, polled_ns) = self.take_and_check_code(&target, out);
         self.names.advance(polled_ns, out);
-        for Taken { queue, index, packet, seen_ns, sent_after_ns } in taken {
+        for Taken { queue, index, packet, seen_ns, sent_after_ns } in taken.drain(..) {
             let Some(followed) = self.queues.get_mut(&queue) else { continue };
             let kernel = has_kernel(&packet)
                 .then(|| {
@@ -156,6 +161,8 @@ impl Poller {
                 clocks,
             );
         }
+        taken.shrink_to(USUAL_PACKETS);
+        self.taken = taken;
         for (&id, queue) in &mut self.queues {
             if let Some(tracker) = self.work.queue(id) {
                 queue.tell_progress(tracker, u64::MAX);
@@ -170,7 +177,7 @@ impl Poller {
     /// Takes packets, and brings the names up to a time by which no further code had been loaded.
     /// Each load sends a PM4 packet through a queue of ROCr's own, which is how that is known.
     fn take_and_check_code(&mut self, target: &Target, out: &mut Vec<Record>) -> (Vec<Taken>, u64) {
-        let (mut taken, mut polled_ns) = (Vec::new(), 0);
+        let (mut taken, mut polled_ns) = (std::mem::take(&mut self.taken), 0);
         for round in 0..MAX_ROUNDS {
             let earlier = taken.len();
             let is_due = |queue: &Followed| round == 0 || !queue.has_named_kernels;

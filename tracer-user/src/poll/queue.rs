@@ -5,12 +5,19 @@ use std::collections::VecDeque;
 use tracer_common::aql::QueueHead;
 
 use super::{Backlog, Taken, sampler::Sampler, take};
-use crate::{correlate::Tracker, host::clock::now_ns, target::Memory};
+use crate::{
+    correlate::Tracker,
+    host::clock::now_ns,
+    target::{Effort, Memory},
+};
 
 /// No queue takes a packet more often than this. One that seems to has been overwritten.
 const FASTEST_PACKET_NS: u64 = 10;
 /// Above any index that a real queue reaches, and far from overflow.
 pub const MAX_INDEX: u64 = 1 << 56;
+
+/// How long the page of its descriptor is taken to stay in memory.
+const RESIDENT_NS: u64 = 10_000_000;
 
 #[derive(Default)]
 pub struct Followed {
@@ -39,6 +46,7 @@ pub struct Followed {
     packet_ns: Option<u64>,
     pub(super) sampler: Sampler,
     head: Option<QueueHead>,
+    resident_until_ns: u64,
     /// Whether the last look succeeded, and nothing has been taken since.
     is_fresh: bool,
     /// Each new read index that the tracker has yet to be told of, with a time after it.
@@ -100,12 +108,16 @@ impl Followed {
     }
 
     /// A new queue often takes a destroyed one's address, but never its id.
-    fn read_head(&mut self, memory: &impl Memory, id: u64) -> Option<QueueHead> {
+    fn read_head(&mut self, memory: &impl Memory, id: u64, time_ns: u64) -> Option<QueueHead> {
         let is_same = |head: &QueueHead| {
             head.is_plausible() && (head.id, head.ring, head.size) == (id, self.ring, self.size)
         };
-        let head = memory.read_firmly(self.address).filter(is_same);
-        let head = head.filter(|head| self.believes(head.write_index, head.read_index, now_ns()));
+        let mut effort = Effort::None;
+        if self.is_gone || time_ns > self.resident_until_ns {
+            (effort, self.resident_until_ns) = (Effort::Full, time_ns + RESIDENT_NS);
+        }
+        let head = memory.read_with(self.address, effort).filter(is_same);
+        let head = head.filter(|head| self.believes(head.write_index, head.read_index, time_ns));
         self.is_gone |= head.is_none();
         // The write index is read first, so the read index can seem to have passed it.
         head.map(|mut head| {
@@ -116,7 +128,9 @@ impl Followed {
 
     pub(super) fn look(&mut self, memory: &impl Memory, id: u64) -> (Option<QueueHead>, Backlog) {
         let (before_ns, last) = (now_ns(), self.head);
-        let Some(mut head) = self.read_head(memory, id) else { return (None, Backlog::Urgent) };
+        let Some(mut head) = self.read_head(memory, id, before_ns) else {
+            return (None, Backlog::Urgent);
+        };
         if let Some(last) = last {
             let packets = head.write_index.saturating_sub(last.write_index);
             let latest = (before_ns - self.looked_ns[0]).checked_div(packets);
@@ -163,10 +177,11 @@ impl Followed {
         if first < head.end_of_slots() {
             let packets = take::published(memory, &head, first).unwrap_or_default();
             let seen_ns = now_ns();
-            let later = self.read_head(memory, id);
+            let later = self.read_head(memory, id, seen_ns);
             intact_from = later.map_or(u64::MAX, |later| later.first_intact()).max(intact_from);
             // The kernel of a packet that is still waiting is loaded right now.
             let retired_below = later.map_or(u64::MAX, |later| later.read_index);
+            taken.reserve(packets.len());
             let fresh = (first..)
                 .zip(packets)
                 .filter(|&(index, _)| index >= intact_from && tracker.lacks(index));

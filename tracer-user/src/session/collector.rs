@@ -9,6 +9,7 @@ use std::{
 
 use hsatrace_trace::{Coverage, End, Exit, Record};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use smallvec::SmallVec;
 
 use super::{
     Config, Outcome, Trace,
@@ -133,17 +134,15 @@ impl Collector {
         let sources =
             [Some(self.inbox.as_fd()), rings, mmaps.map(AsFd::as_fd), opens.map(AsFd::as_fd)];
         // Without BPF, each process's own descriptor tells of its exit.
-        let targets: Vec<_> = self
+        let targets: SmallVec<[_; 8]> = self
             .roster
             .live()
             .filter(|_| rings.is_none())
             .filter_map(|(number, traced)| Some((number, traced.target()?.clone())))
             .collect();
-        let descriptors = sources
-            .map(|source| source.unwrap_or(self.inbox.as_fd()))
-            .into_iter()
-            .chain(targets.iter().map(|(_, target)| target.as_fd()));
-        let mut descriptors: Vec<_> = descriptors
+        let descriptors =
+            sources.into_iter().flatten().chain(targets.iter().map(|(_, target)| target.as_fd()));
+        let mut descriptors: SmallVec<[_; 16]> = descriptors
             .map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN))
             .collect();
         let timeout = Timespec::try_from(Duration::from_nanos(until_ns.saturating_sub(now_ns())))
@@ -151,25 +150,26 @@ impl Collector {
         if poll(&mut descriptors, Some(&timeout)).unwrap_or(0) == 0 {
             return;
         }
-        let is_ready: Vec<_> =
-            descriptors.iter().map(|descriptor| !descriptor.revents().is_empty()).collect();
+        let mut is_ready = descriptors.into_iter().map(|it| !it.revents().is_empty());
+        let [_, _, has_mapped, has_opened] =
+            sources.map(|source| source.is_some() && is_ready.next() == Some(true));
+        let exited: Vec<_> =
+            targets.iter().zip(is_ready).filter(|(_, is_ready)| *is_ready).collect();
         self.take_rare();
-        if is_ready[2] && self.config.policy.is_some() {
+        if has_mapped && self.config.policy.is_some() {
             self.openers.mmaps_rest_ns = now_ns() + MMAPS_REST_NS;
         }
-        if is_ready[3] {
+        if has_opened {
             self.take_opens();
         }
-        if is_ready[2] {
+        if has_mapped {
             let mapped = self.mmaps.as_mut().map(Mmaps::take).unwrap_or_default();
             mapped
                 .iter()
                 .filter(|code| code.pid != 0 && code.inode != 0)
                 .for_each(|code| self.mapped(code));
         }
-        for ((number, target), _) in
-            targets.iter().zip(&is_ready[4..]).filter(|(_, is_ready)| **is_ready)
-        {
+        for ((number, target), _) in exited {
             let number = self.roster.number_of(target.pid).unwrap_or(*number);
             self.roster.exited(target.pid, number, now_ns(), target.wait_status());
         }

@@ -25,7 +25,8 @@ use std::{
 };
 
 use bytemuck::Pod;
-use resident::{Effort, Residence};
+pub use resident::Effort;
+use resident::Residence;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     process::{Pid, PidfdFlags, pidfd_open},
@@ -38,8 +39,8 @@ pub trait Memory {
     /// Fills `buffer`, or gives `None`.
     fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()>;
 
-    /// For a read whose failure is final, and so is never repeated: it spares no effort.
-    fn read_firmly<T: Pod>(&self, address: u64) -> Option<T> {
+    /// The same as [`Self::read`], where memory can be absent.
+    fn read_with<T: Pod>(&self, address: u64, _: Effort) -> Option<T> {
         self.read(address)
     }
 
@@ -120,7 +121,8 @@ impl Target {
     fn read_resident(&self, address: u64, buffer: &mut [u8], effort: Effort) -> Option<()> {
         let range = address..address.checked_add(buffer.len() as u64)?;
         let read_maps = || maps::read(self).ok();
-        (range.is_empty() || self.residence.has(range, effort, read_maps)).then_some(())?;
+        let is_known = range.is_empty() || effort == Effort::None;
+        (is_known || self.residence.has(range, effort, read_maps)).then_some(())?;
         self.memory.read_into(address, buffer)
     }
 
@@ -179,9 +181,9 @@ impl Memory for Target {
         self.read_resident(address, buffer, Effort::Limited)
     }
 
-    fn read_firmly<T: Pod>(&self, address: u64) -> Option<T> {
+    fn read_with<T: Pod>(&self, address: u64, effort: Effort) -> Option<T> {
         let mut value = T::zeroed();
-        self.read_resident(address, bytemuck::bytes_of_mut(&mut value), Effort::Full)?;
+        self.read_resident(address, bytemuck::bytes_of_mut(&mut value), effort)?;
         Some(value)
     }
 }

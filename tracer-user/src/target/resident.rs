@@ -21,10 +21,14 @@ const SWAPPED: u64 = 1 << 62;
 /// How much of each second may go into reading the mappings for addresses that turn out to be wild.
 const VAIN_LOOKS: Duration = Duration::from_millis(50);
 
-/// Whether a read may fail because too many have been in vain.
+/// How much goes into learning whether memory is there.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
+    /// It was a moment ago. The check would cost as much as the read.
+    None,
+    /// The read fails if too many have been in vain.
     Limited,
+    /// For a read whose failure is final.
     Full,
 }
 

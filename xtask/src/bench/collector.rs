@@ -8,18 +8,21 @@ use std::{
 use anyhow::{Result, ensure};
 
 use super::{
-    rig::{Rig, TRACE, Tracer, has_lost},
+    rig::{Rig, TRACE, Tracer, has_lost, pin},
     rounds::{self, Rounds},
 };
-use crate::run::{Run, command};
 
 const FLAT_OUT: &str = "hsa-load --kernel-us 0 --no-signal";
+const TIGHT: &str = "hip-load --kernel-us 0";
 const STEADY: &str = "hip-load --kernel-us 5 --rate 20000";
 
 pub fn run(rig: &Rig) -> Result<()> {
-    let [mut speed, mut size, mut attach, mut detach] = [(); 4].map(|()| Rounds::default());
+    let [mut speed, mut launch_speed, mut size, mut attach, mut detach] =
+        [(); 5].map(|()| Rounds::default());
     for _ in 0..rounds::count() {
-        speed.0.push(records_per_second(rig)? / 1e6);
+        speed.0.push(dispatches_per_second(rig, FLAT_OUT, 1_000_000, "--trace dispatch")? / 1e6);
+        // An entry, a doorbell and an exit each.
+        launch_speed.0.push(3.0 * dispatches_per_second(rig, TIGHT, 400_000, "")? / 1e6);
         let mut workload = rig.workload(&format!("{STEADY} --duration 2"))?;
         let tracer = rig.record(&workload, "")?;
         attach.0.push(tracer.attach_time.as_secs_f64() * 1000.0);
@@ -33,6 +36,7 @@ pub fn run(rig: &Rig) -> Result<()> {
         size.0.push(fs::metadata(rig.scratch.join(TRACE))?.len() as f64 / dispatches);
     }
     println!("ring to file, millions of dispatches a second on one core: {speed}");
+    println!("the same for HIP launches, millions of the ring's records a second: {launch_speed}");
     println!("bytes a dispatch with --trace dispatch, at 20,000 a second: {size}");
     println!("attach to HIP with the default probes, ms: {attach:.0}\ndetach, ms: {detach:.0}");
     for (count, batch) in [(200_000, 1), (2_000_000, 1), (2_000_000, 32)] {
@@ -50,10 +54,11 @@ pub fn run(rig: &Rig) -> Result<()> {
 }
 
 /// The ring is filled while the tracer is stopped, so that it then has nothing to wait for.
-fn records_per_second(rig: &Rig) -> Result<f64> {
-    let mut workload = rig.workload(&format!("{FLAT_OUT} --count 1000000"))?;
-    let tracer = rig.record(&workload, "--trace dispatch --sample-rate 0 --buffer-size 256MiB")?;
-    command("taskset").args(["--all-tasks", "--pid", "1", &tracer.pid().to_string()]).read()?;
+fn dispatches_per_second(rig: &Rig, workload: &str, count: u32, options: &str) -> Result<f64> {
+    let mut workload = rig.workload(&format!("{workload} --count {count}"))?;
+    let tracer =
+        rig.record(&workload, &format!("{options} --sample-rate 0 --buffer-size 256MiB"))?;
+    pin(tracer.pid(), "0")?;
     tracer.signal("STOP")?;
     let (dispatches, before_ns) = (workload.run()?.dispatches, tracer.cpu_ns()?);
     tracer.signal("CONT")?;

@@ -62,8 +62,9 @@ pub fn tight(rig: &Rig) -> Result<()> {
     )
 }
 
+/// Here the scheduler places everything, so a launch's time includes being preempted.
 pub fn threads(rig: &Rig) -> Result<()> {
-    [2, 4, 8].into_iter().try_for_each(|threads| {
+    [1, 2, 4, 8].into_iter().try_for_each(|threads| {
         let workload = format!("hip-load --kernel-us 0 --rate 20000 --duration 1 --threads {threads} --queues {threads}");
         compare(rig, &workload, &[Mode::Floor, RECORD, BPFTRACE])
     })
@@ -135,6 +136,9 @@ fn measure(rig: &Rig, line: &str, mode: Mode) -> Result<Option<(f64, f64)>> {
     let mut workload = rig.workload(line)?;
     let other = (mode == Mode::Bystander).then(|| rig.workload(line)).transpose()?;
     let tracer = mode.attach(rig, other.as_ref().unwrap_or(&workload))?;
+    if !line.contains("--threads") {
+        workload.give_own_core(tracer.as_ref())?;
+    }
     let cpu_ns = || tracer.as_ref().map_or(Ok(0.0), Tracer::cpu_ns);
     let (began, cpu_before_ns) = (Instant::now(), cpu_ns()?);
     let work = workload.run()?;

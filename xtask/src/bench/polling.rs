@@ -1,4 +1,6 @@
-//! Finding queues from outside. What following them costs is in the `launch` table.
+//! Finding queues from outside, following them, and `stuck`.
+
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
@@ -22,5 +24,44 @@ pub fn run(rig: &Rig) -> Result<()> {
         );
     }
     println!("start to attached, all queues found among 40,000 mappings, ms: {attach_ms:.0}");
+    for workload in ["hsa-load --no-signal", "hip-load"] {
+        println!(
+            "following {workload} at 20,000 a second, % of a core: {:.1}",
+            cpu_percent(rig, workload)?
+        );
+    }
+    println!("stuck on four ranks, ms beyond its watch of 2 s: {:.0}", stuck_ms(rig)?);
     Ok(())
+}
+
+fn cpu_percent(rig: &Rig, workload: &str) -> Result<Rounds> {
+    let mut percent = Rounds::default();
+    for _ in 0..rounds::count() {
+        let mut workload =
+            rig.workload(&format!("{workload} --kernel-us 0 --rate 20000 --duration 5"))?;
+        let tracer = rig.record(&workload, "--no-probes")?;
+        workload.give_own_core(Some(&tracer))?;
+        let (began, before_ns) = (Instant::now(), tracer.cpu_ns()?);
+        workload.run()?;
+        let share = (tracer.cpu_ns()? - before_ns) / began.elapsed().as_nanos() as f64;
+        percent.0.extend((!has_lost(&tracer.stop()?)).then_some(100.0 * share));
+    }
+    Ok(percent)
+}
+
+fn stuck_ms(rig: &Rig) -> Result<Rounds> {
+    let mut ranks =
+        (0..4).map(|_| rig.workload("hip-train --hang-at 5")).collect::<Result<Vec<_>>>()?;
+    ranks
+        .iter_mut()
+        .try_for_each(|rank| rank.release().and_then(|()| rank.until("stalled").map(drop)))?;
+    let pids: Vec<_> = ranks.iter().map(|rank| rank.pid.to_string()).collect();
+    let mut beyond_ms = Rounds::default();
+    for _ in 0..rounds::count() {
+        let began = Instant::now();
+        let verdict = rig.program(&format!("hsatrace stuck -p {}", pids.join(","))).output()?;
+        ensure!(verdict.status.code() == Some(3), "it found no hang");
+        beyond_ms.0.push(began.elapsed().as_secs_f64() * 1000.0 - 2000.0);
+    }
+    Ok(beyond_ms)
 }

@@ -7,6 +7,7 @@ use std::{
     io::{BufRead, BufReader, Lines, Write},
     path::PathBuf,
     process::{Child, ChildStderr, ChildStdout, Command, Stdio},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -109,6 +110,14 @@ impl Rig {
     }
 }
 
+/// Confines every thread of a process to these cores.
+pub fn pin(pid: u32, cores: &str) -> Result<()> {
+    let mut taskset = command("taskset");
+    taskset.args(["--all-tasks", "--cpu-list", "--pid", cores, &pid.to_string()]);
+    // It fails if a thread ends meanwhile.
+    taskset.read().or_else(|_| taskset.read()).map(drop)
+}
+
 pub const TRACE: &str = "trace.hsat";
 
 /// A child that is ended when this is dropped.
@@ -127,6 +136,15 @@ pub struct Workload {
     pub pid: u32,
 }
 
+impl Drop for Workload {
+    /// Before its device, whose end the runtime would complain of.
+    fn drop(&mut self) {
+        if self.pid > 0 && self.device.0.try_wait().is_ok_and(|status| status.is_none()) {
+            let _ = command("kill").args(["-s", "KILL", &self.pid.to_string()]).output();
+        }
+    }
+}
+
 /// What a workload's threads did, summed.
 pub struct Work {
     pub dispatches: f64,
@@ -135,13 +153,25 @@ pub struct Work {
 }
 
 impl Workload {
-    fn until(&mut self, event: &str) -> Result<Vec<Value>> {
+    pub fn until(&mut self, event: &str) -> Result<Vec<Value>> {
         let mut records: Vec<Value> = Vec::new();
         while records.last().is_none_or(|record| record["ev"] != event) {
             let Some(line) = self.log.next() else { bail!("the workload ended before `{event}`") };
             records.push(serde_json::from_str(&line?)?);
         }
         Ok(records)
+    }
+
+    /// Keeps the software GPU and the tracer off its core, as on a real node, whose GPU is no
+    /// process and whose cores are many.
+    pub fn give_own_core(&self, tracer: Option<&Tracer>) -> Result<()> {
+        let others = format!("1-{}", thread::available_parallelism()?.get().max(2) - 1);
+        pin(self.pid, "0")?;
+        let pids = tracer.map(Tracer::pid).into_iter().chain([self.device.0.id()]);
+        pids.into_iter().try_for_each(|pid| pin(pid, &others))?;
+        // The tracer's start-up is over by then.
+        thread::sleep(Duration::from_millis(300));
+        Ok(())
     }
 
     pub fn release(&mut self) -> Result<()> {

@@ -56,7 +56,9 @@ impl Sorter {
     /// Writes each value after its length and its key, which is given by the bits in which it
     /// differs from the key before.
     fn write_run(&mut self, mut out: impl Write) -> io::Result<()> {
-        self.index.sort_by_key(|(key, _)| *key);
+        // Wide numbers compare with no branch, and arrays with one for each word.
+        let wide = |high: u64, low: u64| u128::from(high) << 64 | u128::from(low);
+        self.index.sort_by_key(|&([a, b, c, d], _)| (wide(a, b), wide(c, d)));
         let (mut previous, mut head) = (Key::default(), Vec::new());
         for (key, place) in self.index.drain(..) {
             head.clear();

@@ -72,6 +72,10 @@ impl<const N: usize> Hash for Entry<N> {
 #[derive(Default)]
 struct Dictionary<const N: usize> {
     places: FxHashMap<Entry<N>, u32>,
+    /// By place: each entry, and the one that last came after it. Programs loop, so that is
+    /// nearly always the next, and lies next to it in memory.
+    known: Vec<(Entry<N>, u32)>,
+    last: usize,
     entries: Column,
     uses: Column,
 }
@@ -79,15 +83,31 @@ struct Dictionary<const N: usize> {
 impl<const N: usize> Dictionary<N> {
     #[inline(always)]
     fn refer(&mut self, entry: &[u64; N]) -> usize {
+        let guess = self.known.get(self.last).map_or(0, |last| last.1 as usize);
+        let is_right = self.known.get(guess).is_some_and(|known| known.0 == Entry(*entry));
+        self.last = if is_right { guess } else { self.look_up(entry) };
+        self.uses.number(self.last as u64);
+        self.last
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, entry: &[u64; N]) -> usize {
         let place = self.places.get(&Entry(*entry)).copied().unwrap_or_else(|| self.define(entry));
-        self.uses.number(place.into());
+        self.known[self.last].1 = place;
         place as usize
+    }
+
+    fn clear(&mut self) {
+        self.places.clear();
+        self.known.clear();
+        self.last = 0;
     }
 
     #[cold]
     fn define(&mut self, entry: &[u64; N]) -> u32 {
         let place = self.places.len() as u32;
         self.places.insert(Entry(*entry), place);
+        self.known.push((Entry(*entry), place));
         self.entries.number(N as u64);
         entry.iter().for_each(|&number| self.entries.number(number));
         place
@@ -173,8 +193,8 @@ impl<const L: usize, const S: usize, const V: usize> TableWriter<L, S, V> {
         for (number, column) in (FIRST_VALUE..).zip(&mut self.values) {
             column.drain_into(body, kind, number);
         }
-        self.lanes.places.clear();
-        self.shapes.places.clear();
+        self.lanes.clear();
+        self.shapes.clear();
         self.last.clear();
     }
 }

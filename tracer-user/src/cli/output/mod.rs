@@ -10,8 +10,12 @@ mod tests;
 use std::{
     fs::{self, File, Permissions},
     io::{self, BufWriter, Write},
-    os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown},
+    os::{
+        fd::OwnedFd,
+        unix::fs::{OpenOptionsExt, PermissionsExt, fchown},
+    },
     path::{Path, PathBuf},
+    thread,
 };
 
 use anyhow::{Context, ensure};
@@ -58,7 +62,16 @@ pub fn write_file<T>(
         return fill(&stream);
     }
     let (_unfinished, staged) = Unfinished::make(|| stage_file(&place)).map_err(failed)?;
-    let outcome = fill(staged.as_file())?;
+    // Through a pipe, so that another core does the file system's share of the work.
+    let (mut piped, pipe) = io::pipe()?;
+    let _ = rustix::pipe::fcntl_setpipe_size(&pipe, 1 << 20);
+    let (outcome, copied) = thread::scope(|scope| {
+        let mut file = staged.as_file();
+        let copier = scope.spawn(move || io::copy(&mut piped, &mut file));
+        let outcome = fill(&File::from(OwnedFd::from(pipe)));
+        (outcome, copier.join().expect("copying does not panic"))
+    });
+    let outcome = copied.map_err(|error| failed(error.into())).and(outcome)?;
     staged.persist(place.path()).map_err(|failure| failed(failure.error.into()))?;
     Ok(outcome)
 }

@@ -9,6 +9,8 @@ use super::{Held, LATE_DOORBELL_NS, MILLISECOND, Producer, Tracker};
 
 /// More than the largest ring. Beyond it, packets are given as far as they are known.
 pub(super) const MAX_HELD: usize = 160_000;
+/// Beyond this, those that have ended wait no longer for a late doorbell.
+const MAX_HELD_FOR_DOORBELLS: usize = 30_000;
 /// Time for a signal to be read, and a later packet's stamps to tighten a bound.
 const AFTER_END_NS: u64 = 10 * MILLISECOND;
 
@@ -63,7 +65,10 @@ impl Tracker {
         let may_tighten = may_be_rung || front.index < self.progress.stamped_below;
         front.times.has_ended_for(if may_tighten { AFTER_END_NS } else { 0 }, pace.now_ns)
             && (age > LATE_DOORBELL_NS
-                || is_placed && (!may_be_rung || self.claims.is_settled(&self.held)))
+                || is_placed
+                    && (!may_be_rung
+                        || self.held.len() > MAX_HELD_FOR_DOORBELLS
+                        || self.claims.is_settled(&self.held)))
     }
 
     fn give_front(&mut self, out: &mut Vec<Record>) {
