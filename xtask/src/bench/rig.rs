@@ -73,6 +73,8 @@ impl Rig {
                 .args(["--quiet", "--wait", "stdin", "--hold"])
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
+                // Debian's ROCr has its warnings compiled in.
+                .stderr(Stdio::null())
                 .spawn()?,
         );
         let log = BufReader::new(device.0.stdout.take().context("no stdout")?).lines();

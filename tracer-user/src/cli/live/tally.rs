@@ -22,6 +22,8 @@ pub struct Tally {
     /// By what was lost and why: how many, and whether there were more that could not be counted.
     losses: BTreeMap<(String, String), (u64, bool)>,
     has_gaps: bool,
+    /// By `--max-overhead`.
+    is_limited: bool,
 }
 
 impl Tally {
@@ -37,7 +39,13 @@ impl Tally {
             Record::Barrier(_) | Record::Copy(_) | Record::Memory(_) | Record::GpuEvent(_) => {
                 self.others += 1
             }
-            Record::Session(session) => self.span_ns[0] = session.start_ns,
+            Record::Session(session) => {
+                self.span_ns[0] = session.start_ns;
+                self.is_limited = session
+                    .options
+                    .get("max_overhead_percent")
+                    .is_some_and(|limit| limit.is_number());
+            }
             Record::End(end) => self.span_ns[1] = end.time_ns,
             Record::Coverage(coverage) => {
                 self.has_gaps |= !coverage.covered && coverage.what != "gpu_event"
@@ -78,6 +86,9 @@ impl Tally {
             format!("estimated overhead: {percent:.1}% of the busiest thread's time")
         };
         match estimate {
+            Some(estimate) if self.is_limited => {
+                log::info!("{}, while that was probed", overhead(estimate.percent))
+            }
             Some(Estimate { percent, dearest }) if percent > WARN_PERCENT => {
                 let remedy = match dearest {
                     Tier::Doorbells => "use --no-probes",

@@ -55,6 +55,8 @@ pub struct Claims {
     /// The doorbells on either side of the first packet that is held.
     before: Option<Rung>,
     after: Option<Rung>,
+    /// No packet from this on has a doorbell. A search of those would be in vain, for each of them.
+    own_below: u64,
     /// Whether batches have been seen to end at their doorbell's packet, and to start at it.
     rings_last: bool,
     rings_first: bool,
@@ -65,7 +67,8 @@ impl Claims {
         Self { watched_from, ..Self::default() }
     }
 
-    pub fn note_ring(&mut self, tid: u32, time_ns: u64) {
+    pub fn note_ring(&mut self, tid: u32, index: u64, time_ns: u64) {
+        self.own_below = self.own_below.max(index + 1);
         // This may be a late doorbell that lies before the one that was found.
         self.after = None;
         if let Some(known) = self.producers.iter_mut().find(|known| known.0 == tid) {
@@ -85,7 +88,7 @@ impl Claims {
     }
 
     fn after(&mut self, held: &VecDeque<Held>) -> Option<Rung> {
-        let front = held.front()?.index;
+        let front = Some(held.front()?.index).filter(|&front| front < self.own_below)?;
         if self.after.is_none_or(|after| after.index < front) {
             self.after = held.iter().take(MAX_BATCH).find_map(rung);
         }
