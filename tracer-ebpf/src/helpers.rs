@@ -101,7 +101,8 @@ pub enum Flow {
     Stop,
 }
 
-/// Calls `step` up to `times`. The verifier checks the body once, however many times it runs.
+/// Calls `step` up to `times`. A number that changes from step to step belongs in a map's value,
+/// such as the thread's: on the stack, some verifiers follow it through every step, and give up.
 #[inline(always)]
 pub fn repeat<T>(times: u32, state: &mut T, step: extern "C" fn(u64, &mut T) -> Flow) {
     // SAFETY: the helper calls `step` with `state`, and with nothing else.

@@ -69,12 +69,12 @@ fn send_load(thread: &mut Thread, node_address: u64) -> bool {
     read_text(text, node.uri);
     // The other scheme is `file`.
     if text[0] == b'm' {
-        let mut buffer = Buffer { text, header, numbers: [0; 2], fields: 0 };
-        repeat(URI_PREFIX_BYTES as u32, &mut buffer, parse_character);
-        if buffer.numbers[1] <= MAX_COPY_BYTES
+        thread.code = HostCode { header, address: 0, size: 0, fields: 0 };
+        repeat(URI_PREFIX_BYTES as u32, &mut &mut *thread, parse_character);
+        if thread.code.size <= MAX_COPY_BYTES
             && RARE.query(BPF_RB_AVAIL_DATA.into()) < (RARE_BYTES / 2).into()
         {
-            repeat(MAX_COPY_BYTES as u32 / PIECE_BYTES as u32, &mut buffer, send_piece);
+            repeat(MAX_COPY_BYTES as u32 / PIECE_BYTES as u32, &mut &mut *thread, send_piece);
         }
     }
 
@@ -90,49 +90,49 @@ fn send_load(thread: &mut Thread, node_address: u64) -> bool {
 /// Holds the longest `memory://PID#offset=0xHEX&size=DECIMAL`.
 const URI_PREFIX_BYTES: usize = 96;
 
-struct Buffer<'a> {
-    text: &'a mut [u8],
+/// A code object in the host's memory, or what is left to send of it.
+#[repr(C)]
+pub struct HostCode {
     header: Header,
-    /// Its address and size.
-    numbers: [u64; 2],
-    /// How many `=` and `&` have been passed.
+    address: u64,
+    size: u64,
+    /// How many `=` and `&` of its URI have been passed.
     fields: u64,
 }
 
-extern "C" fn parse_character(index: u64, buffer: &mut Buffer) -> Flow {
-    let index = at_most(index as usize, URI_PREFIX_BYTES - 1);
-    // SAFETY: the text has that many bytes.
-    let character = unsafe { *buffer.text.get_unchecked(index) };
+extern "C" fn parse_character(index: u64, thread: &mut &mut Thread) -> Flow {
+    let character = thread.entry_draft().tail[at_most(index as usize, URI_PREFIX_BYTES - 1)];
+    let code = &mut thread.code;
     let digit = match character {
         0 => return Flow::Stop,
         b'=' | b'&' => {
-            buffer.fields += 1;
+            code.fields += 1;
             return Flow::Continue;
         }
         b'0'..=b'9' => u64::from(character - b'0'),
         b'a'..=b'f' => u64::from(character - b'a' + 10),
         _ => return Flow::Continue,
     };
-    match buffer.fields {
-        1 => buffer.numbers[0] = buffer.numbers[0] << 4 | digit,
-        3 => buffer.numbers[1] = buffer.numbers[1].wrapping_mul(10).wrapping_add(digit),
+    match code.fields {
+        1 => code.address = code.address << 4 | digit,
+        3 => code.size = code.size.wrapping_mul(10).wrapping_add(digit),
         _ => {}
     }
     Flow::Continue
 }
 
-extern "C" fn send_piece(_: u64, buffer: &mut Buffer) -> Flow {
-    let [address, left] = buffer.numbers;
-    let bytes = left.min(PIECE_BYTES as u64);
+extern "C" fn send_piece(_: u64, thread: &mut &mut Thread) -> Flow {
+    let code = &mut thread.code;
+    let bytes = code.size.min(PIECE_BYTES as u64);
     let Some(mut room) = RARE.reserve::<Piece>(0) else { return Flow::Stop };
     // SAFETY: any bytes are a piece.
     let piece = unsafe { room.assume_init_mut() };
-    piece.header = Header { count: bytes as u32, ..buffer.header };
-    if bytes == 0 || !read_bytes(&mut piece.bytes, bytes as usize, address) {
+    piece.header = Header { count: bytes as u32, ..code.header };
+    if bytes == 0 || !read_bytes(&mut piece.bytes, bytes as usize, code.address) {
         room.discard(QUIETLY);
         return Flow::Stop;
     }
     room.submit(QUIETLY);
-    buffer.numbers = [address + bytes, left - bytes];
+    (code.address, code.size) = (code.address + bytes, code.size - bytes);
     Flow::Continue
 }

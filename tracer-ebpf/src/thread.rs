@@ -12,6 +12,7 @@ use tracer_common::{
 use crate::{
     frames::Frames,
     helpers::now_ns,
+    loader::HostCode,
     maps::{TARGETS, advance, count_loss, send_words, shared},
     task::Task,
 };
@@ -46,6 +47,7 @@ pub struct Thread {
     /// The next fields are room to work in, since a program's stack has 512 bytes.
     pub queue: QueueHead,
     pub rung: Rung,
+    pub code: HostCode,
     pub arguments: [u64; MAX_SLOTS],
     draft: Draft<Entry>,
 }
