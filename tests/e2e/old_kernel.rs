@@ -30,6 +30,13 @@ fn dispatches_are_polled_and_the_rest_is_marked_as_unwatched() {
 }
 
 #[test]
+fn the_programs_leave_room_for_a_stricter_verifier() {
+    let machine = Machine::boot("");
+    let workload = machine.start("hsa-load --count 1");
+    Recording::attach(&workload, "").assert_easy_to_verify();
+}
+
+#[test]
 fn calls_alone_are_refused_with_the_fix() {
     let mut command = without_btf();
     command.args(["trace", "--trace", "hsa", "--", "true"]);

@@ -58,6 +58,7 @@ fn only_the_target_is_probed_and_no_probe_outlasts_the_tracer() {
     let (mut target, bystander) = (no_gpu(), no_gpu());
     let original = runtime_code(target.pid());
     let recording = attach(&target, "");
+    recording.assert_easy_to_verify();
     assert!(runtime_code(target.pid()) != original);
     assert!(runtime_code(bystander.pid()) == original);
     target.run();

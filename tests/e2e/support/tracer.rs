@@ -1,6 +1,7 @@
 //! The program under test.
 
 use std::{
+    fs,
     ops::{Deref, Range},
     path::PathBuf,
     process::Command,
@@ -41,7 +42,7 @@ impl Recording {
     pub fn start(mut hsatrace: Command, arguments: &str) -> Self {
         let directory = TempDir::new().expect("a temporary directory");
         let anyone = std::os::unix::fs::PermissionsExt::from_mode(0o777);
-        std::fs::set_permissions(&directory, anyone).expect("our own directory");
+        fs::set_permissions(&directory, anyone).expect("our own directory");
         hsatrace.args(["record", "-o"]).arg(directory.path().join(FILE));
         let started_ns = now_ns();
         let process = Running::spawn(hsatrace.args(arguments.split_whitespace()));
@@ -63,6 +64,17 @@ impl Recording {
             thread::sleep(Duration::from_millis(100));
             holds(&Finished::run(hsatrace("dump").arg(self.path())).records())
         });
+    }
+
+    /// Requires that no program took this kernel's verifier a tenth of its budget of a million
+    /// steps, since another version's can take many times as long.
+    #[track_caller]
+    pub fn assert_easy_to_verify(&self) {
+        let files = fs::read_dir(format!("/proc/{}/fdinfo", self.pid())).expect("a live process");
+        let infos: String = files.flatten().flat_map(|it| fs::read_to_string(it.path())).collect();
+        let steps = infos.lines().filter_map(|line| line.strip_prefix("verified_insns:"));
+        let most = steps.flat_map(|steps| steps.trim().parse::<u32>()).max().expect("a program");
+        assert!(most < 100_000, "the verifier took {most} steps");
     }
 
     /// Interrupts it, and requires success.

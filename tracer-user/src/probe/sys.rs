@@ -107,19 +107,26 @@ impl Loader {
             *to = from as _;
         }
         // SAFETY: every pointer in the attributes is to something that is still borrowed.
-        unsafe { bpf_open(PROG_LOAD, attributes) }.inspect_err(|error| {
+        unsafe { bpf_open(PROG_LOAD, attributes) }.map_err(|error| {
             log::debug!("the kernel refused the program {name}: {error}");
             if log::log_enabled!(log::Level::Debug) {
-                verifier_log(attributes)
-                    .lines()
-                    .rev()
-                    .take(40)
-                    .collect::<Vec<_>>()
-                    .iter()
-                    .rev()
-                    .for_each(|line| log::debug!("  {line}"));
+                let log = verifier_log(attributes);
+                let skipped = log.lines().count().saturating_sub(40);
+                log.lines().skip(skipped).for_each(|line| log::debug!("  {line}"));
             }
+            explain_refusal(name, error)
         })
+    }
+}
+
+/// The verifier's errors read as "Permission denied" and "Argument list too long".
+fn explain_refusal(program: &str, error: io::Error) -> io::Error {
+    match error.raw_os_error() {
+        Some(libc::EACCES | libc::E2BIG | libc::EINVAL) => io::Error::other(format!(
+            "its verifier refused the program `{program}`; on 5.17 or later that is a fault of \
+             hsatrace, so please report what `hsatrace doctor -v` prints"
+        )),
+        _ => error,
     }
 }
 
@@ -183,5 +190,20 @@ pub fn module_btf(module: &str) -> io::Result<OwnedFd> {
         if is_the_kernels && crate::target::c_text(&name) == module {
             return Ok(btf);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_by_the_verifier_is_not_taken_for_a_lack_of_privileges() {
+        let refusal = |code| explain_refusal("site", io::Error::from_raw_os_error(code));
+        for code in [libc::EACCES, libc::E2BIG, libc::EINVAL] {
+            assert_ne!(refusal(code).kind(), io::ErrorKind::PermissionDenied);
+            assert!(refusal(code).to_string().contains("verifier refused the program `site`"));
+        }
+        assert_eq!(refusal(libc::EPERM).kind(), io::ErrorKind::PermissionDenied);
     }
 }

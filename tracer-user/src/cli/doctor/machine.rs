@@ -98,7 +98,7 @@ fn probes(findings: &mut Vec<Finding>) -> bool {
                 std::io::ErrorKind::PermissionDenied => {
                     "run on the host or in a privileged container"
                 }
-                _ => "use Linux 5.17 or later with BTF",
+                _ => "they need Linux 5.17 or later with BTF",
             };
             let detail = format!("they do not load: {error}");
             findings.push(Finding::limited("probes", detail, &format!("{fix}; {POLLING}")));
