@@ -71,9 +71,10 @@ fn a_run_in_several_formats_counts_once_and_none_of_its_files_is_overwritten() {
     }
     let count = |files: &str| {
         let report = desk.shell(&format!("$0 report {files} --format json")).code(0).json();
-        report["kernels"][0]["dispatches"].as_u64().unwrap()
+        let kernels = report["kernels"].as_array().unwrap();
+        kernels.iter().map(|kernel| kernel["dispatches"].as_u64().unwrap()).sum::<u64>()
     };
-    assert_eq!([count("out/*"), count("out"), count("out/*.db ./out/*.json")], [count("good"); 3]);
+    assert_eq!([count("out/*"), count("out"), count("out/*.db ./out/*.json")], [9900; 3]);
     for command in ["report", "diff good"] {
         let line = format!("$0 {command} out/*_kernel_trace.csv -o out/*_hip_api_trace.csv");
         desk.shell(&line).code(1).says("it is also an input");

@@ -33,8 +33,16 @@ impl Running {
         let (stdout, stderr) = (file(), file());
         let share = |file: &NamedTempFile| file.as_file().try_clone().expect("a descriptor");
         command.stdin(Stdio::piped()).stdout(share(&stdout)).stderr(share(&stderr));
-        // SAFETY: the closure makes one system call.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        // SAFETY: the closure makes only system calls.
+        unsafe {
+            command.pre_exec(|| {
+                // Tests that run under `nohup`, or in the background, would hand these on ignored.
+                for number in [libc::SIGHUP, libc::SIGINT] {
+                    libc::signal(number, libc::SIG_DFL);
+                }
+                Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+            })
+        };
         let name = format!("{:?} {:?}", command.get_program(), command.get_args());
         let child = command.process_group(0).spawn().unwrap_or_else(|e| panic!("{name}: {e}"));
         Self { name, child, stdout, stderr }
