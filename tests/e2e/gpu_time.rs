@@ -1,6 +1,6 @@
 //! How long did each kernel take?
 
-use std::collections::HashMap;
+use std::{collections::HashMap, thread, time::Duration};
 
 use serde_json::Value;
 
@@ -125,17 +125,26 @@ fn a_dispatch_log_of_an_unknown_version_is_refused() {
     );
 }
 
-/// Requires that the report's sampled share of each kernel is within 3 points of the truth.
+/// Requires that the report's sampled share of each kernel is within 3 points of the truth. That runs
+/// to its retirement, since the software GPU needs some microseconds more than it was told to take.
 #[track_caller]
-fn assert_sampled_shares(machine: &Machine, line: &str, options: &str) {
+fn assert_sampled_shares(machine: &Machine, line: &str, options: &str, busy: Duration) {
     let mut workload = machine.start(line);
     let recording = Recording::attach(&workload, options);
-    workload.run();
+    workload.release();
+    // To watch its log would hold up workload and sampler alike, which ties samples to launches.
+    thread::sleep(busy);
+    workload.until_logged("done", 1);
     let (trace, truth) = (recording.stop(), machine.truth());
     let mut times = HashMap::<&str, f64>::new();
-    for (_, real) in dispatches(&trace, &truth).exact() {
+    let mut retired_ns = HashMap::new();
+    let mut real: Vec<_> = dispatches(&trace, &truth).exact().into_iter().map(|it| it.1).collect();
+    real.sort_by_key(|real| real.number("index"));
+    for real in real {
+        let retire_ns = real.number("retire_ns");
+        let free_ns = retired_ns.insert(real.number("queue"), retire_ns).unwrap_or(0);
         *times.entry(real.text("kernel")).or_default() +=
-            (real.number("end_ns") - real.number("start_ns")) as f64;
+            (retire_ns - real.number("start_ns").max(free_ns)) as f64;
     }
     let (report, total) = (trace.view("report --format json").json(), times.values().sum::<f64>());
     let kernels = report["kernels"].as_array().expect("kernels");
@@ -153,7 +162,12 @@ fn assert_sampled_shares(machine: &Machine, line: &str, options: &str) {
 #[test]
 fn samples_tell_which_kernel_takes_the_time_with_probes_or_none() {
     for options in ["", "--no-probes"] {
-        assert_sampled_shares(&Machine::boot(""), "hip-load --count 420 --kernel-us 1500", options);
+        assert_sampled_shares(
+            &Machine::boot(""),
+            "hip-load --count 420 --kernel-us 1500",
+            options,
+            Duration::ZERO,
+        );
     }
 }
 
@@ -162,8 +176,9 @@ fn samples_tell_which_kernel_takes_the_time_with_probes_or_none() {
 fn shared_data_samples_of_a_real_training_run_give_its_shares() {
     // Its median kernel takes 5 µs, so the device must not take longer than that to react.
     let machine = Machine::boot_alone("--spin");
+    machine.give_the_device_a_core();
     let table = hsatrace_trace::testing::shared_data("pytorch-mi350x-replay.csv.gz");
     Finished::run(machine.command("replay-plan").arg(table).arg(".")).code(0);
     let replay = "hsa-replay --plan replay.plan --code-object replay.hsaco";
-    assert_sampled_shares(&machine, replay, "--no-probes");
+    assert_sampled_shares(&machine, replay, "--no-probes", Duration::from_secs(16));
 }

@@ -14,7 +14,9 @@ use std::{
     sync::{Condvar, LazyLock, Mutex},
 };
 
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use rustix::thread::{
+    CpuSet, LinkNameSpaceType, Pid, move_into_link_name_space, sched_getaffinity, sched_setaffinity,
+};
 use tempfile::TempDir;
 
 use super::{Finished, Records, Running, Workload, hsatrace};
@@ -64,6 +66,17 @@ impl Machine {
     pub fn boot_alone(options: &str) -> Self {
         let _turn = Turn::take(TURNS);
         Self::boot(options)
+    }
+
+    /// Leaves one core to the device, as no real GPU stops while a CPU looks at it. What this
+    /// thread starts from now on gets the others.
+    pub fn give_the_device_a_core(&self) {
+        let (mut others, mut own) = (sched_getaffinity(None).expect("our cores"), CpuSet::new());
+        let core = (0..CpuSet::MAX_CPU).find(|&core| others.is_set(core)).expect("a core");
+        own.set(core);
+        others.unset(core);
+        sched_setaffinity(Pid::from_raw(self.device.pid() as i32), &own).expect("our child");
+        sched_setaffinity(None, &others).expect("a second core");
     }
 
     /// A file in a directory that lasts as long as the machine, and where its commands start.

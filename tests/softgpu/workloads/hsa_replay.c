@@ -1,5 +1,7 @@
 /* hsa-replay: sends each dispatch of a recorded run at its time, with its name, queue, shape and
  * duration, and with no signal. replay-plan makes the plan and its code object. */
+#include <sys/prctl.h>
+
 #include "hsa_kit.h"
 
 #define MAX_QUEUES 16
@@ -55,6 +57,8 @@ static void read_plan(void)
 
 static void work(struct worker *w)
 {
+	/* The usual 50 µs of slack is longer than most gaps, and lets any other timer set off a launch. */
+	prctl(PR_SET_TIMERSLACK, 1);
 	for (const struct row *r = rows; r < rows + nrows; r++, w->sent++) {
 		struct queue *q = &queues[r->queue];
 

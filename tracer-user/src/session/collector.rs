@@ -1,6 +1,7 @@
 //! The collector's thread: it polls, drains the rings, and hands records to the session.
 
 use std::{
+    num::NonZeroU64,
     os::fd::AsFd,
     sync::mpsc,
     thread::JoinHandle,
@@ -8,7 +9,10 @@ use std::{
 };
 
 use hsatrace_trace::{Coverage, End, Exit, Record};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    thread::set_current_timer_slack,
+};
 use smallvec::SmallVec;
 
 use super::{
@@ -77,6 +81,8 @@ pub struct Collector {
 
 impl Collector {
     pub fn run(mut self) -> Outcome {
+        // With slack, our timer fires with the target's own, and samples fall just before its launches.
+        let _ = set_current_timer_slack(Some(NonZeroU64::MIN));
         let stop_ns = self.config.duration.map_or(u64::MAX, |duration| {
             now_ns().saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX))
         });
