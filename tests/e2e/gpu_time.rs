@@ -1,6 +1,6 @@
 //! How long did each kernel take?
 
-use std::{collections::HashMap, thread, time::Duration};
+use std::{collections::HashMap, process::Command};
 
 use serde_json::Value;
 
@@ -128,13 +128,10 @@ fn a_dispatch_log_of_an_unknown_version_is_refused() {
 /// Requires that the report's sampled share of each kernel is within 3 points of the truth. That runs
 /// to its retirement, since the software GPU needs some microseconds more than it was told to take.
 #[track_caller]
-fn assert_sampled_shares(machine: &Machine, line: &str, options: &str, busy: Duration) {
+fn assert_sampled_shares(machine: &Machine, line: &str, tracer: Command, options: &str) {
     let mut workload = machine.start(line);
-    let recording = Recording::attach(&workload, options);
-    workload.release();
-    // To watch its log would hold up workload and sampler alike, which ties samples to launches.
-    thread::sleep(busy);
-    workload.until_logged("done", 1);
+    let recording = Recording::start(tracer, &format!("-p {} {options}", workload.pid()));
+    workload.run();
     let (trace, truth) = (recording.stop(), machine.truth());
     let mut times = HashMap::<&str, f64>::new();
     let mut retired_ns = HashMap::new();
@@ -165,8 +162,8 @@ fn samples_tell_which_kernel_takes_the_time_with_probes_or_none() {
         assert_sampled_shares(
             &Machine::boot(""),
             "hip-load --count 420 --kernel-us 1500",
+            hsatrace(""),
             options,
-            Duration::ZERO,
         );
     }
 }
@@ -180,5 +177,8 @@ fn shared_data_samples_of_a_real_training_run_give_its_shares() {
     let table = hsatrace_trace::testing::shared_data("pytorch-mi350x-replay.csv.gz");
     Finished::run(machine.command("replay-plan").arg(table).arg(".")).code(0);
     let replay = "hsa-replay --plan replay.plan --code-object replay.hsaco";
-    assert_sampled_shares(&machine, replay, "--no-probes", Duration::from_secs(16));
+    // In place of a third core: a sampler that waits for the workload's core wakes after its launches.
+    let mut tracer = Command::new("chrt");
+    tracer.args(["--fifo", "1"]).arg(hsatrace("").get_program());
+    assert_sampled_shares(&machine, replay, tracer, "--no-probes");
 }

@@ -42,7 +42,8 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
             ensure!(data.is_dir(), "the suite shared-data reads {}", data.display());
             let tests = Tests::prepare()?;
             let names = tests.list(&[], &["--ignored", "shared_data"])?;
-            tests.run(wanted(names), &["--ignored"], None)
+            // The replay needs both cores of a small machine.
+            tests.run(wanted(names), &["--ignored", "--test-threads=1"], None)
         }
         "packages" => {
             let tests = Tests::prepare()?;
