@@ -41,10 +41,12 @@ impl ListEntry {
     }
 }
 
-/// The loader's list, oldest first, unless it is changing or makes no sense.
+/// The loader's list, oldest first, unless objects are being removed or it makes no sense. A load
+/// only appends whole nodes, so the list can be read while the loading thread is held up.
 pub fn list(memory: &impl Memory, loader_state: u64) -> Option<Vec<ListEntry>> {
-    let settled = || memory.read::<LoaderState>(loader_state).filter(|state| state.change == 0);
-    let before = settled()?;
+    let is_readable = |state: &LoaderState| matches!(state.change, 0 | LoaderState::ADDING);
+    let state = || memory.read(loader_state).filter(is_readable);
+    let before = state()?;
     let (mut entries, mut seen, mut address) = (Vec::new(), FxHashSet::default(), before.first);
     while address != 0 {
         // The loader zeroes a node as it removes it.
@@ -55,7 +57,7 @@ pub fn list(memory: &impl Memory, loader_state: u64) -> Option<Vec<ListEntry>> {
         entries.push(ListEntry { address, uri: node.uri, base: node.base });
         address = node.next;
     }
-    (settled()? == before).then_some(entries)
+    (state()? == before).then_some(entries)
 }
 
 /// Reads the object that is loaded at `base`. On a GPU this is VRAM, so it is done once.

@@ -129,3 +129,13 @@ fn property_a_list_that_loops_or_strays_is_refused() {
         assert_eq!(bases, (last == Some(0)).then(|| (1..=count as u64).collect()), "seed {seed}");
     }
 }
+
+#[test]
+fn the_list_is_read_during_a_load_and_not_during_an_unload() {
+    for (change, length) in [(LoaderState::ADDING, Some(1)), (LoaderState::DELETING, None)] {
+        let state = [9, BASE + size_of::<LoaderState>() as u64, 0, change.into()];
+        let words = [state, [4096, 0, 0, 0]];
+        let entries = list(&Metered::new(BASE, bytemuck::bytes_of(&words).to_vec()), BASE);
+        assert_eq!(entries.map(|entries| entries.len()), length);
+    }
+}
