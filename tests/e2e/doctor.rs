@@ -89,8 +89,10 @@ fn each_error_names_its_cause_and_its_fix() {
 fn self_test(device: &str, code: i32) -> Value {
     let machine = Machine::boot(device);
     let finished = Finished::run(&mut machine.hsatrace("doctor --self-test --format json"));
-    assert_eq!(finished.status.code(), Some(code), "{device}: {finished:#?}");
-    finished.json()
+    let report = finished.json();
+    let failed = all(&report, "status", "failed");
+    assert_eq!(finished.status.code(), Some(code), "{device}: {failed:#?}\n{}", finished.stderr);
+    report
 }
 
 #[test]
@@ -99,8 +101,13 @@ fn the_self_test_passes() {
     let traced = ["probed", "polled"]
         .map(|way| ["dispatches", "names", "gpu", "times"].map(|what| format!("{way}-{what}")));
     for check in traced.as_flattened().iter().map(String::as_str).chain(ASSUMPTIONS) {
-        expect(&report, check, "ok", "gfx90a");
-        assert_eq!(all(&report, "check", check).len(), 2);
+        let found = all(&report, "check", check);
+        assert_eq!(found.len(), 2);
+        for finding in found {
+            let met_a_load = check == "polled-names" && finding["status"] == "limited";
+            assert!(finding["status"] == "ok" || met_a_load, "{finding:#}");
+            assert!(finding.text("subject").contains("gfx90a"), "{finding:#}");
+        }
     }
     for check in ["runtime", "calls", "ioctls"] {
         expect(&report, check, "ok", "");

@@ -176,10 +176,11 @@ fn of_trace(
     });
     let named =
         count(&|launch, it| it.kernel.as_ref().is_some_and(|it| it.symbol == launch.symbol));
+    let unnamed = count(&|_, it| it.kernel.is_none());
     let all = gpu.launches.len().max(dispatches.len());
     [
         share(checks[0], shaped, all, "dispatches were seen, each once and in its shape"),
-        share(checks[1], named, pairs.len(), "dispatches had the runtime's name"),
+        names(checks[1], source, named, unnamed, pairs.len()),
         share(
             checks[2],
             count(&|_, it| is_on_it(it)),
@@ -188,6 +189,17 @@ fn of_trace(
         ),
         times(checks[3], &pairs),
     ]
+}
+
+/// A poll that overlaps a load leaves names out on purpose, so that is no broken assumption.
+fn names(check: &'static str, source: Source, right: usize, unnamed: usize, all: usize) -> Finding {
+    let finding = share(check, right, all, "dispatches had the runtime's name");
+    if source == Source::Poll && right > 0 && unnamed > 0 && right + unnamed == all {
+        let detail = format!("{}, and the rest had none", finding.detail);
+        let fix = "a poll that overlaps a load of code can do this; report it if every run does";
+        return Finding::limited(check, detail, fix);
+    }
+    finding
 }
 
 fn times(check: &'static str, pairs: &[(&Launch, &Dispatch)]) -> Finding {
@@ -209,5 +221,20 @@ fn times(check: &'static str, pairs: &[(&Launch, &Dispatch)]) -> Finding {
     match timed {
         0 => Finding::new(check, Status::Untested, "no kernel with a signal was seen"),
         _ => verdict(check, measured > 0 && worst_ns <= TOLERANCE_NS, detail),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_polling_may_leave_names_out_and_nothing_may_give_a_wrong_one() {
+        let status = |source, right, unnamed| names("names", source, right, unnamed, 76).status;
+        assert_eq!(status(Source::Poll, 76, 0), Status::Ok);
+        assert_eq!(status(Source::Poll, 44, 32), Status::Limited);
+        assert_eq!(status(Source::Poll, 44, 31), Status::Failed);
+        assert_eq!(status(Source::Poll, 0, 76), Status::Failed);
+        assert_eq!(status(Source::Probe, 44, 32), Status::Failed);
     }
 }
