@@ -128,8 +128,8 @@ fn under_sudo_the_command_and_the_file_are_the_invoking_users() {
 /// A shell with one child that is set up already. Once that has ended it starts another, and then
 /// one that loads ROCm with `dlopen`.
 fn launcher(machine: &Machine) -> Workload {
-    let script = "exec 3<&0; hsa-load --log-calls --wait stdin <&3 & wait; hsa-load --log-calls
-        late-load hsa-load --log-calls --rate 200; true";
+    let script = "exec 3<&0; hsa-load --log-calls --wait stdin <&3 & wait
+        hsa-load --log-calls --rate 200; late-load hsa-load --log-calls --rate 200; true";
     let mut shell = machine.command("sh -c");
     shell.arg(script);
     Workload::start(shell)
@@ -151,6 +151,18 @@ fn a_launchers_children_present_and_future() {
         let own = trace.of("dispatch").filter(|dispatch| dispatch["pid"] == pid);
         assert_eq!(table.unwrap().lines().count(), 1 + own.count());
     }
+}
+
+#[test]
+fn children_that_race_their_probes_are_traced_or_said_not_to_be() {
+    let machine = Machine::boot("");
+    let script = "hsa-load --log-calls --wait stdin
+        for _ in $(seq 30); do hsa-load --log-calls --count 1; done";
+    let mut shell = machine.command("sh -c");
+    shell.arg(script);
+    let (trace, log) = Trace::of_rest(Workload::start(shell), "--hot");
+    assert_eq!(log.of("call").filter(|call| call["name"] == "hsa_init").count(), 31);
+    assert_calls_follow_coverage(&trace, &log);
 }
 
 #[test]
@@ -244,17 +256,34 @@ fn a_runtime_that_arrives_by_dlopen_is_traced_from_its_coverage_record() {
     runtime(process(&trace, workload.pid()));
 }
 
-#[test]
-fn a_child_that_comes_and_goes_while_the_tracer_is_stopped_is_said_to_be_unwatched() {
+/// What is said to be unwatched in the workload that `script` runs while the tracer is stopped.
+fn gaps_after_a_stop(script: &str) -> BTreeSet<String> {
     let machine = Machine::boot("");
     let mut shell = machine.command("sh -c");
-    let mut shell = Running::spawn(shell.arg("read go; hsa-load --quiet; echo over >&2; read end"));
+    let mut shell =
+        Running::spawn(shell.arg(format!("read go; {script}; echo over >&2; read end")));
     let recording = Recording::attach(&shell, "");
     recording.freeze();
     shell.release();
     shell.until_stderr("over");
     recording.signal(Signal::CONT);
     let (log, trace) = (Records::parse(&shell.stdout()), recording.stop());
-    let of_child = trace.only(|record| record["pid"] == log[0]["pid"] && record["what"] == "hsa");
-    assert_eq!(of_child.one("coverage")["covered"], false);
+    let programs = trace.of("process").filter(|it| it["pid"] == log[0]["pid"]);
+    let last = programs.map(|it| it.number("process")).max().expect("a process record");
+    let gaps = trace.of("coverage").filter(|it| it["process"] == last && it["covered"] == false);
+    gaps.map(|it| it.text("what").to_owned()).collect()
+}
+
+#[test]
+fn a_child_that_comes_and_goes_while_the_tracer_is_stopped_is_said_to_be_unwatched() {
+    let gaps = gaps_after_a_stop("hsa-load --quiet");
+    // Whatever else runs on the machine can fill the kernel's buffer too.
+    assert!(gaps.contains("hsa") || gaps.contains("library"), "{gaps:?}");
+}
+
+#[test]
+fn a_child_whose_mappings_overflowed_the_kernels_buffer_is_said_to_be_unwatched() {
+    let flood = "taskset -pc 0 $$ >/dev/null; for _ in $(seq 200); do /bin/true; done";
+    let gaps = gaps_after_a_stop(&format!("{flood}; hsa-load --quiet"));
+    assert!(gaps.contains("library"), "{gaps:?}");
 }

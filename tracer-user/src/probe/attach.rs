@@ -132,6 +132,7 @@ impl Attacher {
             pid,
             for_all,
             links: BTreeMap::new(),
+            placed_ns: u64::MAX,
         })
     }
 
@@ -195,6 +196,8 @@ pub struct Attachment {
     pid: u32,
     for_all: bool,
     links: BTreeMap<Tier, Link>,
+    /// When its probes were first in place.
+    pub placed_ns: u64,
 }
 
 impl Attachment {

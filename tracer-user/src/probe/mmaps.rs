@@ -18,6 +18,8 @@ use crate::target::c_text;
 
 const PAGE: usize = 4096;
 const DATA_BYTES: usize = 8 * PAGE;
+/// One with a path of `PATH_MAX`.
+const LONGEST_RECORD: usize = PAGE + 128;
 
 /// The records of every CPU.
 pub struct Mmaps {
@@ -30,6 +32,15 @@ pub struct NewCode {
     pub pid: u32,
     pub inode: u64,
     pub path: String,
+    pub time_ns: u64,
+}
+
+/// What has been mapped since the last time.
+#[derive(Default)]
+pub struct Mapped {
+    pub code: Vec<NewCode>,
+    /// A buffer was so full that some may be missing.
+    pub has_overflowed: bool,
 }
 
 struct Buffer {
@@ -51,16 +62,14 @@ impl Mmaps {
         Ok(Self { buffers, ready })
     }
 
-    /// The new mappings of code. If a buffer overflowed some are missing,
-    /// so this may only hasten what a slower search also does.
-    pub fn take(&mut self) -> Vec<NewCode> {
+    pub fn take(&mut self) -> Mapped {
         let mut events = Vec::with_capacity(self.buffers.len());
         let _ = epoll::wait(
             &self.ready,
             rustix::buffer::spare_capacity(&mut events),
             Some(&Timespec::default()),
         );
-        let mut mapped = Vec::new();
+        let mut mapped = Mapped::default();
         self.buffers.iter_mut().for_each(|buffer| buffer.take(&mut mapped));
         mapped
     }
@@ -78,8 +87,12 @@ impl Buffer {
             type_: perf::PERF_TYPE_SOFTWARE,
             size: size_of::<perf_event_attr>() as u32,
             config: perf::PERF_COUNT_SW_DUMMY.into(),
+            sample_type: perf::PERF_SAMPLE_TIME.into(),
+            clockid: libc::CLOCK_BOOTTIME,
             ..Default::default()
         };
+        attributes.set_sample_id_all(1);
+        attributes.set_use_clockid(1);
         attributes.set_mmap(1);
         attributes.set_mmap2(1);
         attributes.set_watermark(1);
@@ -105,7 +118,7 @@ impl Buffer {
         Ok(Self { event, page: NonNull::new(page.cast()).ok_or(io::ErrorKind::OutOfMemory)? })
     }
 
-    fn take(&mut self, mapped: &mut Vec<NewCode>) {
+    fn take(&mut self, mapped: &mut Mapped) {
         let page = self.page.as_ptr();
         // SAFETY: both are aligned words of the mapping, which the kernel uses atomically too.
         let (head, tail) = unsafe {
@@ -119,12 +132,18 @@ impl Buffer {
             page.byte_add(PAGE + at as usize % DATA_BYTES).cast::<u64>().read()
         };
         let (mut at, end) = (tail.load(Ordering::Relaxed), head.load(Ordering::Acquire));
+        mapped.has_overflowed |= (end - at) as usize > DATA_BYTES - LONGEST_RECORD;
         while at < end {
             let header = word(at);
             if header as u32 == perf::PERF_RECORD_MMAP2 {
-                let path: Vec<_> = (at + 72..at + (header >> 48)).step_by(8).map(word).collect();
-                let path = c_text(bytemuck::cast_slice(&path));
-                mapped.push(NewCode { pid: word(at + 8) as u32, inode: word(at + 48), path });
+                let time_at = at + (header >> 48) - 8;
+                let path: Vec<_> = (at + 72..time_at).step_by(8).map(word).collect();
+                mapped.code.push(NewCode {
+                    pid: word(at + 8) as u32,
+                    inode: word(at + 48),
+                    path: c_text(bytemuck::cast_slice(&path)),
+                    time_ns: word(time_at),
+                });
             }
             at += (header >> 48).max(8);
         }

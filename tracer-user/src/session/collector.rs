@@ -169,11 +169,7 @@ impl Collector {
             self.take_opens();
         }
         if has_mapped {
-            let mapped = self.mmaps.as_mut().map(Mmaps::take).unwrap_or_default();
-            mapped
-                .iter()
-                .filter(|code| code.pid != 0 && code.inode != 0)
-                .for_each(|code| self.mapped(code));
+            self.take_mappings();
         }
         for ((number, target), _) in exited {
             let number = self.roster.number_of(target.pid).unwrap_or(*number);
@@ -239,6 +235,9 @@ impl Collector {
         }
         searchers.into_iter().for_each(|pid| self.roster.order(pid, Order::SearchSoon));
         self.settle(horizon_ns);
+        if !self.roster.endings.is_empty() && self.probes_everything() {
+            self.take_mappings();
+        }
         let is_over = |(number, exit): &mut (u32, Exit)| {
             let unwinding = self.stacks.as_mut().zip(self.roster.traced.get(number));
             exit.time_ns <= horizon_ns

@@ -12,6 +12,7 @@ mod inbox;
 mod kernel;
 mod losses;
 mod machine;
+mod mappings;
 mod news;
 pub(crate) mod openers;
 mod outlet;

@@ -11,7 +11,7 @@ use super::{
     roster::Origin,
     scout::Order,
 };
-use crate::{catalog::Family, host::clock::now_ns, probe::NewCode};
+use crate::host::clock::now_ns;
 
 impl Collector {
     pub fn receive(&mut self, message: Message) {
@@ -68,30 +68,6 @@ impl Collector {
             if matches!(message, Message::GpuEvent(..) | Message::Record(_)) {
                 self.receive(message);
             }
-        }
-    }
-
-    /// Has a scout look at code that a process has mapped. If the process ends first, the trace says
-    /// so where the file seemed to be ROCm's.
-    pub fn mapped(&mut self, code: &NewCode) {
-        match &self.finder {
-            Some(finder) if self.roster.number_of(code.pid).is_none() => {
-                _ = finder.try_send((code.pid, code.inode))
-            }
-            _ => self.roster.order(code.pid, Order::Look),
-        }
-        let attacher =
-            self.roster.brief().attacher.as_ref().filter(|_| self.config.policy.is_none());
-        let traces = attacher
-            .zip(Family::suggested_by(&code.path))
-            .map(|(attacher, family)| attacher.selection.served_by(family));
-        let programs = self
-            .roster
-            .traced
-            .values_mut()
-            .filter(|traced| traces.is_some() && traced.owner().pid == code.pid);
-        if let Some(traced) = programs.max_by_key(|traced| traced.owner().process) {
-            traced.expect(&traces.unwrap_or_default());
         }
     }
 

@@ -10,7 +10,7 @@ use super::Scouting;
 use crate::{
     catalog::Family,
     host::clock::now_ns,
-    probe::FileId,
+    probe::{Attachment, FileId},
     session::{Trace, inbox::News, traced::FileIdentity},
     sites::Live,
     target::{
@@ -103,14 +103,12 @@ impl Scouting {
         let file = library.file.ok_or_else(|| io::Error::other("its file cannot be opened"));
         match file.and_then(|file| self.attach(file, &library.families, is_loaded.then_some(&live)))
         {
-            Ok((sees_loads, was_attached)) => {
+            Ok(attachment) => {
                 log::debug!("pid {}: probing {}", target.pid, library.record.path);
-                self.tell(News::Probed {
-                    traces,
-                    sees_loads,
-                    late_from_ns: absent_ns.filter(|_| !was_attached),
-                    time_ns: now_ns(),
-                });
+                let (sees_loads, time_ns) = (attachment.sees_loads(), attachment.placed_ns);
+                // Probes that were kept over an exec can still be later than it.
+                let late_from_ns = absent_ns.filter(|&absent_ns| absent_ns < time_ns);
+                self.tell(News::Probed { traces, sees_loads, late_from_ns, time_ns });
             }
             Err(error) => {
                 let cause = match target.has_lost_memory() {
@@ -122,17 +120,17 @@ impl Scouting {
         }
     }
 
-    /// Gives whether loads are seen, and whether the probes were there already.
+    /// Probes a file, unless that has been done.
     pub(super) fn attach(
         &mut self,
         file: File,
         families: &[Family],
         live: Option<&Live>,
-    ) -> io::Result<(bool, bool)> {
+    ) -> io::Result<&Attachment> {
         let (attacher, target) =
             (self.brief.attacher.as_ref().ok_or(io::ErrorKind::Unsupported)?, &self.subject.target);
         let place = match self.attachments.entry(FileId::of(&file)?) {
-            Entry::Occupied(attached) => return Ok((attached.get().sees_loads(), true)),
+            Entry::Occupied(attached) => return Ok(attached.into_mut()),
             Entry::Vacant(place) => place,
         };
         let for_all = target.has_lost_leader() && !target.has_lost_memory();
@@ -144,7 +142,8 @@ impl Scouting {
         }
         let mut attachment = attacher.prepare(file, families, live, target.pid, for_all)?;
         attacher.set_tiers(&mut attachment, |tier| !self.seen.shed.contains(&tier))?;
-        Ok((place.insert(attachment).sees_loads(), false))
+        attachment.placed_ns = now_ns();
+        Ok(place.insert(attachment))
     }
 
     pub(super) fn apply_tiers(&mut self) {
