@@ -185,6 +185,17 @@ fn a_gap_is_counted_by_kind_less_what_a_poll_found_again() {
 }
 
 #[test]
+fn stamps_may_precede_the_doorbell_but_not_the_slots_reservation() {
+    for (start_ms, timing) in [(6, Timing::Measured), (2, Timing::Bounded)] {
+        let mut queue = Queue { time_ns: 9 * MILLISECOND, ..Queue::new() };
+        queue.tracker.unwritten_at(0, 5 * MILLISECOND);
+        queue.ring(1, 0, 1, 1);
+        queue.tracker.stamp(0, [Some(start_ms * MILLISECOND), Some(11 * MILLISECOND)]);
+        assert_eq!(queue.packets()[0].timing, timing);
+    }
+}
+
+#[test]
 fn a_stamp_tightens_the_windows_on_both_sides_of_it() {
     let mut queue = Queue::new();
     (0..4).for_each(|index| queue.ring(1, index, index + 1, index + 1));

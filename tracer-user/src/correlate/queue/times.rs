@@ -216,7 +216,7 @@ impl Tracker {
         let times = &mut self.held[place].times;
         // A doorbell is no firm bound: a busy GPU can start a packet as soon as it is published.
         let is_too_early = stamps[0]
-            .zip(times.start_ns())
+            .zip(times.not_before_ns)
             .is_some_and(|(start, bound)| start + MILLISECOND < bound);
         let is_too_late = stamps[0]
             .zip(times.not_after)
