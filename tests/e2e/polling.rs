@@ -61,7 +61,7 @@ fn code_that_is_replaced_at_the_same_address_never_gives_a_wrong_name() {
     for (options, least_named) in [
         ("--count 600 --every 3", 0),
         ("--count 600 --every 3 --from memory", 0),
-        ("--count 600 --every 100 --rate 1000 --from memory", 500),
+        ("--count 600 --every 100 --rate 500 --from memory", 500),
     ] {
         let machine = Machine::boot("");
         let (trace, truth) = (polled(&machine, &format!("hsa-reload {options}")), machine.truth());

@@ -45,6 +45,7 @@ impl Code {
     pub fn set_hook(&mut self, last_unload_ns: Option<Box<dyn Fn() -> u64 + Send>>) {
         self.last_unload_ns = last_unload_ns;
         self.known.clear();
+        self.loading_ns = None;
     }
 
     pub fn is_hooked(&self) -> bool {
@@ -79,7 +80,8 @@ impl Code {
                     && self.compare(target, names, loads, is_racing, polled_ns)
             }
         };
-        if has_looked {
+        // An object that is still being loaded may be about to take one of these addresses.
+        if has_looked && self.loading_ns.is_none() {
             self.misses.extend(missing);
         }
     }
