@@ -3,6 +3,8 @@
 //! ROCr gives each queue's descriptor a page, and a queue proves itself: its doorbell signal points
 //! back at that page, and into a mapping of KFD's doorbells.
 
+use std::time::{Duration, Instant};
+
 use rustc_hash::FxHashMap;
 use tracer_common::aql::{QueueHead, Signal};
 
@@ -17,6 +19,9 @@ const LIKELY_BYTES: u64 = 4 * PAGE;
 const MAX_BYTES: u64 = 1 << 20;
 /// A new mapping is looked at this many times, since the queue in it is made afterwards.
 const LOOKS: u8 = 4;
+/// Of those between the first and the last, only one in this time counts. Quick looks could all be
+/// over while the thread that makes the queue is still in the driver.
+const LOOK_SPACING: Duration = Duration::from_millis(50);
 
 /// A queue, as it was when it was found.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +54,7 @@ pub struct Search {
     /// How often each mapping has been looked at. One that has held a queue stays at 0, since the
     /// next queue is likely to take its address.
     looks: FxHashMap<(u64, u64), u8>,
+    counted_at: Option<Instant>,
 }
 
 /// Mappings that are still to be looked at, in the order to do so.
@@ -69,14 +75,21 @@ impl Search {
     }
 
     pub fn round<'a>(&mut self, maps: &'a [Mapping]) -> Round<'a> {
-        // What was there before the first round is not new.
-        let first_look = if self.looks.is_empty() { LOOKS - 1 } else { 0 };
+        self.round_at(maps, Instant::now())
+    }
+
+    fn round_at<'a>(&mut self, maps: &'a [Mapping], now: Instant) -> Round<'a> {
+        let counts = self.counted_at.is_none_or(|last| now >= last + LOOK_SPACING);
+        if counts {
+            self.counted_at = Some(now);
+        }
         let earlier = std::mem::take(&mut self.looks);
         let has_doorbells = maps.iter().any(|mapping| mapping.doorbell_gpu().is_some());
         let candidates = maps.iter().filter(|mapping| has_doorbells && may_hold_queue(mapping));
         let due = candidates.filter(|mapping| {
-            let looks = earlier.get(&key(mapping)).copied().unwrap_or(first_look);
-            self.looks.insert(key(mapping), (looks + 1).min(LOOKS));
+            let looks = earlier.get(&key(mapping)).copied().unwrap_or(0);
+            let step = u8::from(counts || looks == 0 || looks == LOOKS - 1);
+            self.looks.insert(key(mapping), (looks + step).min(LOOKS));
             looks < LOOKS
         });
         let (likely, unlikely) = due.partition(|mapping| mapping.bytes() <= LIKELY_BYTES);
@@ -121,4 +134,21 @@ fn resident_pages(target: &Target, mapping: &Mapping) -> impl Iterator<Item = u6
     };
     let pages = mapping.range.clone().step_by(PAGE as usize).zip(entries.unwrap_or_default());
     pages.filter_map(|(page, entry)| (entry & PRESENT != 0).then_some(page))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_that_comes_with_the_first_doorbells_is_watched_for_a_while() {
+        let lines =
+            ["1000-2000 rw-p 0 00:00 0", "7000-9000 rw-s e9eb000000000000 00:05 4 /dev/kfd"];
+        let maps = lines.map(|line| Mapping::parse(line).unwrap());
+        let (mut search, began) = (Search::default(), Instant::now());
+        let is_due = |ms: &u64| {
+            !search.round_at(&maps, began + Duration::from_millis(*ms)).likely.is_empty()
+        };
+        assert_eq!(Vec::from_iter((0..1000).filter(is_due)), Vec::from_iter(0..=101));
+    }
 }

@@ -144,7 +144,7 @@ impl Scouting {
             if !is_urgent && !schedule.until_check().is_zero() {
                 continue;
             }
-            let (is_full, began) = (schedule.is_full_search_due(), thread_time());
+            let (is_full, began) = (is_last || schedule.is_full_search_due(), thread_time());
             if is_full {
                 self.seen.search.start_over();
             }
