@@ -154,7 +154,7 @@ fn threads_that_share_a_small_ring_in_batches() {
 
 #[test]
 fn packets_that_the_gpu_consumed_before_their_doorbell() {
-    let load = "hsa-load --count 16000 --batch 2000 --no-signal --kernel-us 0";
+    let load = "hsa-load --count 16000 --batch 2000 --ring-late --no-signal --kernel-us 0";
     let run = Run::new("--eager", load);
     run.trace.assert_lossless();
     assert!(run.trace.of("dispatch").any(|dispatch| dispatch["recovered"] == true));
