@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     debian,
-    run::{Run, as_root, command, root, uid},
+    run::{Run, as_root, command, empty_directory, root, uid},
 };
 
 /// Downloads are kept here, where every checkout shares them.
@@ -25,9 +25,11 @@ const SOFTGPU_PACKAGES: &[&str] =
 const TEST_PACKAGES: &[&str] = &[
     "babeltrace2",
     "binutils",
+    "iproute2",
     "nodejs",
     "python3-venv",
     "shellcheck",
+    "slurm-wlm-basic-plugins",
     "sqlite3",
     "strace",
     "systemd",
@@ -86,7 +88,7 @@ pub fn softgpu_tools() -> Result<()> {
     apt_get().arg("install").args(toolchain(newest)).run()
 }
 
-/// The validators and linters. Returns the directory that holds those from PyPI.
+/// The validators and linters. Returns the directory that holds those that are not the system's.
 pub fn test_tools() -> Result<PathBuf> {
     apt(TEST_PACKAGES)?;
     browser_tools()?;
@@ -103,6 +105,7 @@ pub fn test_tools() -> Result<PathBuf> {
         }
     }
     prometheus(&venv.join("bin"))?;
+    slurm(&venv.join("bin"))?;
     Ok(venv.join("bin"))
 }
 
@@ -126,21 +129,50 @@ fn prometheus(bin: &Path) -> Result<()> {
     if bin.join("promtool").exists() {
         return Ok(());
     }
-    let (_turn, scratch) = (lock("apt")?, Path::new(CACHE).join("prometheus"));
-    fs::create_dir_all(&scratch)?;
+    let _turn = lock("apt")?;
     apt_get().arg("update").run()?;
     // Later releases have a package for each.
     let is_apart = command("apt-cache").args(["pkgnames", "promtool"]).read()? == "promtool";
-    let mut download = command("apt-get");
-    download.args(["-qq", "download", "prometheus"]).args(is_apart.then_some("promtool"));
-    download.current_dir(&scratch).run()?;
-    for package in fs::read_dir(&scratch)?.collect::<Result<Vec<_>, _>>()? {
-        if package.file_type()?.is_file() {
-            command("dpkg-deb").arg("--extract").arg(package.path()).arg(&scratch).run()?;
-        }
+    let packages = if is_apart { &["prometheus", "promtool"][..] } else { &["prometheus"] };
+    unpack(packages, &["bin/prometheus", "bin/promtool"], bin)
+}
+
+/// The same for Slurm's daemons and clients, whose packages would start munge too.
+fn slurm(bin: &Path) -> Result<()> {
+    if bin.join("slurmd").exists() {
+        return Ok(());
     }
-    for program in ["prometheus", "promtool"] {
-        fs::rename(scratch.join("usr/bin").join(program), bin.join(program))?;
+    let _turn = lock("apt")?;
+    apt_get().arg("update").run()?;
+    let programs = [
+        "bin/salloc",
+        "bin/sbatch",
+        "bin/scancel",
+        "bin/scontrol",
+        "bin/sinfo",
+        "bin/squeue",
+        "bin/srun",
+        "sbin/slurmctld-wlm",
+        "sbin/slurmstepd-wlm",
+        "sbin/slurmd-wlm",
+    ];
+    unpack(&["slurm-client", "slurmctld", "slurmd"], &programs, bin)
+}
+
+/// Takes `programs`, which are below `/usr`, out of `packages` and puts them into `bin`, in order.
+/// The caller holds the lock on apt.
+fn unpack(packages: &[&str], programs: &[&str], bin: &Path) -> Result<()> {
+    let scratch = Path::new(CACHE).join("unpacking");
+    empty_directory(&scratch)?;
+    command("apt-get").args(["-qq", "download"]).args(packages).current_dir(&scratch).run()?;
+    for package in fs::read_dir(&scratch)?.collect::<Result<Vec<_>, _>>()? {
+        command("dpkg-deb").arg("--extract").arg(package.path()).arg(&scratch).run()?;
+    }
+    for program in programs {
+        // Slurm's daemons get their usual names only as they are installed.
+        let name = program.rsplit('/').next().unwrap_or(program).trim_end_matches("-wlm");
+        fs::rename(scratch.join("usr").join(program), bin.join(name))
+            .with_context(|| format!("cannot take /usr/{program} from {packages:?}"))?;
     }
     Ok(fs::remove_dir_all(scratch)?)
 }
