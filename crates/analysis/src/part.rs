@@ -117,10 +117,10 @@ fn gpus(Evidence { analysis, timeline, .. }: &Evidence) -> Vec<GpuRow> {
             time_ns: occupancy.whole.long.ns as u64,
             longest_ns: occupancy.longest.first().map(|gap| gap.ns).filter(|&ns| ns >= LONG_NS),
         };
-        let name =
-            gpu.gpu_id.and_then(|id| context.gpu_names[context.gpu_names.find(&id)?].clone());
+        let (name, gpu_index) = context.gpu(gpu.gpu_id).cloned().unwrap_or_default();
         GpuRow {
             gpu_id: gpu.gpu_id,
+            gpu_index,
             host: context.host.clone(),
             name,
             rank: context.processes[timeline.workers[gpu.lead].process].row.rank,

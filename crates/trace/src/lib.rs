@@ -4,7 +4,11 @@
 //! match them with `..`. What this reference does not show is not a stable interface.
 
 mod file;
+#[doc(hidden)]
+pub mod ranks;
 mod record;
+#[doc(hidden)]
+pub mod secrets;
 mod status;
 #[doc(hidden)]
 pub mod testing;

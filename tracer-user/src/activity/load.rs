@@ -17,6 +17,8 @@ const FORGOTTEN_AFTER_WINDOWS: u32 = 10;
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct GpuLoad {
     pub gpu_id: u32,
+    /// As amd-smi numbers it.
+    pub gpu_index: Option<u32>,
     pub vram_bytes: Option<u64>,
     /// Of the dispatches that finished.
     pub dispatches_per_s: Option<f64>,

@@ -7,13 +7,13 @@ mod load;
 
 use std::collections::BTreeMap;
 
-use hsatrace_trace::{Agent, GpuSample, Process, Record};
+use hsatrace_trace::{Agent, GpuSample, Process, Record, ranks};
 pub use load::{GpuLoad, Loads};
 use serde::Serialize;
 
 use crate::{
     Config, Targets, Trace,
-    host::{identity, processes, selector::Selector, usage, users},
+    host::{identity, processes, selector::Selector, topology, usage, users},
     session::{attach, census},
 };
 
@@ -76,10 +76,15 @@ impl Monitor {
         let watched = self.loads.take(until_ns).into_iter().map(|(p, gpus)| (p, gpus, true));
         let denied = self.selector.as_ref().and_then(census::denied).unwrap_or_default();
         let denied = denied.into_iter().flat_map(identity::describe).map(|p| (p, vec![], false));
-        let mut clients = Vec::new();
+        let indexes = self.gpus.iter().filter_map(|(&id, gpu)| Some((id, gpu.0.gpu_index?)));
+        let (mut indexes, mut clients) = (BTreeMap::from_iter(indexes), Vec::new());
         for (process, loads, permitted) in watched.chain(denied) {
             let pid = process.owner.pid;
-            let gpus = used(loads, usage::vram_bytes(pid));
+            let mut gpus = used(loads, usage::vram_bytes(pid));
+            if self.gpus.is_empty() && indexes.is_empty() {
+                indexes = topology::indexes(pid);
+            }
+            gpus.iter_mut().for_each(|gpu| gpu.gpu_index = indexes.get(&gpu.gpu_id).copied());
             if !gpus.is_empty() || processes::uses_gpu(pid).unwrap_or(!permitted) {
                 let name =
                     |uid| self.user_names.entry(uid).or_insert_with(|| users::name(uid)).clone();
@@ -89,6 +94,8 @@ impl Monitor {
         // A forked worker holds its parent's `/dev/kfd`, and cannot use it.
         let pids: Vec<_> = clients.iter().map(|client| Some(client.process.owner.pid)).collect();
         clients.retain(|client| !client.gpus.is_empty() || !pids.contains(&client.process.ppid));
+        let workers = clients.iter_mut().filter(|client| !client.gpus.is_empty());
+        ranks::disown(workers.map(|client| &mut client.process));
         clients.sort_by_key(|client| client.process.owner.pid);
         clients
     }

@@ -60,13 +60,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn table(agents: &[Agent]) -> Table {
-    let mut table =
-        Table::new(&[">NODE", ">GPU ID", "NAME", ">CUS", ">VRAM", "PCI", ">RENDER", "PRODUCT"]);
+    let mut table = Table::new(&[
+        ">NODE", ">IDX", ">GPU ID", "NAME", ">CUS", ">VRAM", "PCI", ">RENDER", "PRODUCT",
+    ]);
     let number = |value: Option<u32>| value.map(|value| value.to_string());
     for agent in agents {
         let is_cpu = agent.agent_type == AgentType::Cpu;
         let cells = [
             number(Some(agent.node)),
+            number(agent.gpu_index),
             number(agent.gpu_id),
             if is_cpu { Some("cpu".to_owned()) } else { agent.name.clone() },
             number(agent.compute_units),

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, bail};
 use hsatrace_formats::import;
-use hsatrace_trace::{Error, Loss, Reader, Record};
+use hsatrace_trace::{Error, Loss, Reader, Record, secrets::mask_command};
 use indicatif::{ProgressBar, ProgressBarIter, ProgressFinish, ProgressStyle};
 
 pub const FILE_HELP: &str = "A trace of hsatrace, or a file of rocprofv3 or Kineto";
@@ -75,7 +75,8 @@ enum Records {
     Imported(Box<dyn Iterator<Item = Result<Record, hsatrace_formats::Error>>>),
 }
 
-/// The records of a file. It shows progress, and warns of a trace that is damaged or cut short.
+/// The records of a file, with the secrets masked that an earlier release or another tool kept. It
+/// shows progress, and warns of a trace that is damaged or cut short.
 pub struct Input {
     records: Records,
     watch: Watch,
@@ -138,7 +139,10 @@ impl Input {
         while let Some(record) = reader.next_ref() {
             let record = record.with_context(|| cannot_read(&self.watch.path))?;
             self.watch.saw(record);
-            visit(record)?;
+            match record {
+                Record::Process(_) => visit(&masked(record.clone()))?,
+                _ => visit(record)?,
+            }
         }
         self.watch.finish();
         Ok(())
@@ -160,8 +164,16 @@ impl Iterator for Input {
             Some(Err(_)) => self.watch.ended = true,
             None => self.watch.finish(),
         }
-        next
+        next.map(|record| record.map(masked))
     }
+}
+
+#[inline]
+fn masked(mut record: Record) -> Record {
+    if let Record::Process(process) = &mut record {
+        mask_command(&mut process.command);
+    }
+    record
 }
 
 impl Watch {

@@ -20,6 +20,7 @@ use super::{
 use crate::{
     Config,
     activity::{self, Client, GpuLoad, Monitor},
+    host::identity,
     session::census,
     timestamp_ns,
 };
@@ -84,8 +85,19 @@ fn table(rows: &[Row]) -> Table {
 }
 
 /// Those of [`Row::cells`], and then the kernel's and the command's.
-pub const HEADINGS: [&str; 9] =
-    [">GPU", ">PID", "USER", "JOB/POD", ">VRAM", ">DISP/S", ">BUSY", "TOP KERNEL", "COMMAND"];
+pub const HEADINGS: [&str; 11] = [
+    ">IDX",
+    ">GPU",
+    ">PID",
+    "USER",
+    "JOB/POD",
+    ">RANK",
+    ">VRAM",
+    ">DISP/S",
+    ">BUSY",
+    "TOP KERNEL",
+    "COMMAND",
+];
 
 /// A process on one GPU, or on none.
 #[derive(Clone, Copy)]
@@ -101,7 +113,7 @@ pub fn rows(clients: &[Client]) -> Vec<Row<'_>> {
         loads.map(move |load| Row { client, load })
     });
     let mut rows: Vec<_> = rows.collect();
-    rows.sort_by_key(|row| (row.load.is_none(), row.key()));
+    rows.sort_by_key(|row| (row.load.is_none(), row.load.map(|load| load.gpu_index), row.key()));
     rows
 }
 
@@ -111,14 +123,16 @@ impl Row<'_> {
         (self.load.map(|load| load.gpu_id), self.client.process.owner.pid)
     }
 
-    pub fn cells(&self) -> [String; 7] {
+    pub fn cells(&self) -> [String; 9] {
         let (Client { process, user, .. }, load) = (self.client, self.load);
         let about = if load.is_some_and(|load| load.estimated) { "~" } else { "" };
         [
+            load.and_then(|load| Some(load.gpu_index?.to_string())),
             load.map(|load| load.gpu_id.to_string()),
             Some(process.owner.pid.to_string()),
             user.clone().or(process.uid.map(|uid| uid.to_string())),
             Some(placement(process)),
+            process.rank.map(|rank| rank.to_string()),
             load.and_then(|load| load.vram_bytes).map(bytes),
             load.and_then(|load| Some(format!("{about}{}", rate(load.dispatches_per_s?)))),
             load.and_then(|load| load.busy_percent).map(percent),
@@ -128,7 +142,8 @@ impl Row<'_> {
 
     /// The program's directory would crowd out its arguments.
     pub fn command(&self) -> String {
-        let command = self.client.process.command.join(" ");
+        let Process { label, command, .. } = &self.client.process;
+        let command = label.clone().unwrap_or_else(|| command.join(" "));
         let program = command.split(' ').next().unwrap_or_default();
         printable(&command[program.rfind('/').map_or(0, |slash| slash + 1)..]).into_owned()
     }
@@ -146,15 +161,9 @@ pub fn kernel_cells(rows: &[Row], width: usize) -> Vec<String> {
     short_names(&names.collect::<Vec<_>>(), width)
 }
 
-/// `slurm:81723`, `pod:ml/notebook`, `container:0123456789ab`, or nothing.
+/// A process's cell under `JOB/POD`.
 pub fn placement(process: &Process) -> String {
-    match process {
-        Process { job: Some(job), .. } => format!("slurm:{job}"),
-        Process { pod: Some(pod), namespace: Some(space), .. } => format!("pod:{space}/{pod}"),
-        Process { pod: Some(pod), .. } => format!("pod:{pod}"),
-        Process { container: Some(id), .. } => format!("container:{id:.12}"),
-        _ => String::new(),
-    }
+    identity::workload(process).map(identity::marked).unwrap_or_default()
 }
 
 /// Anything above nothing shows.

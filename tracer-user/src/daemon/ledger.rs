@@ -7,7 +7,7 @@ use super::{
     account::Account,
     audit::{Entry, FORMAT_VERSION, State},
 };
-use crate::host::{self, clock::rfc3339, identity, usage, users};
+use crate::host::{self, clock::rfc3339, identity, slurm, usage, users};
 
 const MAX_USERS: usize = 4096;
 
@@ -76,7 +76,7 @@ impl Ledger {
         };
         let mut account = Account::new(entry, time_ns);
         let Process { job, owner, .. } = &account.entry.process;
-        account.partition = job.as_ref().and_then(|_| identity::partition(owner.pid));
+        account.partition = job.as_ref().and_then(|_| slurm::partition(owner.pid));
         account.settle(time_ns);
         Some(self.accounts.entry(number).insert_entry(account).into_mut())
     }

@@ -30,8 +30,18 @@ pub struct Placement<'a> {
     /// The most telling of its cgroups.
     pub path: Option<&'a str>,
     pub container: Option<&'a str>,
-    pub pod_uid: Option<String>,
-    pub job: Option<&'a str>,
+    pub pod_uid: Option<Named<String>>,
+    /// The job's number or SLUID.
+    pub job: Option<Named<&'a str>>,
+    pub step: Option<&'a str>,
+}
+
+/// What a cgroup is named for.
+#[derive(Debug, PartialEq)]
+pub struct Named<T> {
+    pub id: T,
+    /// It lies in a container, a pod or a job, whose owner may have made it.
+    pub is_nested: bool,
 }
 
 impl<'a> Placement<'a> {
@@ -39,13 +49,29 @@ impl<'a> Placement<'a> {
     pub fn of(cgroups: &'a [Membership]) -> Self {
         let paths = || cgroups.iter().map(|member| member.path.as_str());
         let telling = paths().find(|path| job(path).is_some() || container(path).is_some());
+        let job = paths().filter_map(job).min_by_key(|(job, step)| (job.is_nested, step.is_none()));
         Self {
             path: telling.or_else(|| paths().find(|&path| path != "/")).or_else(|| paths().next()),
             container: paths().find_map(container),
-            pod_uid: paths().find_map(|path| parts(path).find_map(pod_uid)),
-            job: paths().find_map(job),
+            pod_uid: paths().find_map(pod),
+            step: job.as_ref().and_then(|job| job.1),
+            job: job.map(|job| job.0),
         }
     }
+}
+
+/// Whether a login user may have named this cgroup, as one does who runs a rootless container.
+pub fn is_users(path: &str) -> bool {
+    parts(path).any(is_users_slice)
+}
+
+fn is_users_slice(part: &str) -> bool {
+    part == "user.slice"
+}
+
+/// The job that a path names, unless a user could have made that cgroup.
+pub fn verified_job(path: &str) -> Option<&str> {
+    job(path).filter(|job| !job.0.is_nested).map(|job| job.0.id)
 }
 
 /// containerd under systemd may join a slice, a runtime and an id with colons.
@@ -57,10 +83,31 @@ fn parts(path: &str) -> impl Iterator<Item = &str> {
 fn container(path: &str) -> Option<&str> {
     let pod = parts(path).position(|part| pod_uid(part).is_some());
     // conmon watches a container from outside it.
-    parts(path).skip(pod.unwrap_or(0)).filter(|part| !part.contains("conmon-")).find_map(|part| {
-        let id = part.trim_end_matches(".scope").rsplit('-').next()?;
-        (id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(id)
-    })
+    parts(path)
+        .skip(pod.unwrap_or(0))
+        .filter(|part| !part.contains("conmon-"))
+        .find_map(container_id)
+}
+
+fn container_id(part: &str) -> Option<&str> {
+    let id = part.trim_end_matches(".scope").rsplit('-').next()?;
+    (id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(id)
+}
+
+/// The parts of a path down to a user's slice, in which anyone can make any name.
+fn trusted(path: &str) -> Vec<&str> {
+    parts(path).take_while(|part| !is_users_slice(part)).collect()
+}
+
+fn is_delegated(above: &[&str]) -> bool {
+    let is_workload = |part: &&str| container_id(part).is_some() || pod_uid(part).is_some();
+    above.iter().any(is_workload) || job_place(above).is_some()
+}
+
+fn pod(path: &str) -> Option<Named<String>> {
+    let parts = trusted(path);
+    let (place, id) = (0..).zip(&parts).find_map(|(place, part)| Some((place, pod_uid(part)?)))?;
+    Some(Named { id, is_nested: is_delegated(&parts[..place]) })
 }
 
 /// `podUID`, or `kubepods-CLASS-podUID.slice` with underscores for the UID's dashes.
@@ -72,11 +119,27 @@ fn pod_uid(part: &str) -> Option<String> {
     (uid.len() >= 32 && uid.chars().all(|c| c == '-' || c.is_ascii_hexdigit())).then_some(uid)
 }
 
-/// `job_ID` below Slurm's own cgroup, but not in a user's slice, where anyone can make one.
-fn job(path: &str) -> Option<&str> {
-    let trusted = parts(path).take_while(|&part| part != "user.slice");
-    let mut below_slurm = trusted.skip_while(|part| !part.contains("slurm"));
-    below_slurm.find_map(|part| part.strip_prefix("job_").filter(|id| id.parse::<u32>().is_ok()))
+/// The job's cgroup, and the step below it.
+fn job(path: &str) -> Option<(Named<&str>, Option<&str>)> {
+    let parts = trusted(path);
+    let place = job_place(&parts)?;
+    let id = parts[place].trim_start_matches("job_");
+    let step = parts.get(place + 1).and_then(|part| part.strip_prefix("step_"));
+    Some((Named { id, is_nested: is_delegated(&parts[..place]) }, step))
+}
+
+/// `job_ID` below Slurm's own cgroup. Since Slurm 26.05 it is the job's SLUID.
+fn job_place(parts: &[&str]) -> Option<usize> {
+    let is_numbered =
+        |part: &str| part.strip_prefix("job_").is_some_and(|id| id.parse::<u32>().is_ok());
+    let slurms = parts.iter().position(|part| part.contains("slurm"))?;
+    (slurms + 1..parts.len()).find(|&place| is_numbered(parts[place]) || is_sluid(parts[place]))
+}
+
+/// `s`, and 13 digits of Crockford's base 32.
+pub fn is_sluid(text: &str) -> bool {
+    let is_digit = |byte: u8| byte.is_ascii_digit() || byte.is_ascii_uppercase();
+    text.strip_prefix('s').is_some_and(|digits| digits.len() == 13 && digits.bytes().all(is_digit))
 }
 
 #[cfg(test)]
@@ -102,6 +165,13 @@ mod tests {
         ("0::/system.slice/slurmd.service\n2:freezer:/slurm/uid_5/job_9", false, false, Some("9")),
         ("0::/user.slice/user@1000.service/slurm/job_42", false, false, None),
         ("0::/system.slice/podman.service/job_42", false, false, None),
+        (
+            "0::/slurmstepd.scope/sEKNKTV3WPV500/step_batch/user",
+            false,
+            false,
+            Some("sEKNKTV3WPV500"),
+        ),
+        ("0::/user.slice/user@1000.service/podUID/ID", true, false, None),
     ];
 
     fn expand(text: &str) -> String {
@@ -114,10 +184,17 @@ mod tests {
             let cgroups = parse(&expand(text));
             let found = Placement::of(&cgroups);
             assert_eq!(found.container, in_container.then_some(ID), "{text}");
-            assert_eq!(found.pod_uid.as_deref(), in_pod.then_some(UID), "{text}");
-            assert_eq!(found.job, job, "{text}");
+            assert_eq!(found.pod_uid.map(|pod| pod.id).as_deref(), in_pod.then_some(UID), "{text}");
+            assert_eq!(found.job, job.map(|id| Named { id, is_nested: false }), "{text}");
         }
         assert_eq!(Placement::of(&parse(ROWS[9].0)).path, Some("/slurm/uid_5/job_9"));
+    }
+
+    #[test]
+    fn a_job_or_a_pod_inside_another_workload_is_marked() {
+        let cgroups = parse(&expand("0::/docker-ID.scope/slurm/job_4/step_extern/podUID"));
+        let Placement { job, pod_uid, step, .. } = Placement::of(&cgroups);
+        assert!(job.unwrap().is_nested && pod_uid.unwrap().is_nested && step == Some("extern"));
     }
 
     #[test]
@@ -131,7 +208,7 @@ mod tests {
             let cgroups = parse(&(expand(text) + &below));
             let found = Placement::of(&cgroups);
             assert!(!in_container || found.container == Some(ID), "seed {seed}");
-            assert!(job.is_none() || found.job == *job, "seed {seed}");
+            assert!(job.is_none() || found.job.map(|job| job.id) == *job, "seed {seed}");
         }
     }
 }

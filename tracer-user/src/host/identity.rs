@@ -1,31 +1,19 @@
 //! Who a process is: its program and user, and its container, pod, job and rank.
 
-use std::{fs, hash::BuildHasher, io, path::Path};
+use std::{fs, io};
 
-use hsatrace_trace::{Owner, Process};
-use rustc_hash::FxBuildHasher;
+use hsatrace_trace::{Owner, Process, secrets::mask_command, text::cut};
 
 use super::{
     cgroup::{self, Placement},
-    patience::{self, Source},
+    environment::Environment,
+    pod,
     proc_files::{Status, head},
-    processes,
-    root::Root,
+    processes, slurm,
 };
 
 const MAX_COMMAND_BYTES: usize = 64 << 10;
-const MAX_ENVIRONMENT_BYTES: usize = 1 << 20;
-
-/// The variables of a rank and of the number of ranks. Launchers start one another, as `srun`
-/// does `torchrun`, so the innermost comes first.
-const RANK_VARIABLES: [(&str, &str); 6] = [
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("PMIX_RANK", "SLURM_STEP_NUM_TASKS"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-];
+const MAX_LABEL_CHARS: usize = 64;
 
 /// A process's record, but for its number in the session and its libraries. What we may not read
 /// is unknown; the error is `NotFound` if there is no such process.
@@ -33,114 +21,82 @@ pub fn describe(pid: u32) -> io::Result<Process> {
     let status = Status::of(pid)?;
     let cgroups = cgroup::of(pid).unwrap_or_default();
     let placement = Placement::of(&cgroups);
-    let environment = Environment::of(pid);
-    let (rank, world_size) = environment.rank();
-    let pod = Pod::of(pid, &placement);
-    Ok(Process {
+    let (environment, cmdline) = (Environment::of(pid), cmdline(pid));
+    let mut process = Process {
         owner: Owner { pid, process: 0 },
         ppid: status.numbers("PPid:").next().filter(|&ppid| ppid != 0),
         ns_pid: status.numbers("NStgid:").next_back(),
         uid: status.numbers("Uid:").next(),
         exe: fs::read_link(format!("/proc/{pid}/exe")).ok().map(|exe| exe.display().to_string()),
-        command: command(&head(pid, "cmdline", MAX_COMMAND_BYTES + 1).unwrap_or_default()),
+        command: command(&cmdline),
+        label: title(&cmdline, || environment.is_wiped()),
         start_ns: processes::start_ns(pid),
         cgroup: placement.path.map(str::to_owned),
         container: placement.container.map(str::to_owned),
-        pod: pod.name,
-        namespace: pod.namespace,
-        job: environment.job(&placement),
-        rank,
-        world_size,
         ..Default::default()
-    })
+    };
+    pod::describe(&mut process, &placement);
+    slurm::describe(&mut process, &placement, &environment);
+    (process.rank, process.world_size) = environment.rank(process.job_step.as_deref());
+    Ok(process)
 }
 
-/// The Slurm partition that a process's environment names.
-pub fn partition(pid: u32) -> Option<String> {
-    Environment::of(pid).text("SLURM_JOB_PARTITION").map(str::to_owned)
+/// The title that a process has now. Workers set theirs some time after they have loaded ROCm.
+pub fn label(pid: u32) -> Option<String> {
+    title(&cmdline(pid), || Environment::of(pid).is_wiped())
+}
+
+/// `slurm:81723`, `pod:ml/notebook` or `container:0123456789ab`, and whether its user could have
+/// chosen that name. A name that they could not comes first.
+pub fn workload(process: &Process) -> Option<(String, bool)> {
+    let job = process.job.as_ref().map(|job| (format!("slurm:{job}"), process.job_verified));
+    let pod = process.pod.as_ref().or(process.pod_uid.as_ref()).map(|pod| {
+        let namespace = process.namespace.as_ref().map(|it| format!("{it}/")).unwrap_or_default();
+        (format!("pod:{namespace}{pod}"), process.pod_verified)
+    });
+    let container = process.container.as_ref().map(|id| {
+        (format!("container:{id:.12}"), process.cgroup.as_deref().map(|it| !cgroup::is_users(it)))
+    });
+    let names = job.into_iter().chain(pod).min_by_key(|name| name.1 == Some(false));
+    names.or(container).map(|(name, is_verified)| (name, is_verified == Some(false)))
+}
+
+/// A name for a table, with `?` after it if its user could have chosen it.
+pub fn marked((name, is_claimed): (String, bool)) -> String {
+    if is_claimed { name + "?" } else { name }
+}
+
+fn cmdline(pid: u32) -> Vec<u8> {
+    head(pid, "cmdline", MAX_COMMAND_BYTES + 1).unwrap_or_default()
 }
 
 fn command(cmdline: &[u8]) -> Vec<String> {
     let text = String::from_utf8_lossy(&cmdline[..cmdline.len().min(MAX_COMMAND_BYTES)]);
     // A process that has set its own title pads it with NULs.
-    let cut = if cmdline.len() > MAX_COMMAND_BYTES { "…" } else { "" };
-    (text.trim_end_matches('\0').to_owned() + cut)
-        .split_terminator('\0')
-        .map(String::from)
-        .collect()
+    let text = text.trim_end_matches('\0');
+    let mut words: Vec<_> = text.split_terminator('\0').map(String::from).collect();
+    mask_command(&mut words);
+    if let Some(last) = words.last_mut().filter(|_| cmdline.len() > MAX_COMMAND_BYTES) {
+        last.push('…');
+    }
+    words
 }
 
-/// The environment that a process started with. Only job and rank variables are read from it.
-pub(super) struct Environment(Vec<u8>);
-
-impl Environment {
-    pub fn of(pid: u32) -> Self {
-        Self(head(pid, "environ", MAX_ENVIRONMENT_BYTES).unwrap_or_default())
-    }
-
-    fn text(&self, name: &str) -> Option<&str> {
-        let mut variables = self.0.split(|&byte| byte == 0);
-        let value = variables.find_map(|v| v.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
-        Some(str::from_utf8(value).ok()?.trim())
-    }
-
-    pub fn number(&self, name: &str) -> Option<u32> {
-        self.text(name)?.parse().ok()
-    }
-
-    /// The Slurm job. The cgroup outranks the variables, which a user can set.
-    pub fn job(&self, placement: &Placement) -> Option<String> {
-        let claimed = || self.number("SLURM_JOB_ID").or_else(|| self.number("SLURM_JOBID"));
-        placement.job.map(str::to_owned).or_else(|| Some(claimed()?.to_string()))
-    }
-
-    fn rank(&self) -> (Option<u32>, Option<u32>) {
-        let launcher = RANK_VARIABLES.iter().find(|(rank, _)| self.number(rank).is_some());
-        launcher.map_or((None, None), |(rank, size)| (self.number(rank), self.number(size)))
-    }
-}
-
-/// A Kubernetes pod.
-#[derive(Debug, Default, PartialEq)]
-pub(super) struct Pod {
-    pub namespace: Option<String>,
-    pub name: Option<String>,
-}
-
-impl Pod {
-    pub fn of(pid: u32, placement: &Placement) -> Self {
-        let Some(uid) = &placement.pod_uid else { return Self::default() };
-        let inside = move || Self::from_inside(Path::new(&format!("/proc/{pid}/root")));
-        Self::from_kubelet(Path::new("/"), uid)
-            .or_else(|| patience::ask(Source::Pod(FxBuildHasher.hash_one(uid)), inside).ok()?)
-            .unwrap_or_default()
-    }
-
-    /// The kubelet keeps each pod's logs in `NAMESPACE_NAME_UID`.
-    fn from_kubelet(root: &Path, uid: &str) -> Option<Self> {
-        let dirs = Root::open(root).ok()?.list("var/log/pods").ok()?;
-        let dir = dirs.iter().find_map(|dir| dir.strip_suffix(uid)?.strip_suffix('_'))?;
-        let (namespace, name) = dir.split_once('_')?;
-        Some(Self { namespace: Some(namespace.to_owned()), name: Some(name.to_owned()) })
-    }
-
-    fn from_inside(root: &Path) -> Option<Self> {
-        let files = Root::open(root).ok()?;
-        let name = |path| files.value(path).filter(|name: &String| (1..=253).contains(&name.len()));
-        Some(Self {
-            namespace: name("var/run/secrets/kubernetes.io/serviceaccount/namespace"),
-            name: name("etc/hostname"),
-        })
-    }
+/// A title is one word, which is padded or has overwritten the environment.
+fn title(cmdline: &[u8], is_wiped: impl FnOnce() -> bool) -> Option<String> {
+    let (first, rest) = cmdline.split_at(cmdline.iter().position(|&byte| byte == 0)?);
+    let has_scope = || first.windows(2).any(|pair| pair == b"::");
+    let is_title =
+        rest.iter().all(|&byte| byte == 0) && (rest.len() > 2 || has_scope() || is_wiped());
+    is_title.then(|| command(first).pop())?.map(|title| cut(title.trim(), MAX_LABEL_CHARS))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use super::*;
-    use crate::host::{
-        clock::now_ns,
-        scratch::{Waiting, tree},
-    };
+    use crate::host::{clock::now_ns, scratch::Waiting};
 
     #[test]
     fn a_child_is_described() {
@@ -157,16 +113,6 @@ mod tests {
     }
 
     #[test]
-    fn the_cgroup_outranks_the_environment_and_launchers_are_not_mixed() {
-        let text = b"LOCAL_RANK=1\0RANK=x\0SLURM_JOB_ID=5\0PMI_RANK=2\0SLURM_NTASKS=4\0";
-        let environment = Environment(text.into());
-        assert_eq!(environment.rank(), (Some(2), None));
-        assert_eq!(environment.job(&Placement::default()).unwrap(), "5");
-        let placed = Placement { job: Some("42"), ..Default::default() };
-        assert_eq!(environment.job(&placed).unwrap(), "42");
-    }
-
-    #[test]
     fn commands_lose_their_padding_and_a_cut_is_marked() {
         assert_eq!(command(b"a\0\0b\xff\0\0\0"), ["a", "", "b\u{fffd}"]);
         assert!(command(b"").is_empty());
@@ -174,15 +120,21 @@ mod tests {
     }
 
     #[test]
-    fn a_pod_is_named_by_the_kubelet_or_from_inside() {
-        let root = tree(&[
-            ("var/log/pods/ml_train-0_12-34/main/0.log", ""),
-            ("etc/hostname", "train-0\n"),
-            ("var/run/secrets/kubernetes.io/serviceaccount/namespace", "ml"),
-        ]);
-        let pod = Some(Pod { namespace: Some("ml".into()), name: Some("train-0".into()) });
-        assert_eq!(Pod::from_kubelet(root.path(), "12-34"), pod);
-        assert_eq!(Pod::from_kubelet(root.path(), "34"), None);
-        assert_eq!(Pod::from_inside(root.path()), pod);
+    fn only_a_title_is_a_label() {
+        let cmdlines =
+            ["VLLM::Worker_TP3\0", "x --token a\0\0\0", "python\0", "a::b\0c\0", "\0\0\0"];
+        let labels =
+            cmdlines.map(|cmdline| title(cmdline.as_bytes(), || false).unwrap_or_default());
+        assert_eq!(labels, ["VLLM::Worker_TP3", "x --token ***", "", "", ""]);
+        assert_eq!(title(b"a_long_title\0", || true).unwrap(), "a_long_title");
+    }
+
+    #[test]
+    fn a_name_that_a_user_could_have_set_is_marked_and_yields_to_one_that_they_could_not() {
+        let mut process =
+            Process { job: Some("7".into()), job_verified: Some(false), ..Process::default() };
+        assert_eq!(marked(workload(&process).unwrap()), "slurm:7?");
+        (process.pod, process.pod_verified) = (Some("a".into()), Some(true));
+        assert_eq!(marked(workload(&process).unwrap()), "pod:a");
     }
 }

@@ -2,16 +2,18 @@
 //!
 //! What reads devices or sysfs takes a `root`: `/`, or `/proc/PID/root` for those of a container.
 
-mod cgroup;
+pub mod cgroup;
 pub mod clock;
 mod device;
 pub mod dispatch_log;
+mod environment;
 pub mod gauges;
 pub mod gpu_clock;
 pub mod identity;
 pub mod kfd_child;
 pub mod patience;
 pub mod place;
+pub mod pod;
 mod proc_files;
 pub mod processes;
 mod product;
@@ -19,6 +21,7 @@ mod root;
 #[cfg(test)]
 mod scratch;
 pub mod selector;
+pub mod slurm;
 pub mod smi;
 mod smi_line;
 pub mod timeline;
@@ -40,9 +43,13 @@ pub fn has_host_pids() -> bool {
     namespace.is_ok_and(|namespace| namespace.ino() == u64::from(FIRST_PID_NAMESPACE))
 }
 
+/// The machine's name, where it was given. A pod has a name of its own.
+pub static GIVEN_NAME: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+
 /// This machine's name.
 pub fn host_name() -> Option<String> {
-    Some(rustix::system::uname().nodename().to_str().ok()?.to_owned())
+    let own = || Some(rustix::system::uname().nodename().to_str().ok()?.to_owned());
+    GIVEN_NAME.get().cloned().or_else(own)
 }
 
 /// What tells this boot, and so this origin of the clock, from any other.

@@ -5,11 +5,15 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
+use hsatrace_trace::{Owner, Process};
 
 use super::{
     cgroup::{self, Membership, Placement},
-    identity::{Environment, Pod},
+    environment::Environment,
+    pod::{self, PodName},
+    proc_files::Status,
+    slurm::{self, JobName},
 };
 
 const CGROUPS: &str = "/sys/fs/cgroup";
@@ -21,15 +25,31 @@ pub enum Selector {
     All,
     /// Those in a cgroup or below it. The path may or may not start with `/sys/fs/cgroup`.
     Cgroup(PathBuf),
-    /// Those of a Slurm job: `ID`, or as `squeue` prints an array's task or a step, `ID_N` or `ID.N`.
-    Job(String),
-    /// Those of a Kubernetes pod.
-    Pod {
-        /// With none, a pod of this name in any namespace.
-        namespace: Option<String>,
-        /// The pod's name.
-        name: String,
-    },
+    Job(JobName),
+    Pod(PodName),
+}
+
+/// What says that a process is in a set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proof {
+    /// Its cgroup, or the kubelet. This user runs it.
+    Verified(Option<u32>),
+    /// Its environment, which calls a verified job of this user a part of an array or a
+    /// heterogeneous job.
+    Related(Option<u32>),
+    /// Only what its user can set.
+    Claimed,
+}
+
+impl Proof {
+    /// Whether it is believed beside the others. A claim is not, where the real job or pod is there.
+    pub fn holds_among(self, all: &[Self]) -> bool {
+        match self {
+            Self::Verified(_) => true,
+            Self::Related(uid) if all.contains(&Self::Verified(uid)) => true,
+            _ => !all.iter().any(|proof| matches!(proof, Self::Verified(_))),
+        }
+    }
 }
 
 impl Selector {
@@ -44,70 +64,36 @@ impl Selector {
         Ok(Self::Cgroup(path.to_owned()))
     }
 
-    /// Reads `--job`.
-    pub fn job(text: &str) -> Result<Self> {
-        ensure!(
-            Job::parse(text).is_some(),
-            "`{text}` is not a Slurm job: give its number, such as 1234, as `squeue` shows it"
-        );
-        Ok(Self::Job(text.trim().to_owned()))
-    }
-
-    /// Reads `--pod`: `[NAMESPACE/]NAME`, or `pod/NAME` as `kubectl get -o name` prints it.
-    pub fn pod(text: &str) -> Result<Self> {
-        let (namespace, name) = match text.trim().split('/').collect::<Vec<_>>()[..] {
-            [name] | ["pod" | "pods", name] if !name.is_empty() => (None, name),
-            [namespace, name] if !namespace.is_empty() && !name.is_empty() => {
-                (Some(namespace.to_owned()), name)
-            }
-            _ => bail!("`{text}` is not a pod: give NAME or NAMESPACE/NAME"),
-        };
-        Ok(Self::Pod { namespace, name: name.to_owned() })
-    }
-
     /// Whether a process is in the set now, whether or not it uses a GPU.
     pub fn matches(&self, pid: u32) -> bool {
+        self.proof(pid).is_some()
+    }
+
+    /// Why it is, if it is.
+    pub fn proof(&self, pid: u32) -> Option<Proof> {
         let cgroups = || cgroup::of(pid).unwrap_or_default();
+        let uid = || Status::of(pid).ok()?.numbers("Uid:").next();
+        let mut process = Process { owner: Owner { pid, process: 0 }, ..Process::default() };
         match self {
-            Self::All => true,
-            Self::Cgroup(path) => cgroups().iter().any(|member| is_within(member, relative(path))),
-            Self::Job(text) => Job::parse(text)
-                .is_some_and(|job| job.holds(&Placement::of(&cgroups()), &Environment::of(pid))),
-            Self::Pod { namespace, name } => {
-                let pod = Pod::of(pid, &Placement::of(&cgroups()));
-                pod.name.as_ref() == Some(name)
-                    && (namespace.is_none() || pod.namespace == *namespace)
+            Self::All => Some(Proof::Verified(None)),
+            Self::Cgroup(path) => {
+                let is_in = cgroups().iter().any(|member| is_within(member, relative(path)));
+                is_in.then_some(Proof::Verified(None))
             }
-        }
-    }
-}
-
-/// A job as people name it.
-enum Job {
-    Whole(u32),
-    Step(u32, u32),
-    ArrayTask(u32, u32),
-}
-
-impl Job {
-    fn parse(text: &str) -> Option<Self> {
-        let text = text.trim();
-        let Some((id, part)) = text.split_once(['.', '_']) else {
-            return text.parse().ok().map(Self::Whole);
-        };
-        let kind = if text.contains('.') { Self::Step } else { Self::ArrayTask };
-        Some(kind(id.parse().ok()?, part.parse().ok()?))
-    }
-
-    fn holds(&self, placement: &Placement, environment: &Environment) -> bool {
-        let is = |name, value| environment.number(name) == Some(value);
-        let in_job = |id: u32| environment.job(placement) == Some(id.to_string());
-        match *self {
-            Self::Whole(id) => in_job(id),
-            Self::Step(id, step) => in_job(id) && is("SLURM_STEP_ID", step),
-            // Each task is a job with an id of its own, which is all that its cgroup tells.
-            Self::ArrayTask(id, task) => {
-                is("SLURM_ARRAY_JOB_ID", id) && is("SLURM_ARRAY_TASK_ID", task)
+            Self::Job(job) => {
+                slurm::describe(&mut process, &Placement::of(&cgroups()), &Environment::of(pid));
+                job.holds(&process).then(|| match process.job_verified {
+                    Some(true) if job.is_own_id(&process) => Proof::Verified(uid()),
+                    Some(true) => Proof::Related(uid()),
+                    _ => Proof::Claimed,
+                })
+            }
+            Self::Pod(name) => {
+                pod::describe(&mut process, &Placement::of(&cgroups()));
+                name.holds(&process).then_some(match process.pod_verified {
+                    Some(true) => Proof::Verified(None),
+                    _ => Proof::Claimed,
+                })
             }
         }
     }
@@ -180,20 +166,17 @@ mod tests {
         let own = &cgroup::of(child.pid()).unwrap()[0].path;
         assert!(matches(Selector::Cgroup(own.into())));
         assert!(!matches(Selector::Cgroup("/no/such".into())));
-        assert!([" 12", "12.0", "10_2"].iter().all(|job| matches(Selector::job(job).unwrap())));
-        assert!(!["1", "12.1", "10_3"].iter().any(|job| matches(Selector::job(job).unwrap())));
-        assert!(!matches(Selector::pod("train-0").unwrap()));
-        assert!(Selector::job("train").is_err());
+        let is_of = |job: &&str| matches(Selector::Job(JobName::parse(job).unwrap()));
+        assert!([" 12", "12.0", "10_2"].iter().all(is_of));
+        assert!(!["1", "12.1", "10_3"].iter().any(is_of));
+        assert!(!matches(Selector::Pod(PodName::parse("train-0").unwrap())));
     }
 
     #[test]
-    fn pods_are_read_as_kubectl_prints_them() {
-        let pod = |namespace: Option<&str>| Selector::Pod {
-            namespace: namespace.map(String::from),
-            name: "a".into(),
-        };
-        let read = ["a ", "pod/a", "ml/a"].map(|text| Selector::pod(text).unwrap());
-        assert_eq!(read, [pod(None), pod(None), pod(Some("ml"))]);
-        assert!(["", "ml/", "a/b/c"].iter().all(|text| Selector::pod(text).is_err()));
+    fn a_claim_is_believed_only_where_the_real_job_is_not() {
+        use Proof::*;
+        let all = [Verified(Some(1)), Related(Some(1)), Related(Some(2)), Claimed];
+        assert_eq!(all.map(|proof| proof.holds_among(&all)), [true, true, false, false]);
+        assert!(all[1..].iter().all(|proof| proof.holds_among(&all[1..])));
     }
 }

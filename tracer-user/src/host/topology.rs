@@ -5,7 +5,11 @@ use std::{collections::BTreeMap, io::ErrorKind, path::Path};
 use anyhow::{Context, Result};
 use hsatrace_trace::{Agent, AgentType};
 
-use super::{product, root::Root};
+use super::{
+    patience::{self, Source},
+    product,
+    root::Root,
+};
 
 /// The directory of the nodes, under a root.
 pub const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
@@ -21,7 +25,7 @@ pub fn agents(root: &Path) -> Result<Vec<Agent>> {
     let mut nodes: Vec<u32> = names.iter().filter_map(|name| name.parse().ok()).collect();
     nodes.sort_unstable();
     let mut agents = Vec::new();
-    for node in nodes {
+    for &node in &nodes {
         let path = format!("{NODES}/{node}/properties");
         match files.text(&path) {
             // The device cgroup keeps this GPU from us, or it has just been removed.
@@ -32,7 +36,29 @@ pub fn agents(root: &Path) -> Result<Vec<Agent>> {
             }
         }
     }
+    // Numbers that skip a hidden GPU would be those of other GPUs on the host.
+    if agents.len() == nodes.len() {
+        number(&mut agents);
+    }
     Ok(agents)
+}
+
+/// amd-smi numbers GPUs in the order of their PCI addresses, which is not that of the nodes.
+fn number(agents: &mut [Agent]) {
+    let mut gpus: Vec<_> = agents.iter_mut().filter(|it| it.agent_type == AgentType::Gpu).collect();
+    if gpus.iter().all(|gpu| gpu.pci.is_some()) {
+        gpus.sort_by_key(|gpu| ["domain", "location_id"].map(|it| gpu.properties.get(it).copied()));
+        (0..).zip(gpus).for_each(|(index, gpu)| gpu.gpu_index = Some(index));
+    }
+}
+
+/// amd-smi's number for each `gpu_id`, by our own sysfs or else by that of a process.
+pub fn indexes(pid: u32) -> BTreeMap<u32, u32> {
+    let root =
+        if super::usage::is_listed_here() { "/".into() } else { format!("/proc/{pid}/root") };
+    let read = move || agents(Path::new(&root));
+    let agents = patience::ask(Source::Process(pid), read).ok().and_then(Result::ok);
+    agents.into_iter().flatten().filter_map(|gpu| gpu.gpu_id.zip(gpu.gpu_index)).collect()
 }
 
 /// It changes whenever a node comes or goes.
@@ -147,6 +173,21 @@ mod tests {
         let timing = ["completion-signal", "sampled", "bounded", "dispatch-log"].map(String::from);
         let properties = parse_properties("simd_count 8\nsimd_per_cu 0\nunique_id 0");
         assert_eq!(*gpu, Agent { node: 10, timing: timing.into(), properties, ..Agent::default() });
+    }
+
+    #[test]
+    fn gpus_are_numbered_by_pci_address_unless_one_is_hidden() {
+        let places = [(1, 0x100), (0, 0x8001), (0, 0x8000), (0, 0xa00)];
+        let file = |(node, (domain, at))| {
+            let text = format!("simd_count 8\ndomain {domain}\nlocation_id {at}");
+            (format!("{NODES}/{node}/properties"), text)
+        };
+        let files: Vec<_> = (1..).zip(places).map(file).collect();
+        let root = tree(&Vec::from_iter(files.iter().map(|(path, text)| (&**path, &**text))));
+        let indexes = || Vec::from_iter(agents(root.path()).unwrap().iter().map(|it| it.gpu_index));
+        assert_eq!(indexes(), [3, 2, 1, 0].map(Some));
+        fs::remove_file(root.path().join(&files[3].0)).unwrap();
+        assert_eq!(indexes(), [None; 3]);
     }
 
     #[test]

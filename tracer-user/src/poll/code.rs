@@ -50,6 +50,11 @@ impl Code {
         self.loading_ns = None;
     }
 
+    /// How many objects were loaded at the last look, without the loader's probe.
+    pub fn objects(&self) -> usize {
+        self.known.len()
+    }
+
     pub fn is_hooked(&self) -> bool {
         self.last_unload_ns.is_some()
     }

@@ -20,7 +20,7 @@ use super::{
     shedding::Costs,
 };
 use crate::{
-    host::{self, clock, processes, selector::Selector},
+    host::{self, clock, pod::PodName, processes, selector::Selector, slurm::JobName},
     probe::{self, Links, Mmaps, Probes},
     target::Target,
 };
@@ -88,8 +88,8 @@ pub fn selector(targets: &Targets) -> anyhow::Result<Option<Selector>> {
     Ok(Some(match targets {
         Targets::All => Selector::All,
         Targets::Cgroup(path) => Selector::cgroup(path)?,
-        Targets::Job(job) => Selector::job(job)?,
-        Targets::Pod(pod) => Selector::pod(pod)?,
+        Targets::Job(job) => Selector::Job(JobName::parse(job)?),
+        Targets::Pod(pod) => Selector::Pod(PodName::parse(pod)?),
         Targets::Pids(_) | Targets::Command(_) => return Ok(None),
     }))
 }
@@ -276,12 +276,13 @@ impl Collector {
             log::warn!("{cause}");
             self.uncover("process", &cause);
         }
+        scan.tell_of_claimants();
         scan.pids.iter().for_each(|&pid| self.adopt_or_warn(pid, Origin::Earlier));
         if scan.pids.is_empty() && scan.denied.is_empty() && self.config.policy.is_none() {
             log::info!("no such process uses a GPU yet; watching for one");
         }
         let pace = if self.config.policy.is_some() { finder::SLOW } else { finder::QUICK };
-        self.finder = Some(finder::start(selector, scan.pids, pace, self.inbox.sender.clone())?);
+        self.finder = Some(finder::start(selector, scan, pace, self.inbox.sender.clone())?);
         Ok(())
     }
 

@@ -105,10 +105,10 @@ impl Collector {
                 self.review_costs(now);
             }
             if now >= tidy_ns {
-                self.roster
-                    .traced
-                    .values_mut()
-                    .for_each(|traced| traced.queues.tidy(now, &self.machine, &mut self.out));
+                for traced in self.roster.traced.values_mut() {
+                    traced.queues.tidy(now, &self.machine, &mut self.out);
+                    traced.follow_title(&mut self.out);
+                }
                 self.tidy_openers(false);
                 tidy_ns = now + TIDY_NS;
             }

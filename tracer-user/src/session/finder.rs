@@ -10,11 +10,15 @@ use std::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    census::scan,
+    census::{Scan, scan},
     inbox::{Message, Sender},
 };
 use crate::{
-    host::{clock::thread_time, processes, selector::Selector},
+    host::{
+        clock::thread_time,
+        processes,
+        selector::{Proof, Selector},
+    },
     target::{Target, libraries, maps},
 };
 
@@ -30,16 +34,17 @@ const MAX_FILES: usize = 1 << 16;
 /// when it loads ROCm and not only after it has opened a GPU. It ends when the sender is dropped.
 pub fn start(
     selector: Selector,
-    found: Vec<u32>,
+    found: Scan,
     pace: Pace,
     inbox: Sender,
 ) -> io::Result<mpsc::SyncSender<(u32, u64)>> {
     let (hints, received) = mpsc::sync_channel(4096);
-    let has_matched = !found.is_empty();
+    let has_matched = !found.pids.is_empty();
     let finder = Finder {
         selector,
         inbox,
-        known: found.into_iter().map(with_start).collect(),
+        known: found.pids.into_iter().map(with_start).collect(),
+        proofs: found.proofs,
         has_matched,
         is_rocm: FxHashMap::default(),
     };
@@ -56,6 +61,8 @@ struct Finder {
     selector: Selector,
     inbox: Sender,
     known: FxHashSet<(u32, Option<u64>)>,
+    /// Those of the last scan.
+    proofs: Vec<Proof>,
     has_matched: bool,
     /// By inode. Two file systems can share one, which only leaves a process to the next scan.
     is_rocm: FxHashMap<u64, bool>,
@@ -79,7 +86,9 @@ impl Finder {
     }
 
     fn scan(&mut self) {
-        let found: Vec<_> = scan(&self.selector).pids.into_iter().map(with_start).collect();
+        let Scan { pids, proofs, .. } = scan(&self.selector);
+        let found: Vec<_> = pids.into_iter().map(with_start).collect();
+        self.proofs = proofs;
         for &(pid, _) in found.iter().filter(|process| !self.known.contains(process)) {
             self.inbox.send(Message::Adopt(pid));
         }
@@ -98,7 +107,7 @@ impl Finder {
     fn consider(&mut self, pid: u32, inode: u64) {
         if self.is_rocm.get(&inode) == Some(&false)
             || pid == std::process::id()
-            || !self.selector.matches(pid)
+            || !self.selector.proof(pid).is_some_and(|proof| proof.holds_among(&self.proofs))
         {
             return;
         }

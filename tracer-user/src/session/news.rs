@@ -163,6 +163,7 @@ impl Collector {
             }
             News::Queues { found, is_first_search } => {
                 self.machine.watch(&target.path("root"), &self.config, &self.inbox.sender, out);
+                traced.follow_title(out);
                 traced.announce(out);
                 if traced.queues.found(
                     &found,

@@ -202,6 +202,7 @@ impl Roster {
             Origin::Exec { old, .. } => seen.unwrap_or_else(|| Process {
                 exe: None,
                 command: Vec::new(),
+                label: None,
                 libraries: Vec::new(),
                 ..record_of(old)
             }),

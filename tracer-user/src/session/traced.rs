@@ -10,7 +10,7 @@ use super::{Trace, event_owner::Candidate, machine::Machine, queues::Queues, she
 use crate::{
     correlate::{Calls, Entered},
     host::{
-        Root,
+        Root, identity,
         patience::{self, Source},
     },
     poll::Backlog,
@@ -20,6 +20,8 @@ use crate::{
 
 /// A process's record waits this long for its libraries, unless something refers to it first.
 const LIBRARIES_NS: u64 = 1_000_000_000;
+/// vLLM sets a worker's title twice. Ray sets it for each task, which is no use as a label.
+const MAX_TITLES: u8 = 4;
 
 /// What tells whether two descriptors are of one device, in the kernel's own numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +69,7 @@ pub struct Traced {
     pub awaited: Vec<Trace>,
     /// Whether it is known to have opened a GPU. Only in a session of the whole machine.
     pub has_opened: bool,
+    titles: u8,
     pub kfd: Option<FileIdentity>,
     /// The last file that turned out to be another, such as a console, whose ioctls are also `K`.
     not_kfd: Option<FileIdentity>,
@@ -88,6 +91,7 @@ impl Traced {
             served: Vec::new(),
             awaited: Vec::new(),
             has_opened: false,
+            titles: 0,
             kfd: None,
             not_kfd: None,
             calls,
@@ -123,6 +127,19 @@ impl Traced {
             std::mem::replace(&mut self.record.libraries, libraries) != self.record.libraries;
         if has_changed && self.prelude.is_none() {
             out.push(Record::Process(Box::new(self.record.clone())));
+        }
+    }
+
+    /// Gives its record again if it has set a new title.
+    pub fn follow_title(&mut self, out: &mut Vec<Record>) {
+        if self.titles < MAX_TITLES
+            && !self.record.libraries.is_empty()
+            && let Some(label) = identity::label(self.owner().pid)
+            && self.record.label.as_ref() != Some(&label)
+            && self.target().is_some_and(|target| !target.has_lost_memory())
+        {
+            (self.record.label, self.titles) = (Some(label), self.titles + 1);
+            out.extend(self.prelude.is_none().then(|| Record::Process(self.record.clone().into())));
         }
     }
 

@@ -2,9 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Observation;
+use hsatrace_trace::ranks::{Claim, inherited};
 
-/// What the processes of one job share.
+use super::{Observation, State};
+use crate::host::slurm::whole_job;
+
+/// What the processes of one job share. That includes a user, since anyone can claim a job.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Key<'a> {
     /// Ranks may be spread over machines and pods.
@@ -14,7 +17,8 @@ enum Key<'a> {
         uid: Option<u32>,
         size: Option<u32>,
     },
-    Job(&'a str),
+    Job(&'a str, Option<u32>),
+    Step(Option<&'a str>),
     Pod(Option<&'a str>, &'a str),
     /// Workers that one parent started, as an inference server does.
     Siblings {
@@ -29,19 +33,25 @@ fn siblings(seen: &Observation) -> Key<'_> {
     Key::Siblings { host, ppid: process.ppid, exe: process.exe.as_deref() }
 }
 
+fn step(seen: &Observation) -> Key<'_> {
+    Key::Step(seen.process.job_step.as_deref())
+}
+
 fn key(seen: &Observation) -> Key<'_> {
     let process = &seen.process;
-    let (job, namespace) = (process.job.as_deref(), process.namespace.as_deref());
-    match (process.rank, job, process.pod.as_deref()) {
-        (Some(_), ..) => Key::Ranks { job, namespace, uid: process.uid, size: process.world_size },
-        (None, Some(job), _) => Key::Job(job),
+    let (job, namespace, uid) = (whole_job(process), process.namespace.as_deref(), process.uid);
+    // A launcher that is a world of its own says nothing of who its workers work with.
+    let place = seen.place().filter(|place| process.rank.is_some() || place.1 > Some(1));
+    match (place, job, process.pod.as_deref()) {
+        (Some((_, size)), ..) => Key::Ranks { job, namespace, uid, size },
+        (None, Some(job), _) => Key::Job(job, uid),
         (None, None, Some(pod)) => Key::Pod(namespace, pod),
         (None, None, None) => siblings(seen),
     }
 }
 
-/// The places in `all` of each job's processes.
-pub fn split(all: &[Observation]) -> Vec<Vec<usize>> {
+/// The places in `all` of each job's processes. No two workers of a job are left with one rank.
+pub fn split(all: &mut [Observation]) -> Vec<Vec<usize>> {
     let group = |places: Vec<usize>, key: fn(&Observation) -> Key| {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         places
@@ -49,29 +59,58 @@ pub fn split(all: &[Observation]) -> Vec<Vec<usize>> {
             .for_each(|place| groups.entry(key(&all[place])).or_default().push(place));
         groups.into_values().collect::<Vec<_>>()
     };
-    // Without a job id, two runs of one user look like one, until a rank turns up twice.
-    let apart = |places: Vec<usize>| {
-        let mut ranks = BTreeSet::new();
-        let members = places.iter().map(|&place| &all[place]);
-        let is_several = members
-            .filter(|seen| seen.process.job.is_none() && !seen.queues.is_empty())
-            .any(|seen| seen.process.rank.is_some_and(|rank| !ranks.insert(rank)));
-        if is_several { group(places, siblings) } else { vec![places] }
+    // Two runs of one user, or in one job, look like one until a rank turns up twice.
+    let apart = |places: Vec<usize>, key| {
+        if repeated(all, &places).is_empty() { vec![places] } else { group(places, key) }
     };
-    group((0..all.len()).collect(), key).into_iter().flat_map(apart).collect()
+    let by_parent = |places: Vec<usize>| {
+        let process = &all[places[0]].process;
+        let (has_job, size) = (process.job.is_some(), process.world_size.unwrap_or(0) as usize);
+        let runs = apart(places.clone(), siblings);
+        if !has_job || runs.iter().all(|run| run.len() == size) { runs } else { vec![places] }
+    };
+    let jobs = group((0..all.len()).collect(), key).into_iter();
+    let jobs: Vec<_> = jobs.flat_map(|job| apart(job, step)).flat_map(by_parent).collect();
+    for job in &jobs {
+        repeated(all, job).into_iter().for_each(|place| all[place].disown_rank());
+    }
+    jobs
+}
+
+/// The workers among `places` that have the rank of another.
+fn repeated(all: &[Observation], places: &[usize]) -> Vec<usize> {
+    let mut by_rank = BTreeMap::<_, Vec<_>>::new();
+    for &place in places.iter().filter(|&&place| all[place].is_worker()) {
+        all[place].process.rank.inspect(|&rank| by_rank.entry(rank).or_default().push(place));
+    }
+    by_rank.into_values().filter(|places| places.len() > 1).flatten().collect()
+}
+
+/// Takes the rank from each machine's workers that inherited it together.
+pub fn disown_ranks(all: &mut [Observation]) {
+    let mut by_host = BTreeMap::<_, Vec<_>>::new();
+    for seen in all.iter_mut().filter(|seen| seen.is_worker()) {
+        by_host.entry(seen.host.clone()).or_default().push(seen);
+    }
+    for workers in by_host.into_values() {
+        let claims: Vec<_> = workers.iter().map(|seen| Claim::of(&seen.process)).collect();
+        let shared = workers.into_iter().zip(inherited(&claims)).filter(|pair| pair.1);
+        shared.for_each(|(seen, _)| seen.disown_rank());
+    }
 }
 
 /// Drops the processes that have no queue, and are the child or the parent of one that has. Data
-/// loaders and launchers hold `/dev/kfd` and a rank's variables, and take no part in collectives.
+/// loaders and launchers hold a rank's variables, and take no part in collectives.
 pub fn drop_helpers(all: &mut Vec<Observation>) {
-    let workers = all.iter().filter(|seen| !seen.queues.is_empty());
+    let workers = all.iter().filter(|seen| seen.is_worker());
     let (pids, parents): (BTreeSet<_>, BTreeSet<_>) = workers
         .map(|Observation { host, process, .. }| {
             ((host.clone(), Some(process.owner.pid)), (host.clone(), process.ppid))
         })
         .unzip();
-    all.retain(|Observation { host, process, queues, .. }| {
-        !queues.is_empty()
+    all.retain(|seen @ Observation { host, process, .. }| {
+        seen.is_worker()
+            || seen.state == State::Unreadable
             || !pids.contains(&(host.clone(), process.ppid))
                 && !parents.contains(&(host.clone(), Some(process.owner.pid)))
     });

@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use hsatrace_trace::secrets::mask_command;
 use serde_json::{Deserializer, Value};
 
 use super::Observation;
 
 /// Programs whose notices can land in the middle of a document.
-const NOTIFIERS: [&str; 3] = ["hsatrace: ", "srun: ", "slurmstepd: "];
+const NOTIFIERS: [&str; 3] = ["hsatrace: ", "srun: ", "slurmstepd"];
 
 /// What a file holds.
 #[derive(Debug, Default)]
 pub struct Contents {
     pub observations: Vec<Observation>,
-    /// The errors and warnings of the runs that wrote it, which say what they could not see.
+    /// The errors and warnings of the runs that wrote it, which say what they could not see, and a
+    /// line for each of srun's tasks that gave no answer.
     pub complaints: Vec<String>,
 }
 
@@ -34,14 +36,20 @@ pub fn parse(text: &str) -> Result<Contents> {
         if rest.starts_with("hsatrace: error") || rest.starts_with("hsatrace: warning") {
             contents.complaints.push(line.trim().to_owned());
         }
+        let stream = streams.entry(label).or_default();
         if !is_notice(rest) {
-            let stream = streams.entry(label).or_default();
             stream.lines.push((stream.text.len(), number));
             stream.text.push_str(rest);
         }
     }
     let mut documents = Vec::new();
-    streams.values().try_for_each(|stream| stream.documents(&mut documents))?;
+    for (label, stream) in &streams {
+        let before = documents.len();
+        stream.documents(&mut documents)?;
+        if documents.len() == before && label.parse::<u32>().is_ok() {
+            contents.complaints.push(format!("task {label} gave no JSON"));
+        }
+    }
     ensure!(
         !documents.is_empty(),
         "it holds no JSON; make it with `hsatrace stuck --format json`{}",
@@ -51,9 +59,11 @@ pub fn parse(text: &str) -> Result<Contents> {
     for (line, document) in documents {
         let records = if let Value::Array(records) = document { records } else { vec![document] };
         for record in records {
-            contents.observations.push(serde_json::from_value(record).with_context(|| {
+            let mut seen: Observation = serde_json::from_value(record).with_context(|| {
                 format!("the JSON at line {line} is not that of `hsatrace stuck --format json`")
-            })?);
+            })?;
+            mask_command(&mut seen.process.command);
+            contents.observations.push(seen);
         }
     }
     Ok(contents)

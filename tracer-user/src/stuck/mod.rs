@@ -20,45 +20,48 @@ use std::{
     time::{Duration, Instant},
 };
 
+use hsatrace_trace::{Owner, Process};
 pub use observation::{Cause, Doubt, Launch, Observation, QueueState, State, Work};
 pub use sentence::{ranges, who};
-pub use verdict::{Group, Verdict};
+pub use verdict::{Group, Unseen, Verdict};
 
 use crate::target::calls::Exports;
 
 /// Reading a process waits for its address space's lock, which a hung driver may hold for ever.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// What became of the processes that were watched. One that exited meanwhile is in neither list.
+/// What became of the processes that were watched.
 #[derive(Default)]
 pub struct Watched {
     pub observations: Vec<Observation>,
-    pub unreadable: Vec<(u32, io::Error)>,
+    pub exited: Vec<u32>,
 }
 
 /// Watches these processes, all at once, for `duration`.
 pub fn watch(pids: &[u32], duration: Duration) -> io::Result<Watched> {
     let ((sender, results), exports) = (mpsc::channel(), Arc::new(Exports::default()));
-    for (number, &pid) in (1..).zip(pids) {
+    let mut silent: Vec<_> =
+        (1..).zip(pids).map(|(process, &pid)| Owner { pid, process }).collect();
+    for &owner in &silent {
         let (sender, exports) = (sender.clone(), exports.clone());
-        let owner = hsatrace_trace::Owner { pid, process: number };
-        let observe = move || sender.send((pid, observe::observe(owner, duration, exports))).ok();
+        let observe = move || sender.send((owner, observe::observe(owner, duration, exports))).ok();
         thread::Builder::new().name("watch".into()).spawn(observe)?;
     }
     drop(sender);
-    let (mut watched, mut silent) = (Watched::default(), pids.to_vec());
-    let give_up_at = Instant::now() + duration + PATIENCE;
-    while let Ok((pid, result)) =
+    let (mut watched, give_up_at) = (Watched::default(), Instant::now() + duration + PATIENCE);
+    while let Ok((owner, result)) =
         results.recv_timeout(give_up_at.saturating_duration_since(Instant::now()))
     {
-        silent.retain(|&other| other != pid);
+        silent.retain(|&other| other != owner);
         match result {
-            Ok(Some(observation)) => watched.observations.push(observation),
-            Ok(None) => log::info!("pid {pid} ended while it was being watched"),
-            Err(error) => watched.unreadable.push((pid, error)),
+            Some(observation) => watched.observations.push(observation),
+            None => watched.exited.push(owner.pid),
         }
     }
-    let no_answer = || io::Error::other("its memory does not answer; see `dmesg` for a GPU reset");
-    watched.unreadable.extend(silent.into_iter().map(|pid| (pid, no_answer())));
+    // Their command lines and environments are behind the same lock.
+    let error = io::Error::other("its memory does not answer; see `dmesg` for a GPU reset");
+    let unreadable =
+        |owner| Observation::unreadable(Process { owner, ..Process::default() }, &error);
+    watched.observations.extend(silent.into_iter().map(unreadable));
     Ok(watched)
 }

@@ -1,10 +1,12 @@
 //! What was seen of one process: the JSON that `stuck` prints, and that `--merge` reads.
 
+use std::io;
+
 use hsatrace_analysis::is_communication;
 use hsatrace_trace::{Address, Barrier, Packet, Process};
 use serde::{Deserialize, Serialize};
 
-use crate::target::calls::Whereabouts;
+use crate::{Error, host, target::calls::Whereabouts};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename = "process")]
@@ -13,6 +15,10 @@ pub struct Observation {
     pub process: Process,
     pub host: Option<String>,
     pub state: State,
+    /// Why it is unreadable.
+    pub error: Option<String>,
+    /// The rank and size that it shares with other workers. They are its launcher's.
+    pub inherited: Option<(u32, Option<u32>)>,
     /// The most telling of the ROCm calls that its threads are in.
     pub waiting_in: Option<String>,
     pub watched_ns: Option<u64>,
@@ -33,6 +39,7 @@ pub enum State {
     Absent,
     /// Its queues look empty, and one of them has a [`Doubt`].
     Unknown,
+    Unreadable,
 }
 
 impl std::fmt::Display for State {
@@ -47,6 +54,7 @@ impl std::fmt::Display for State {
 pub struct QueueState {
     pub queue: u64,
     pub gpu_id: Option<u32>,
+    pub gpu_index: Option<u32>,
     pub pending: u64,
     /// Whether one packet headed it all through the watch.
     pub stalled: bool,
@@ -149,6 +157,19 @@ impl QueueState {
         }
     }
 
+    /// After an unload, a retired packet's address may be that of another kernel.
+    pub fn forget_retired_names(&mut self) {
+        // One that is in doubt may run still, and so its code is loaded.
+        let certain =
+            self.recent.len().saturating_sub((self.doubt == Some(Doubt::EarlyIndex)).into());
+        for work in &mut self.recent[..certain] {
+            if let Work::Dispatch(launch) = work {
+                (launch.kernel_id, launch.symbol, launch.kernel) = (None, None, None);
+            }
+        }
+        (self.collectives, self.collectives_retired) = (Vec::new(), None);
+    }
+
     pub fn cause(&self) -> Cause {
         match &self.oldest {
             _ if self.doubt.is_some() => Cause::Unsure,
@@ -162,6 +183,37 @@ impl QueueState {
 }
 
 impl Observation {
+    pub fn unreadable(process: Process, error: &io::Error) -> Self {
+        let error = Some(match error.kind() {
+            io::ErrorKind::PermissionDenied => {
+                Error::ReadNotPermitted(process.owner.pid).to_string()
+            }
+            _ => error.to_string(),
+        });
+        Self {
+            process,
+            host: host::host_name(),
+            state: State::Unreadable,
+            error,
+            ..Self::default()
+        }
+    }
+
+    /// Its rank and the number of ranks, or else its launcher's.
+    pub fn place(&self) -> Option<(u32, Option<u32>)> {
+        self.process.rank.map(|rank| (rank, self.process.world_size)).or(self.inherited)
+    }
+
+    pub fn disown_rank(&mut self) {
+        self.inherited = self.place();
+        (self.process.rank, self.process.world_size) = (None, None);
+    }
+
+    /// Data loaders and launchers hold `/dev/kfd`, and have no queue.
+    pub fn is_worker(&self) -> bool {
+        !self.queues.is_empty()
+    }
+
     /// The queue that best explains why it is waiting. A barrier usually waits for another queue.
     pub fn blocker(&self) -> Option<&QueueState> {
         let held = self.queues.iter().filter(|queue| queue.pending > 0 || queue.doubt.is_some());

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     correlate::Names,
-    host::{self, identity, usage},
+    host::{self, identity, topology, usage},
     poll::{Code, MAX_INDEX, take},
     target::{
         Target,
@@ -34,18 +34,20 @@ const NAMING: Duration = Duration::from_millis(600);
 type Queues = BTreeMap<u64, Look>;
 
 /// Gives `None` if the process ends first.
-pub fn observe(
-    owner: Owner,
-    duration: Duration,
-    exports: Arc<Exports>,
-) -> io::Result<Option<Observation>> {
-    let target = match Target::open(owner.pid) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Ok(None),
-        target => Arc::new(target?),
-    };
-    let observation = watch(&target, owner, duration, exports);
-    if target.has_lost_memory() { Ok(None) } else { observation.map(Some) }
+pub fn observe(owner: Owner, duration: Duration, exports: Arc<Exports>) -> Option<Observation> {
+    let observation = Target::open(owner.pid).map(Arc::new).and_then(|target| {
+        let observation = watch(&target, owner, duration, exports);
+        if target.has_lost_memory() { Err(io::ErrorKind::NotFound.into()) } else { observation }
+    });
+    match observation {
+        Ok(observation) => Some(observation),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => None,
+        Err(error) => {
+            let process = Process { owner, ..identity::describe(owner.pid).ok()? };
+            Some(Observation::unreadable(process, &error))
+        }
+    }
 }
 
 fn watch(
@@ -71,6 +73,7 @@ fn watch(
     })?;
     code.read_all(target, &mut names);
     let process = Process { owner, libraries: records, ..identity::describe(owner.pid)? };
+    let gpu_indexes = topology::indexes(owner.pid);
     thread::sleep(duration.saturating_sub(began.elapsed()));
 
     let watched = began.elapsed();
@@ -79,7 +82,16 @@ fn watch(
         after.iter().map(|(id, &now)| Ring::read(&**target, owner, before.get(id), now)).collect();
     code.read_all(target, &mut names);
     let kernels = name_kernels(&rings, &mut names);
-    let queues: Vec<_> = rings.iter().map(|ring| ring.state(&**target, &rings, &kernels)).collect();
+    let has_unloaded = rings.iter().map(Ring::loads).sum::<u64>() > code.objects() as u64;
+    let describe = |ring: &Ring| {
+        let mut queue = ring.state(&**target, &rings, &kernels);
+        queue.gpu_index = queue.gpu_id.and_then(|gpu_id| gpu_indexes.get(&gpu_id).copied());
+        if has_unloaded {
+            queue.forget_retired_names();
+        }
+        queue
+    };
+    let queues: Vec<_> = rings.iter().map(describe).collect();
     let state = match state(&indexes(&before), &indexes(&after)) {
         State::Idle if queues.iter().any(|queue| queue.doubt.is_some()) => State::Unknown,
         State::Idle if queues.iter().any(|queue| queue.unpublished.is_some()) => State::Waiting,
@@ -98,6 +110,7 @@ fn watch(
         watched_ns: Some(watched.as_nanos() as u64),
         threads,
         queues,
+        ..Observation::default()
     })
 }
 

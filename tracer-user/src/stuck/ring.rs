@@ -130,6 +130,14 @@ impl Ring {
             || self.is_occupied == Some(true) && valid.eq([true, false])
     }
 
+    /// How many loads of code it shows. Each sends a PM4 packet, and ROCr has a queue for little else.
+    pub fn loads(&self) -> u64 {
+        let is_load = |slot: &&(u64, Packet)| slot.1.kind() == PacketKind::Pm4;
+        let passed = || self.retired.iter().chain(&self.invalid);
+        let loads = passed().filter(is_load).count();
+        if loads > 0 && loads == passed().count() { self.look.front } else { loads as u64 }
+    }
+
     /// The addresses of the kernels that its packets name.
     pub fn kernel_objects(&self) -> impl Iterator<Item = u64> {
         let packets =
@@ -190,6 +198,7 @@ impl Ring {
         QueueState {
             queue: head.id,
             gpu_id: Some(found.gpu_id),
+            gpu_index: None,
             pending: head.write_index - unpublished.unwrap_or(front),
             stalled: self.is_stalled || unpublished.is_some(),
             occupied_cus,

@@ -2,31 +2,74 @@
 
 use std::collections::BTreeSet;
 
-use hsatrace_trace::text::{count, counted, duration, short_names};
+use hsatrace_trace::{
+    Process,
+    text::{count, counted, duration, short_names},
+};
 
 use super::{
     Cause, Observation, State, Verdict,
     verdict::{Group, Job, Likeness},
 };
+use crate::{host::slurm::whole_job, session::census::listed};
 
 const NAME_WIDTH: usize = 56;
 /// Further groups are only in the table.
 const MAX_GROUPS_TOLD: usize = 4;
 const MAX_PIDS_TOLD: usize = 8;
-/// A larger `WORLD_SIZE` is nonsense.
-const MAX_RANKS: u32 = 1 << 20;
 
 impl Verdict {
-    /// A sentence for each job that hangs, or else one for everything.
+    /// What was not seen, and then a sentence for each job that hangs, or else one for everything.
     pub fn sentences(&self) -> Vec<String> {
-        if self.has_hang() || self.is_unsure() {
-            let jobs = self.jobs();
-            return jobs.iter().filter(|job| job.hangs()).map(Job::sentence).collect();
+        let (jobs, mut sentences) = (self.jobs(), self.exits());
+        let (hung, gaps) = (jobs.iter().filter(|job| job.hangs()), self.gaps().join("; "));
+        match (self.has_hang() || self.is_unsure(), self.states()) {
+            (true, _) => {
+                sentences.extend((!gaps.is_empty()).then(|| format!("Not all was seen: {gaps}.")));
+                sentences.extend(hung.map(Job::sentence));
+            }
+            (false, None) => {
+                sentences.extend((!gaps.is_empty()).then(|| format!("No verdict: {gaps}.")))
+            }
+            (false, Some((time, states))) if gaps.is_empty() => {
+                sentences.push(format!("No hang in {time}: {states}."));
+            }
+            (false, Some((time, states))) => {
+                sentences
+                    .push(format!("No verdict: {gaps}. Of what was seen for {time}, {states}."));
+            }
         }
-        if self.observations.is_empty() {
-            return Vec::new();
+        sentences
+    }
+
+    fn exits(&self) -> Vec<String> {
+        let pids = &self.unseen.exited;
+        let (pid, is) = if pids.len() == 1 { ("Pid", "is") } else { ("Pids", "are") };
+        let sentence = format!("{pid} {} {is} not running any more.", listed(pids));
+        Vec::from_iter((!pids.is_empty()).then_some(sentence))
+    }
+
+    /// Each thing that is missing, with what to do. A job that hangs tells of its own ranks.
+    pub fn gaps(&self) -> Vec<String> {
+        let mut gaps = self.unseen.gaps.clone();
+        let unreadable = || self.observations.iter().filter(|seen| seen.state == State::Unreadable);
+        if let Some(first) = unreadable().next() {
+            let host = first.host.as_ref().map(|host| format!("on {host}: ")).unwrap_or_default();
+            let error = first.error.as_deref().unwrap_or("no reason is given");
+            gaps.push(format!("{} could not be read ({host}{error})", who(unreadable())));
         }
-        let all = &self.observations;
+        let jobs = self.jobs();
+        gaps.extend(
+            jobs.iter().filter(|job| !job.hangs()).filter_map(|job| job.missing(&job.name())),
+        );
+        gaps
+    }
+
+    /// How long the readable processes were watched, and what they did.
+    fn states(&self) -> Option<(String, String)> {
+        let all =
+            Vec::from_iter(self.observations.iter().filter(|it| it.state != State::Unreadable));
+        all.first()?;
         let moving = all.iter().filter(|seen| seen.state == State::Progressing).count();
         let mut parts: Vec<_> = [(moving, "progressing"), (all.len() - moving, "idle")]
             .into_iter()
@@ -43,28 +86,42 @@ impl Verdict {
                 counted(stalled as u64, "queue did", "queues did")
             ));
         }
-        vec![format!("No hang in {}: {}.", watched(all.iter()), parts.join(", and "))]
+        Some((watched(all.into_iter()), parts.join(", and ")))
     }
 }
 
 impl Job<'_> {
+    /// ` of job 81723`, or nothing.
+    fn name(&self) -> String {
+        let job = whole_job(&self.groups[0].members[0].process);
+        job.map(|job| format!(" of job {job}")).unwrap_or_default()
+    }
+
+    fn missing(&self, of_job: &str) -> Option<String> {
+        let missing = Some(self.missing_ranks()).filter(|missing| !missing.is_empty())?;
+        let (ranks, has) = if missing.len() == 1 { ("rank", "has") } else { ("ranks", "have") };
+        let missing = ranges(missing);
+        Some(format!("{ranks} {missing}{of_job} {has} exited, or must be added with --merge"))
+    }
+
     fn sentence(&self) -> String {
-        let (usual, odd) = (&self.groups[0], &self.groups[1..]);
-        let of_job = usual.members[0].process.job.as_ref().map(|job| format!(" of job {job}"));
+        let is_read = |group: &&Group| group.likeness.state != State::Unreadable;
+        let groups: Vec<_> = self.groups.iter().filter(is_read).collect();
+        let (usual, odd) = (groups[0], &groups[1..]);
         let whose = match self.members().any(|seen| seen.state == State::Progressing) {
             true => format!(" of {}", who(self.members().filter(|s| s.cause().is_some()))),
             false => String::new(),
         };
         let time = watched(self.members());
-        let opening = format!("No queue{whose}{} advanced in {time}", of_job.unwrap_or_default());
+        let opening = format!("No queue{whose}{} advanced in {time}", self.name());
         let suspects: Vec<_> = odd.iter().flat_map(|group| group.members.iter().copied()).collect();
         let difference = match suspects.len() {
-            0 if usual.members.len() == 1 => String::new(),
+            0 if usual.members.len() == 1 || groups.len() < self.groups.len() => String::new(),
             0 => ", and none differs".to_owned(),
             1 => format!(", and {} differs", who(suspects)),
             _ => format!(", and {} differ", who(suspects)),
         };
-        let told = &self.groups[..self.groups.len().min(MAX_GROUPS_TOLD)];
+        let told = &groups[..groups.len().min(MAX_GROUPS_TOLD)];
         let names: Vec<_> =
             told.iter().map(|group| group.likeness.kernel.unwrap_or_default().0).collect();
         let names = short_names(&names, NAME_WIDTH);
@@ -83,13 +140,8 @@ impl Job<'_> {
     /// What else could explain it.
     fn doubt(&self) -> String {
         let has = |cause| self.groups.iter().any(|group| group.likeness.cause == Some(cause));
-        let seen: BTreeSet<_> = self.members().filter_map(|seen| seen.process.rank).collect();
-        let size = self.groups[0].members[0].process.world_size.filter(|&size| size <= MAX_RANKS);
-        let unseen: Vec<_> = (0..size.unwrap_or(0)).filter(|rank| !seen.contains(rank)).collect();
-        if has(Cause::Collective) && !unseen.is_empty() {
-            let (ranks, has) = if unseen.len() == 1 { ("rank", "has") } else { ("ranks", "have") };
-            let unseen = ranges(unseen);
-            format!("; {ranks} {unseen} {has} exited, or must be added with --merge")
+        if let Some(missing) = self.missing("") {
+            format!("; {missing}")
         } else if has(Cause::Kernel) || has(Cause::Collective) && self.groups.len() == 1 {
             "; a long kernel looks the same, so try a longer --for".to_owned()
         } else {
@@ -142,13 +194,15 @@ fn watched<'a>(all: impl Iterator<Item = &'a Observation>) -> String {
     all.filter_map(|seen| seen.watched_ns).min().map_or("the time watched".into(), duration)
 }
 
-/// `ranks 0-2,4`, or by pid if they do not each have a rank of their own.
+/// `ranks 0-2,4`, or by pid if they do not each have a rank of their own. One alone has its label.
 pub fn who<'a>(members: impl IntoIterator<Item = &'a Observation>) -> String {
     let members: Vec<_> = members.into_iter().map(|seen| &seen.process).collect();
     let ranks: BTreeSet<_> = members.iter().filter_map(|process| process.rank).collect();
     let plural = if members.len() == 1 { "" } else { "s" };
     if ranks.len() == members.len() {
         format!("rank{plural} {}", ranges(ranks))
+    } else if let [Process { label: Some(label), owner, .. }] = members[..] {
+        format!("pid {} ({label})", owner.pid)
     } else if members.len() > MAX_PIDS_TOLD {
         counted(members.len() as u64, "process", "processes")
     } else {

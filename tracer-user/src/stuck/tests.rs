@@ -42,11 +42,11 @@ fn job(change: impl FnOnce(&mut Observation)) -> Vec<Observation> {
 }
 
 fn said(all: Vec<Observation>) -> String {
-    Verdict::new(all).sentences().join("\n")
+    Verdict::new(all, Unseen::default()).sentences().join("\n")
 }
 
 fn states(all: Vec<Observation>) -> Vec<(u32, State)> {
-    let observations = Verdict::new(all).observations;
+    let observations = Verdict::new(all, Unseen::default()).observations;
     observations.iter().map(|seen| (seen.process.owner.pid, seen.state)).collect()
 }
 
@@ -111,9 +111,51 @@ fn ranks_that_were_not_seen_are_named() {
 #[test]
 fn a_healthy_or_idle_job_is_no_hang() {
     let busy = Observation { state: State::Progressing, ..rank(0, None) };
-    let verdict = Verdict::new(vec![busy, rank(1, None), rank(2, None)]);
-    let expected = "No hang in 2.00 s: 1 process is progressing, and 2 processes are idle.";
-    assert_eq!((verdict.has_hang(), verdict.sentences()), (false, vec![expected.to_owned()]));
+    let all = vec![busy, rank(1, None), rank(2, None), rank(3, None)];
+    assert_eq!(said(all), "No hang in 2.00 s: 1 process is progressing, and 3 processes are idle.");
+}
+
+#[test]
+fn part_of_a_job_gives_no_verdict_and_an_unreadable_rank_is_no_suspect() {
+    let half = Verdict::new(vec![rank(0, None), rank(1, None)], Unseen::default());
+    assert!(!half.is_whole());
+    assert!(half.sentences()[0].starts_with("No verdict: ranks 2-3 have exited, or must be added"));
+    let refusal = std::io::ErrorKind::PermissionDenied.into();
+    let sentences =
+        said(job(|seen| *seen = Observation::unreadable(seen.process.clone(), &refusal)));
+    assert!(sentences.starts_with("Not all was seen: rank 2 could not be read"), "{sentences}");
+    assert!(sentences.contains("kernel.yama.ptrace_scope") && !sentences.contains("differ"));
+}
+
+#[test]
+fn the_ranks_of_a_job_span_its_components_and_its_steps_are_apart_only_if_ranks_repeat() {
+    let in_job = |number: u32, job: &str, step: &str, het: Option<&str>| {
+        let mut seen = rank(number % 4, (number < 3).then_some(NCCL));
+        let process = &mut seen.process;
+        (process.owner.pid, process.ppid, process.job) =
+            (number, Some(50 + number), Some(job.into()));
+        (process.job_step, process.job_het) = (Some(step.into()), het.map(String::from));
+        seen
+    };
+    let absent = |all| states(all).into_iter().filter(|it| it.1 == State::Absent).map(|it| it.0);
+    let parts = [("7", "7+0"), ("7", "7+0"), ("8", "7+1"), ("8", "7+1")];
+    let spanning = (0..).zip(parts).map(|(number, (job, het))| in_job(number, job, "0", Some(het)));
+    assert!(absent(spanning.collect()).eq([3]));
+    assert!(absent((0..4).map(|n| in_job(n, "7", &n.to_string(), None)).collect()).eq([3]));
+    assert!(absent((0..8).map(|n| in_job(n, "7", &(n / 4).to_string(), None)).collect()).eq([3]));
+}
+
+#[test]
+fn the_heirs_of_each_tasks_rank_are_one_job_which_lacks_a_task_that_was_not_seen() {
+    let heir = |pid: u32| {
+        let mut seen = rank(pid / 3 * 2, None);
+        let process = &mut seen.process;
+        (process.owner.pid, process.rank, process.world_size) = (pid, Some(pid / 3), Some(2));
+        seen
+    };
+    let [whole, half] = [6, 3].map(|n| Verdict::new((0..n).map(heir).collect(), Unseen::default()));
+    assert!(whole.observations.iter().all(|seen| seen.process.rank.is_none()));
+    assert_eq!((whole.jobs().len(), whole.is_whole(), half.is_whole()), (1, true, false));
 }
 
 #[test]

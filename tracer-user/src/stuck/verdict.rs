@@ -1,14 +1,29 @@
 //! Compares the processes of each job. It does no I/O, so one machine's are judged as many are.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use super::{Cause, Launch, Observation, State, jobs};
+
+/// A larger `WORLD_SIZE` is nonsense.
+const MAX_RANKS: u32 = 1 << 20;
 
 /// Observations, with the absent ranks marked.
 pub struct Verdict {
     /// By job and rank.
     pub observations: Vec<Observation>,
     jobs: Vec<Vec<usize>>,
+    pub unseen: Unseen,
+}
+
+/// What was asked about, and has no observation.
+#[derive(Default)]
+pub struct Unseen {
+    pub exited: Vec<u32>,
+    /// Each says of something that it could not be looked at. There is then no verdict.
+    pub gaps: Vec<String>,
 }
 
 /// The processes of one job.
@@ -40,23 +55,24 @@ pub struct Likeness<'a> {
 }
 
 impl Verdict {
-    pub fn new(mut all: Vec<Observation>) -> Self {
+    pub fn new(mut all: Vec<Observation>, unseen: Unseen) -> Self {
         jobs::drop_helpers(&mut all);
+        jobs::disown_ranks(&mut all);
         all.sort_by_cached_key(|Observation { host, process, .. }| {
             (process.job.clone(), process.rank, host.clone(), process.owner.pid)
         });
-        let jobs = jobs::split(&all);
+        let jobs = jobs::split(&mut all);
         for job in &jobs {
             let is_missed = job.iter().any(|&place| all[place].cause() == Some(Cause::Collective));
             for &place in job {
                 let seen = &mut all[place];
-                let takes_part = seen.process.rank.is_some() || !seen.queues.is_empty();
+                let takes_part = seen.process.rank.is_some() || seen.is_worker();
                 if matches!(seen.state, State::Idle | State::Absent) {
                     seen.state = if is_missed && takes_part { State::Absent } else { State::Idle };
                 }
             }
         }
-        Self { observations: all, jobs }
+        Self { observations: all, jobs, unseen }
     }
 
     pub fn has_hang(&self) -> bool {
@@ -66,6 +82,13 @@ impl Verdict {
     /// Whether some process may hang, and nothing shows for certain that it does.
     pub fn is_unsure(&self) -> bool {
         self.observations.iter().any(|seen| seen.state == State::Unknown)
+    }
+
+    /// Whether all of every job was seen.
+    pub fn is_whole(&self) -> bool {
+        self.unseen.gaps.is_empty()
+            && self.observations.iter().all(|seen| seen.state != State::Unreadable)
+            && self.jobs().iter().all(|job| job.missing_ranks().is_empty())
     }
 
     /// Those that hang come last.
@@ -94,7 +117,9 @@ impl<'a> Job<'a> {
         groups.sort_by_key(|Group { members, likeness }| {
             let is_in_collective = likeness.cause == Some(Cause::Collective);
             let rank = members[0].process.rank;
-            (Reverse((is_in_collective, members.len(), likeness.collectives)), likeness.state, rank)
+            let is_read = likeness.state != State::Unreadable;
+            let weight = (is_in_collective, is_read, members.len(), likeness.collectives);
+            (Reverse(weight), likeness.state, rank)
         });
         Self { groups }
     }
@@ -103,6 +128,16 @@ impl<'a> Job<'a> {
         self.groups
             .iter()
             .any(|group| matches!(group.likeness.state, State::Waiting | State::Unknown))
+    }
+
+    /// The ranks below its `world_size` that no process has.
+    pub fn missing_ranks(&self) -> Vec<u32> {
+        let seen: BTreeSet<_> = self.members().filter_map(|seen| Some(seen.place()?.0)).collect();
+        let size = self.members().find_map(|seen| seen.place()?.1).filter(|&it| it <= MAX_RANKS);
+        // As many heirs of one rank as there are ranks may well be the whole world.
+        let heirs = self.members().filter(|seen| seen.inherited.is_some()).count();
+        let size = size.filter(|&size| seen.len() > 1 || size as usize != heirs);
+        (0..size.unwrap_or(0)).filter(|rank| !seen.contains(rank)).collect()
     }
 
     pub fn members(&self) -> impl Iterator<Item = &'a Observation> {

@@ -1,7 +1,9 @@
 //! The host, its GPUs and processes, and what befell them.
 
+use std::collections::BTreeSet;
+
 use hsatrace_trace::{
-    Agent, Call, Exit, ExitReason, GpuEvent, Library, Owner, Process, State, text::cut,
+    Agent, Call, Exit, ExitReason, GpuEvent, Library, Owner, Process, State, ranks, text::cut,
 };
 
 use super::{Shared, clock::Clock};
@@ -16,8 +18,8 @@ const MAX_LIBRARIES: usize = 16;
 pub struct Context {
     pub host: Option<String>,
     pub processes: Registry<u32, ProcessFacts, { 1 << 15 }>,
-    /// Each GPU's name, by `gpu_id`.
-    pub gpu_names: Registry<u32, Option<String>, 1024>,
+    /// Each GPU's name and index, by `gpu_id`.
+    gpus: Registry<u32, (Option<String>, Option<u32>), 1024>,
     pub incidents: Registry<(u32, &'static str), Incident, 4096>,
 }
 
@@ -25,6 +27,7 @@ pub struct Context {
 pub struct ProcessFacts {
     pub owner: Owner,
     pub row: ProcessRow,
+    claim: ranks::Claim,
     pub libraries: Vec<Library>,
     /// The signal that killed it, and when.
     pub death: Option<(Option<i32>, u64)>,
@@ -60,7 +63,10 @@ impl Context {
         let facts = &mut self.processes[id];
         facts.row.rank = process.rank;
         facts.row.world_size = process.world_size;
+        facts.claim = ranks::Claim::of(process);
         facts.row.job = process.job.as_deref().map(kept);
+        facts.row.job_verified = process.job_verified;
+        facts.row.label = process.label.as_deref().map(kept);
         facts.row.command = Some(kept(&process.command.join(" "))).filter(|text| !text.is_empty());
         let library = |library: &Library| Library {
             path: kept(library.path.rsplit('/').next().unwrap_or_default()),
@@ -74,11 +80,26 @@ impl Context {
     pub fn agent(&mut self, agent: &Agent) -> Option<()> {
         let Some(gpu_id) = agent.gpu_id else { return Some(()) };
         let name = agent.product.as_ref().or(agent.name.as_ref());
-        self.gpu_names.id(&gpu_id, || name.map(|name| kept(name))).map(drop)
+        self.gpus.id(&gpu_id, || (name.map(|name| kept(name)), agent.gpu_index)).map(drop)
+    }
+
+    /// A GPU's name and index.
+    pub fn gpu(&self, gpu_id: Option<u32>) -> Option<&(Option<String>, Option<u32>)> {
+        Some(&self.gpus[self.gpus.find(&gpu_id?)?])
+    }
+
+    /// Takes the rank from those of these processes that inherited one together.
+    pub fn disown_ranks(&mut self, workers: BTreeSet<usize>) {
+        let claims: Vec<_> = workers.iter().map(|&id| self.processes[id].claim.clone()).collect();
+        for (id, _) in workers.into_iter().zip(ranks::inherited(&claims)).filter(|pair| pair.1) {
+            let row = &mut self.processes[id].row;
+            (row.rank, row.world_size) = (None, None);
+        }
     }
 
     pub fn exit(&mut self, exit: &Exit, clock: &mut Clock) -> Option<()> {
         let id = self.process(exit.owner)?;
+        self.processes[id].claim.life_ns.end = exit.time_ns;
         if clock.clip(exit.time_ns, exit.time_ns).is_some() && exit.reason == ExitReason::Signal {
             self.processes[id].death = Some((exit.signal, exit.time_ns));
         }

@@ -68,6 +68,7 @@ impl Analysis {
         self.queues.finish(&mut self.shared);
         self.gaps.finish(&self.shared.clock);
         let timeline = timeline::sweep(&mut self)?;
+        self.context.disown_ranks(timeline.workers.iter().map(|worker| worker.process).collect());
         Ok(Part::new(self, timeline))
     }
 

@@ -119,8 +119,11 @@ fn gpu_event(evidence: &Evidence, incident: &Incident, kernel: Option<usize>) ->
     };
     let running =
         kernel.map(|id| format!(" The last kernel to start was {}.", evidence.kernel(id)));
+    let gpu_index = evidence.analysis.context.gpu(Some(gpu_id)).and_then(|gpu| gpu.1);
+    let subject = Subject { gpu_id: Some(gpu_id), gpu_index, pid, rank: None };
     let text = format!(
-        "GPU {gpu_id} reported {}, first at {}.{} {advice}",
+        "{} reported {}, first at {}.{} {advice}",
+        subject.gpu(),
         counted(incident.count, event, &format!("{event}s")),
         evidence.when(first_ns),
         running.unwrap_or_default(),
@@ -131,7 +134,7 @@ fn gpu_event(evidence: &Evidence, incident: &Incident, kernel: Option<usize>) ->
         symbol: kernel.and_then(|id| evidence.analysis.queues.kernels.names[id].symbol.clone()),
         name: Some(event.into()),
         moment: Some(evidence.moment(first_ns, 0)),
-        subject: Subject { gpu_id: Some(gpu_id), pid, rank: None },
+        subject,
         weight,
         ..Finding::default()
     }

@@ -56,6 +56,8 @@ pub struct Subject {
     pub pid: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_id: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_index: Option<u32>,
 }
 
 impl Subject {
@@ -70,7 +72,12 @@ impl Subject {
     /// Starts a sentence.
     fn gpu(&self) -> String {
         let gpu = self.gpu_id.map_or("The GPU".into(), |id| format!("GPU {id}"));
-        self.rank.map_or(gpu.clone(), |rank| format!("{gpu} (rank {rank})"))
+        match (self.gpu_index, self.rank) {
+            (Some(index), Some(rank)) => format!("{gpu} (index {index}, rank {rank})"),
+            (Some(index), None) => format!("{gpu} (index {index})"),
+            (None, Some(rank)) => format!("{gpu} (rank {rank})"),
+            (None, None) => gpu,
+        }
     }
 }
 
@@ -103,7 +110,8 @@ impl<'a> Evidence<'a> {
 
     pub fn subject(&self, process: usize, gpu_id: Option<u32>) -> Subject {
         let row = &self.analysis.context.processes[process].row;
-        Subject { rank: row.rank, pid: Some(row.pid), gpu_id }
+        let gpu_index = self.analysis.context.gpu(gpu_id).and_then(|gpu| gpu.1);
+        Subject { rank: row.rank, pid: Some(row.pid), gpu_id, gpu_index }
     }
 
     /// Such as `in hipMalloc within "load"`, or nothing.

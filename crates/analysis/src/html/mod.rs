@@ -9,7 +9,10 @@ mod lanes;
 mod spans;
 mod timeline;
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeSet,
+    io::{self, Write},
+};
 
 use hsatrace_trace::{Record, text::short_names};
 use serde_json::json;
@@ -66,7 +69,13 @@ impl Page {
     /// Writes the page, given the report of the same records.
     pub fn write(mut self, report: &Report, out: &mut dyn Write) -> io::Result<()> {
         self.flame.end_file();
-        let (timeline, spans) = self.timeline.finish();
+        let (mut timeline, spans) = self.timeline.finish();
+        // The report has left out the ranks that were only inherited.
+        let ranks: BTreeSet<_> = report.processes.iter().map(|row| (row.pid, row.rank)).collect();
+        for group in timeline.groups.iter_mut() {
+            group.rank =
+                group.rank.filter(|_| ranks.contains(&(group.pid.unwrap_or(0), group.rank)));
+        }
         let names: Vec<_> = self.kernels.names.iter().map(|name| name.shown()).collect();
         let kernels = self.kernels.names.iter().zip(short_names(&names, SHORT_NAME));
         let kernels = kernels.map(|(name, short)| {

@@ -122,7 +122,8 @@ impl Timeline {
             }
             Record::Process(process) => {
                 let group = self.group(Some(process.owner))?;
-                let path = process.command.first().or(process.exe.as_ref());
+                let path =
+                    process.label.as_ref().or(process.command.first()).or(process.exe.as_ref());
                 let group = &mut self.legend.groups[group];
                 group.rank = process.rank;
                 group.program = path.and_then(|path| path.rsplit('/').next()).map(kept);

@@ -113,7 +113,7 @@ impl Report {
 
     fn sort(&mut self) {
         self.calls.retain(|row| row.calls > 0);
-        self.gpus.sort_by_key(|row| (row.rank, row.host.clone(), row.gpu_id));
+        self.gpus.sort_by_key(|row| (row.rank, row.host.clone(), row.gpu_index, row.gpu_id));
         self.processes.sort_by_key(|row| (row.rank, row.host.clone(), row.pid));
         self.kernels.sort_by_key(|row| Reverse((row.time_ns, row.dispatches)));
         self.calls.sort_by_key(|row| Reverse((row.time_ns, row.calls)));

@@ -14,6 +14,8 @@ pub struct ProcessRow {
     pub rank: Option<u32>,
     pub world_size: Option<u32>,
     pub job: Option<String>,
+    pub job_verified: Option<bool>,
+    pub label: Option<String>,
     pub command: Option<String>,
     pub dispatches: u64,
     pub communication_percent: Option<f64>,
@@ -35,6 +37,7 @@ pub struct Steps {
 #[derive(Clone, Debug, Serialize)]
 pub struct GpuRow {
     pub gpu_id: Option<u32>,
+    pub gpu_index: Option<u32>,
     pub host: Option<String>,
     pub name: Option<String>,
     pub rank: Option<u32>,

@@ -50,6 +50,7 @@ pub fn cut_each(texts: &[String], width: usize) -> Vec<String> {
 
 pub fn gpus(rows: &[GpuRow]) -> Table {
     let headings = [
+        ">IDX",
         ">GPU",
         ">RANK",
         ">DISPATCHES",
@@ -64,6 +65,7 @@ pub fn gpus(rows: &[GpuRow]) -> Table {
     let rows = rows.iter().map(|row| {
         let host = row.host.iter().filter(|_| hosts_differ);
         [
+            plain(row.gpu_index),
             plain(row.gpu_id),
             plain(row.rank),
             count(row.dispatches),
@@ -89,7 +91,7 @@ pub fn processes(rows: &[ProcessRow]) -> Table {
             cell(row.steps.median_ns, |_| count(row.steps.count)),
             cell(row.steps.median_ns, duration),
             tenths(row.communication_percent),
-            plain(row.command.as_ref()),
+            plain(row.label.as_ref().or(row.command.as_ref())),
         ]
     });
     fitted(headings, rows, cut_each)

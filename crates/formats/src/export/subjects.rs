@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, time::SystemTime};
 
-use hsatrace_trace::{Address, Agent, AgentType, CodeObject, Owner, Process, Record, Session};
+use hsatrace_trace::{
+    Address, Agent, AgentType, CodeObject, Owner, Process, Record, Session, ranks,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{caveats::Caveats, plain_name};
@@ -79,6 +81,8 @@ pub(super) struct Subject {
     streams: FxHashMap<Address, u64>,
     pub last_correlation: u64,
     pub events: u64,
+    pub has_dispatched: bool,
+    pub exit_ns: Option<u64>,
     pub caveats: Caveats,
 }
 
@@ -112,7 +116,8 @@ impl Subject {
         if self.is_machine {
             return format!("machine {}", trace.host());
         }
-        let path = self.process.command.first().or(self.process.exe.as_ref());
+        let Process { label, command, exe, .. } = &self.process;
+        let path = label.as_ref().or(command.first()).or(exe.as_ref());
         let program = path.and_then(|path| path.rsplit('/').next()).unwrap_or("process");
         let rank = self.process.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
         let host = trace.session.host.as_ref().map(|host| format!(" on {host}"));
@@ -170,6 +175,7 @@ impl Subjects {
 
     /// Once all is read, names each process that has events, and lines the inputs' clocks up.
     pub fn settle(&mut self) {
+        self.all.chunk_by_mut(|a, b| a.trace == b.trace).for_each(disown_ranks);
         let several_hosts = self.traces.iter().any(|trace| trace.host() != self.traces[0].host());
         let (mut pids, mut uses) = (FxHashSet::default(), FxHashMap::<String, u32>::default());
         for subject in self.all.iter_mut().filter(|subject| subject.events > 0) {
@@ -224,5 +230,22 @@ impl Subjects {
             warnings.push(super::caveats::NO_EVENTS.to_owned());
         }
         warnings
+    }
+}
+
+/// Takes the rank from the workers of one input that inherited it together.
+fn disown_ranks(subjects: &mut [Subject]) {
+    let workers: Vec<_> = subjects.iter_mut().filter(|subject| subject.has_dispatched).collect();
+    let claim = |subject: &&mut Subject| {
+        let mut claim = ranks::Claim::of(&subject.process);
+        claim.life_ns.end = subject.exit_ns.unwrap_or(u64::MAX);
+        claim
+    };
+    let inherited = ranks::inherited(&workers.iter().map(claim).collect::<Vec<_>>());
+    let leaders = workers.iter().zip(inherited).filter(|pair| pair.1).map(|it| it.0.rank_leader);
+    let leaders: FxHashSet<_> = leaders.collect();
+    for subject in subjects.iter_mut().filter(|subject| leaders.contains(&subject.rank_leader)) {
+        (subject.process.rank, subject.process.world_size) = (None, None);
+        subject.rank_leader = subject.number;
     }
 }

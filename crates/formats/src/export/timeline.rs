@@ -90,6 +90,11 @@ impl Loader<'_> {
     fn add(&mut self, mut record: Record, placer: &mut Placer) -> io::Result<()> {
         let (subject, trace) = self.subjects.of(&record);
         (self.watch)(subject.trace, &record);
+        match &record {
+            Record::Dispatch(_) => subject.has_dispatched = true,
+            Record::Exit(exit) => subject.exit_ns = Some(exit.time_ns),
+            _ => {}
+        }
         let Some(span) = placer.place(&record) else {
             match record {
                 Record::Session(session) => {

@@ -16,6 +16,8 @@ pub struct Agent {
     pub agent_type: AgentType,
     /// KFD's id, by which other records name a GPU.
     pub gpu_id: Option<u32>,
+    /// Its number in amd-smi. It is unknown where a device cgroup hides some of the GPUs.
+    pub gpu_index: Option<u32>,
     /// The instruction set, such as `gfx942`.
     pub name: Option<String>,
     /// The name that it is sold under.

@@ -15,7 +15,7 @@ pub struct Owner {
     pub process: u32,
 }
 
-/// A traced process. It is given again, whole, if more of its libraries arrive.
+/// A traced process. It is given again, whole, if more of its libraries arrive or its label changes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Process {
     /// Its ids.
@@ -29,8 +29,10 @@ pub struct Process {
     pub uid: Option<u32>,
     /// The path of its program.
     pub exe: Option<String>,
-    /// Its arguments, the program first.
+    /// Its arguments, the program first, with `***` for each credential.
     pub command: Vec<String>,
+    /// The title that it gave itself, such as `VLLM::Worker_TP3`.
+    pub label: Option<String>,
     /// When it was forked.
     pub start_ns: Option<u64>,
     /// Its cgroup's path.
@@ -41,8 +43,22 @@ pub struct Process {
     pub pod: Option<String>,
     /// That pod's namespace.
     pub namespace: Option<String>,
+    /// That pod's UID.
+    pub pod_uid: Option<String>,
+    /// Whether the kubelet named the pod. If not, the pod's author could have chosen both names.
+    pub pod_verified: Option<bool>,
     /// Its Slurm job.
     pub job: Option<String>,
+    /// Whether Slurm's cgroup named the job. If not, its user could have.
+    pub job_verified: Option<bool>,
+    /// The job's SLUID, where its cgroup has that name.
+    pub job_sluid: Option<String>,
+    /// Its step: a number, `batch`, `extern` or `interactive`.
+    pub job_step: Option<String>,
+    /// The task of an array that the job is, such as `81723_2`, by its environment.
+    pub job_array: Option<String>,
+    /// The component of a heterogeneous job that it is, such as `81723+1`, by its environment.
+    pub job_het: Option<String>,
     /// Its rank in the job.
     pub rank: Option<u32>,
     /// The number of ranks.

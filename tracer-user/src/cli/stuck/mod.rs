@@ -11,12 +11,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use hsatrace_trace::text::write_json_line;
+use hsatrace_trace::text::{counted, write_json_line};
 
 use super::{agents::Format, live::TargetArgs, units};
 use crate::{
+    Error, Targets,
+    host::{identity, usage},
     session::census,
-    stuck::{self, Observation, Verdict, merge},
+    stuck::{self, Observation, Unseen, Verdict, Watched, merge},
 };
 
 const HANG: u8 = 3;
@@ -26,11 +28,13 @@ const MAX_FILE_BYTES: u64 = 512 << 20;
 #[derive(clap::Args)]
 #[command(mut_arg("command", |command| command.hide(true)))]
 #[command(after_help = "With no target, it looks at every process that uses a GPU.
-The status is 3 if a process had work pending all through the watch and finished none.
+The status is 3 if a process had work pending all through the watch and finished none. Otherwise
+it is 1 if part of the job was not seen, and 0 if all of it was.
 
 Examples:
   sudo hsatrace stuck --job 81723
-  srun --jobid 81723 --overlap --ntasks-per-node 1 --label hsatrace stuck --format json > stuck.out
+  srun --jobid 81723 --overlap --nodes $(squeue -h -j 81723 -o %D) --ntasks-per-node 1 \\
+    --kill-on-bad-exit=0 --label hsatrace stuck --job 81723 --format json > stuck.out 2>&1
   hsatrace stuck --merge stuck.out")]
 pub struct Args {
     /// How long to watch for progress
@@ -47,52 +51,71 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (observations, is_whole) =
-        if args.merge.is_empty() { watch(&args)? } else { (read_all(&args.merge)?, true) };
-    let verdict = Verdict::new(observations);
-    let mut out = io::stdout().lock();
+    let verdict = if args.merge.is_empty() { watch(&args)? } else { read_all(&args.merge)? };
+    let (mut out, is_whole) = (io::stdout().lock(), verdict.is_whole());
     let printed = match args.format {
         Format::Json => write_json_line(&mut out, &verdict.observations),
         Format::Text => out.write_all(text::page(&verdict).as_bytes()),
     };
+    // These are no warnings: one machine's output lacks the other machines' ranks, and --merge
+    // takes a warning for a gap.
+    if matches!(args.format, Format::Json) && (!is_whole || !verdict.unseen.exited.is_empty()) {
+        verdict.sentences().iter().for_each(|sentence| log::info!("{sentence}"));
+    }
     // A reader that stops early must not turn a hang into success.
     if !printed.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         printed?;
     }
-    Ok(ExitCode::from(if verdict.has_hang() {
-        HANG
-    } else {
-        (!is_whole || verdict.is_unsure()).into()
-    }))
+    let status = if verdict.has_hang() { HANG } else { (!is_whole || verdict.is_unsure()).into() };
+    Ok(ExitCode::from(status))
 }
 
-/// Also gives whether every process that could be opened could be read.
-fn watch(args: &Args) -> Result<(Vec<Observation>, bool)> {
-    let scan = census::take(&args.target.running()?, !args.target.no_children)?;
-    if let Some(blind_spot) = scan.blind_spot().filter(|_| scan.pids.is_empty())
-        && !scan.denied.is_empty()
+fn watch(args: &Args) -> Result<Verdict> {
+    let targets = args.target.running()?;
+    let scan = census::take_what_there_is(&targets, !args.target.no_children)?;
+    if let (Targets::Pids(pids), Some(&pid)) = (&targets, scan.gone.first())
+        && scan.gone.len() == pids.len()
     {
-        bail!(blind_spot);
+        bail!(Error::NoSuchProcess(pid));
     }
     scan.tell();
-    let watched = stuck::watch(&scan.pids, args.watch)?;
-    for (pid, error) in &watched.unreadable {
-        log::warn!("pid {pid} cannot be read, and is left out: {error}");
+    let Watched { mut observations, exited } = stuck::watch(&scan.pids, args.watch)?;
+    let refusal = io::ErrorKind::PermissionDenied.into();
+    let denied = scan.denied.iter().flat_map(|&pid| identity::describe(pid));
+    observations.extend(denied.map(|process| Observation::unreadable(process, &refusal)));
+    for seen in observations.iter().filter(|seen| scan.pids.contains(&seen.process.owner.pid)) {
+        let pid = seen.process.owner.pid;
+        seen.error.iter().for_each(|error| log::warn!("pid {pid} cannot be read: {error}"));
     }
-    Ok((watched.observations, watched.unreadable.is_empty()))
+    let mut unseen = Unseen { exited: [&scan.gone[..], &exited].concat(), gaps: Vec::new() };
+    // Where there is no driver, no hidden process uses a GPU.
+    if scan.denied.is_empty() && (targets != Targets::All || usage::is_listed_here()) {
+        unseen.gaps.extend(scan.blind_spot());
+    }
+    if observations.is_empty() && targets != Targets::All {
+        unseen.gaps.push(
+            "no process of the target uses a GPU here; `hsatrace ps` lists those that do".into(),
+        );
+    }
+    Ok(Verdict::new(observations, unseen))
 }
 
-fn read_all(paths: &[PathBuf]) -> Result<Vec<Observation>> {
-    let mut all = Vec::new();
+fn read_all(paths: &[PathBuf]) -> Result<Verdict> {
+    let (mut all, mut unseen, mut complaints) = (Vec::new(), Unseen::default(), 0);
     for path in paths {
         let contents = read(path).with_context(|| format!("cannot merge {}", path.display()))?;
         contents.complaints.iter().for_each(|line| log::warn!("{}: {line}", path.display()));
+        complaints += contents.complaints.len() as u64;
         all.extend(contents.observations);
     }
-    if all.is_empty() {
-        log::info!("no machine saw a process that uses a GPU");
+    if complaints > 0 {
+        let warnings = counted(complaints, "warning says", "warnings say");
+        unseen.gaps.push(format!("{warnings} that a machine did not see everything"));
     }
-    Ok(merge::distinct(all))
+    if all.is_empty() {
+        unseen.gaps.push("no machine saw a process that uses a GPU".into());
+    }
+    Ok(Verdict::new(merge::distinct(all), unseen))
 }
 
 fn read(path: &Path) -> Result<merge::Contents> {

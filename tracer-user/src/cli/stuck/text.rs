@@ -20,14 +20,11 @@ const THREADS_SHOWN: usize = 8;
 struct Names<'a>(BTreeMap<&'a str, String>);
 
 pub fn page(verdict: &Verdict) -> String {
-    if verdict.observations.is_empty() {
-        return String::new();
-    }
     let (jobs, names) = (verdict.jobs(), Names::of(&verdict.observations));
     let groups: Vec<_> = jobs.iter().flat_map(|job| &job.groups).collect();
     let mut lines = Vec::new();
     for job in &jobs {
-        for group in &job.groups {
+        for group in job.groups.iter().filter(|group| group.likeness.state != State::Unreadable) {
             let has_stall = |seen: &&&Observation| seen.queues.iter().any(|queue| queue.stalled);
             let example = group.members.iter().find(has_stall);
             if let Some(seen) = example.or(group.members.first().filter(|_| job.hangs())) {
@@ -36,10 +33,11 @@ pub fn page(verdict: &Verdict) -> String {
             }
         }
     }
-    lines.push(String::new());
+    let table = (!groups.is_empty()).then(|| table(&groups, &names).to_string());
+    lines.extend(table.is_some().then(String::new));
     lines.extend(verdict.sentences());
     let lines = lines.iter().map(|line| format!("{}\n", printable(line)));
-    table(&groups, &names).to_string() + &lines.collect::<String>()
+    table.into_iter().chain(lines).collect()
 }
 
 fn table(groups: &[&Group], names: &Names) -> Table {
@@ -47,7 +45,8 @@ fn table(groups: &[&Group], names: &Names) -> Table {
     let has_places = all().any(|seen| !placement(&seen.process).is_empty());
     let has_hosts = all().map(|seen| &seen.host).collect::<BTreeSet<_>>().len() > 1;
     let is_shown = |column: usize| [has_places, has_hosts].get(column) != Some(&false);
-    let headings = ["JOB/POD", "HOST", "RANK", "PID", "GPU", "STATE", "WAITING IN", ">PENDING"];
+    let headings =
+        ["JOB/POD", "HOST", "RANK", "PID", "IDX", "GPU", "STATE", "WAITING IN", ">PENDING"];
     let headings = headings.into_iter().chain(["OLDEST UNFINISHED"]).enumerate();
     let headings: Vec<_> = headings.filter(|cell| is_shown(cell.0)).map(|cell| cell.1).collect();
     let mut table = Table::new(&headings);
@@ -57,19 +56,22 @@ fn table(groups: &[&Group], names: &Names) -> Table {
             .map(|seen| seen.queues.iter().fold(0, |sum: u64, q| sum.saturating_add(q.pending)))
             .collect();
         let pending: BTreeSet<_> = pending.first().into_iter().chain(pending.last()).collect();
-        let is_moving = group.likeness.state == State::Progressing;
+        let is_read = group.likeness.state != State::Unreadable;
+        let is_still = is_read && group.likeness.state != State::Progressing;
+        let pending = pending.into_iter().filter(|_| is_read);
         let cells = [
             one_or_count(each().map(|seen| placement(&seen.process)), "pods"),
             one_or_count(each().filter_map(|seen| seen.host.clone()), "hosts"),
-            ranges(each().filter_map(|seen| seen.process.rank)),
+            ranks(group),
             match group.members[..] {
                 [only] => only.process.owner.pid.to_string(),
                 _ => format!("{} pids", group.members.len()),
             },
+            ranges(each().flat_map(|seen| used(seen)).filter_map(|queue| queue.gpu_index)),
             gpus(group),
             group.likeness.state.to_string(),
-            one_or_count(each().filter(|_| !is_moving).map(|seen| waiting_in(seen)), "places"),
-            pending.into_iter().map(|&number| count(number)).collect::<Vec<_>>().join("-"),
+            one_or_count(each().filter(|_| is_still).map(|seen| waiting_in(seen)), "places"),
+            pending.map(|&number| count(number)).collect::<Vec<_>>().join("-"),
             group.members[0].blocker().map(|queue| head(queue, names)).unwrap_or_default(),
         ];
         table.row(cells.iter().enumerate().filter(|cell| is_shown(cell.0)).map(|cell| cell.1));
@@ -85,11 +87,17 @@ fn one_or_count(values: impl Iterator<Item = String>, plural: &str) -> String {
     }
 }
 
+/// Workers that have no rank go by the ends of their labels.
+fn ranks(group: &Group) -> String {
+    let processes = || group.members.iter().map(|seen| &seen.process);
+    let ranks = ranges(processes().filter_map(|process| process.rank));
+    let labels = processes().filter_map(|process| process.label.as_deref()?.rsplit("::").next());
+    if ranks.is_empty() { one_or_count(labels.map(String::from), "workers") } else { ranks }
+}
+
 fn gpus(group: &Group) -> String {
-    let used = group.members.iter().flat_map(|seen| {
-        let queues = seen.queues.iter().filter(|queue| is_programs(queue));
-        queues.filter_map(|queue| Some((&seen.host, queue.gpu_id?)))
-    });
+    let members = group.members.iter();
+    let used = members.flat_map(|seen| used(seen).filter_map(|it| Some((&seen.host, it.gpu_id?))));
     match Vec::from_iter(used.collect::<BTreeSet<_>>())[..] {
         [] => String::new(),
         [(_, gpu_id)] => gpu_id.to_string(),
@@ -97,9 +105,13 @@ fn gpus(group: &Group) -> String {
     }
 }
 
-/// ROCr has queues of its own, whose kernels have no names.
-fn is_programs(queue: &QueueState) -> bool {
-    queue.pending > 0 || launches(&queue.recent).any(|launch| launch.kernel.is_some())
+/// The queues that the program has used. ROCr has some of its own, whose kernels have no names.
+fn used(seen: &Observation) -> impl Iterator<Item = &QueueState> {
+    let has_names = |queue: &QueueState| launches(&queue.recent).any(|it| it.kernel.is_some());
+    let has_none = !seen.queues.iter().any(has_names);
+    seen.queues.iter().filter(move |queue| {
+        queue.pending > 0 || has_names(queue) || has_none && launches(&queue.recent).count() > 0
+    })
 }
 
 fn launches(work: &[Work]) -> impl DoubleEndedIterator<Item = &Launch> {
@@ -132,14 +144,15 @@ fn evidence(seen: &Observation, group: &Group, names: &Names, lines: &mut Vec<St
         1 => String::new(),
         _ => format!(" (one of {})", who(group.members.iter().copied())),
     };
-    lines.push(format!("{rank}pid {pid}{host}{like}"));
+    let label = seen.process.label.as_ref().map(|label| format!("{label}, ")).unwrap_or_default();
+    lines.push(format!("{rank}{label}pid {pid}{host}{like}"));
     let telling = seen.threads.iter().filter(|thread| thread.tid == pid || thread.call.is_some());
     let telling: Vec<_> = telling.collect();
     lines.extend(telling.iter().take(THREADS_SHOWN).map(|thread| thread_line(thread)));
     if telling.len() > THREADS_SHOWN {
         lines.push(format!("  and {} more threads in ROCm calls", telling.len() - THREADS_SHOWN));
     }
-    for queue in seen.queues.iter().filter(|queue| is_programs(queue)) {
+    for queue in used(seen) {
         queue_lines(queue, names, lines);
     }
 }
@@ -159,6 +172,7 @@ fn thread_line(thread: &Whereabouts) -> String {
 
 fn queue_lines(queue: &QueueState, names: &Names, lines: &mut Vec<String>) {
     let gpu = queue.gpu_id.map(|gpu_id| format!(" on GPU {gpu_id}")).unwrap_or_default();
+    let gpu = gpu + &queue.gpu_index.map(|index| format!(" (index {index})")).unwrap_or_default();
     let stalled = if queue.stalled { ", not advancing" } else { "" };
     let unoccupied = match queue.occupied_cus {
         Some(0) if queue.stalled && queue.oldest.as_ref().and_then(Work::launch).is_some() => {

@@ -73,10 +73,22 @@ fn list(frame: &mut Frame, area: Rect, table: &Table, first: usize, selected: Op
 }
 
 fn gpus(view: &View, monitor: &Monitor, width: usize) -> Table {
-    let mut table =
-        Table::new(&[">GPU", "NAME", ">VRAM USED", ">OF", ">POWER", ">TEMP", ">BUSY", "HISTORY"]);
-    for (gpu_id, (agent, gauges)) in &monitor.gpus {
+    let mut table = Table::new(&[
+        ">IDX",
+        ">GPU",
+        "NAME",
+        ">VRAM USED",
+        ">OF",
+        ">POWER",
+        ">TEMP",
+        ">BUSY",
+        "HISTORY",
+    ]);
+    let mut gpus: Vec<_> = monitor.gpus.iter().collect();
+    gpus.sort_by_key(|(_, (agent, _))| agent.gpu_index);
+    for (gpu_id, (agent, gauges)) in gpus {
         let cells = [
+            agent.gpu_index.map(|index| index.to_string()),
             Some(gpu_id.to_string()),
             agent.product.clone().filter(|_| width >= WIDE).or(agent.name.clone()),
             gauges.vram_used_bytes.map(bytes),
@@ -104,6 +116,12 @@ fn processes(frame: &mut Frame, area: Rect, view: &View) {
     let (column, descends) = view.order();
     let mut headings = HEADINGS.map(String::from).to_vec();
     headings[column].push(if descends { '▼' } else { '▲' });
+    // A column with nothing in it would only take room from the kernel's.
+    let cells: Vec<_> = rows.iter().map(Row::cells).collect();
+    let is_shown = |place: usize| {
+        place == column || cells.iter().any(|row| row.get(place).is_none_or(|it| !it.is_empty()))
+    };
+    let mut headings: Vec<_> = shown(headings, is_shown).collect();
     let kernel_column = headings.len() - 2;
     headings.splice(kernel_column..kernel_column, (width >= WIDE).then(|| "HISTORY".to_owned()));
     let headings: Vec<_> = headings.iter().map(String::as_str).collect();
@@ -111,7 +129,7 @@ fn processes(frame: &mut Frame, area: Rect, view: &View) {
         let history = view.of_rows.get(&row.key()).filter(|_| width >= WIDE);
         let cells = row.cells().map(|cell| cut(&printable(&cell), (width / 6).max(12)));
         Vec::from_iter(
-            cells.into_iter().chain(history.map(|history| sparkline(history, width / 10))),
+            shown(cells, is_shown).chain(history.map(|history| sparkline(history, width / 10))),
         )
     };
     // The kernel and the command share what the figures leave.
@@ -127,9 +145,16 @@ fn processes(frame: &mut Frame, area: Rect, view: &View) {
     list(frame, area, &table, (selected + 2).saturating_sub(area.height.into()), Some(selected));
 }
 
+fn shown(
+    cells: impl IntoIterator<Item = String>,
+    is_shown: impl Fn(usize) -> bool,
+) -> impl Iterator<Item = String> {
+    cells.into_iter().enumerate().filter(move |cell| is_shown(cell.0)).map(|cell| cell.1)
+}
+
 fn title(client: &Client) -> String {
     let row = Row { client, load: None };
-    let [_, pid, user, place, ..] = row.cells();
+    let [_, _, pid, user, place, ..] = row.cells();
     let rank = client.process.rank.map(|rank| format!("rank {rank}")).unwrap_or_default();
     let refusal = if client.permitted { "" } else { "(not permitted)" }.to_owned();
     let parts = [format!("pid {pid}"), user, place, rank, refusal, row.command()];

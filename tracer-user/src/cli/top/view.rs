@@ -16,12 +16,12 @@ use crate::{
 const HISTORY: usize = 120;
 /// The columns that can be sorted by, as places in [`ps::HEADINGS`], in the order that `s` takes.
 const SORTS: [usize; 6] = [GPU, BUSY, RATE, VRAM, PID, USER];
-const GPU: usize = 0;
-const PID: usize = 1;
-const USER: usize = 2;
-const VRAM: usize = 4;
-const RATE: usize = 5;
-const BUSY: usize = 6;
+const GPU: usize = 1;
+const PID: usize = 2;
+const USER: usize = 3;
+const VRAM: usize = 6;
+const RATE: usize = 7;
+const BUSY: usize = 8;
 
 /// Busy shares, the latest last.
 pub type History = VecDeque<Option<f64>>;
@@ -65,7 +65,9 @@ impl View {
             VRAM => Some(row.load?.vram_bytes? as f64),
             RATE => row.load?.dispatches_per_s,
             BUSY => row.load?.busy_percent,
-            _ => Some(row.key().0.unwrap_or(u32::MAX).into()),
+            _ => {
+                Some(row.load.map_or(u32::MAX, |load| load.gpu_index.unwrap_or(load.gpu_id)).into())
+            }
         };
         rows.sort_by(|a, b| {
             let order = match column {

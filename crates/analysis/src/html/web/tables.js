@@ -19,6 +19,7 @@ const finder = (query, title = query) => Object.assign(link(query, () => jumpTo(
 
 export function showGpus() {
   tableSection("GPUs", report.gpus, [
+    ["Index", (row) => row.gpu_index, String],
     ["GPU", (row) => row.gpu_id, String],
     ["Name", (row) => row.name],
     ["Host", (row) => row.host],
@@ -33,6 +34,7 @@ export function showGpus() {
   tableSection("Processes", report.processes.length > 1 ? report.processes : [], [
     ["Pid", (row) => row.pid, String],
     ["Rank", (row) => row.rank, String],
+    ["Label", (row) => row.label],
     ["Host", (row) => row.host],
     ["Dispatches", (row) => row.dispatches, count],
     ["Steps", (row) => row.steps.count || null, count],

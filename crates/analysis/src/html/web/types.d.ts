@@ -85,8 +85,8 @@ interface JobReport {
   complete: boolean;
   findings: Finding[];
   steps: Steps;
-  gpus: (Load & { gpu_id: Maybe; host: string | null; name: string | null; rank: Maybe; dispatches: number; basis: Basis; steady: Load })[];
-  processes: (Whose & { host: string | null; command: string | null; dispatches: number; communication_percent: Maybe; steps: Steps })[];
+  gpus: (Load & { gpu_id: Maybe; gpu_index: Maybe; host: string | null; name: string | null; rank: Maybe; dispatches: number; basis: Basis; steady: Load })[];
+  processes: (Whose & { host: string | null; label: string | null; command: string | null; dispatches: number; communication_percent: Maybe; steps: Steps })[];
   kernels: { symbol: string | null; kernel: string | null; dispatches: number; basis: Basis; time_ns: Maybe; time_percent: Maybe; samples: Maybe }[];
   calls: { domain: string; name: string; calls: number; errors: number; time_ns: Maybe; longest_ns: Maybe }[];
   markers: { text: string; count: number; time_ns: Maybe }[];

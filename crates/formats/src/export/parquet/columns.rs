@@ -25,14 +25,15 @@ pub(super) fn table_of(record: &Record) -> Option<(&'static str, Columns)> {
         Record::Clock(_) => ("clock", columns!(time_ns time:Text)),
         Record::Agent(_) => (
             "agent",
-            columns!(node type:Text gpu_id name:Text product:Text uuid:Text pci:Text
+            columns!(node type:Text gpu_id gpu_index name:Text product:Text uuid:Text pci:Text
                 compute_units vram_bytes render_minor timing:Texts properties:Text),
         ),
         Record::Process(_) => (
             "process",
             columns!(pid process ppid ns_pid uid exe:Text command:Texts start_ns cgroup:Text
                 container:Text pod:Text namespace:Text job:Text rank world_size
-                libraries:Text),
+                libraries:Text label:Text pod_uid:Text pod_verified:Flag job_verified:Flag
+                job_sluid:Text job_step:Text job_array:Text job_het:Text),
         ),
         Record::Thread(_) => ("thread", columns!(pid process tid name:Text)),
         Record::Exit(_) => ("exit", columns!(pid process time_ns reason:Text code signal)),
