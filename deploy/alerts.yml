@@ -1,10 +1,11 @@
-# Prometheus alert rules for `hsatrace daemon`, scraped as the job `hsatrace`.
+# Prometheus alert rules for `hsatrace daemon`.
 groups:
   - name: hsatrace-workloads
     rules:
-      # The daemon has already waited for its hang_after.
+      # Ranks wait for one another through a checkpoint. PyTorch gives up after ten minutes.
       - alert: GpuProcessHung
         expr: hsatrace_hung_processes > 0
+        for: 5m
         labels:
           severity: critical
         annotations:
@@ -23,7 +24,9 @@ groups:
         annotations:
           summary: "A GPU process crashed on {{ $labels.hostname }}"
       - alert: GpuHeldIdle
-        expr: hsatrace_vram_bytes > 2^30 and rate(hsatrace_busy_seconds_total[10m]) < 0.01
+        expr: >-
+          hsatrace_vram_bytes > 2^30 and rate(hsatrace_busy_seconds_total[10m]) < 0.01
+          unless rate(hsatrace_sampled_seconds_total[10m]) < 0.5
         for: 1h
         labels:
           severity: info
@@ -31,13 +34,38 @@ groups:
           summary: "{{ $labels.job_user }} holds GPU {{ $labels.gpu_id }} of {{ $labels.hostname }} and does not use it"
   - name: hsatrace-daemon
     rules:
+      # Under another job's name, a daemon is known by what it has served before.
       - alert: HsatraceDown
-        expr: up{job="hsatrace"} == 0
+        expr: >-
+          up{job="hsatrace"} == 0
+          or up == 0 and on (job, instance) max_over_time(hsatrace_build_info[1d])
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} is not being audited"
+      - alert: HsatraceHeldUp
+        expr: hsatrace_last_turn_age_seconds > 30
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The daemon on {{ $labels.hostname }} has stopped polling, and sees no hang"
+      - alert: HsatraceMissingOpens
+        expr: hsatrace_seeing_opens == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The daemon on {{ $labels.hostname }} may miss brief processes; its log says why"
+      # A GPU that can be partitioned is watched only while it is in use.
+      - alert: HsatraceMissingEvents
+        expr: hsatrace_watching_events == 0 and on (hostname) hsatrace_processes > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The daemon on {{ $labels.hostname }} cannot see GPU faults; its log says why"
       - alert: HsatraceAuditLogFailing
         expr: hsatrace_audit_failing > 0
         for: 1m

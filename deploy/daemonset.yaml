@@ -12,8 +12,9 @@ metadata:
   namespace: hsatrace
 data:
   hsatrace.toml: |
-    [audit]
-    arguments = true
+    # The network policy below holds only where the cluster's network enforces policies.
+    [metrics]
+    kernel_names = false
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -33,9 +34,7 @@ spec:
         prometheus.io/port: "9464"
     spec:
       hostPID: true
-      # This also gives it the node's host name, which is in every line of the log.
-      hostNetwork: true
-      dnsPolicy: ClusterFirstWithHostNet
+      priorityClassName: system-node-critical
       automountServiceAccountToken: false
       nodeSelector:
         feature.node.kubernetes.io/amd-gpu: "true"
@@ -49,12 +48,17 @@ spec:
             - daemon
             - --dir=/var/lib/hsatrace
             - --config=/etc/hsatrace/hsatrace.toml
-            - --listen=$(NODE_IP):9464
+            - --hostname=$(NODE_NAME)
+            - --listen=$(POD_IP):9464
           env:
-            - name: NODE_IP
+            - name: NODE_NAME
               valueFrom:
                 fieldRef:
-                  fieldPath: status.hostIP
+                  fieldPath: spec.nodeName
+            - name: POD_IP
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.podIP
           ports:
             - name: metrics
               containerPort: 9464
@@ -78,6 +82,9 @@ spec:
             - name: config
               mountPath: /etc/hsatrace
               readOnly: true
+            # A container's own /dev is a copy, made at its start.
+            - name: devices
+              mountPath: /dev
             # The names of these directories tell each pod's name and namespace.
             - name: pod-logs
               mountPath: /var/log/pods
@@ -90,6 +97,30 @@ spec:
         - name: config
           configMap:
             name: hsatrace
+        - name: devices
+          hostPath:
+            path: /dev
         - name: pod-logs
           hostPath:
+            # The kubelet's podLogsDir.
             path: /var/log/pods
+---
+# The metrics name every tenant's pods and users, so only Prometheus may ask for them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: hsatrace
+  namespace: hsatrace
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: hsatrace
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - namespaceSelector:
+            matchLabels:
+              # The namespace of your Prometheus.
+              kubernetes.io/metadata.name: monitoring
+      ports:
+        - port: metrics

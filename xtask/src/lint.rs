@@ -30,7 +30,7 @@ pub fn run() -> Result<()> {
     let mut mypy = command(tools.join("mypy"));
     mypy.args(["--strict", "--ignore-missing-imports", "--cache-dir=target/mypy"]);
     check(mypy.args(&python));
-    check(command("shellcheck").args(files(&["*.sh", ".ci/run"])?));
+    check(command("shellcheck").args(files(&["*.sh", ".ci/run", "tests/tools/slurm-cluster"])?));
     let node_tools = root().join("node_modules/.bin");
     check(&mut command(node_tools.join("tsc")));
     check(command(node_tools.join("eslint")).args(files(&["*.js"])?));

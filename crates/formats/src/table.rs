@@ -1,6 +1,6 @@
-//! Writes a Parquet table a row at a time, in bounded memory.
+//! Writes a Parquet table a row at a time, in bounded memory, and reads one back.
 
-use std::{io::Write, sync::Arc};
+use std::{fs::File, io::Write, sync::Arc};
 
 use bytes::Bytes;
 use parquet::{
@@ -8,6 +8,7 @@ use parquet::{
     data_type::{BoolType, ByteArray, ByteArrayType, DoubleType, Int64Type},
     file::{
         properties::{EnabledStatistics, WriterProperties},
+        serialized_reader::SerializedFileReader,
         writer::{SerializedColumnWriter, SerializedFileWriter},
     },
     schema::parser::parse_message_type,
@@ -36,6 +37,11 @@ pub enum Type {
     Integers,
     /// A list of strings.
     Texts,
+}
+
+/// Each row of a table, as the object that [`Table::push_object`] takes.
+pub fn rows(file: File) -> Result<impl Iterator<Item = Result<Value>>> {
+    Ok(SerializedFileReader::new(file)?.into_iter().map(|row| Ok(row?.to_json_value())))
 }
 
 /// A table being written. It is no Parquet file until [`Table::finish`].

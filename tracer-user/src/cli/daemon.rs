@@ -19,12 +19,18 @@ pub struct Args {
     /// Serve /metrics and /healthz here. A port alone is on loopback, and :PORT on every address
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
+    /// The machine's name in the log and the metrics, for a daemon in a pod [default: its host name]
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    hostname: Option<String>,
     /// Print the settings that the config gives, and exit
     #[arg(long)]
     check: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if let Some(name) = args.hostname {
+        crate::host::GIVEN_NAME.get_or_init(|| name);
+    }
     match args.dir.filter(|_| !args.check) {
         Some(dir) => {
             daemon::run(&dir, args.config, args.listen.as_deref().map(address).as_deref())?

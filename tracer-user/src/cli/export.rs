@@ -97,11 +97,21 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             output::write_file(&args.output, &read, |out| Ok(write(request, out)?))
         }
         Writer::Directory(write) => output::write_directory(&args.output, &read, |directory| {
-            write(request, directory).map_err(|error| match error {
+            let warnings = write(request, directory).map_err(|error| match error {
                 Error::Input(_) => error.into(),
                 Error::Io(error) => output::explain(error.into(), &args.output),
                 _ => output::explain(error.into(), &args.output),
-            })
+            })?;
+            if matches!(args.format, Format::Parquet)
+                && let Some(wider) = export::wider_parquet(directory, &args.output)?
+            {
+                anyhow::bail!(
+                    "{} has rows that this export lacks, so nothing was written: export the whole \
+                     trace, or give another directory with -o",
+                    wider.display()
+                );
+            }
+            Ok(warnings)
         }),
     };
     bar.finish_and_clear();

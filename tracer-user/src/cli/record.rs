@@ -112,6 +112,9 @@ fn record(session: &mut Session, pieces: mpsc::Receiver<Piece>, path: &Path) -> 
     };
     began?;
     let size = file.metadata().ok().filter(|about| about.is_file()).map(|about| about.len());
+    if size.is_some() {
+        file.sync_all().map_err(explain)?;
+    }
     let size =
         size.map(|bytes| format!(" ({})", hsatrace_trace::text::bytes(bytes))).unwrap_or_default();
     log::info!("wrote {}{size}: {}", path.display(), tally.totals());

@@ -1,8 +1,8 @@
 //! Turns one process's records into its entry in the audit log. No I/O.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
-use hsatrace_trace::{CodeObject, Dispatch, Exit, ExitReason, Kernel, Loss, Record};
+use hsatrace_trace::{CodeObject, Dispatch, Exit, ExitReason, Kernel, Loss, Process, Record};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
@@ -11,10 +11,7 @@ use super::{
 };
 use crate::{
     correlate::UNSEEN_TAIL,
-    host::{
-        clock::rfc3339,
-        usage::{RUNTIME_RING_PACKETS, USED_VRAM_BYTES},
-    },
+    host::usage::{RUNTIME_RING_PACKETS, USED_VRAM_BYTES},
 };
 
 /// A program that compiles kernels all day must not make its entry grow for ever.
@@ -34,12 +31,17 @@ pub struct Account {
     pub had_work_in_flight: bool,
     /// Its samples do not show the packet that runs.
     pub is_distrusted: bool,
+    /// Whether the event of its start has been sent.
+    pub is_announced: bool,
     /// When its file is next written.
     pub save_at_ns: u64,
     queues: FxHashMap<u64, u32>,
     /// The queues that run the program's own kernels. ROCr's built-in ones have no names.
     named_queues: FxHashSet<u64>,
     has_had_queues: bool,
+    /// No poll can see a queue's last instant, or a queue that comes and goes between two searches.
+    has_polled_to_an_end: bool,
+    has_lost_probes: bool,
     symbol_bytes: usize,
 }
 
@@ -51,6 +53,8 @@ pub struct GpuUse {
     pub activity: Activity,
     pub vram_bytes: Option<u64>,
     pub is_hung: bool,
+    /// The rate limit refused a snapshot of its hang.
+    pub is_hang_unsaved: bool,
     pub fresh: Work,
 }
 
@@ -60,6 +64,7 @@ pub struct Work {
     pub dispatches: u64,
     /// `None` if no queue was sampled.
     pub busy_ns: Option<u64>,
+    pub sampled_ns: u64,
     /// By `kernel_id`.
     pub kernels: FxHashMap<u32, (Arc<Kernel>, u64)>,
 }
@@ -74,10 +79,13 @@ impl Account {
             gpus: BTreeMap::new(),
             had_work_in_flight: false,
             is_distrusted: false,
+            is_announced: false,
             save_at_ns: 0,
             queues: FxHashMap::default(),
             named_queues: FxHashSet::default(),
             has_had_queues: false,
+            has_polled_to_an_end: false,
+            has_lost_probes: false,
         }
     }
 
@@ -110,7 +118,9 @@ impl Account {
             }
             Record::QueueSample(run) => {
                 if let Some(gpu) = self.gpu_of(run.queue) {
-                    *gpu.fresh.busy_ns.get_or_insert(0) += gpu.activity.sample(run);
+                    let (busy_ns, sampled_ns) = gpu.activity.sample(run);
+                    *gpu.fresh.busy_ns.get_or_insert(0) += busy_ns;
+                    gpu.fresh.sampled_ns += sampled_ns;
                 }
             }
             Record::Queue(queue) => {
@@ -125,8 +135,17 @@ impl Account {
             }
             Record::CodeObject(object) => self.code_object(object),
             Record::Loss(loss) => self.loss(loss),
-            Record::Coverage(coverage) => self.is_distrusted |= coverage.distrusted().is_some(),
-            Record::Process(process) => self.entry.process = (**process).clone(),
+            Record::Coverage(coverage) => {
+                self.is_distrusted |= coverage.distrusted().is_some();
+                if coverage.what == "hsa" {
+                    self.has_lost_probes = !coverage.covered;
+                }
+            }
+            Record::Process(process) => {
+                // A rank that was found to be inherited stays nobody's.
+                let Process { rank, world_size, .. } = self.entry.process;
+                self.entry.process = Process { rank, world_size, ..(**process).clone() };
+            }
             _ => {}
         }
     }
@@ -135,7 +154,7 @@ impl Account {
         self.entry.dispatches += 1;
         self.had_work_in_flight |= packet.end_ns.is_none();
         let Some(gpu_id) = packet.gpu_id else {
-            self.entry.complete = false;
+            self.entry.likely_complete = false;
             return;
         };
         let GpuUse { activity, fresh, .. } = self.gpu(gpu_id);
@@ -148,7 +167,7 @@ impl Account {
                     self.note_use(gpu_id);
                 }
             }
-            None => self.entry.complete &= !self.named_queues.contains(&packet.queue),
+            None => self.entry.likely_complete &= !self.named_queues.contains(&packet.queue),
         }
     }
 
@@ -158,7 +177,7 @@ impl Account {
         let known = &mut self.entry.code_objects;
         let is_same = |old: &Code| *old == code || old.hash.is_some() && old.hash == code.hash;
         if known.len() == MAX_CODE_OBJECTS {
-            self.entry.complete = false;
+            self.entry.likely_complete = false;
         } else if !known.iter().any(is_same) {
             known.push(code);
         }
@@ -172,9 +191,10 @@ impl Account {
                 self.gpu_of(queue).is_some_and(|gpu| gpu.activity.end_queue(queue, end_ns));
             // A program may also do all its work in one burst, and leave.
             is_harmless = is_at_rest && !self.named_queues.is_empty();
+            self.has_polled_to_an_end = true;
             self.queues.remove(&queue);
         }
-        self.entry.complete &= is_harmless;
+        self.entry.likely_complete &= is_harmless;
     }
 
     /// Takes what the driver has charged to it, by GPU.
@@ -189,13 +209,16 @@ impl Account {
         self.entry.peak_vram_bytes = self.entry.peak_vram_bytes.max(total);
     }
 
-    /// Moves the fresh work into the entry.
-    pub fn settle(&mut self, now_ns: u64) {
+    /// Moves the fresh work into the entry. `boot_time` is by the wall clock as it is set now.
+    pub fn settle(&mut self, now_ns: u64, boot_time: SystemTime) {
         let entry = &mut self.entry;
-        entry.last_seen_time = rfc3339(now_ns.max(self.opened_ns));
+        entry.see(now_ns.max(self.opened_ns), boot_time);
         for work in self.gpus.values_mut().map(|gpu| std::mem::take(&mut gpu.fresh)) {
             entry.busy_ns =
                 entry.busy_ns.into_iter().chain(work.busy_ns).reduce(u64::saturating_add);
+            if work.busy_ns.is_some() {
+                *entry.sampled_ns.get_or_insert(0) += work.sampled_ns;
+            }
             for (kernel, count) in work.kernels.into_values() {
                 if let Some(total) = entry.kernels.get_mut(&kernel.symbol) {
                     *total += count;
@@ -203,18 +226,20 @@ impl Account {
                     self.symbol_bytes += kernel.symbol.len().max(64);
                     entry.kernels.insert(kernel.symbol.clone(), count);
                 } else {
-                    entry.complete = false;
+                    entry.likely_complete = false;
                 }
             }
         }
     }
 
-    pub fn end(&mut self, exit: &Exit) {
-        self.settle(exit.time_ns);
+    pub fn end(&mut self, exit: &Exit, boot_time: SystemTime) {
+        self.settle(exit.time_ns, boot_time);
         let entry = &mut self.entry;
         entry.state = if exit.reason == ExitReason::Exec { State::Exec } else { State::Ended };
         (entry.code, entry.signal) = (exit.code, exit.signal);
         entry.end_time = Some(entry.last_seen_time.clone());
-        entry.complete &= exit.time_ns > self.opened_ns + BRIEF_NS;
+        entry.likely_complete &= exit.time_ns > self.opened_ns + BRIEF_NS;
+        let was_probed = self.has_had_queues && !self.has_polled_to_an_end && !self.has_lost_probes;
+        entry.complete = entry.likely_complete && was_probed;
     }
 }

@@ -4,6 +4,8 @@
 use hsatrace_trace::QueueSample;
 use rustc_hash::FxHashMap;
 
+use super::spans::Spans;
+
 /// Samples of different queues arrive out of order, but not by this many spells of work.
 const MAX_SPELLS: usize = 256;
 /// Packets that were seen to end this close together were seen by one poll.
@@ -14,8 +16,8 @@ const MIN_REST_NS: u64 = 200_000_000;
 #[derive(Default)]
 pub struct Activity {
     queues: FxHashMap<u64, Pulse>,
-    /// The latest times in which some queue had work: apart, and in order.
-    spells: Vec<(u64, u64)>,
+    /// The latest times in which some queue had work, and those in which some queue was sampled.
+    spells: [Spans; 2],
     /// When a packet was last seen to have retired.
     retired_ns: u64,
 }
@@ -39,8 +41,8 @@ pub struct Stall {
 }
 
 impl Activity {
-    /// Gives how much busy time this adds. Queues that work at once count once.
-    pub fn sample(&mut self, run: &QueueSample) -> u64 {
+    /// Gives how much busy time and sampled time this adds. Queues that work at once count once.
+    pub fn sample(&mut self, run: &QueueSample) -> (u64, u64) {
         let pulse = self.queues.entry(run.queue).or_default();
         pulse.sampled_ns = run.end_ns;
         if pulse.head.map(|head| head.0) != run.index {
@@ -49,20 +51,12 @@ impl Activity {
             }
             pulse.head = run.index.map(|index| (index, run.start_ns));
         }
-        if run.index.is_some() { self.cover(run.start_ns, run.end_ns) } else { 0 }
-    }
-
-    fn cover(&mut self, start: u64, end: u64) -> u64 {
-        let first = self.spells.partition_point(|spell| spell.1 < start);
-        let last = self.spells.partition_point(|spell| spell.0 <= end).max(first);
-        let touched = &self.spells[first..last];
-        let joined = touched.iter().fold((start, end), |all, s| (all.0.min(s.0), all.1.max(s.1)));
-        let known: u64 = touched.iter().map(|spell| spell.1 - spell.0).sum();
-        self.spells.splice(first..last, [joined]);
-        if self.spells.len() > MAX_SPELLS {
-            self.spells.remove(0);
-        }
-        joined.1 - joined.0 - known
+        let [busy, sampled] = &mut self.spells;
+        let cover = |spells: &mut Spans| {
+            spells.keep_last(MAX_SPELLS);
+            spells.cover(run.start_ns, run.end_ns)
+        };
+        (if run.index.is_some() { cover(busy) } else { 0 }, cover(sampled))
     }
 
     /// A packet has retired, by `end_ns` if that is known.
@@ -128,7 +122,7 @@ mod tests {
                 let (start, length) = (random.usize(..200), random.usize(..20));
                 is_busy[start..start + length].fill(true);
                 busy_ns +=
-                    activity.sample(&run(queue, start as u64, (start + length) as u64, Some(0)));
+                    activity.sample(&run(queue, start as u64, (start + length) as u64, Some(0))).0;
             }
             assert_eq!(
                 busy_ns / MS,

@@ -17,6 +17,8 @@ pub const LOG: &str = "audit";
 /// A file for each process that has not ended, with the daemon's lock and socket.
 pub const RUNNING: &str = "running";
 pub const INCIDENTS: &str = "incidents";
+/// Events that wait for their receiver.
+pub const SPOOL: &str = "otlp";
 
 const STAGING: &str = ".new";
 
@@ -93,6 +95,10 @@ impl Directory {
             out.get_ref().set_len(0)?;
             write(&mut out)?;
             out.flush()?;
+            // A power cut must not cost the older file too. A new one can wait for `sync`.
+            if self.path(name).exists() {
+                out.get_ref().sync_data()?;
+            }
             fs::rename(self.path(STAGING), self.path(name))
         };
         replace().inspect_err(|_| _ = fs::remove_file(self.path(STAGING)))
@@ -106,14 +112,21 @@ impl Directory {
         let _ = self.file.sync_all();
     }
 
-    /// Removes the first files until the rest are within both limits. The last stays, unless it is
-    /// too old.
-    pub fn prune(&self, ending: &str, max_bytes: u64, max_age: Duration) -> io::Result<()> {
-        let files = self.list(ending)?;
+    /// Removes the first files until the rest are within both limits, those that are `spare` before
+    /// any other. The last stays, unless it is too old.
+    pub fn prune(
+        &self,
+        ending: &str,
+        (max_bytes, max_age): (u64, Duration),
+        is_spare: impl Fn(&str) -> bool,
+    ) -> io::Result<()> {
+        let mut files = self.list(ending)?;
         let mut total: u64 = files.iter().map(|(_, about)| about.len()).sum();
-        for (place, (name, about)) in (1..).zip(&files) {
+        let last = files.last().map(|(name, _)| name.clone());
+        files.sort_by_key(|(name, _)| !is_spare(name));
+        for (name, about) in &files {
             let is_old = about.modified()?.elapsed().is_ok_and(|age| age > max_age);
-            if is_old || total > max_bytes && place < files.len() {
+            if is_old || total > max_bytes && Some(name) != last.as_ref() {
                 fs::remove_file(self.path(name))?;
                 total -= about.len();
                 let limit = if is_old { "max_age" } else { "max_size" };

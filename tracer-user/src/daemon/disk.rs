@@ -94,11 +94,8 @@ impl Writing {
         let saved = self.incidents.replace(&name, |out| snapshot.write(out));
         self.metrics.lock().count_snapshot(if saved.is_ok() { "saved" } else { "failed" });
         self.incidents.sync([name]);
-        let _ = self.incidents.prune(
-            ".hsat",
-            self.settings.recorder.max_size,
-            self.settings.audit.max_age,
-        );
+        let limits = (self.settings.recorder.max_size, self.settings.audit.max_age);
+        let _ = self.incidents.prune(".hsat", limits, |name| name.contains("-hang"));
         match saved {
             Ok(()) => log::info!("wrote {}", path.display()),
             Err(error) => log::warn!("cannot write {}: {error}", path.display()),

@@ -1,15 +1,24 @@
 //! The processes that have opened a GPU, from their first record to their line in the log.
 
-use hsatrace_trace::{Process, Record};
+use std::collections::VecDeque;
+
+use hsatrace_trace::{Process, Record, ranks};
 use rustc_hash::FxHashMap;
 
 use super::{
     account::Account,
     audit::{Entry, FORMAT_VERSION, State},
 };
-use crate::host::{self, clock::rfc3339, identity, slurm, usage, users};
+use crate::host::{
+    self,
+    clock::{boot_time, rfc3339},
+    identity, slurm, usage, users,
+};
 
 const MAX_USERS: usize = 4096;
+/// How long a user stays nameless after a look-up has failed. Their server may only be slow to start.
+const NAMELESS_NS: u64 = 60_000_000_000;
+const MAX_DEPARTED: usize = 64;
 
 #[derive(Default)]
 pub struct Ledger {
@@ -19,8 +28,10 @@ pub struct Ledger {
     strangers: FxHashMap<u32, Process>,
     /// What an earlier run knew of processes that are still there.
     resumable: Vec<Entry>,
-    /// A name may have to come from a server.
-    user_names: FxHashMap<u32, Option<String>>,
+    /// The last to end, without their kernels. A fault ends a process before its event is read.
+    departed: VecDeque<Entry>,
+    /// A name may have to come from a server. Each has the time at which it was asked for.
+    user_names: FxHashMap<u32, (Option<String>, u64)>,
     pub session: hsatrace_trace::Session,
     /// When the session's first search was over.
     pub attached_ns: u64,
@@ -59,7 +70,12 @@ impl Ledger {
     pub fn open(&mut self, number: u32, time_ns: u64) -> Option<&mut Account> {
         let process = self.strangers.remove(&number)?;
         let entry = match self.resumable.iter().position(|old| is_same(&old.process, &process)) {
-            Some(place) => Entry { process, complete: false, ..self.resumable.swap_remove(place) },
+            Some(place) => Entry {
+                process,
+                complete: false,
+                likely_complete: false,
+                ..self.resumable.swap_remove(place)
+            },
             None => Entry {
                 format_version: FORMAT_VERSION,
                 id: format!("{}-{number}", self.session.id),
@@ -69,7 +85,7 @@ impl Ledger {
                 start_time: process.start_ns.map(rfc3339),
                 open_time: rfc3339(time_ns),
                 // One that was there before us may have done anything.
-                complete: time_ns > self.attached_ns,
+                likely_complete: time_ns > self.attached_ns,
                 process,
                 ..Entry::default()
             },
@@ -77,7 +93,7 @@ impl Ledger {
         let mut account = Account::new(entry, time_ns);
         let Process { job, owner, .. } = &account.entry.process;
         account.partition = job.as_ref().and_then(|_| slurm::partition(owner.pid));
-        account.settle(time_ns);
+        account.settle(time_ns, boot_time());
         Some(self.accounts.entry(number).insert_entry(account).into_mut())
     }
 
@@ -87,14 +103,38 @@ impl Ledger {
         let entry = &mut account.entry;
         // Its user may have been learnt only at its end.
         entry.user = entry.user.take().or_else(|| self.user_name(entry.process.uid?));
+        let (id, user, gpu_ids) = (entry.id.clone(), entry.user.clone(), entry.gpu_ids.clone());
+        self.departed.truncate(MAX_DEPARTED - 1);
+        let process = entry.process.clone();
+        self.departed.push_front(Entry { id, user, gpu_ids, process, ..Entry::default() });
         Some(account)
     }
 
+    /// That of a process that runs, or has just ended.
+    pub fn entry(&self, number: u32) -> Option<&Entry> {
+        let departed = || self.departed.iter().find(|it| it.process.owner.process == number);
+        self.accounts.get(&number).map(|account| &account.entry).or_else(departed)
+    }
+
+    pub fn disown_ranks(&mut self) {
+        let workers = self.accounts.values_mut().filter(|account| account.has_had_queues());
+        ranks::disown(workers.map(|account| &mut account.entry.process));
+    }
+
     fn user_name(&mut self, uid: u32) -> Option<String> {
+        let now_ns = host::clock::now_ns();
+        let holds = |(name, asked_ns): &&(Option<_>, u64)| {
+            name.is_some() || now_ns < asked_ns + NAMELESS_NS
+        };
+        if let Some((name, _)) = self.user_names.get(&uid).filter(holds) {
+            return name.clone();
+        }
         if self.user_names.len() == MAX_USERS {
             self.user_names.clear();
         }
-        self.user_names.entry(uid).or_insert_with(|| users::name(uid)).clone()
+        let name = users::name(uid);
+        self.user_names.insert(uid, (name.clone(), now_ns));
+        name
     }
 }
 
@@ -106,7 +146,7 @@ fn is_same(a: &Process, b: &Process) -> bool {
 }
 
 fn vanished(entry: Entry) -> Entry {
-    Entry { state: State::Vanished, complete: false, ..entry }
+    Entry { state: State::Vanished, complete: false, likely_complete: false, ..entry }
 }
 
 /// Reads what the driver has charged to the process now.

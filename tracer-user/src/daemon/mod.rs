@@ -3,6 +3,7 @@
 
 mod account;
 mod activity;
+mod alarms;
 pub mod audit;
 mod directory;
 mod disk;
@@ -14,6 +15,7 @@ mod recorder;
 mod service;
 pub mod settings;
 mod sinks;
+mod spans;
 
 use std::{
     path::{Path, PathBuf},
@@ -28,6 +30,7 @@ use sinks::Sinks;
 use crate::{Config, Session, Targets, Trace, host::clock::now_ns};
 
 const TURN_NS: u64 = 1_000_000_000;
+const FIRST_RECORDS: Duration = Duration::from_secs(1);
 /// Only probed processes fill it. It counts twice in resident memory, since it is mapped twice.
 const BUFFER_BYTES: u64 = 2 << 20;
 
@@ -49,8 +52,16 @@ pub fn run(top: &Path, config: Option<PathBuf>, listen: Option<&str>) -> anyhow:
     let serving = service.address.map(|address| format!("; serving http://{address}/metrics"));
     let mut session = Session::start(options)?;
     sinks.begin(now_ns());
+    // The first records say what is watched, and a scrape must not come before them.
+    session.handle().flush();
+    while let Some(records) = session.next(FIRST_RECORDS).filter(|records| !records.is_empty()) {
+        records.into_iter().for_each(|record| sinks.add(record));
+    }
     let requests = service.start(config, session.handle(), sinks.metrics.clone())?;
     log::info!("attached; auditing to {}{}", top.display(), serving.unwrap_or_default());
+    if let Err(error) = service::notify_ready() {
+        log::warn!("cannot tell systemd that the daemon is ready: {error}");
+    }
 
     let (mut turn_ns, mut askers) = (0, Vec::new());
     while let Some(records) =

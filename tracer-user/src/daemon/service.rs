@@ -1,12 +1,13 @@
 //! The thread that faces outward: signals, the metrics' listener, and the socket for snapshots.
 
 use std::{
+    collections::VecDeque,
     fs,
     io::{self, Read},
     net,
-    os::unix::net as unix,
+    os::{linux::net::SocketAddrExt, unix::net as unix},
     path::{Path, PathBuf},
-    sync::{Arc, mpsc},
+    sync::mpsc,
     thread,
     time::Duration,
 };
@@ -17,7 +18,8 @@ use tokio::{
     net::{TcpListener, TcpStream, UnixListener, UnixStream},
     runtime::Runtime,
     signal::unix::{Signal, SignalKind, signal},
-    sync::{Semaphore, oneshot},
+    sync::oneshot,
+    task::JoinHandle,
     time::{sleep, timeout},
 };
 
@@ -30,9 +32,10 @@ use super::{
 use crate::{Handle, host::clock::now_ns};
 
 const SOCKET: &str = "socket";
-const MAX_CLIENTS: usize = 32;
+const MAX_CLIENTS: usize = 256;
 const MAX_REQUEST_BYTES: usize = 8192;
 const CLIENT_TIME: Duration = Duration::from_secs(5);
+const CONFIG_EVERY: Duration = Duration::from_secs(2);
 const SNAPSHOT_TIME: Duration = Duration::from_secs(60);
 /// An accept that fails, as it does with no descriptors left, would fail again at once.
 const AFTER_FAILURE: Duration = Duration::from_millis(100);
@@ -100,11 +103,21 @@ impl Service {
         }
         runtime.spawn(serve_snapshots(control, ask.clone()));
         let follow_signals = async move {
+            let reload = || ask.send(Request::Reload(Settings::load(config.as_deref())));
+            // Kubernetes updates a ConfigMap by swapping a link, and sends no signal.
+            let target = || fs::canonicalize(config.as_ref()?).ok();
+            let mut last_target = target();
             loop {
                 tokio::select! {
                     _ = interrupt.recv() => ask.stop(),
                     _ = terminate.recv() => ask.stop(),
-                    _ = hangup.recv() => ask.send(Request::Reload(Settings::load(config.as_deref()))),
+                    _ = hangup.recv() => reload(),
+                    _ = sleep(CONFIG_EVERY), if config.is_some() => {
+                        if let Some(now) = target().filter(|now| Some(now) != last_target.as_ref()) {
+                            last_target = Some(now);
+                            reload();
+                        }
+                    }
                 }
             }
         };
@@ -135,17 +148,20 @@ impl Asker {
 }
 
 async fn serve_http(listener: TcpListener, metrics: Metrics) {
-    let clients = Arc::new(Semaphore::new(MAX_CLIENTS));
-    while let Ok(place) = clients.clone().acquire_owned().await {
+    let mut clients = VecDeque::<JoinHandle<()>>::new();
+    loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(AFTER_FAILURE).await;
             continue;
         };
+        // The oldest makes room, so that idle connections cannot keep a scrape out.
+        clients.retain(|client| !client.is_finished());
+        if clients.len() == MAX_CLIENTS {
+            clients.pop_front().inspect(JoinHandle::abort);
+        }
         let metrics = metrics.clone();
-        tokio::spawn(async move {
-            let _ = timeout(CLIENT_TIME, answer(stream, &metrics)).await;
-            drop(place);
-        });
+        let serve = async move { _ = timeout(CLIENT_TIME, answer(stream, &metrics)).await };
+        clients.push_back(tokio::spawn(serve));
     }
 }
 
@@ -205,6 +221,16 @@ async fn give_snapshot(mut stream: UnixStream, ask: &Asker) -> anyhow::Result<()
     snapshot.await?.write(&mut trace)?;
     stream.write_u64_le(trace.len() as u64).await?;
     Ok(stream.write_all(&trace).await?)
+}
+
+/// Tells systemd, if that started us, that we are watching.
+pub fn notify_ready() -> io::Result<()> {
+    let Some(name) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
+    let address = match name.as_encoded_bytes().strip_prefix(b"@") {
+        Some(name) => unix::SocketAddr::from_abstract_name(name),
+        None => unix::SocketAddr::from_pathname(name),
+    };
+    unix::UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address?).map(drop)
 }
 
 /// Asks the daemon of `top` for its flight recorder.

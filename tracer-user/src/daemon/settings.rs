@@ -3,6 +3,7 @@
 use std::{fmt, fs::File, io::Read, path::Path, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
+use hsatrace_trace::{secrets::mask, text::cut};
 use serde::{Deserialize, Deserializer, de::Error};
 use wildmatch::WildMatch;
 
@@ -24,6 +25,7 @@ pub struct Settings {
     pub watch: Watch,
     pub audit: Audit,
     pub recorder: Recorder,
+    pub metrics: Metrics,
     pub otlp: Otlp,
     probe: Vec<Probe>,
 }
@@ -68,6 +70,18 @@ pub struct Otlp {
     /// The whole address of the receiver's logs.
     #[serde(deserialize_with = "endpoint")]
     pub endpoint: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Metrics {
+    pub kernel_names: bool,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self { kernel_names: true }
+    }
 }
 
 impl Default for Watch {
@@ -144,9 +158,13 @@ impl Settings {
         toml::from_str(text).map_err(|error| {
             let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
             let line = before.iter().filter(|&&byte| byte == b'\n').count();
-            let written =
-                hsatrace_trace::text::cut(text.lines().nth(line).unwrap_or("").trim(), 60);
-            anyhow!("line {} (`{written}`): {}", line + 1, error.message().trim())
+            let written = text.lines().nth(line).unwrap_or("").trim();
+            // A password in an address that is wrong may be in any form.
+            let written = match written.split_once('=').filter(|_| written.contains('@')) {
+                Some((name, _)) => format!("{name}= …"),
+                None => cut(&mask(written), 60),
+            };
+            anyhow!("line {} (`{written}`): {}", line + 1, mask(error.message().trim()))
         })
     }
 
@@ -161,7 +179,7 @@ impl Settings {
 
 impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { watch, audit, recorder, otlp, probe } = self;
+        let Self { watch, audit, recorder, metrics, otlp, probe } = self;
         let (time, size) = (humantime::format_duration, hsatrace_trace::text::bytes);
         writeln!(f, "watch.sample_rate: {}", watch.sample_rate)?;
         writeln!(f, "watch.hang_after: {}", time(watch.hang_after))?;
@@ -174,7 +192,8 @@ impl fmt::Display for Settings {
         writeln!(f, "recorder.after: {}", time(recorder.after))?;
         writeln!(f, "recorder.snapshots_per_hour: {}", recorder.snapshots_per_hour)?;
         writeln!(f, "recorder.max_size: {}", size(recorder.max_size))?;
-        writeln!(f, "otlp.endpoint: {}", otlp.endpoint.as_deref().unwrap_or("none"))?;
+        writeln!(f, "metrics.kernel_names: {}", metrics.kernel_names)?;
+        writeln!(f, "otlp.endpoint: {}", mask(otlp.endpoint.as_deref().unwrap_or("none")))?;
         for Probe(Rule { uid, cgroup, command }) in probe {
             let parts = [
                 uid.map(|uid| format!(" uid {uid}")),
@@ -228,9 +247,12 @@ fn user<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D::Error> {
 
 fn endpoint<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
     let text = text(from)?;
-    let address = format!("{}/v1/logs", text.trim_end_matches('/').trim_end_matches("/v1/logs"));
+    let (base, query) = text.split_at(text.find('?').unwrap_or(text.len()));
+    let base = base.trim_end_matches('/').trim_end_matches("/v1/logs");
+    let address = format!("{base}/v1/logs{query}");
     let uri = address.parse::<ureq::http::Uri>();
-    match uri.is_ok_and(|uri| uri.scheme_str() == Some("http")) {
+    // A password that has a slash in it ends up in the path.
+    match uri.is_ok_and(|uri| uri.scheme_str() == Some("http") && !uri.path().contains('@')) {
         true => Ok(Some(address)),
         false => Err(D::Error::custom(
             "expected an address such as \"http://localhost:4318\"; for TLS, send through a collector on this machine",
@@ -274,6 +296,19 @@ mod tests {
         ] {
             let error = Settings::parse(text).unwrap_err().to_string();
             assert!(error.starts_with(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn an_endpoint_keeps_its_query_and_its_password_is_never_printed() {
+        let parse = |address| Settings::parse(&format!("[otlp]\nendpoint = '{address}'"));
+        for address in ["http://a:pw1@h/otlp/?x=1", "http://a:pw1@h/otlp/v1/logs?x=1"] {
+            let settings = parse(address).unwrap();
+            assert_eq!(settings.otlp.endpoint.as_ref().unwrap(), "http://a:pw1@h/otlp/v1/logs?x=1");
+            assert!(settings.to_string().contains("http://a:***@h/otlp/v1/logs?x=1"));
+        }
+        for address in ["https://a:pw1@h", "a:pw1@h", "http://a:p w/pw1@h", "http://a:1/pw1@h"] {
+            assert!(!parse(address).unwrap_err().to_string().contains("pw1"));
         }
     }
 

@@ -28,8 +28,9 @@ pub fn rfc3339(ns: u64) -> String {
     humantime::format_rfc3339_nanos(wall.max(UNIX_EPOCH)).to_string()
 }
 
-/// The tightest of a few readings, since we may be preempted between the two clocks.
-fn boot_time() -> SystemTime {
+/// When the trace's clock read zero, by the wall clock as it is set now. It is the tightest of a few
+/// readings, since we may be preempted between the two clocks.
+pub fn boot_time() -> SystemTime {
     let read = |_| {
         let (before, wall, after) = (now_ns(), SystemTime::now(), now_ns());
         (after - before, wall - Duration::from_nanos(before.midpoint(after)))

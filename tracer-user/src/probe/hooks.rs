@@ -5,7 +5,7 @@ use std::{io, os::fd::OwnedFd};
 
 use aya::{
     Ebpf,
-    programs::{KProbe, kprobe::KProbeLink},
+    programs::{KProbe, ProbeKind, kprobe::KProbeLink},
 };
 
 use super::{
@@ -31,6 +31,8 @@ pub struct Hooks {
     pub ioctls: Option<DriverHook>,
     /// The same for opens of `/dev/kfd`.
     pub opens: Option<DriverHook>,
+    /// The program for opens, kept for a driver that loads later.
+    spare: Option<KProbe>,
 }
 
 /// A function of the driver, and the programs for it. That of its exit comes first, so that no
@@ -65,11 +67,25 @@ impl Hooks {
         }
         if options.reports_opens {
             hooks.opens = hooks.in_driver(ebpf, loader, kernel, &OPEN);
+            hooks.spare = spare(ebpf, OPEN.kprobes[0]).ok();
         }
         if options.wants_ioctls() {
             hooks.ioctls = hooks.in_driver(ebpf, loader, kernel, &IOCTL);
         }
         Ok(hooks)
+    }
+
+    /// Hooks opens in a driver that has just been loaded. A kprobe does not outlast its module, and
+    /// fentry keeps its module loaded.
+    pub fn hook_opens_anew(&mut self) {
+        if let Some(program) =
+            self.spare.as_mut().filter(|_| self.opens != Some(DriverHook::Fentry))
+        {
+            self.kprobes.clear();
+            let link = program.attach(OPEN.function, 0).and_then(|link| program.take_link(link));
+            self.opens =
+                link.map(|link| self.kprobes.push(link)).ok().and(Some(DriverHook::Kprobe));
+        }
     }
 
     fn in_driver(
@@ -111,10 +127,23 @@ fn by_fentry(loader: &Loader, kernel: &Btf, place: &InDriver) -> io::Result<Vec<
     programs.map(|(name, hook)| sys::attach(&loader.load(name, hook)?, None)).collect()
 }
 
-fn by_kprobe(ebpf: &mut Ebpf, program: &str, function: &str) -> anyhow::Result<KProbeLink> {
+fn loaded<'a>(ebpf: &'a mut Ebpf, program: &str) -> anyhow::Result<&'a mut KProbe> {
     let program = ebpf.program_mut(program).ok_or(io::Error::from(io::ErrorKind::NotFound))?;
     let program: &mut KProbe = program.try_into()?;
-    program.load()?;
+    if program.fd().is_err() {
+        program.load()?;
+    }
+    Ok(program)
+}
+
+fn spare(ebpf: &mut Ebpf, name: &'static str) -> anyhow::Result<KProbe> {
+    let info = loaded(ebpf, name)?.info()?;
+    // SAFETY: the program is a kprobe at an entry.
+    Ok(unsafe { KProbe::from_program_info(info, name.into(), ProbeKind::Entry) }?)
+}
+
+fn by_kprobe(ebpf: &mut Ebpf, program: &str, function: &str) -> anyhow::Result<KProbeLink> {
+    let program = loaded(ebpf, program)?;
     let link = program.attach(function, 0)?;
     Ok(program.take_link(link)?)
 }

@@ -20,7 +20,7 @@ use btf::Btf;
 pub use drain::{Event, Rings};
 pub use hooks::{DriverHook, Hooks};
 pub use mmaps::{Mmaps, NewCode};
-pub use opens::Opens;
+pub use opens::{Nodes, Opens};
 pub use plan::{Functions, Probed, Tier, read_sparsely};
 pub use selection::Selection;
 use sys::Loader;

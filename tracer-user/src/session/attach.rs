@@ -8,6 +8,7 @@ use super::{
     Config, Error, Targets, Trace, census,
     collector::Collector,
     command::{self, Held},
+    driver::Driver,
     finder,
     inbox::Inbox,
     kernel::Kernel,
@@ -188,6 +189,7 @@ impl Collector {
             stacks: (config.stacks && has_probes).then(Default::default),
             finder: None,
             openers: Openers::default(),
+            driver: Driver::default(),
             is_attached: false,
             stop: None,
             wants_flush: false,
@@ -206,7 +208,7 @@ impl Collector {
         collector.explain_limits(refusal);
         if let Some(policy) = collector.config.policy.clone() {
             collector.follow(policy);
-            collector.watch_opens();
+            collector.follow_driver();
         }
         Ok(collector)
     }

@@ -17,6 +17,7 @@ use smallvec::SmallVec;
 
 use super::{
     Config, Outcome, Trace,
+    driver::Driver,
     inbox::Inbox,
     kernel::Kernel,
     machine::Machine,
@@ -68,6 +69,7 @@ pub struct Collector {
     /// With `--selected-regions`.
     pub regions: Option<super::regions::Regions>,
     pub openers: Openers,
+    pub driver: Driver,
     pub out: Vec<Record>,
     pub outlet: Outlet,
     pub pacer: Pacer,
@@ -86,8 +88,10 @@ impl Collector {
         let stop_ns = self.config.duration.map_or(u64::MAX, |duration| {
             now_ns().saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX))
         });
+        // By these records the daemon knows that we are not held up.
+        let clocks_ns = if self.config.policy.is_some() { TIDY_NS } else { CLOCK_NS };
         let (mut deliver_ns, mut tidy_ns, mut clock_ns) =
-            (0, now_ns() + TIDY_NS, now_ns() + CLOCK_NS);
+            (0, now_ns() + TIDY_NS, now_ns() + clocks_ns);
         let reason = loop {
             // A poll that is near delivers too, which saves a wake-up.
             let waiting_ns = if self.out.is_empty() { u64::MAX } else { deliver_ns + BATCH_NS };
@@ -114,7 +118,7 @@ impl Collector {
             }
             if now >= clock_ns {
                 self.out.push(Record::Clock(clock::pair()));
-                clock_ns = now + CLOCK_NS;
+                clock_ns = now + clocks_ns;
             }
             if now >= deliver_ns || self.wants_flush || self.out.len() >= BATCH_RECORDS {
                 self.deliver();
@@ -136,7 +140,7 @@ impl Collector {
         let rest_ns = Some(self.openers.mmaps_rest_ns).filter(|&ns| ns > 0 && ns > now_ns());
         let until_ns = until_ns.min(rest_ns.unwrap_or(u64::MAX));
         let (mmaps, opens) =
-            (self.mmaps.as_ref().filter(|_| rest_ns.is_none()), self.openers.node.as_ref());
+            (self.mmaps.as_ref().filter(|_| rest_ns.is_none()), self.driver.fanotify.as_ref());
         let sources =
             [Some(self.inbox.as_fd()), rings, mmaps.map(AsFd::as_fd), opens.map(AsFd::as_fd)];
         // Without BPF, each process's own descriptor tells of its exit.

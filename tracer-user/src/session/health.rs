@@ -29,6 +29,8 @@ pub struct Watch {
     pub wants_health: bool,
     /// How many times less often than usual everything is read.
     pub slower: u32,
+    /// Whether to try the events again until they can be read, and to tell of every change.
+    pub is_lasting: bool,
     pub inbox: Sender,
 }
 
@@ -40,7 +42,7 @@ impl Watch {
         let may_be_partitioned =
             self.gpus.iter().any(|gpu| topology::can_be_partitioned(&self.root, gpu));
         let (mut events, mut is_listening, mut gauges_at) = (None, None, Instant::now());
-        let mut opened = Some(opened);
+        let (mut opened, mut told) = (Some(opened), None);
         loop {
             let may_listen =
                 self.wants_health && (!may_be_partitioned || usage::is_in_use(&self.root));
@@ -51,8 +53,9 @@ impl Watch {
                 self.inbox.send(Message::NewTopology);
                 return;
             }
-            if self.wants_health && is_listening != Some(may_listen) {
-                events = self.listen(may_listen, may_be_partitioned, is_listening.is_some());
+            let is_retried = self.is_lasting && are_gauges_due && may_listen && events.is_none();
+            if self.wants_health && (is_listening != Some(may_listen) || is_retried) {
+                events = self.listen(may_listen, may_be_partitioned, &mut told);
             }
             is_listening = Some(may_listen);
             if are_gauges_due {
@@ -67,6 +70,9 @@ impl Watch {
                 ended.recv_timeout(rest * self.slower) != Err(mpsc::RecvTimeoutError::Timeout);
             events.iter_mut().for_each(|events| self.pass_on_events(events));
             if has_ended {
+                if self.is_lasting {
+                    self.cover("gpu_event", false, "the devices were closed".into());
+                }
                 return;
             }
         }
@@ -83,7 +89,7 @@ impl Watch {
         &self,
         may_listen: bool,
         may_be_partitioned: bool,
-        is_again: bool,
+        told: &mut Option<String>,
     ) -> Option<smi::Events> {
         let events =
             may_listen.then(|| smi::Events::open(&self.root, &self.gpus, may_be_partitioned));
@@ -103,7 +109,11 @@ impl Watch {
                     .into(),
             ),
         };
-        if is_again || !covered {
+        let before = told.replace(cause.clone());
+        if before.as_ref() != Some(&cause) && (before.is_some() || !covered || self.is_lasting) {
+            if self.is_lasting && may_listen && !covered {
+                log::warn!("GPU faults and resets are not seen: {cause}");
+            }
             self.cover("gpu_event", covered, cause);
         }
         events?.ok()

@@ -88,6 +88,7 @@ impl Machine {
             generation,
             wants_health,
             slower,
+            is_lasting: config.policy.is_some(),
             inbox: inbox.clone(),
         };
         if thread::Builder::new()
@@ -98,6 +99,14 @@ impl Machine {
             let _ = progress.recv_timeout(OPENING);
             self.watching = Some(Watching { root: root.to_owned(), _going_on, progress });
         }
+    }
+
+    /// Watches the GPUs under our own root as soon as there are any, rather than under a target's.
+    pub fn watch_own(&mut self, config: &Config, inbox: &Sender, out: &mut Vec<Record>) {
+        if !self.is_ours && topology::generation(Path::new("/")).is_some() {
+            self.release();
+        }
+        self.watch(Path::new("/"), config, inbox, out);
     }
 
     /// Forgets the GPUs, and watches those that there are now.

@@ -7,6 +7,7 @@ mod collector;
 pub(crate) mod command;
 mod config;
 pub(crate) mod counts;
+mod driver;
 mod error;
 pub(crate) mod event_owner;
 mod finder;

@@ -175,7 +175,7 @@ impl Collector {
                     self.pacer.next_poll_ns = 0;
                 }
             }
-            News::Opened => self.confirm_open(number),
+            News::Opened => self.found_opener(number),
             News::Released => {
                 if let Some(kernel) = &mut self.kernel {
                     traced.queues.set_probed(false, false, &kernel.tables);

@@ -37,8 +37,6 @@ const MAX_OBITUARIES: usize = 16_384;
 
 #[derive(Default)]
 pub struct Openers {
-    /// `None` if the driver is hooked, or there is no node to watch yet.
-    pub node: Option<Opens>,
     /// Until then, records of new mappings wake nobody.
     pub mmaps_rest_ns: u64,
     obituaries: VecDeque<Obituary>,
@@ -89,29 +87,9 @@ fn opened(owner: Owner, time_ns: u64) -> Record {
 }
 
 impl Collector {
-    fn sees_opens(&self) -> bool {
-        self.openers.node.is_some() || self.kernel.as_ref().is_some_and(|k| k.hooks.opens.is_some())
-    }
-
-    pub fn watch_opens(&mut self) {
-        if self.sees_opens() {
-            return;
-        }
-        match Opens::watch() {
-            Ok(node) => self.openers.node = Some(node),
-            Err(error) => {
-                let cause = format!(
-                    "opens of /dev/kfd cannot be watched ({error}), so a brief process may be missed"
-                );
-                log::warn!("{cause}");
-                self.uncover(OPENED, &cause);
-            }
-        }
-    }
-
     /// Takes what fanotify has.
     pub fn take_opens(&mut self) {
-        let pids = self.openers.node.as_ref().map(Opens::take).unwrap_or_default();
+        let pids = self.driver.fanotify.as_ref().map(Opens::take).unwrap_or_default();
         if !pids.is_empty() {
             self.take_rare();
         }
@@ -207,13 +185,7 @@ impl Collector {
         if self.config.policy.is_none() {
             return;
         }
-        // The driver may be loaded after we have started.
-        if !self.sees_opens() {
-            self.openers.node = Opens::watch().ok();
-            if self.sees_opens() {
-                self.machine.watch("/".as_ref(), &self.config, &self.inbox.sender, &mut self.out);
-            }
-        }
+        self.follow_driver();
         let old_ns = now_ns().saturating_sub(PATIENCE_NS);
         self.take_opens();
         self.take_rare();

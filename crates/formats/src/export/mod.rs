@@ -24,7 +24,7 @@ use hsatrace_trace::Record;
 pub use self::{
     chrome::{chrome, chrome_by_rank},
     ctf::ctf,
-    parquet::parquet,
+    parquet::{parquet, wider_parquet},
     perfetto::perfetto,
     rocprofv3::{csv, json, rocpd},
 };

@@ -16,7 +16,7 @@ use tables::{Group, Listing, Sums};
 
 use super::{output, units};
 use crate::daemon::{
-    audit::{self, Line, Query, Tables},
+    audit::{self, Line, Query, Tables, Workload},
     settings::anywhere,
 };
 
@@ -30,7 +30,7 @@ pub struct Args {
     /// The daemon's --dir, or a copy of it
     #[arg(long)]
     dir: PathBuf,
-    /// Only what ran after this: a time ago such as 2h, or a UTC date such as 2026-03-01 14:00
+    /// Only what ran after this: a time ago such as 2h, a UTC date such as 2026-03-01 14:00, or @UNIX_TIME
     #[arg(long, value_name = "TIME", value_parser = instant)]
     since: Option<SystemTime>,
     /// Only what ran before this
@@ -43,12 +43,15 @@ pub struct Args {
     #[arg(long, value_name = "GPU_ID")]
     gpu: Option<u32>,
     /// Only those of a Slurm job, or of a pod as [NAMESPACE/]NAME
-    #[arg(long, visible_alias = "pod")]
-    job: Option<String>,
+    #[arg(long, visible_alias = "pod", value_parser = Workload::parse)]
+    job: Option<Workload>,
+    /// Only those of the job with this JobIDRaw, and not the rest of its array or its other components
+    #[arg(long, value_name = "ID")]
+    raw_job: Option<u32>,
     /// Only those that launched a kernel with this in its name; * and ? are wild
     #[arg(long, value_name = "TEXT")]
     kernel: Option<String>,
-    /// Sum the GPU hours of each user or job
+    /// Sum the GPU hours of each user, job or namespace
     #[arg(long, value_enum, ignore_case = true)]
     by: Option<Group>,
     /// What to write
@@ -79,32 +82,34 @@ fn instant(text: &str) -> Result<SystemTime> {
         };
         humantime::parse_rfc3339_weak(&format!("{time}{rest}")).ok()
     };
-    let time = ago.and_then(|ago| SystemTime::now().checked_sub(ago)).or_else(date);
+    let unix = || {
+        SystemTime::UNIX_EPOCH
+            .checked_add(Duration::from_secs(text.strip_prefix('@')?.parse().ok()?))
+    };
+    let time = ago.and_then(|ago| SystemTime::now().checked_sub(ago)).or_else(date).or_else(unix);
     time.context("expected a time ago such as 2h, or a date in UTC such as 2026-03-01 14:00")
 }
 
 impl Args {
-    /// Gives `take` each line that is wanted, with its GPU time.
-    fn read(&self, mut take: impl FnMut(Line, Duration) -> Result<()>) -> Result<()> {
-        let trimmed = |text: &Option<String>| Some(text.as_ref()?.trim().to_owned());
+    /// Gives `take` each line that is wanted.
+    fn read(&self, mut take: impl FnMut(Line, &Query) -> Result<()>) -> Result<()> {
         let mut query = Query {
             since: self.since,
             until: self.until,
-            user: trimmed(&self.user),
+            user: self.user.as_ref().map(|user| user.trim().to_owned()),
             gpu_id: self.gpu,
-            job: trimmed(&self.job),
+            workload: self.job.clone(),
+            raw_job: self.raw_job,
             kernel: self.kernel.as_deref().map(anywhere),
             ..Query::default()
         };
         let mut processes = 0u64;
-        audit::read(&self.dir, |line| match &line {
-            _ if !query.matches(&line) => Ok(()),
-            Line::Process(entry) => {
-                processes += 1;
-                let gpu_time = query.gpu_time(entry);
-                take(line, gpu_time)
+        audit::read(&self.dir, self.since, |line| {
+            if !query.matches(&line) {
+                return Ok(());
             }
-            _ => take(line, Duration::ZERO),
+            processes += u64::from(matches!(line, Line::Process(_)));
+            take(line, &query)
         })?;
         if processes == 0 {
             log::info!("no process in the log matches");
@@ -115,8 +120,8 @@ impl Args {
     fn print(&self, mut out: &mut dyn Write) -> Result<()> {
         if let Some(group) = self.by {
             let mut sums = Sums::new(group);
-            self.read(|line, gpu_time| {
-                sums.add(&line, gpu_time);
+            self.read(|line, query| {
+                sums.add(&line, query);
                 Ok(())
             })?;
             return Ok(sums.print(out, self.format == Format::Jsonl)?);
@@ -139,8 +144,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     match args.format {
         Format::Parquet if args.by.is_some() => refuse("--by gives text or jsonl, not parquet\n"),
         Format::Parquet => output::write_directory(&path, &[], |directory| {
-            let mut tables = Tables::create(directory)?;
-            args.read(|line, gpu_time| tables.push(&line, gpu_time))?;
+            let mut tables = Tables::new(directory, &path);
+            args.read(|line, _| tables.push(line))?;
             tables.finish()
         })?,
         _ => output::write_file(&path, &[], |out| args.print(out))?,
@@ -155,9 +160,13 @@ mod tests {
     #[test]
     fn times_are_read_as_people_type_them() {
         let midnight = humantime::parse_rfc3339("2026-03-01T00:00:00Z").unwrap();
-        for text in
-            [" 2026-03-01", "2026-03-01 00:00", "2026-03-01T00:00Z", "2026-03-01T00:00:00.0+00:00"]
-        {
+        for text in [
+            "@1772323200",
+            " 2026-03-01",
+            "2026-03-01 00:00",
+            "2026-03-01T00:00Z",
+            "2026-03-01T00:00:00.0+00:00",
+        ] {
             assert_eq!(instant(text).unwrap(), midnight, "{text}");
         }
         assert_eq!(instant("2 hours ago").unwrap().elapsed().unwrap().as_secs() / 600, 12);

@@ -1,4 +1,4 @@
-//! The audit log for people: a row for each process, or for each user or job.
+//! The audit log for people: a row for each process, or for each user, job or namespace.
 
 use std::{
     collections::BTreeMap,
@@ -9,23 +9,14 @@ use std::{
 use hsatrace_trace::text::{Table, bytes, count, counted, cut, signal_name, write_json_line};
 use serde_json::json;
 
-use crate::daemon::audit::{Entry, Gap, Line, State};
+use crate::{
+    daemon::audit::{Entry, Gap, Holdings, Line, Query, State},
+    host::identity::marked,
+};
 
 /// A longer listing comes in several tables, each in order.
 const MAX_ROWS: usize = 50_000;
 const MAX_COMMAND_CHARS: usize = 120;
-
-fn user(entry: &Entry) -> Option<String> {
-    entry.user.clone().or_else(|| Some(entry.process.uid?.to_string()))
-}
-
-fn job(Entry { process, .. }: &Entry) -> Option<String> {
-    let namespace = process.namespace.as_ref().map(|name| format!("{name}/")).unwrap_or_default();
-    let slurm = process.job.as_ref().map(|job| format!("slurm:{job}"));
-    slurm
-        .or_else(|| Some(format!("pod:{namespace}{}", process.pod.as_ref()?)))
-        .or_else(|| Some(format!("container:{:.12}", process.container.as_ref()?)))
-}
 
 fn time(text: Option<&String>) -> String {
     text.and_then(|text| text.get(..19)).unwrap_or_default().replace('T', " ")
@@ -68,8 +59,8 @@ fn process_row(entry: &Entry) -> [String; 10] {
         time(entry.start_time.as_ref().or(Some(&entry.open_time))),
         time(entry.end_time.as_ref()),
         entry.process.owner.pid.to_string(),
-        user(entry).unwrap_or_default(),
-        job(entry).unwrap_or_default(),
+        entry.user().unwrap_or_default(),
+        entry.workload().map(marked).unwrap_or_default(),
         entry.gpu_ids.iter().map(u32::to_string).collect::<Vec<_>>().join(","),
         entry.peak_vram_bytes.map(bytes).unwrap_or_default(),
         at_least(entry.dispatches, entry.complete),
@@ -93,11 +84,16 @@ fn gap_row(gap: &Gap) -> [String; 10] {
 pub enum Group {
     User,
     Job,
+    Namespace,
 }
+
+/// A name, and whether its user could have chosen it. Such a one is never summed with the real one.
+type Holder = Option<(String, bool)>;
 
 pub struct Sums {
     group: Group,
-    sums: BTreeMap<Option<String>, Sum>,
+    sums: BTreeMap<Holder, Sum>,
+    holdings: Holdings<Holder>,
     gaps: u64,
 }
 
@@ -111,15 +107,18 @@ struct Sum {
 
 impl Sums {
     pub fn new(group: Group) -> Self {
-        Self { group, sums: BTreeMap::new(), gaps: 0 }
+        Self { group, sums: BTreeMap::new(), holdings: Holdings::default(), gaps: 0 }
     }
 
-    pub fn add(&mut self, line: &Line, gpu_time: Duration) {
+    pub fn add(&mut self, line: &Line, query: &Query) {
         let Line::Process(entry) = line else { return self.gaps += 1 };
+        let is_claimed = entry.process.pod_verified == Some(false);
         let key = match self.group {
-            Group::User => user(entry),
-            Group::Job => job(entry),
+            Group::User => entry.user().map(|user| (user, false)),
+            Group::Job => entry.workload(),
+            Group::Namespace => entry.process.namespace.clone().map(|name| (name, is_claimed)),
         };
+        let gpu_time = self.holdings.add(key.clone(), entry, query);
         let sum = self.sums.entry(key).or_default();
         sum.processes += 1;
         sum.gpu_time = sum.gpu_time.saturating_add(gpu_time);
@@ -135,6 +134,7 @@ impl Sums {
         let (field, heading) = match self.group {
             Group::User => ("user", "USER"),
             Group::Job => ("job", "JOB/POD"),
+            Group::Namespace => ("namespace", "NAMESPACE"),
         };
         let mut sums: Vec<_> = self.sums.into_iter().collect();
         sums.sort_by_key(|(_, sum)| std::cmp::Reverse(sum.gpu_time));
@@ -142,13 +142,14 @@ impl Sums {
         for (key, Sum { processes, gpu_time, dispatches, is_short }) in sums {
             let hours = gpu_time.as_secs_f64() / 3600.0;
             if as_json {
+                let (name, is_claimed) = key.unzip();
                 let sum = json!({
-                    field: key, "gpu_hours": hours, "processes": processes,
+                    field: name, "claimed": is_claimed == Some(true), "gpu_hours": hours, "processes": processes,
                     "dispatches": dispatches, "complete": !is_short,
                 });
                 write_json_line(&mut out, &sum)?;
             } else {
-                let (key, hours) = (key.unwrap_or_default(), format!("{hours:.3}"));
+                let (key, hours) = (key.map(marked).unwrap_or_default(), format!("{hours:.3}"));
                 table.row([key, hours, count(processes), at_least(dispatches, !is_short)]);
             }
         }

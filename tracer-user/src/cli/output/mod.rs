@@ -1,7 +1,8 @@
 //! The one place that creates an output.
 //!
 //! We may be root in a directory that others can write. So a file is always made anew, never
-//! written through an old name, and it is private to the user who ran us.
+//! written through an old name, and it is private to the user who ran us. It is synced before it
+//! takes its name, or a power cut could leave neither it nor the file that it replaces.
 
 mod interruption;
 #[cfg(test)]
@@ -72,6 +73,7 @@ pub fn write_file<T>(
         (outcome, copier.join().expect("copying does not panic"))
     });
     let outcome = copied.map_err(|error| failed(error.into())).and(outcome)?;
+    staged.as_file().sync_all().map_err(|error| failed(error.into()))?;
     staged.persist(place.path()).map_err(|failure| failed(failure.error.into()))?;
     Ok(outcome)
 }
@@ -105,9 +107,9 @@ pub fn write_directory<T>(
         stage().map_err(|error| explain(error, path))?;
     let outcome = write(&place::path_of(&pinned))?;
     let publish = || {
-        let _whole = interruption::defer();
         let staged = place::path_of(&pinned);
         hand_over(&staged)?;
+        let _whole = interruption::defer();
         if place.found == Found::Nothing {
             give_to_invoker(&pinned);
             return Ok(fs::rename(staging.path(), place.path())?);
@@ -139,13 +141,17 @@ fn give_to_invoker(file: &File) {
     }
 }
 
-/// Makes all that a directory of ours holds private to the invoking user.
+/// Makes all that a directory of ours holds private to the invoking user, and syncs its files.
 fn hand_over(directory: &Path) -> io::Result<()> {
     for entry in fs::read_dir(directory)? {
         let path = entry?.path();
         let mode = if path.is_dir() { hand_over(&path).map(|()| 0o700)? } else { 0o600 };
         fs::set_permissions(&path, Permissions::from_mode(mode))?;
-        give_to_invoker(&File::open(&path)?);
+        let file = File::open(&path)?;
+        give_to_invoker(&file);
+        if mode == 0o600 {
+            file.sync_all()?;
+        }
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 //! A process that runs has a file of its own, which is replaced as it goes. When it ends, its line
 //! is added to the log, and then the file is removed. So the log has each process once.
 
+mod holdings;
 mod parquet;
 mod query;
 mod read;
@@ -10,14 +11,20 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
-use hsatrace_trace::Process;
+pub use holdings::Holdings;
+use hsatrace_trace::{Process, secrets::mask_command};
 pub use parquet::Tables;
-pub use query::Query;
+pub use query::{Query, Workload};
 pub use read::read;
 use serde::{Deserialize, Serialize};
 pub use store::Store;
+
+use crate::host::{cgroup, identity};
 
 /// It changes only if a reader of the last version would misread a line.
 pub const FORMAT_VERSION: u32 = 1;
@@ -27,6 +34,8 @@ const RUNNING_ENDING: &str = ".json";
 /// The daemon locks this file, and keeps its time of change fresh.
 const LOCK: &str = "lock";
 const NOT_RUNNING: &str = "the daemon was not running";
+/// The two clocks are slewed alike, so a greater difference between them is a step.
+const STEP: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -49,6 +58,7 @@ pub struct Entry {
     pub process: Process,
     pub user: Option<String>,
     pub state: State,
+    pub boot_time: Option<String>,
     pub start_time: Option<String>,
     pub open_time: String,
     pub last_seen_time: String,
@@ -58,9 +68,12 @@ pub struct Entry {
     pub gpu_ids: Vec<u32>,
     pub peak_vram_bytes: Option<u64>,
     pub busy_ns: Option<u64>,
+    pub sampled_ns: Option<u64>,
     pub dispatches: u64,
     pub hangs: u32,
     pub complete: bool,
+    #[serde(default)]
+    pub likely_complete: bool,
     pub kernels: BTreeMap<String, u64>,
     pub code_objects: Vec<Code>,
 }
@@ -95,6 +108,53 @@ pub struct Gap {
     pub cause: String,
 }
 
+impl Entry {
+    /// Notes that it was there at `now_ns`. After a step of the wall clock its earlier times move
+    /// too, so that their differences stay true.
+    pub fn see(&mut self, now_ns: u64, boot_time: SystemTime) {
+        let was = self.boot_time().unwrap_or(boot_time);
+        let step = boot_time.duration_since(was).unwrap_or_else(|back| back.duration());
+        let boot_time = if step > STEP { boot_time } else { was };
+        for text in self.start_time.iter_mut().chain([&mut self.open_time]).filter(|_| step > STEP)
+        {
+            let age = time(text).and_then(|time| time.duration_since(was).ok());
+            *text = rfc3339(boot_time + age.unwrap_or_default());
+        }
+        self.boot_time = Some(rfc3339(boot_time));
+        self.last_seen_time = rfc3339(boot_time + Duration::from_nanos(now_ns));
+    }
+
+    /// A line that lacks the field has its start on both clocks.
+    fn boot_time(&self) -> Option<SystemTime> {
+        let by_start = || {
+            time(self.start_time.as_ref()?)?
+                .checked_sub(Duration::from_nanos(self.process.start_ns?))
+        };
+        self.boot_time.as_deref().and_then(time).or_else(by_start)
+    }
+
+    /// Its login name, or else its uid.
+    pub fn user(&self) -> Option<String> {
+        self.user.clone().or_else(|| Some(self.process.uid?.to_string()))
+    }
+
+    /// Its job, pod or container, and whether its user could have chosen that name.
+    pub fn workload(&self) -> Option<(String, bool)> {
+        identity::workload(&self.process)
+    }
+
+    /// Masks what the first release kept, and adds what its lines only imply.
+    fn migrate(&mut self) {
+        let process = &mut self.process;
+        mask_command(&mut process.command);
+        if let (Some(job), Some(path), None) = (&process.job, &process.cgroup, process.job_verified)
+        {
+            process.job_verified = Some(cgroup::verified_job(path) == Some(job));
+        }
+        self.likely_complete |= self.complete;
+    }
+}
+
 impl Gap {
     pub fn new(start_time: Option<String>, end_time: Option<String>, cause: &str) -> Self {
         let host = crate::host::host_name();
@@ -112,4 +172,8 @@ impl Line {
 
 fn rfc3339(time: SystemTime) -> String {
     humantime::format_rfc3339_nanos(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
+fn time(text: &str) -> Option<SystemTime> {
+    humantime::parse_rfc3339(text).ok()
 }

@@ -1,13 +1,11 @@
 //! Which lines of the audit log are wanted.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, SystemTime},
-};
+use std::{collections::HashMap, time::SystemTime};
 
 use wildmatch::WildMatch;
 
-use super::{Entry, Line};
+use super::{Entry, Line, time};
+use crate::host::{pod::PodName, slurm::JobName};
 
 /// Demangled names are remembered, since every run of a program has the same symbols.
 const MAX_SYMBOLS: usize = 1 << 16;
@@ -20,15 +18,27 @@ pub struct Query {
     /// A login name or a uid.
     pub user: Option<String>,
     pub gpu_id: Option<u32>,
-    /// A Slurm job, or a pod as `[NAMESPACE/]NAME`.
-    pub job: Option<String>,
+    pub workload: Option<Workload>,
+    /// A job's own id, which leaves out the rest of its array or heterogeneous job.
+    pub raw_job: Option<u32>,
     /// For a symbol or its demangled name.
     pub kernel: Option<WildMatch>,
     pub matched_symbols: HashMap<String, bool>,
 }
 
-fn time(text: &str) -> Option<SystemTime> {
-    humantime::parse_rfc3339(text).ok()
+/// A name of a job or a pod. A number may be either.
+#[derive(Clone)]
+pub struct Workload(Option<JobName>, Option<PodName>);
+
+impl Workload {
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
+        match JobName::parse(text) {
+            Ok(job) => Ok(Self(Some(job), PodName::parse(text).ok())),
+            // No pod has these in its name.
+            Err(error) if text.contains(['_', '+', '[']) => Err(error),
+            Err(_) => Ok(Self(None, Some(PodName::parse(text)?))),
+        }
+    }
 }
 
 impl Query {
@@ -56,15 +66,12 @@ impl Query {
         let is_user = |user: &String| {
             entry.user.as_ref() == Some(user) || user.parse().is_ok_and(|u| process.uid == Some(u))
         };
-        let is_job = |job: &String| {
-            let (namespace, pod) =
-                job.split_once('/').map_or((None, &**job), |(n, p)| (Some(n), p));
-            process.job.as_ref() == Some(job)
-                || process.pod.as_deref() == Some(pod)
-                    && (namespace.is_none() || process.namespace.as_deref() == namespace)
+        let is_workload = |Workload(job, pod): &Workload| {
+            job.iter().any(|job| job.holds(process)) || pod.iter().any(|pod| pod.holds(process))
         };
         self.user.as_ref().is_none_or(is_user)
-            && self.job.as_ref().is_none_or(is_job)
+            && self.workload.as_ref().is_none_or(is_workload)
+            && self.raw_job.is_none_or(|id| process.job == Some(id.to_string()))
             && self.gpu_id.is_none_or(|gpu_id| entry.gpu_ids.contains(&gpu_id))
             && (self.kernel.is_none() || entry.kernels.keys().any(|symbol| self.is_kernel(symbol)))
     }
@@ -82,12 +89,15 @@ impl Query {
         matches
     }
 
-    /// How long the process held GPUs within the query's times, summed over them.
-    pub fn gpu_time(&self, entry: &Entry) -> Duration {
-        let start = time(&entry.open_time).map(|open| self.since.map_or(open, |s| s.max(open)));
-        let end = time(&entry.last_seen_time).map(|last| self.until.map_or(last, |u| u.min(last)));
-        let held = start.zip(end).and_then(|(start, end)| end.duration_since(start).ok());
-        let gpus = if self.gpu_id.is_some() { 1 } else { entry.gpu_ids.len() as u32 };
-        held.unwrap_or_default().saturating_mul(gpus)
+    /// From when to when the process held its GPUs, within the query's times.
+    pub fn held(&self, entry: &Entry) -> Option<[SystemTime; 2]> {
+        let start = time(&entry.open_time)?.max(self.since.unwrap_or(SystemTime::UNIX_EPOCH));
+        let end =
+            time(&entry.last_seen_time).map(|last| self.until.map_or(last, |u| u.min(last)))?;
+        (start <= end).then_some([start, end])
+    }
+
+    pub fn gpus(&self, entry: &Entry) -> impl Iterator<Item = u32> {
+        entry.gpu_ids.iter().copied().filter(|&id| self.gpu_id.is_none_or(|wanted| wanted == id))
     }
 }

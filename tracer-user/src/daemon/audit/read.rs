@@ -5,6 +5,7 @@ use std::{
     fs::File,
     io::{self, BufRead, BufReader, Read},
     path::Path,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, bail};
@@ -17,15 +18,24 @@ use crate::daemon::directory::{Directory, LOG, RUNNING};
 
 /// Far more than the daemon's own limits let a line have.
 const MAX_LINE_BYTES: u64 = 64 << 20;
+/// How far the wall clock may have been set back between a segment's lines.
+const SET_BACK: Duration = Duration::from_secs(3600);
 
 /// Gives `take` each line in the order written, then the processes that have not ended, and then a
-/// gap if no daemon runs.
-pub fn read(top: &Path, mut take: impl FnMut(Line) -> anyhow::Result<()>) -> anyhow::Result<()> {
+/// gap if no daemon runs. Segments that were last written before `since` are not read.
+pub fn read(
+    top: &Path,
+    since: Option<SystemTime>,
+    mut take: impl FnMut(Line) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     let log = Directory::open(top, LOG)?;
     // A copy of the log alone is as good. These come first, so that one that ends now is not missed.
     let folder = top.join(RUNNING).exists().then(|| Directory::open(top, RUNNING)).transpose()?;
     let mut running = folder.as_ref().map(running).transpose()?.unwrap_or_default();
-    for (name, _) in log.list(SEGMENT_ENDING)? {
+    for (name, about) in log.list(SEGMENT_ENDING)? {
+        if Some(about.modified()? + SET_BACK) < since {
+            continue;
+        }
         read_file(&log, &name, |line| {
             if let Line::Process(entry) = &line {
                 running.remove(&entry.id);
@@ -100,6 +110,11 @@ fn parse(bytes: &[u8]) -> anyhow::Result<Option<Line>> {
             "it has format version {format_version}, and this hsatrace reads up to version \
              {FORMAT_VERSION}: upgrade hsatrace"
         ),
-        _ => Ok(serde_json::from_slice(bytes).ok()),
+        _ => {}
     }
+    let mut line = serde_json::from_slice(bytes).ok();
+    if let Some(Line::Process(entry)) = &mut line {
+        entry.migrate();
+    }
+    Ok(line)
 }

@@ -170,7 +170,7 @@ impl Store {
     /// Leaves room for one more segment.
     fn prune(&mut self) {
         let room = self.limits.max_size - self.segment_bytes();
-        if let Err(error) = self.log.prune(SEGMENT_ENDING, room, self.limits.max_age) {
+        if let Err(error) = self.log.prune(SEGMENT_ENDING, (room, self.limits.max_age), |_| false) {
             log::warn!("cannot trim {}: {error}", self.log.name.display());
         }
         self.pruned = Some(Instant::now());

@@ -28,7 +28,7 @@ fn entries(top: &Path) -> Vec<Entry> {
         }
         Ok(())
     };
-    read(top, take).unwrap();
+    read(top, None, take).unwrap();
     entries
 }
 
@@ -102,7 +102,8 @@ fn damage_and_new_kinds_are_skipped_and_a_new_version_is_refused() {
     assert_eq!(entries(top.path()), [entry(1, State::Ended)]);
     fs::write(&path, "{\"format_version\":2}\n").unwrap();
     assert!(
-        format!("{:#}", read(top.path(), |_| Ok(())).unwrap_err()).ends_with("upgrade hsatrace")
+        format!("{:#}", read(top.path(), None, |_| Ok(())).unwrap_err())
+            .ends_with("upgrade hsatrace")
     );
 }
 
@@ -117,7 +118,32 @@ fn gpu_time_is_cut_to_the_query() {
     };
     let since =
         |hour| Query { since: humantime::parse_rfc3339(&at(hour)).ok(), ..Query::default() };
-    assert_eq!([0, 4, 6].map(|hour| since(hour).gpu_time(&held).as_secs() / 3600), [8, 2, 0]);
+    let hours = |hour| Holdings::default().add((), &held, &since(hour)).as_secs() / 3600;
+    assert_eq!([0, 4, 6].map(hours), [8, 2, 0]);
     let line = Line::Process(held.into());
     assert_eq!([4, 6].map(|hour| since(hour).matches(&line)), [true, false]);
+}
+
+/// Processes share GPUs, and the wall clock is set back and forth while they run.
+#[test]
+fn property_gpu_time_is_the_union_for_each_gpu_whatever_the_wall_clock_does() {
+    const SECOND: u64 = 1_000_000_000;
+    for seed in cases(100) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut holdings, mut is_held) = (Holdings::default(), [[false; 60]; 2]);
+        let mut seconds = 0;
+        for _ in 0..random.u32(..12) {
+            let (gpu, start, length) = (random.usize(..2), random.u64(..40), random.u64(..20));
+            let boots = [(); 2].map(|()| random.u64(500_000..500_003) * 3600);
+            let [first, second] = boots.map(|at| SystemTime::UNIX_EPOCH + Duration::from_secs(at));
+            let open_time = rfc3339(first + Duration::from_secs(start));
+            let mut entry = Entry { open_time, gpu_ids: vec![gpu as u32], ..Entry::default() };
+            entry.see(start * SECOND, first);
+            entry.see((start + length) * SECOND, second);
+            seconds += holdings.add((), &entry, &Query::default()).as_secs();
+            is_held[gpu][start as usize..(start + length) as usize].fill(true);
+        }
+        let held = is_held.as_flattened().iter().filter(|&&is_held| is_held).count();
+        assert_eq!(seconds, held as u64, "seed {seed}");
+    }
 }

@@ -7,21 +7,24 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use hsatrace_trace::{Agent, GpuSample, Loss, text::cut};
+use hsatrace_trace::{Agent, GpuSample, Loss, Process, text::cut};
 use sha2::{Digest, Sha256};
 
 use super::account::{Account, GpuUse};
 use crate::correlate::UNSEEN_TAIL;
 
-/// Of a workload on a GPU. Further ones share a series.
+/// Of a workload on a GPU. Further ones share a series, but for the first few of each tenant, so
+/// that one tenant cannot push out the others.
 const MAX_USES: usize = 256;
+const TENANTS_USES: usize = 16;
+const MAX_USES_OF_ALL_TENANTS: usize = 1024;
 /// Of each of those: how many kernels are counted, and how many shown.
 const MAX_KERNELS: usize = 256;
 const TOP_KERNELS: usize = 5;
 const MAX_LABEL_CHARS: usize = 160;
 /// How long a series outlives its last process, so that its last values are scraped.
 const LINGER_NS: u64 = 300_000_000_000;
-/// The daemon turns once a second.
+/// The collector turns once a second.
 const STUCK_NS: u64 = 30_000_000_000;
 
 #[derive(Clone, Default)]
@@ -52,20 +55,28 @@ pub struct Board {
     pub otlp_dropped: u64,
     pub otlp_failures: u64,
     pub is_config_stale: bool,
-    turned_ns: u64,
+    pub hides_kernels: bool,
+    pub is_watching_events: bool,
+    pub is_seeing_opens: bool,
+    /// When the collector last turned, as far as the daemon's own thread has heard.
+    pub turned_ns: u64,
 }
 
 /// The values of [`WORKLOAD_LABELS`]. An empty one is not known.
-type Workload = [String; 6];
-/// As AMD's device metrics exporter names them.
-const WORKLOAD_LABELS: [&str; 6] =
-    ["pod", "namespace", "container", "job_id", "job_user", "job_partition"];
+type Workload = [String; 7];
+/// The first six are named as AMD's device metrics exporter names them.
+const WORKLOAD_LABELS: [&str; 7] =
+    ["pod", "namespace", "container", "job_id", "job_user", "job_partition", "claimed"];
 
 /// One workload on one GPU.
 #[derive(Default)]
 struct Use {
     dispatches: u64,
-    busy_ns: u64,
+    /// `None` until a queue has been sampled.
+    busy_ns: Option<u64>,
+    sampled_ns: u64,
+    /// A namespace, or else a user.
+    tenant: Option<String>,
     hangs: u64,
     kernels: HashMap<String, u64>,
     processes: u64,
@@ -76,17 +87,23 @@ struct Use {
 
 impl Board {
     fn use_of(&mut self, account: &Account, gpu_id: u32) -> &mut Use {
-        let (entry, process) = (&account.entry, &account.entry.process);
-        let user = entry.user.clone().or_else(|| Some(process.uid?.to_string()));
+        let (process, user) = (&account.entry.process, account.entry.user());
         let container = process.container.as_ref().map(|id| id.chars().take(12).collect());
-        let labels =
-            [&process.pod, &process.namespace, &container, &process.job, &user, &account.partition];
+        let is_claimed = [process.job_verified, process.pod_verified].contains(&Some(false));
+        let claimed = is_claimed.then(|| "true".into());
+        let Process { pod, namespace, job, .. } = process;
+        let labels = [pod, namespace, &container, job, &user, &account.partition, &claimed];
         let mut key =
             (gpu_id, labels.map(|text| cut(text.as_deref().unwrap_or(""), MAX_LABEL_CHARS)));
-        if self.uses.len() >= MAX_USES && !self.uses.contains_key(&key) {
-            key.1 = ["", "", "", "(other)", "", ""].map(String::from);
+        let tenant = namespace.clone().filter(|_| process.pod_verified == Some(true)).or(user);
+        let has_room = || {
+            self.uses.len() < MAX_USES_OF_ALL_TENANTS
+                && self.uses.values().filter(|of| of.tenant == tenant).count() < TENANTS_USES
+        };
+        if self.uses.len() >= MAX_USES && !self.uses.contains_key(&key) && !has_room() {
+            key.1 = ["", "", "", "(other)", "", "", ""].map(String::from);
         }
-        self.uses.entry(key).or_default()
+        self.uses.entry(key).or_insert_with(|| Use { tenant, ..Use::default() })
     }
 
     /// Counts a process's fresh work.
@@ -95,7 +112,9 @@ impl Board {
         for (&gpu_id, gpu) in account.gpus.iter().filter(has_work) {
             let of = self.use_of(account, gpu_id);
             of.dispatches += gpu.fresh.dispatches;
-            (of.busy_ns, of.seen_ns) = (of.busy_ns + gpu.fresh.busy_ns.unwrap_or(0), now_ns);
+            of.busy_ns =
+                of.busy_ns.into_iter().chain(gpu.fresh.busy_ns).reduce(u64::saturating_add);
+            (of.sampled_ns, of.seen_ns) = (of.sampled_ns + gpu.fresh.sampled_ns, now_ns);
             for (kernel, count) in gpu.fresh.kernels.values() {
                 *of.kernels.entry(kernel_label(&kernel.kernel)).or_default() += count;
             }
@@ -108,7 +127,6 @@ impl Board {
 
     /// Counts the fresh work of all that run, and sets the gauges by them.
     pub fn turn<'a>(&mut self, accounts: impl Iterator<Item = &'a Account>, now_ns: u64) {
-        self.turned_ns = now_ns;
         self.uses.retain(|_, of| {
             (of.processes, of.hung, of.vram_bytes) = (0, 0, of.vram_bytes.and(Some(0)));
             now_ns < of.seen_ns + LINGER_NS
@@ -201,6 +219,13 @@ mod tests {
         assert_eq!((dispatches.len(), dispatches.iter().sum()), (MAX_USES + 1, 4000));
         assert_eq!(values("hsatrace_kernel_dispatches_total{").len(), (MAX_USES + 1) * TOP_KERNELS);
         assert!(text.contains(r#"kernel="\"\\\\n0""#), "{text}");
+        assert!(values("hsatrace_busy_seconds_total{").is_empty());
+        let mut newcomer = Account::new(Entry { user: Some("bo".into()), ..Entry::default() }, 0);
+        newcomer.note_vram(&[(7, 1 << 30)]);
+        board.count(&newcomer, 0);
+        assert!(
+            board.render().contains(r#"pod="",namespace="",container="",job_id="",job_user="bo""#)
+        );
         board.turn([].into_iter(), LINGER_NS);
         assert!(!board.render().contains("job_id"));
     }

@@ -6,23 +6,16 @@ use hsatrace_trace::text::printable;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::{Board, TOP_KERNELS, Use, WORKLOAD_LABELS, Workload};
+use crate::host::clock::now_ns;
 
 /// A series: its labels, as [`labels`] writes them, and its value.
 type Series = (String, f64);
 
-/// Each with a comma in front. One with no value is left out.
+/// Each with a comma in front. An empty one is written too, or a scrape would fill `pod` and
+/// `namespace` with the daemon's own.
 fn labels<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
     let escaped = |value| printable(value).replace('\\', r"\\").replace('"', "\\\"");
-    let known = pairs.into_iter().filter(|(_, value)| !value.is_empty());
-    known.map(|(name, value)| format!(",{name}=\"{}\"", escaped(value))).collect()
-}
-
-fn of_gpu(gpu_id: u32) -> String {
-    labels([("gpu_id", &*gpu_id.to_string())])
-}
-
-fn of_use((gpu_id, workload): &(u32, Workload)) -> String {
-    of_gpu(*gpu_id) + &labels(WORKLOAD_LABELS.into_iter().zip(workload.iter().map(String::as_str)))
+    pairs.into_iter().map(|(name, value)| format!(",{name}=\"{}\"", escaped(value))).collect()
 }
 
 struct Page {
@@ -48,6 +41,17 @@ impl Page {
 }
 
 impl Board {
+    fn of_gpu(&self, gpu_id: u32) -> String {
+        let index = self.gpus.iter().find(|gpu| gpu.gpu_id == Some(gpu_id));
+        let index = index.and_then(|gpu| Some(gpu.gpu_index?.to_string())).unwrap_or_default();
+        labels([("gpu_id", &*gpu_id.to_string()), ("gpu_index", &index)])
+    }
+
+    fn of_use(&self, (gpu_id, workload): &(u32, Workload)) -> String {
+        let values = workload.iter().map(String::as_str);
+        self.of_gpu(*gpu_id) + &labels(WORKLOAD_LABELS.into_iter().zip(values))
+    }
+
     pub fn render(&self) -> String {
         let mut page = Page { text: String::new(), host: labels([("hostname", &*self.host)]) };
         self.workloads(&mut page);
@@ -62,22 +66,25 @@ impl Board {
             page.family(
                 name,
                 help,
-                self.uses.iter().filter_map(|(k, of)| Some((of_use(k), value(of)?))),
+                self.uses.iter().filter_map(|(k, of)| Some((self.of_use(k), value(of)?))),
             )
         };
         family("processes", "Processes that use the GPU.", |of| Some(of.processes as f64));
         family("dispatches_total", "Kernels launched.", |of| Some(of.dispatches as f64));
         family("busy_seconds_total", "Time with work pending, from samples.", |of| {
-            Some(of.busy_ns as f64 / 1e9)
+            Some(of.busy_ns? as f64 / 1e9)
+        });
+        family("sampled_seconds_total", "Time in which busy time was sampled.", |of| {
+            Some(of.sampled_ns as f64 / 1e9)
         });
         family("vram_bytes", "VRAM held.", |of| Some(of.vram_bytes? as f64));
         family("hung_processes", "Processes whose pending work has stopped.", |of| {
             Some(of.hung as f64)
         });
         family("hangs_total", "Hangs that have begun.", |of| Some(of.hangs as f64));
-        let kernels = self.uses.iter().flat_map(|(key, of)| {
+        let kernels = self.uses.iter().filter(|_| !self.hides_kernels).flat_map(|(key, of)| {
             let series =
-                move |(name, count)| (of_use(key) + &labels([("kernel", name)]), count as f64);
+                move |(name, count)| (self.of_use(key) + &labels([("kernel", name)]), count as f64);
             of.top_kernels(TOP_KERNELS).into_iter().map(series)
         });
         page.family("kernel_dispatches_total", "Launches of the most launched kernels.", kernels);
@@ -90,19 +97,19 @@ impl Board {
     }
 
     fn devices(&self, page: &mut Page) {
-        let gpus = self.gpus.iter().enumerate().filter_map(|(index, gpu)| {
+        let gpus = self.gpus.iter().filter_map(|gpu| {
             let about = [&gpu.name, &gpu.pci, &gpu.uuid].map(|text| text.as_deref().unwrap_or(""));
             let about = labels(["name", "pci", "uuid"].into_iter().zip(about));
-            Some((format!("{},gpu_index=\"{index}\"{about}", of_gpu(gpu.gpu_id?)), 1.0))
+            Some((self.of_gpu(gpu.gpu_id?) + &about, 1.0))
         });
         page.family("gpu_info", "The GPUs.", gpus);
-        let gauges = || self.gauges.values().map(|sample| (of_gpu(sample.gpu_id), sample));
+        let gauges = || self.gauges.values().map(|sample| (self.of_gpu(sample.gpu_id), sample));
         let busy = gauges().filter_map(|(gpu, sample)| Some((gpu, sample.busy_percent? / 100.0)));
         page.family("gpu_busy_ratio", "The driver's figure for the whole GPU's activity.", busy);
         let vram = gauges().filter_map(|(gpu, sample)| Some((gpu, sample.vram_used_bytes? as f64)));
         page.family("gpu_vram_used_bytes", "VRAM in use on the whole GPU.", vram);
         let events = self.gpu_events.iter().map(|((gpu_id, event), &count)| {
-            (of_gpu(*gpu_id) + &labels([("event", &**event)]), count as f64)
+            (self.of_gpu(*gpu_id) + &labels([("event", &**event)]), count as f64)
         });
         page.family("gpu_events_total", "Events that the driver has reported.", events);
     }
@@ -129,9 +136,17 @@ impl Board {
             ("otlp_dropped_events_total", "Events that it will never get.", self.otlp_dropped),
             ("otlp_failed_requests_total", "Requests that it did not take.", self.otlp_failures),
             ("config_stale", "1 if the last reload was refused.", self.is_config_stale.into()),
+            (
+                "watching_events",
+                "1 while faults and resets are seen.",
+                self.is_watching_events.into(),
+            ),
+            ("seeing_opens", "1 while every open of a GPU is seen.", self.is_seeing_opens.into()),
         ] {
             page.single(name, help, Some(value as f64));
         }
+        let age = now_ns().saturating_sub(self.turned_ns) as f64 / 1e9;
+        page.single("last_turn_age_seconds", "Time since the daemon last polled.", Some(age));
     }
 
     fn costs(&self, page: &mut Page) {

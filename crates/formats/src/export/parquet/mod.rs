@@ -1,6 +1,7 @@
 //! Parquet: the records as they are, a table for each kind, partitioned as Hive does it.
 
 mod columns;
+mod extent;
 
 use std::{
     collections::hash_map::Entry,
@@ -8,6 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use extent::wider_parquet;
 use hsatrace_trace::{Address, Owner, Packet, Record, Session, Value};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -26,7 +28,7 @@ use crate::{
 /// Writes `KIND/host=HOST/session=ID/part-N.parquet`.
 pub fn parquet(request: Request<'_>, directory: &Path) -> Result<Vec<String>> {
     let (mut caveats, mut any_event) = (Caveats::default(), false);
-    // Snapshots of one flight recorder share a session.
+    // Copies of a trace share a session.
     let mut parts = FxHashMap::<PathBuf, u32>::default();
     let mut line = Line::default();
     for records in request.inputs {

@@ -1,0 +1,48 @@
+# For `promtool test rules`. Each series has a value for each 15 s.
+rule_files: [alerts.yml]
+evaluation_interval: 15s
+tests:
+  - name: waits of a minute or four page nobody, and a hang does
+    interval: 15s
+    input_series:
+      - series: hsatrace_hung_processes{hostname="a", gpu_id="1"}
+        values: 0x3 1x3 0x3 1x15 0x3 1x40
+    promql_expr_test:
+      - expr: count_over_time(ALERTS{alertstate="firing"}[13m])
+        eval_time: 12m45s
+        exp_samples: []
+      - expr: count(ALERTS{alertname="GpuProcessHung", alertstate="firing"})
+        eval_time: 13m15s
+        exp_samples: [{labels: "{}", value: 1}]
+  - name: only a GPU that was sampled is called idle
+    interval: 15s
+    input_series:
+      - {series: 'hsatrace_vram_bytes{job_id="idle"}', values: 2000000000x300}
+      - {series: 'hsatrace_busy_seconds_total{job_id="idle"}', values: 0x300}
+      - {series: 'hsatrace_sampled_seconds_total{job_id="idle"}', values: 0+15x300}
+      - {series: 'hsatrace_vram_bytes{job_id="no longer sampled"}', values: 2000000000x300}
+      - {series: 'hsatrace_busy_seconds_total{job_id="no longer sampled"}', values: 5x300}
+      - {series: 'hsatrace_sampled_seconds_total{job_id="no longer sampled"}', values: 9x300}
+    promql_expr_test:
+      - expr: count by (job_id) (ALERTS{alertname="GpuHeldIdle", alertstate="firing"})
+        eval_time: 70m
+        exp_samples: [{labels: '{job_id="idle"}', value: 1}]
+  - name: a daemon that is down or blind is told of, under any job's name
+    interval: 15s
+    input_series:
+      - {series: 'up{job="kubernetes-pods", instance="a"}', values: 1x3 0x60}
+      - {series: 'hsatrace_build_info{job="kubernetes-pods", instance="a"}', values: 1x3}
+      - {series: 'up{job="kubernetes-pods", instance="another program"}', values: 0x64}
+      - {series: 'hsatrace_last_turn_age_seconds{hostname="b"}', values: 0+15x64}
+      - {series: 'hsatrace_seeing_opens{hostname="b"}', values: 0x64}
+      - {series: 'hsatrace_watching_events{hostname="b"}', values: 0x64}
+      - {series: 'hsatrace_processes{hostname="b"}', values: 1x64}
+      - {series: 'hsatrace_watching_events{hostname="unused"}', values: 0x64}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="HsatraceDown"}', value: 1}
+          - {labels: '{alertname="HsatraceHeldUp"}', value: 1}
+          - {labels: '{alertname="HsatraceMissingOpens"}', value: 1}
+          - {labels: '{alertname="HsatraceMissingEvents"}', value: 1}

@@ -1,0 +1,173 @@
+//! Notices hangs, crashes and the driver's faults, and tells of each: in the log, in an event and by
+//! a snapshot.
+
+use std::collections::BTreeSet;
+
+use hsatrace_trace::{
+    Exit, GpuEvent, Operation, Owner, Record,
+    text::{cut, duration, signal_name},
+};
+use serde_json::{Value, json};
+
+use super::{
+    account::Account,
+    activity::Stall,
+    incidents::{CRASHES, Class, Incident},
+    sinks::Sinks,
+};
+use crate::host::{
+    clock::{now_ns, rfc3339},
+    identity::marked,
+};
+
+const SECOND: u64 = 1_000_000_000;
+/// A queue that has not been sampled for this long is gone.
+const SAMPLED_NS: u64 = 5 * SECOND;
+const FORGOTTEN_NS: u64 = 30 * SECOND;
+/// As long as the alert in `deploy/alerts.yml` waits.
+const LASTING_NS: u64 = 300 * SECOND;
+/// The fields of a process's line that say whose an event is.
+const WHOSE: &str = "id pid uid user label container pod namespace pod_verified job job_verified \
+                     job_step job_array job_het rank gpu_ids";
+
+struct Alarm {
+    /// `hang`, `crash`, `fault` or `reset`.
+    cause: &'static str,
+    owner: Option<Owner>,
+    gpu_id: Option<u32>,
+    time_ns: u64,
+    text: String,
+}
+
+impl Sinks {
+    pub(super) fn note_death(&mut self, account: &Account, exit: &Exit) {
+        // The kernel's out-of-memory killer is as sudden as a fault.
+        let is_crash = |signal: &i32| {
+            account.has_had_queues() && CRASHES.contains(signal)
+                || account.had_work_in_flight && *signal == libc::SIGKILL
+        };
+        if let Some(signal) = exit.signal.filter(is_crash) {
+            self.metrics.lock().crashes += 1;
+            let text = format!("pid {} died of {}", exit.owner.pid, signal_name(signal));
+            let (owner, time_ns) = (Some(exit.owner), exit.time_ns);
+            self.raise(
+                &Alarm { cause: "crash", owner, gpu_id: None, time_ns, text },
+                Class::Failure,
+            );
+        }
+    }
+
+    pub(super) fn note_gpu_event(&mut self, event: &GpuEvent) {
+        if event.details.get("phase").is_some_and(|phase| phase == "end") {
+            return;
+        }
+        let GpuEvent { owner, gpu_id, time_ns, .. } = *event;
+        *self.metrics.lock().gpu_events.entry((gpu_id, event.event.clone())).or_default() += 1;
+        if let Some(cause) = ["fault", "reset"].into_iter().find(|&cause| event.event == cause) {
+            let whose = owner.map(|owner| format!("pid {}: ", owner.pid)).unwrap_or_default();
+            let text = format!("{whose}GPU {gpu_id} reported a {cause}");
+            self.raise(
+                &Alarm { cause, owner, gpu_id: Some(gpu_id), time_ns, text },
+                Class::Failure,
+            );
+        }
+    }
+
+    pub(super) fn find_hangs(&mut self, now_ns: u64) {
+        let (limit_ns, mut hangs) = (self.settings.watch.hang_after.as_nanos() as u64, Vec::new());
+        for (&process, account) in &mut self.ledger.accounts {
+            for (&gpu_id, gpu) in &mut account.gpus {
+                let stall = gpu.activity.stall(now_ns.saturating_sub(SAMPLED_NS));
+                gpu.activity.forget_before(now_ns.saturating_sub(FORGOTTEN_NS));
+                let stall = stall.filter(|stall| stall.length_ns >= limit_ns);
+                match (stall, std::mem::replace(&mut gpu.is_hung, stall.is_some())) {
+                    (Some(stall), false) => {
+                        account.entry.hangs += 1;
+                        hangs.push((process, gpu_id, stall, Class::Stall));
+                    }
+                    (Some(stall), true) if gpu.is_hang_unsaved && stall.length_ns >= LASTING_NS => {
+                        hangs.push((process, gpu_id, stall, Class::LastingStall));
+                    }
+                    _ => {}
+                }
+            }
+        }
+        for (process, gpu_id, stall, class) in hangs {
+            let account = &self.ledger.accounts[&process];
+            let alarm = self.hang(account, gpu_id, stall, now_ns);
+            let is_unsaved = if class == Class::Stall {
+                self.metrics.lock().count_hang(account, gpu_id, now_ns);
+                !self.raise(&alarm, class)
+            } else {
+                self.ask_for_snapshot(&alarm, class);
+                false
+            };
+            let account = self.ledger.accounts.get_mut(&process);
+            if let Some(gpu) = account.and_then(|account| account.gpus.get_mut(&gpu_id)) {
+                gpu.is_hang_unsaved = is_unsaved;
+            }
+        }
+    }
+
+    fn hang(&self, account: &Account, gpu_id: u32, stall: Stall, now_ns: u64) -> Alarm {
+        let owner = account.entry.process.owner;
+        let packet =
+            Operation::Packet { process: owner.process, queue: stall.queue, index: stall.index };
+        let oldest = match self.recorder.unfinished(packet).filter(|_| !account.is_distrusted) {
+            Some(Record::Dispatch(dispatch)) => {
+                dispatch.kernel.as_ref().map(|k| cut(&k.kernel, 200))
+            }
+            Some(_) => Some("a barrier".into()),
+            None => None,
+        };
+        let text = format!(
+            "pid {}: no packet has retired on GPU {gpu_id} for {}; oldest is {}",
+            owner.pid,
+            duration(stall.length_ns),
+            oldest.as_deref().unwrap_or("unknown"),
+        );
+        Alarm { cause: "hang", owner: Some(owner), gpu_id: Some(gpu_id), time_ns: now_ns, text }
+    }
+
+    /// Gives whether a snapshot will hold it.
+    fn raise(&mut self, alarm: &Alarm, class: Class) -> bool {
+        self.exporter.send(alarm.cause, Some(&rfc3339(alarm.time_ns)), || self.attributes(alarm));
+        self.ask_for_snapshot(alarm, class)
+    }
+
+    fn attributes(&self, alarm: &Alarm) -> Value {
+        let entry = json!(alarm.owner.and_then(|owner| self.ledger.entry(owner.process)));
+        let whose = WHOSE.split(' ').map(|field| (field, entry[field].clone()));
+        let mut about: Value = whose.collect();
+        about["pid"] = json!(alarm.owner.map(|owner| owner.pid));
+        (about["gpu_id"], about["text"]) = (json!(alarm.gpu_id), json!(alarm.text));
+        // A reset is of no one process, and ends the work of all on its GPU.
+        if let (None, Some(gpu_id)) = (alarm.owner, alarm.gpu_id) {
+            let entries = self.ledger.accounts.values().map(|account| &account.entry);
+            let users = entries.filter(|entry| entry.gpu_ids.contains(&gpu_id));
+            let names = users.filter_map(|entry| entry.workload().map(marked));
+            about["workloads"] = json!(names.collect::<BTreeSet<_>>());
+        }
+        about
+    }
+
+    fn ask_for_snapshot(&mut self, alarm: &Alarm, class: Class) -> bool {
+        let entry = alarm.owner.and_then(|owner| self.ledger.entry(owner.process));
+        let incident = Incident {
+            cause: alarm.cause,
+            class,
+            pid: alarm.owner.map(|owner| owner.pid),
+            uid: entry.and_then(|entry| entry.process.uid),
+            workload: entry.and_then(|entry| entry.workload()),
+            time_ns: now_ns(),
+        };
+        let is_saved = self.incidents.report(incident, &self.settings.recorder);
+        if is_saved {
+            log::info!("{}", alarm.text);
+        } else {
+            self.metrics.lock().count_snapshot("limited");
+            log::info!("{} (no snapshot: snapshots_per_hour is used up)", alarm.text);
+        }
+        is_saved
+    }
+}
