@@ -9,8 +9,8 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::support::{
-    Daemon, Fields, Finished, Machine, NOBODY, Running, Signal, audit, built, eventually, hsatrace,
-    http,
+    Daemon, Fields, Finished, Machine, NOBODY, Running, Signal, audit, built, compile, eventually,
+    hsatrace, http,
 };
 
 fn has_ended(entry: &Value) -> bool {
@@ -79,7 +79,10 @@ fn a_long_process_has_exact_counts_and_can_be_looked_up() {
         .filter_map(|p| p["kernel"].as_str())
         .for_each(|k| *kernels.entry(k).or_default() += 1);
     assert_eq!((&entry["kernels"], &entry["dispatches"]), (&json!(kernels), &json!(truth.len())));
-    assert_eq!(json!([entry["complete"], entry["code"], entry["user"]]), json!([true, 0, "root"]));
+    assert_eq!(
+        json!([entry["likely_complete"], entry["code"], entry["user"]]),
+        json!([true, 0, "root"])
+    );
     let gpu = truth[0].number("gpu_id");
     assert_eq!(entry["gpu_ids"], json!([gpu]));
     assert!(entry.number("peak_vram_bytes") > 0 && entry.number("busy_ns") > 0, "{entry}");
@@ -101,6 +104,36 @@ fn a_long_process_has_exact_counts_and_can_be_looked_up() {
         ["--since 0s", "--until 1h", "--user nobody", "--job 8172", "--kernel conv", "--gpu 1"]
     {
         assert!(!finds(filter), "{filter}");
+    }
+}
+
+#[test]
+fn a_shared_gpu_counts_once_and_a_step_of_the_wall_clock_adds_nothing() {
+    let machine = Machine::boot("");
+    compile("stepped_clock.c", "-shared -fPIC", &machine.path("clock.so"));
+    let mut command = machine.command("sh -c");
+    command.arg(r#"STEPPED=stepped LD_PRELOAD="./clock.so $LD_PRELOAD" exec "$0" "$@""#);
+    command.arg(hsatrace("").get_program());
+    let (daemon, began) = (Daemon::start_with(command, &machine, ""), Instant::now());
+    let [first, second] = [(); 2].map(|()| machine.start("env SLURM_JOB_ID=7 RANK=0 hsa-load"));
+    let pids = [first.pid(), second.pid()];
+    // They inherited one rank.
+    let before = daemon.entry(pids[1], |it| it["gpu_ids"] != json!([]) && it["rank"].is_null());
+    first.finish();
+    daemon.entry(pids[0], has_ended);
+    fs::write(machine.path("stepped"), "").unwrap();
+    second.finish();
+    let after = daemon.entry(pids[1], has_ended);
+    let elapsed = began.elapsed().as_secs_f64();
+
+    let time = |entry: &Value, field| humantime::parse_rfc3339(entry.text(field)).unwrap();
+    let step = time(&after, "open_time").duration_since(time(&before, "open_time")).unwrap();
+    assert_eq!(step.as_secs_f64().round(), 3600.0);
+    let own = time(&after, "end_time").duration_since(time(&after, "open_time")).unwrap();
+    for by in ["user", "job"] {
+        let sums = daemon.run(&format!("audit --by {by} --format jsonl")).code(0).records();
+        let seconds = sums[0]["gpu_hours"].as_f64().unwrap() * 3600.0;
+        assert!((own.as_secs_f64() - 1e-3..elapsed).contains(&seconds), "{seconds} of {elapsed}");
     }
 }
 
@@ -151,7 +184,7 @@ fn counts_that_may_be_short_are_not_called_complete() {
     daemon.signal(Signal::CONT);
     lapping.finish();
     for pid in pids {
-        assert_eq!(daemon.entry(pid, has_ended)["complete"], false);
+        assert_eq!(daemon.entry(pid, has_ended)["likely_complete"], false);
     }
 }
 
@@ -182,7 +215,7 @@ fn a_killed_daemon_loses_no_process_and_counts_none_twice() {
     for field in ["id", "open_time", "kernels"] {
         assert_eq!(after[field], before[field]);
     }
-    assert_eq!(json!([after["code"], after["complete"]]), json!([0, false]));
+    assert_eq!(json!([after["code"], after["likely_complete"]]), json!([0, false]));
     let gap = audit(&dir).one("gap").clone();
     assert!(gap.text("start_time") < gap.text("end_time"));
     second.end(Signal::TERM).code(0);

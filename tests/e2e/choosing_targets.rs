@@ -7,11 +7,11 @@ use std::{
     process::Command,
 };
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::{
     Fields, Finished, Machine, Recording, Running, Signal, Workload, dispatches, eventually,
-    hsatrace,
+    hsatrace, in_checkout,
 };
 
 /// A tree of cgroups, which is removed once what ran in it has gone. Declare it first.
@@ -116,6 +116,56 @@ fn a_job_is_its_cgroup_whatever_the_environment_claims_and_later_ranks_are_trace
 }
 
 #[test]
+fn a_sluid_gives_its_job_and_one_who_only_claims_that_job_is_left_out() {
+    let (cgroups, machine) = (Cgroups::new("sluid"), Machine::boot(""));
+    let (job, sluid) =
+        (3_200_000_000 + std::process::id(), format!("sE{:012}", std::process::id()));
+    let in_step = |below: &str, line: &str| {
+        cgroups.command(&machine, &format!("slurmstepd.scope/{sluid}/step_3/{below}"), "", line)
+    };
+    let stepd = |below, job: u32| {
+        let title = format!("bash -c 'exec -a \"slurmstepd: [{job}.3]\" cat'");
+        let stepd = Running::spawn(&mut in_step(below, &title));
+        let cmdline = || fs::read(format!("/proc/{}/cmdline", stepd.pid())).unwrap();
+        stepd.until("its title", |_| cmdline().starts_with(b"slurmstepd"));
+        stepd
+    };
+    let _stepds = [stepd("user/task_0", job + 1), stepd("slurm", job)];
+    let real = Workload::start(in_step("user/task_0", "env SLURM_JOB_ID=5 hsa-load"));
+    let claimant = machine.start(&format!("env SLURM_JOB_ID={job} hsa-load"));
+    for name in [job.to_string(), format!("{job}.3"), sluid.clone()] {
+        let found = listed(&format!("--job {name}"));
+        assert_eq!(pids(&found), [real.pid()].into());
+        let fields = ["job", "job_verified", "job_sluid"].map(|field| &found[0][field]);
+        assert_eq!(json!(fields), json!([job.to_string(), true, sluid]));
+    }
+    let left_out = Finished::run(&mut hsatrace(&format!("stuck --for 100ms --job {job}")));
+    left_out.says(&format!("claim to be of the target: pid {}", claimant.pid()));
+    let both = format!("ps --for 100ms -p {},{}", real.pid(), claimant.pid());
+    let page = Finished::run(&mut hsatrace(&both)).code(0).stdout;
+    assert!([" ", "?"].iter().all(|mark| page.contains(&format!("slurm:{job}{mark}"))), "{page}");
+}
+
+#[test]
+fn a_worker_that_has_set_its_title_keeps_its_job_and_is_labelled() {
+    let (machine, job) = (Machine::boot(""), 3_300_000_000 + std::process::id());
+    let mut server = machine.command(&format!("env SLURM_JOB_ID={job} SLURM_STEP_ID=2 sh -c"));
+    server.arg(r#"python3 "$0" --title VLLM::Worker --later-title VLLM::Worker_TP3; exit"#);
+    server.arg(in_checkout("tests/e2e/programs/worker.py"));
+    let mut server = Workload::start(server);
+    let pid = server.log().one("ready").number("pid");
+    assert!(fs::read(format!("/proc/{pid}/environ")).unwrap().iter().all(|&byte| byte == 0));
+    let recording = Recording::start(hsatrace(""), &format!("--job {job} --no-probes"));
+    server.run();
+
+    let found = listed(&format!("--job {job}.2"));
+    assert_eq!(json!([found[0]["pid"], found[0]["label"]]), json!([pid, "VLLM::Worker_TP3"]));
+    let page = Finished::run(&mut hsatrace(&format!("stuck --for 100ms --job {job}"))).code(0);
+    assert!(page.stdout.contains(" Worker_TP3 "), "{}", page.stdout);
+    recording.until_saved(|trace| trace.of("process").any(|it| it["label"] == "VLLM::Worker_TP3"));
+}
+
+#[test]
 fn a_pod_is_found_by_its_name_or_by_a_cgroup_above_it_even_before_it_starts() {
     let (cgroups, machine) = (Cgroups::new("pod"), Machine::boot(""));
     let (name, container) = (format!("train-{}", std::process::id()), "0123abcd".repeat(8));
@@ -147,6 +197,16 @@ fn a_pod_is_found_by_its_name_or_by_a_cgroup_above_it_even_before_it_starts() {
     assert_eq!(pids(&found), [ours.pid()].into());
     let placement = ["pod", "namespace", "container"].map(|field| found[0].text(field));
     assert_eq!(placement, [&name, "ml", &container]);
+    assert_eq!(found[0]["pod_verified"], false);
+    // The kubelet says that the namesake has that name, and so ours only claims it.
+    let mut kubelet = Command::new("unshare");
+    let logs = format!("/var/log/pods/ml_{name}_bbbbbbbb-1111-2222-3333-444444444444");
+    let script = format!(r#"mount -t tmpfs none /var/log; mkdir -p {logs}; exec "$0" "$@""#);
+    kubelet.args(["--mount", "sh", "-ec", &script]).arg(hsatrace("").get_program());
+    kubelet.args(["ps", "--for=100ms", "--format=json", "--pod", &format!("ml/{name}")]);
+    let found = Finished::run(&mut kubelet).code(0).json();
+    let verified = found.as_array().unwrap().iter().map(|it| [&it["pid"], &it["pod_verified"]]);
+    assert_eq!(json!(Vec::from_iter(verified)), json!([[namesake.pid(), true]]));
     for trace in traces {
         until_printed(&trace, &ours);
         trace.signal(Signal::INT);

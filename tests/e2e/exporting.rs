@@ -68,3 +68,30 @@ fn a_failed_export_leaves_its_input_and_nothing_else() {
     }
     assert_eq!(fs::read_to_string(directory.path().join("7_kernel_trace.csv")).unwrap(), KERNELS);
 }
+
+#[test]
+fn a_parquet_export_replaces_only_what_it_holds_too() {
+    let directory = with_input();
+    for (window, code) in [("--to 2s", 0), ("--from 2s", 1), ("", 0), ("", 0), ("--to 2s", 1)] {
+        let done = export(&directory, &format!("7_kernel_trace.csv -f parquet -o out {window}"));
+        assert_eq!(done.code(code).stderr.contains("has rows that this export lacks"), code == 1);
+    }
+    let only =
+        |folder: std::path::PathBuf| fs::read_dir(folder).unwrap().next().unwrap().unwrap().path();
+    let file = only(only(only(directory.path().join("out/dispatch"))));
+    assert_eq!(hsatrace_formats::table::rows(fs::File::open(file).unwrap()).unwrap().count(), 2);
+}
+
+#[test]
+fn each_file_is_synced_before_it_takes_its_name() {
+    let directory = with_input();
+    for format in ["perfetto", "csv"] {
+        let mut strace = std::process::Command::new("strace");
+        strace.args(["-f", "-e", "trace=/sync|rename"]).arg(hsatrace("").get_program());
+        strace.args(["export", "7_kernel_trace.csv", "-f", format, "-o", format]);
+        let calls = Finished::run(strace.current_dir(&directory)).code(0).stderr;
+        let (before, _) = calls.split_once("rename").unwrap();
+        let files = if format == "csv" { entries(&directory.path().join(format)) } else { 1 };
+        assert_eq!(before.matches("fsync(").count(), files, "{calls}");
+    }
+}

@@ -5,7 +5,7 @@ use std::{fs, process::Command};
 use serde_json::{Value, json};
 
 use crate::support::{
-    Fields, Finished, Machine, Recording, Workload, dispatches, eventually, hsatrace,
+    Fields, Finished, Machine, Recording, Workload, dispatches, eventually, hsatrace, in_checkout,
 };
 
 const COLLECTIVE: &str = "ncclDevKernel_Generic";
@@ -70,7 +70,7 @@ fn the_rank_that_never_launched_the_collective_is_named_also_from_two_machines()
         for (ours, theirs) in [("symbol", "kernel"), ("index", "index"), ("gpu_id", "gpu_id")] {
             assert_eq!(queue["oldest"][ours], hung[theirs]);
         }
-        assert_eq!(queue["collectives_retired"], 5);
+        assert_eq!([&queue["collectives_retired"], &queue["gpu_index"]], [5, rank]);
         let last = queue["recent"].as_array().unwrap().last().unwrap();
         assert_eq!(last.number("index") + 1, hung.number("index"));
     }
@@ -83,13 +83,16 @@ fn the_rank_that_never_launched_the_collective_is_named_also_from_two_machines()
         assert!(sentence.contains(&verdict) && sentence.ends_with("not launched it."), "{page}");
     };
     closes_well(Finished::run(stuck(&ranks).args(["--for", "0.3"])));
+    let page = Finished::run(stuck(&ranks).args(["4194305", "--for", "0.3"]));
+    assert!(page.stdout.contains("Pid 4194305 is not running any more."), "{page:?}");
+    closes_well(page);
 
-    // Rank 2 is merely idle to a machine that sees no other.
+    // A machine that sees only rank 2 has no verdict.
     let part = |ranks, code| {
         Finished::run(stuck(ranks).args(["--for=0.2", "--format=json"])).code(code).stdout
     };
     let (first, second, third) =
-        (part(&ranks[..2], 3), part(&ranks[2..3], 0), part(&ranks[3..], 3));
+        (part(&ranks[..2], 3), part(&ranks[2..3], 1), part(&ranks[3..], 3));
     let labelled = format!("0: {first}1: {second}srun: error: n1: task 0: Exited\n2: {first}");
     let files = [("srun.out", labelled), ("node3.json", third)].map(|(name, text)| {
         fs::write(machine.path(name), text).unwrap();
@@ -260,12 +263,51 @@ fn what_cannot_be_looked_at_is_told_from_what_is_not_there() {
     let machine = Machine::boot("");
     let as_nobody = |line: &str| Finished::run(&mut machine.unprivileged(line));
     let job = format!("--job {}", 4_000_000_000 + std::process::id());
-    as_nobody(&format!("hsatrace stuck {job}")).code(0).says("no such process uses a GPU");
+    as_nobody(&format!("hsatrace stuck {job}")).code(1).says("no such process uses a GPU");
+    as_nobody("hsatrace stuck").code(0).says("no such process uses a GPU");
+    as_nobody("hsatrace stuck -p 1").code(1);
     let roots = machine.start("hsa-load");
     as_nobody(&format!("hsatrace stuck -p {}", roots.pid())).code(1).says("no permission");
-    as_nobody("hsatrace stuck --for 100ms").says(&format!("GPU (pid {})", roots.pid()));
+    let _own = Workload::start(machine.unprivileged("hsa-load"));
+    let all = as_nobody("hsatrace stuck --for 100ms --format json").code(1);
+    let all = all.says(&format!("GPU (pid {})", roots.pid())).says("kernel.yama.ptrace_scope");
+    fs::write(machine.path("all.json"), &all.stdout).unwrap();
+    let merged = as_nobody("hsatrace stuck --merge all.json").code(1).stdout;
+    assert!(
+        merged.contains(&format!("No verdict: pid {} could not be read", roots.pid())),
+        "{merged}"
+    );
     Finished::run(&mut hsatrace("stuck -p 4194305")).code(1).says("there is no process");
     Finished::run(&mut hsatrace("stuck --job train")).code(2).says("squeue");
     Finished::run(&mut hsatrace("stuck -- true")).code(2).says("-p PID");
     Finished::run(&mut hsatrace("stuck --merge /dev/null")).code(1).says("--format json");
+}
+
+#[test]
+fn a_merge_of_part_of_a_job_has_no_verdict_and_an_inherited_rank_is_nobodys() {
+    for (name, code, said) in [
+        ("half-the-ranks.json", 1, "No verdict: ranks 8-15 of job 81723 have exited, or must be"),
+        ("nothing-seen.out", 1, "No verdict: no machine saw a process that uses a GPU."),
+        ("one-unreadable.out", 1, "did not see everything; rank 0 of job 81723 has exited, or"),
+        ("no-answer.out", 1, "No verdict: 1 warning says that a machine did not see everything."),
+        ("all-rank-0.json", 3, "and pid 203 differs: pids 201,202,204 wait in the collective"),
+    ] {
+        let mut merge = hsatrace("stuck --merge");
+        let page = Finished::run(merge.arg(in_checkout("tests/samples/merge").join(name)));
+        let page = page.code(code).stdout;
+        assert!(page.lines().last().unwrap().contains(said), "{name}: {page}");
+    }
+}
+
+#[test]
+fn retired_kernels_have_no_names_once_code_has_been_unloaded() {
+    let machine = Machine::boot("");
+    let mut workload = machine.start("hsa-reload --count 4 --every 2 --hang-at 3");
+    workload.release();
+    let stuck = || hsatrace(&format!("stuck -p {}", workload.pid()));
+    let all = settled(stuck, |process| process["state"] == "waiting").json();
+    let queue = held_queues(&all[0]).next().unwrap();
+    let recent = queue["recent"].as_array().unwrap().iter().filter(|it| it["kind"] == "dispatch");
+    assert_eq!(recent.map(|it| &it["symbol"]).collect::<Vec<_>>(), [&Value::Null; 3]);
+    assert!(queue["oldest"]["symbol"].is_string(), "{queue}");
 }

@@ -1,6 +1,6 @@
 //! What is shipped for a fleet: the deployment files, and the queries of `docs/fleet.md`.
 
-use std::{env, fs, path::Path, process::Command};
+use std::{env, fs, io::Write, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use hsatrace_trace::{Dispatch, Kernel, Packet, Record, Session, Timing, Writer};
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ fn write_log(top: &Path, host: &str, processes: &[(&str, u32, u32, u64, &str)]) 
         let mut entry = json!({
             "kind": "process", "format_version": 1, "id": format!("{host}-{pid}"), "host": host,
             "pid": pid, "process": pid, "command": ["python"], "libraries": [], "user": user,
-            "job": pid.to_string(), "state": "ended", "open_time": "2026-03-01T00:00:00Z",
+            "job": pid.to_string(), "namespace": &user[..1], "state": "ended", "open_time": "2026-03-01T00:00:00Z",
             "last_seen_time": format!("2026-03-01T{hours:02}:00:00Z"), "hangs": 0, "complete": true,
             "busy_ns": busy * 3_600_000_000_000, "dispatches": hours * 10, "code_objects": [],
         });
@@ -57,7 +57,9 @@ fn write_trace(top: &Path, host: &str, kernel_ns: u64) -> Outcome {
 fn the_documented_queries_give_the_right_answers() -> Outcome {
     let directory = TempDir::new()?;
     let (top, gemm) = (directory.path(), "_Z4gemmPf");
-    write_log(top, "a", &[("ann", 8, 2, 15, gemm), ("bob", 1, 10, 0, "scale")])?;
+    // Ann's second process shares a GPU with her first.
+    let shared = ("ann", 1, 1, 1, "scale");
+    write_log(top, "a", &[("ann", 8, 2, 15, gemm), ("bob", 1, 10, 0, "scale"), shared])?;
     write_log(
         top,
         "b",
@@ -73,6 +75,18 @@ fn the_documented_queries_give_the_right_answers() -> Outcome {
             Finished::run(hsatrace(&line).current_dir(top)).code(0);
         }
     }
+    // Neither a narrower export, nor one of a log that has lost its lines, takes a row away.
+    let export_again = |options: &str| {
+        let line = format!("audit --dir a --format parquet -o audit {options}");
+        Finished::run(hsatrace(&line).current_dir(top)).code(0)
+    };
+    export_again("--since 2026-03-01T09:00Z");
+    export_again("--user ann --gpu 0");
+    let by_namespace = Finished::run(hsatrace("audit --dir a --by namespace").current_dir(top));
+    let rows = by_namespace.code(0).stdout.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(rows.ends_with("a 16.000 2 30 b 10.000 1 100"), "{rows}");
+    write_log(top, "a", &[])?;
+    export_again("");
     let page = fs::read_to_string(in_checkout("docs/fleet.md"))?;
     let blocks: Vec<_> =
         page.split("```sql\n").skip(1).filter_map(|b| b.split("```").next()).collect();
@@ -106,11 +120,20 @@ fn the_slurm_epilog_keeps_its_job_and_never_drains_a_node() -> Outcome {
     let top = TempDir::new()?;
     write_log(top.path(), "a", &[("ann", 1, 1, 1, "k"), ("bob", 1, 1, 1, "k")])?;
     let program = Path::new(env!("CARGO_BIN_EXE_hsatrace"));
+    // This segment was last written before the job began, and to read it would be an error.
+    let old = fs::File::create(top.path().join("a/audit/0.jsonl"))?;
+    writeln!(&old, r#"{{"format_version":99}}"#)?;
+    old.set_modified(std::time::SystemTime::UNIX_EPOCH)?;
+    let log = top.path().join("logger");
+    fs::write(&log, "#!/bin/sh\necho \"syslog: $*\"")?;
+    fs::set_permissions(log, fs::Permissions::from_mode(0o755))?;
     for dir in ["missing", "a"] {
         let mut epilog = Command::new(in_checkout("deploy/slurm/epilog.sh"));
         epilog.envs([("SLURM_JOB_ID", "2"), ("SLURMD_NODENAME", "a"), ("HSATRACE_OUT", "jobs")]);
-        epilog.env("HSATRACE_DIR", dir).env("PATH", program.with_file_name(""));
-        Finished::run(epilog.current_dir(&top)).code(0);
+        epilog.env("HSATRACE_DIR", dir).env("SLURM_JOB_START_TIME", "1772323200");
+        epilog.env("PATH", env::join_paths([top.path(), &program.with_file_name("")])?);
+        let logged = Finished::run(epilog.current_dir(&top)).code(0).stdout;
+        assert_eq!(logged.contains("job 2 was not kept (status 1)"), dir == "missing", "{logged}");
     }
     let kept = Records::parse(&fs::read_to_string(top.path().join("jobs/2/a.jsonl"))?);
     assert_eq!(kept.one("process")["user"], "bob");
@@ -142,18 +165,26 @@ fn the_deployment_files_pass_their_checkers() -> Outcome {
     )?;
     fs::write(top.path().join("alerts.yml"), read("alerts.yml")?)?;
     run("promtool", &["check", "rules", "alerts.yml", "panels.yml"]);
+    fs::copy(in_checkout("tests/e2e/alerts_test.yml"), top.path().join("test.yml"))?;
+    run("promtool", &["test", "rules", "test.yml"]);
 
     let to_json =
         "import json, sys, yaml; print(json.dumps(list(yaml.safe_load_all(sys.argv[1]))))";
+    let monitor = run("python3", &["-c", to_json, &read("podmonitor.yaml")?]).json();
     let objects = run("python3", &["-c", to_json, &read("daemonset.yaml")?]).json();
     fs::write(
         top.path().join("config"),
         objects[1]["data"]["hsatrace.toml"].as_str().unwrap_or("?"),
     )?;
+    let labels = &objects[2]["spec"]["template"]["metadata"]["labels"];
+    for selector in [&monitor[0]["spec"]["selector"], &objects[3]["spec"]["podSelector"]] {
+        assert_eq!(&selector["matchLabels"], labels);
+    }
     let arguments = &objects[2]["spec"]["template"]["spec"]["containers"][0]["args"];
     let arguments: Vec<String> = serde_json::from_value(arguments.clone())?;
     let ours = |word: &String| word.replace("/etc/hsatrace/hsatrace.toml", "config");
-    Finished::run(hsatrace("").args(arguments.iter().map(ours)).arg("--check").current_dir(&top))
-        .code(0);
+    let mut check = hsatrace("");
+    check.args(arguments.iter().map(ours)).arg("--check").current_dir(&top);
+    assert!(Finished::run(&mut check).code(0).stdout.contains("metrics.kernel_names: false"));
     Ok(())
 }

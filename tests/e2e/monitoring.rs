@@ -1,17 +1,7 @@
 //! The daemon's metrics, events, flight recorder and rules.
 
-use std::{
-    fs,
-    io::{BufRead, BufReader, Read, Write},
-    net::TcpListener,
-    path::Path,
-    process::Command,
-};
+use std::{fs, path::Path, process::Command};
 
-use opentelemetry_proto::tonic::{
-    collector::logs::v1::ExportLogsServiceRequest, common::v1::any_value::Value::IntValue,
-};
-use prost::Message;
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -42,7 +32,7 @@ fn start_prometheus(machine: &Machine, daemon: &Daemon) -> (Running, String) {
 }
 
 #[test]
-fn a_hang_fires_the_alert_and_its_crash_names_the_kernels_in_flight() {
+fn a_hang_starts_the_alert_and_its_crash_names_the_kernels_in_flight() {
     let machine = Machine::boot("");
     let config = "[watch]\nhang_after = '2s'\n[recorder]\nwindow = '2s'\nafter = '100ms'";
     let daemon = Daemon::start(&machine, config);
@@ -64,11 +54,13 @@ fn a_hang_fires_the_alert_and_its_crash_names_the_kernels_in_flight() {
     let get = |path: &str| serde_json::from_str::<Value>(&http(&address, &format!("GET {path}")).1);
     let alert = eventually("the alert", || {
         let alerts = get("/api/v1/alerts").ok()?["data"]["alerts"].as_array()?.clone();
-        alerts.into_iter().find(|alert| alert["state"] == "firing")
+        alerts.into_iter().find(|alert| alert["labels"]["alertname"] == "GpuProcessHung")
     });
-    let labels = ["alertname", "job_id", "job_user", "job_partition", "gpu_id"]
+    // `fleet.rs` runs the five minutes that it then waits.
+    assert_eq!(alert["state"], "pending");
+    let labels = ["claimed", "job_id", "job_user", "job_partition", "gpu_id"]
         .map(|name| alert["labels"].text(name));
-    assert_eq!(labels, ["GpuProcessHung", "7", "root", "mi300", &hung["gpu_id"].to_string()]);
+    assert_eq!(labels, ["true", "7", "root", "mi300", &hung["gpu_id"].to_string()]);
 
     let page = http(&daemon.address(), "GET /metrics").1;
     fs::write(machine.path("page"), &page).unwrap();
@@ -158,53 +150,44 @@ fn rules_probe_only_what_they_pick_and_follow_a_reload() {
     workloads.into_iter().for_each(|workload| drop(workload.finish()));
 }
 
-/// Answers one request with `status`, and gives its body.
-fn receive(listener: &TcpListener, status: &str) -> std::io::Result<Vec<u8>> {
-    let (stream, _) = eventually("a request", || listener.accept().ok());
-    let mut stream = BufReader::new(stream);
-    let lines = (&mut stream).lines().map_while(Result::ok);
-    let head: Vec<_> =
-        lines.take_while(|line| !line.is_empty()).map(|l| l.to_lowercase()).collect();
-    assert_eq!(head[0], "post /v1/logs http/1.1");
-    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-    let mut body = vec![0; length.unwrap_or(0)];
-    stream.read_exact(&mut body)?;
-    let reply = format!("HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
-    stream.get_mut().write_all(reply.as_bytes())?;
-    Ok(body)
+#[test]
+fn only_the_counts_of_a_probed_process_are_complete() {
+    let machine = Machine::boot("");
+    let daemon = Daemon::start(&machine, "[[probe]]\ncommand = '--log-calls'");
+    let mut workloads = ["--log-calls", ""].map(|it| machine.start(&format!("hsa-load {it}")));
+    let pids = workloads.each_ref().map(|workload| workload.pid());
+    pids.iter().for_each(|&pid| drop(daemon.entry(pid, |entry| entry["gpu_ids"] != json!([]))));
+    let file = machine.path("now.hsat");
+    eventually("probes", || {
+        daemon.run(&format!("snapshot -o {}", file.display())).code(0);
+        dump(&file, pids[0]).iter().any(|it| it["cause"] == "the probes are in place").then_some(())
+    });
+    workloads.iter_mut().for_each(|workload| workload.run());
+    for pid in pids {
+        assert_eq!(daemon.entry(pid, |entry| entry.number("dispatches") >= 100)["complete"], false);
+    }
+    workloads.into_iter().for_each(|workload| drop(workload.finish()));
+    let complete =
+        pids.map(|pid| daemon.entry(pid, |it| it["state"] == "ended")["complete"].take());
+    assert_eq!(complete, [true, false]);
 }
 
 #[test]
-fn events_reach_a_receiver_that_comes_back_and_a_dead_one_is_counted() {
-    let (machine, listener) = (Machine::boot(""), TcpListener::bind("127.0.0.1:0").unwrap());
-    listener.set_nonblocking(true).unwrap();
-    let config = format!("[otlp]\nendpoint = 'http://{}'", listener.local_addr().unwrap());
-    let daemon = Daemon::start(&machine, &config);
-    Finished::run(&mut machine.command("kfd-open --exit 42")).code(42);
-    receive(&listener, "503 Service Unavailable").unwrap();
-    let mut events = Vec::new();
-    while events.len() < 2 {
-        let body = receive(&listener, "200 OK").unwrap();
-        let mut request = ExportLogsServiceRequest::decode(&body[..]).unwrap();
-        events.append(&mut request.resource_logs[0].scope_logs[0].log_records);
-    }
-    let names: Vec<_> = events.iter().map(|event| &*event.event_name).collect();
-    assert_eq!(names, ["hsatrace.process.start", "hsatrace.process.end"]);
-    let code = events[1].attributes.iter().find(|attribute| attribute.key == "code").unwrap();
-    assert_eq!(code.value.as_ref().unwrap().value, Some(IntValue(42)));
-    assert!(daemon.metric("otlp_failed_requests_total") >= 1.0);
-
-    // The receiver answers no more, and these commands fill what may wait for it.
-    let long = format!("{}/dev/null", "/".repeat(4000));
-    let workloads: Vec<_> = (0..24)
-        .map(|_| {
-            machine.start(&format!(
-                "kfd-open {}",
-                format!("--log {long} ").repeat(15) + "--log /dev/stdout"
-            ))
-        })
-        .collect();
-    daemon.entry(workloads[23].pid(), |_| true);
-    drop(workloads);
-    eventually("drops", || (daemon.metric("otlp_dropped_events_total") > 0.0).then_some(()));
+fn waits_use_up_neither_the_snapshot_of_a_crash_nor_those_of_another_job() {
+    let machine = Machine::boot("");
+    let config = "[watch]\nhang_after = '1s'\n[recorder]\nafter = '1ms'\nsnapshots_per_hour = 1";
+    let daemon = Daemon::start(&machine, config);
+    let hang = |job: u32| {
+        let mut workload = machine.start(&format!("env SLURM_JOB_ID={job} hsa-load --hang-at 2"));
+        workload.release();
+        workload
+    };
+    let first = hang(1);
+    daemon.incident(&format!("hang-{}", first.pid()));
+    let second = hang(1);
+    daemon.until_stderr("snapshots_per_hour is used up");
+    let other = hang(2);
+    daemon.incident(&format!("hang-{}", other.pid()));
+    second.signal(Signal::SEGV);
+    daemon.incident(&format!("crash-{}", second.pid()));
 }

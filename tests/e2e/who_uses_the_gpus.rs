@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::{
-    Fields, Finished, Machine, Running, Signal, Workload, built, eventually, hsatrace,
+    Fields, Finished, Machine, Recording, Running, Signal, Workload, built, eventually, hsatrace,
 };
 
 /// Kernel names and a command line that would drive a terminal.
@@ -40,6 +40,7 @@ fn ps_shows_each_process_on_the_one_gpu_of_eight_that_it_uses() {
         assert_eq!(Vec::from_iter(gpus.iter().map(|gpu| &gpu["gpu_id"])), [&real["gpu_id"]]);
         let file = format!("/sys/class/kfd/kfd/proc/{}/vram_{}", workload.pid(), real["gpu_id"]);
         let held = std::fs::read_to_string(machine.inner_path(&file)).unwrap();
+        assert_eq!(gpus[0]["gpu_index"], gpu);
         assert_eq!(gpus[0].number("vram_bytes").to_string(), held.trim());
         gpus[0].clone()
     };
@@ -51,9 +52,30 @@ fn ps_shows_each_process_on_the_one_gpu_of_eight_that_it_uses() {
     assert_eq!(json!(figures), json!([0.0, 0.0, null]));
     let page = Finished::run(ps().args(["--for", "200ms"])).code(0).stdout;
     assert!(
-        ["slurm:7", "root", "idle", "hip-train"].iter().all(|word| page.contains(word)),
+        ["slurm:7?     5 ", "root", "idle", "hip-train"].iter().all(|word| page.contains(word)),
         "{page}"
     );
+}
+
+#[test]
+fn workers_that_inherited_one_rank_have_none_in_ps_a_report_or_an_export() {
+    let machine = Machine::boot("");
+    let mut workers =
+        [0, 0, 1].map(|rank| machine.start(&format!("env SLURM_PROCID={rank} hsa-load")));
+    let pids = workers.each_ref().map(|worker| worker.pid().to_string()).join(",");
+    let recording = Recording::start(hsatrace(""), &format!("-p {pids} --trace dispatch"));
+    workers.iter_mut().for_each(Workload::run);
+    let trace = recording.stop();
+    let run = |line: String| Finished::run(&mut machine.hsatrace(&line)).code(0);
+    let ranks = |all: &Value| all.as_array().unwrap().iter().map(|it| it["rank"].clone()).collect();
+    let ps = run(format!("ps --for 100ms --format json -p {pids}")).json();
+    let report = run(format!("report --format json {}", trace.path.display())).json();
+    let expected = json!([null, null, 1]);
+    assert_eq!([ranks(&ps), ranks(&report["processes"])], [expected.clone(), expected]);
+    assert_eq!(report["gpus"][0]["gpu_index"], 0);
+    run(format!("export --format chrome -o ranks/ {}", trace.path.display()))
+        .says("no rank of its own");
+    assert_eq!(std::fs::read_dir(machine.path("ranks")).unwrap().count(), 3);
 }
 
 #[test]

@@ -39,6 +39,7 @@ fn the_doctor_passes_and_says_what_is_missing() {
 fn the_daemon_finds_a_process_that_opens_the_real_driver() {
     let daemon = Running::spawn(&mut hsatrace("daemon --dir /tmp/state"));
     daemon.until_stderr("hsatrace: attached");
+    assert!(daemon.stderr().contains("seen by fanotify"), "{}", daemon.stderr());
     let opener = Running::spawn(Command::new("sh").args(["-c", "exec 3</dev/kfd; read -r _"]));
     let log = eventually("it in the log", || {
         Some(audit("/tmp/state".as_ref())).filter(|log| !log.is_empty())

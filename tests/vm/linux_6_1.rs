@@ -1,6 +1,9 @@
 //! No uprobe_multi: a perf link for each site.
 
+use std::process::Command;
+
 use super::{assert_calls_of_both_threads, trace_no_gpu};
+use crate::support::{Finished, Running, audit, eventually, hsatrace};
 
 #[test]
 #[ignore = "runs in a guest"]
@@ -9,4 +12,20 @@ fn the_main_functions_are_probed_and_the_trace_says_so() {
     assert_calls_of_both_threads(&trace, &log.only(|line| line["name"] != "hsa_status_string"));
     assert!(trace.of("coverage").any(|c| c["what"] == "other functions" && c["covered"] == false));
     trace.tracer.says("lacks uprobe_multi");
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn the_daemon_hooks_a_driver_that_loads_after_it() {
+    let shell = |line: &str| Running::spawn(Command::new("sh").args(["-c", line]));
+    Finished::run(Command::new("rmmod").arg("amdgpu")).code(0);
+    let daemon = Running::spawn(&mut hsatrace("daemon --dir /tmp/late"));
+    daemon.until_stderr("hsatrace: attached");
+    shell("insmod /modules/*amdgpu*").wait().code(0);
+    daemon.until_stderr("seen by a kprobe");
+    let opener = shell("exec 3</dev/kfd");
+    let pid = opener.pid();
+    opener.wait().code(0);
+    let is_logged = || audit("/tmp/late".as_ref()).iter().any(|line| line["pid"] == pid);
+    eventually("it in the log", || is_logged().then_some(()));
 }

@@ -35,7 +35,7 @@ impl Claim {
 
 /// For each of one machine's GPU processes, whether it shares its rank with another.
 pub fn inherited(claims: &[Claim]) -> Vec<bool> {
-    let among_siblings = shared(claims, |claim| Some((claim.rank?, claim.ppid?)));
+    let among_siblings = shared(claims, |claim| Some((claim.rank?, claim.ppid?, &claim.step)));
     let mut in_family = shared(claims, |claim| Some((claim.rank?, claim.step.as_ref()?)));
     let by_pid: BTreeMap<_, _> = claims.iter().zip(0..).map(|(it, at)| (it.pid, at)).collect();
     let mut dealt = BTreeMap::new();

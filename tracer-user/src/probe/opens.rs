@@ -22,10 +22,17 @@ impl Opens {
         NODES.map(|path| rustix::fs::stat(path).ok().map(|about| (about.st_dev, about.st_ino)))
     }
 
-    pub fn watch(nodes: Nodes) -> io::Result<Self> {
-        // Without FAN_REPORT_FID each event would open the device for us, which makes us one of
-        // the driver's processes for good.
-        let flags = libc::FAN_REPORT_FID | libc::FAN_NONBLOCK | libc::FAN_CLOEXEC;
+    /// On older kernels, /dev cannot be watched by file handle, and each event then opens the device for us. That
+    /// makes us one of the driver's processes for good, so it is done only if we `may_open`.
+    pub fn watch(nodes: Nodes, may_open: bool) -> io::Result<Self> {
+        match Self::watch_with(nodes, libc::FAN_REPORT_FID) {
+            Err(_) if may_open => Self::watch_with(nodes, 0),
+            watched => watched,
+        }
+    }
+
+    fn watch_with(nodes: Nodes, flags: u32) -> io::Result<Self> {
+        let flags = flags | libc::FAN_NONBLOCK | libc::FAN_CLOEXEC;
         // SAFETY: a descriptor that comes back is ours.
         let group = unsafe {
             match libc::fanotify_init(flags, libc::O_CLOEXEC as u32) {
@@ -51,7 +58,11 @@ impl Opens {
         let (mut words, mut pids) = ([0u32; 1024], Vec::new());
         while let Ok(bytes @ 1..) = rustix::io::read(&self.0, bytemuck::bytes_of_mut(&mut words)) {
             let mut rest = &words[..bytes / 4];
-            while let Some(&[length, _, mask, _, _, pid]) = rest.first_chunk::<EVENT_WORDS>() {
+            while let Some(&[length, _, mask, _, file, pid]) = rest.first_chunk::<EVENT_WORDS>() {
+                if file as i32 >= 0 {
+                    // SAFETY: the kernel has just opened it for us.
+                    drop(unsafe { OwnedFd::from_raw_fd(file as i32) });
+                }
                 pids.push((u64::from(mask) & libc::FAN_Q_OVERFLOW == 0).then_some(pid));
                 rest = rest.get((length as usize / 4).max(EVENT_WORDS)..).unwrap_or_default();
             }

@@ -1,13 +1,13 @@
 //! In a session of the whole machine: follows a driver that loads after us, and says in a
 //! `coverage` record of [`OPENED`] whether every open of it is seen.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use hsatrace_trace::{Coverage, Loss, Record};
 
 use super::{collector::Collector, openers::OPENED};
 use crate::{
-    host::{self, clock::now_ns},
+    host::{self, clock::now_ns, topology},
     probe::{DriverHook, Nodes, Opens},
 };
 
@@ -57,7 +57,7 @@ impl Collector {
             Some(DriverHook::Fentry) => Ok("fentry"),
             Some(DriverHook::Kprobe) => Ok("a kprobe"),
             None if nodes == [None; 2] => Err("there is no such device yet".into()),
-            None => Opens::watch(nodes)
+            None => Opens::watch(nodes, !may_be_partitioned())
                 .map(|fanotify| self.driver.fanotify = Some(fanotify))
                 .map(|()| "fanotify")
                 .map_err(|error| error.to_string()),
@@ -110,4 +110,10 @@ impl Collector {
         }
         self.lose_opens(self.driver.told_ns, cause);
     }
+}
+
+/// No GPU can be while any process has opened the driver.
+fn may_be_partitioned() -> bool {
+    let root = Path::new("/");
+    host::agents(root).iter().flatten().any(|gpu| topology::can_be_partitioned(root, gpu))
 }
