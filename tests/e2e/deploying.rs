@@ -10,7 +10,7 @@ use std::{
 use serde_json::json;
 
 use crate::support::{
-    Daemon, Finished, Machine, PATIENCE, Running, audit, eventually, hsatrace, http,
+    Daemon, Finished, Machine, PATIENCE, Running, audit, built, eventually, hsatrace, http,
 };
 
 fn until_metric(daemon: &Daemon, name: &str, value: f64) {
@@ -62,7 +62,9 @@ fn a_driver_that_loads_later_is_watched_from_then_on() {
     let shell = |line: &str| Finished::run(machine.command("sh -ec").arg(line)).code(0);
     shell("mkdir dev; mount --rbind /dev dev; mount -t tmpfs none /dev; mount -t tmpfs none /sys/class/kfd
            for name in null urandom; do touch /dev/$name; mount --bind dev/$name /dev/$name; done");
-    let daemon = Daemon::start(&machine, "");
+    let mut command = machine.hsatrace("");
+    command.env("LD_PRELOAD", built("libsoftgpu-shim.so"));
+    let daemon = Daemon::start_with(command, &machine, "");
     daemon.until_stderr("opens of /dev/kfd cannot be watched");
     assert_eq!(["seeing_opens", "watching_events"].map(|name| daemon.metric(name)), [0.0; 2]);
 

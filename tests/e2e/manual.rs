@@ -105,7 +105,9 @@ fn every_command_line_parses_and_every_command_is_shown() {
 
 #[test]
 fn every_option_and_task_that_is_named_exists() {
-    let of_other_programs = ["privileged", "pid", "label"].map(String::from);
+    let of_other_programs =
+        ["privileged", "pid", "label", "nodes", "het-group", "api-key", "max-tokens", "eos-token"]
+            .map(String::from);
     let mut options = BTreeSet::from(of_other_programs);
     let mut definition = hsatrace::cli::definition();
     definition.build();

@@ -67,9 +67,7 @@ fn the_manuals_recipe_looks_at_every_node_and_names_the_rank() {
     let sentence = merged.lines().last().unwrap();
     assert!(sentence.starts_with(&format!("No queue of job {job} advanced")), "{merged}");
     assert!(sentence.ends_with("while rank 1 has not launched it."), "{merged}");
-    // Both nodes share one /proc, so the hosts that answered are only in the raw output.
-    let answers = fs::read_to_string(machine.path("stuck.out")).unwrap();
-    assert!([r#""host":"n1""#, r#""host":"n2""#].iter().all(|host| answers.contains(host)));
+    assert!(merged.contains(" on n1") && merged.contains(" on n2"), "{merged}");
 }
 
 #[test]

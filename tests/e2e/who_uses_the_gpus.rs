@@ -67,7 +67,9 @@ fn workers_that_inherited_one_rank_have_none_in_ps_a_report_or_an_export() {
     workers.iter_mut().for_each(Workload::run);
     let trace = recording.stop();
     let run = |line: String| Finished::run(&mut machine.hsatrace(&line)).code(0);
-    let ranks = |all: &Value| all.as_array().unwrap().iter().map(|it| it["rank"].clone()).collect();
+    let ranks = |all: &Value| {
+        all.as_array().unwrap().iter().map(|it| it["rank"].clone()).collect::<Value>()
+    };
     let ps = run(format!("ps --for 100ms --format json -p {pids}")).json();
     let report = run(format!("report --format json {}", trace.path.display())).json();
     let expected = json!([null, null, 1]);

@@ -14,6 +14,7 @@ static char *buffer;
 static const struct option_spec options[] = {
 	PACING_OPTIONS,
 	{ "every", 'p', &every, "dispatches from each code object (10)" },
+	{ "hang-at", 'l', &opt.hang_at, "this dispatch never finishes" },
 	{ "from", 'c', &from, "file|memory: each twin's own file, or one buffer for both" },
 	{ 0 },
 };
