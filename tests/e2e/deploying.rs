@@ -10,7 +10,7 @@ use std::{
 use serde_json::json;
 
 use crate::support::{
-    Daemon, Finished, Machine, PATIENCE, Running, audit, built, eventually, hsatrace, http,
+    Daemon, Finished, Machine, PATIENCE, Running, Signal, audit, built, eventually, hsatrace, http,
 };
 
 fn until_metric(daemon: &Daemon, name: &str, value: f64) {
@@ -54,6 +54,9 @@ fn it_is_ready_once_it_watches_and_follows_a_config_map() {
     let (status, page) = http(&daemon.address(), "GET /metrics");
     assert!(status == 200 && page.contains(r#"hostname="node-7""#) && !page.contains("gemm"));
     assert!(daemon.metric("sampled_seconds_total") >= daemon.metric("busy_seconds_total"));
+    let dir = daemon.dir.clone();
+    daemon.end(Signal::TERM).code(0);
+    assert_eq!(audit(&dir).one("gap")["host"], "node-7");
 }
 
 #[test]

@@ -286,9 +286,9 @@ fn what_cannot_be_looked_at_is_told_from_what_is_not_there() {
 #[test]
 fn a_merge_of_part_of_a_job_has_no_verdict_and_an_inherited_rank_is_nobodys() {
     for (name, code, said) in [
-        ("half-the-ranks.json", 1, "No verdict: ranks 8-15 of job 81723 have exited, or must be"),
+        ("half-the-ranks.json", 1, "No verdict: ranks 8-15 of job 81723 were not seen"),
         ("nothing-seen.out", 1, "No verdict: no machine saw a process that uses a GPU."),
-        ("one-unreadable.out", 1, "did not see everything; rank 0 of job 81723 has exited, or"),
+        ("one-unreadable.out", 1, "did not see everything; rank 0 of job 81723 was not seen"),
         ("no-answer.out", 1, "No verdict: 1 warning says that a machine did not see everything."),
         ("all-rank-0.json", 3, "and pid 203 differs: pids 201,202,204 wait in the collective"),
     ] {

@@ -85,6 +85,11 @@ fn the_documented_queries_give_the_right_answers() -> Outcome {
     let by_namespace = Finished::run(hsatrace("audit --dir a --by namespace").current_dir(top));
     let rows = by_namespace.code(0).stdout.split_whitespace().collect::<Vec<_>>().join(" ");
     assert!(rows.ends_with("a 16.000 2 30 b 10.000 1 100"), "{rows}");
+    let other_export = fs::File::open(top.join("audit/process/host-a.parquet"))?;
+    other_export.lock()?;
+    let mut at_once = hsatrace("audit --dir a --format parquet -o audit");
+    Finished::run(at_once.current_dir(top)).code(1).says("another export is replacing");
+    other_export.unlock()?;
     write_log(top, "a", &[])?;
     export_again("");
     let page = fs::read_to_string(in_checkout("docs/fleet.md"))?;

@@ -72,7 +72,7 @@ fn assert_offline_commands_mask(input: &Path) {
 #[test]
 fn no_live_command_gives_a_token_away() {
     let (machine, receiver) = (Machine::boot(""), Receiver::start());
-    let endpoint = format!("http://ann:{SECRET}@{}", receiver.address());
+    let endpoint = format!("http://ann:{SECRET}%2F@{}", receiver.address());
     let daemon = Daemon::start(&machine, &format!("[otlp]\nendpoint = '{endpoint}'"));
     let mut command = machine.command("python3");
     command.arg(crate::support::in_checkout("tests/e2e/programs/worker.py")).args(ARGUMENTS);
@@ -90,7 +90,7 @@ fn no_live_command_gives_a_token_away() {
     assert_masked("the trace", &contents(&trace.path), true);
 
     let refused = receiver.answer("401 Unauthorized", b"who?");
-    assert!(refused.head.contains(&STANDARD.encode(format!("ann:{SECRET}"))), "{}", refused.head);
+    assert!(refused.head.contains(&STANDARD.encode(format!("ann:{SECRET}/"))), "{}", refused.head);
     assert_masked("an event", &refused.body, true);
     daemon.until_stderr("http://ann:***@");
     daemon.entry(pid, |_| true);

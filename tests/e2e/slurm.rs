@@ -96,7 +96,7 @@ fn arrays_components_steps_and_titled_workers_are_found_by_the_names_that_squeue
     assert_eq!(fields(&format!("{het}+1.0"), "job_het rank world_size"), json!([component(1)]));
     cluster.shell(&format!("hsatrace stuck --for 100ms --job {het}")).code(0);
     let part = cluster.shell(&format!("hsatrace stuck --for 100ms --job {het}+1")).code(1).stdout;
-    assert!(part.contains(&format!("No verdict: rank 0 of job {het} has exited, or")), "{part}");
+    assert!(part.contains(&format!("No verdict: rank 0 of job {het} was not seen")), "{part}");
 }
 
 #[test]

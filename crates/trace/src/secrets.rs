@@ -14,10 +14,10 @@ const ENDINGS: &str = "token password passwd passphrase secret secrets credentia
 const WORDS: &str = "key keys auth authorization bearer cookie creds hft pass pat pw pwd sas sig \
                      signature";
 /// After one of these, a `token` or a `key` is a model's or a data set's.
-const OF_DATA: &str = "answer audio bos cache chosen cls column data end eod eos eot first image \
-                       input json label last mask max messages metric model next num output pad \
-                       per prompt question rejected reward sep sort special start stop target \
-                       text unk video";
+const OF_DATA: &str = "answer audio bos cache checkpoint chosen cls column content data end eod eos \
+                       eot first fn image input json label last mask max messages metric model next \
+                       num output pad per placeholder prompt question rejected response reward sep \
+                       sort special start stop target text unk video";
 /// `tokens` is nearly always a count, unless it follows one of these.
 const OF_ACCESS: &str = "access api auth bearer hf";
 /// An option that starts with one of these takes no value.
@@ -80,31 +80,36 @@ fn is_in(list: &str, word: &str) -> bool {
 /// The secrets that the name at `place` is or introduces, in order.
 fn secrets_at(text: &str, place: Range<usize>) -> Vec<Range<usize>> {
     let (name, rest) = (&text[place.clone()], &text[place.end..]);
-    let next_word = || {
-        let start = until(text, place.end, |c| !is_space(c));
-        start..until(text, start, |c| is_space(c) || c == ';')
+    let word_after = |from| {
+        let start = until(text, from, |c| !is_space(c) && !QUOTES.contains(&c));
+        start..until(text, start, |c| is_space(c) || QUOTES.contains(&c) || ";&".contains(c))
     };
     let one = if has_shape(name) {
         Some(place)
     } else if name == "-----BEGIN" {
-        let start = next_word().start;
+        let start = word_after(place.end).start;
         Some(start..text[start..].find("-----END").map_or(text.len(), |end| start + end))
     } else if rest.starts_with("://") {
         of_url(text, place.end + 3)
     } else if names_secret(name) {
         return values(text, place);
     } else if name == "login" && rest.starts_with(is_space) {
-        // As in `wandb login KEY`.
-        let is_key = |key: &Range<usize>| text[key.clone()].bytes().all(|b| b.is_ascii_hexdigit());
-        Some(next_word()).filter(|key| key.len() >= 2 * TOKEN_BYTES && is_key(key))
-    } else if matches!(name, "-u" | "--user") && rest.starts_with(is_space) {
-        let pair = next_word();
+        // As in `wandb login --relogin KEY`.
+        let words =
+            std::iter::successors(Some(word_after(place.end)), |it| Some(word_after(it.end)));
+        let digits = |it: &Range<usize>| {
+            text[it.clone()].bytes().rev().take_while(u8::is_ascii_hexdigit).count()
+        };
+        words.take(3).find(|word| digits(word) >= 2 * TOKEN_BYTES)
+    } else if matches!(name, "-u" | "--user") && rest.starts_with(|c| is_space(c) || c == '=') {
+        let pair = word_after(place.end);
         text[pair.clone()].find(':').map(|colon| pair.start + colon + 1..pair.end)
-    } else if rest.starts_with(':') {
-        // `USER:PASSWORD@HOST` with no scheme. An image's digest looks like that.
-        let after = head(&rest[1..], |c| is_space(c) || c == '/');
-        let host = after.rfind('@').filter(|&at| !after[at..].starts_with("@sha256"));
-        host.map(|at| place.end + 1..place.end + 1 + at)
+    } else if let Some(rest) = rest.strip_prefix(':') {
+        // `USER:PASSWORD@HOST` with no scheme. An image's digest and `pass@1` look like that.
+        let after = head(rest, |c| is_space(c) || "/\"".contains(c));
+        let is_host = |host: &str| !host.starts_with("sha256") && host.parse::<u32>().is_err();
+        let end = after.rfind('@').filter(|&at| is_host(&after[at + 1..]));
+        end.map(|at| place.end + 1..place.end + 1 + at)
     } else {
         None
     };
@@ -127,7 +132,7 @@ fn has_shape(name: &str) -> bool {
 
 /// The password of the URL whose authority starts at `start`, with a user that may be a token.
 fn of_url(text: &str, start: usize) -> Option<Range<usize>> {
-    let url = head(&text[start..], is_space);
+    let url = head(&text[start..], |c| is_space(c) || c == '"');
     let authority = &url[..until(url, 0, |c| c == '/')];
     // People leave a password's slash unescaped. Its start is then where a port would be.
     let has_no_port = || {
@@ -154,7 +159,7 @@ fn words(name: &str) -> Vec<String> {
 
 fn names_secret(name: &str) -> bool {
     let mut words = words(name);
-    words.pop_if(|last| is_in("value string", last));
+    words.pop_if(|last| is_in("read ro rw string value write", last));
     let Some(last) = words.pop() else { return false };
     let before = words.last().map_or("", String::as_str);
     match &*last {
@@ -168,35 +173,49 @@ fn names_secret(name: &str) -> bool {
 /// What follows a secret's name: `--name VALUE`, `name=VALUE`, `Name: VALUE` or `"name": "VALUE"`.
 fn values(text: &str, place: Range<usize>) -> Vec<Range<usize>> {
     let (before, name) = (&text[..place.start], &text[place.clone()]);
-    let unquoted = until(text, place.end, |c| !QUOTES.contains(&c));
-    let mark = until(text, unquoted, |c| !is_space(c));
+    let unquoted = until(text, place.end, |c| !QUOTES.contains(&c) && c != ']');
     let after_spaces = |from| until(text, from, |c| !is_space(c));
+    let (mark, is_option) = (after_spaces(unquoted), name.starts_with('-'));
+    // As in `aws configure set aws_secret_access_key VALUE`.
+    let is_setting = before.ends_with(is_space)
+        && name.contains('_')
+        && !name.contains(|c: char| c.is_ascii_uppercase());
     let (start, is_apart) = match text[mark..].chars().next() {
         Some('=') if mark == unquoted => (mark + 1, false),
         Some('=' | ':') if !text[mark..].starts_with("::") => (after_spaces(mark + 1), false),
-        Some(',') if name.starts_with('-') && mark > place.end => (after_spaces(mark + 1), true),
-        _ if mark > unquoted && (name.starts_with('-') || name == "Bearer") => (mark, true),
+        Some(',') if is_option && mark > place.end => (after_spaces(mark + 1), true),
+        _ if mark > unquoted && (is_option || is_setting || name == "Bearer") => (mark, true),
         _ => return Vec::new(),
     };
     // The shell has taken the quotes from a value that has a word to itself.
-    let is_script = before.ends_with("c\0") && !name.starts_with('-');
     let has_own_word = text[..start].ends_with('\0')
-        || before.ends_with('\0') && !is_script && start == place.end + 1;
-    let has_scheme = name.to_ascii_lowercase().ends_with("authorization");
-    let separators = match before.trim_end_matches(QUOTES).chars().next_back() {
-        Some('?' | '&') => "&#",
-        Some('{' | ',') => ",}",
-        Some(';') => ";",
-        _ => "",
-    };
+        || before.ends_with('\0') && start == place.end + 1 && (is_option || !takes_script(before));
+    let is_header = text[place.end..].starts_with(':')
+        && (before.ends_with(['"', '\'', '\0']) || name.ends_with("uthorization"));
+    let separators =
+        match before.trim_end_matches(|c| c == ' ' || QUOTES.contains(&c)).chars().next_back() {
+            Some('?' | '&') => "&#",
+            Some('{' | ',') => ",}",
+            Some(';') => ";",
+            _ => "",
+        };
     let value = |start: usize| match text[start..].trim_start_matches('\\').chars().next() {
-        Some(quote @ ('"' | '\'' | '[')) if !text[..start].ends_with('\0') || !is_apart => {
-            let inner = until(text, start, |c| c == quote) + 1;
-            inner..closing(text, inner, if quote == '[' { ']' } else { quote }, inner > start + 1)
+        Some(open @ ('"' | '\'' | '[' | '{')) if !text[..start].ends_with('\0') || !is_apart => {
+            let inner = until(text, start, |c| c == open) + 1;
+            let close = [('[', ']'), ('{', '}')].into_iter().find(|pair| pair.0 == open);
+            inner..closing(text, inner, close.map_or(open, |pair| pair.1), inner > start + 1)
         }
-        _ if has_own_word => start..until(text, start, |c| c == '\0'),
-        _ if has_scheme => start..until(text, start, |c| c == '\0' || QUOTES.contains(&c)),
-        _ => start..until(text, start, |c| is_space(c) || separators.contains(c)),
+        _ if is_header => start..until(text, start, |c| c == '\0' || QUOTES.contains(&c)),
+        _ => {
+            let ends =
+                |c| if has_own_word { c == '\0' } else { is_space(c) || separators.contains(c) };
+            let end = until(text, start, ends);
+            start..if is_option || is_apart {
+                end
+            } else {
+                start + first_of_list(&text[start..end])
+            }
+        }
     };
     let is_value = |range: &Range<usize>| {
         let word = &text[range.clone()];
@@ -204,19 +223,39 @@ fn values(text: &str, place: Range<usize>) -> Vec<Range<usize>> {
         !(is_apart && is_option || is_in("true false none null", &word.to_ascii_lowercase()))
     };
     let mut found: Vec<_> = Some(value(start)).filter(is_value).into_iter().collect();
-    // vLLM takes several keys. What has a slash or a dot is the model or the script.
+    // vLLM takes several keys. A word that is shorter, or has a slash or a dot, is the model.
     while is_apart
-        && words(name).ends_with(&["api".into(), "key".into()])
-        && let Some(last) = found.last().filter(|last| text[last.end..].starts_with(is_space))
+        && name.replace('_', "-").trim_end_matches('s').ends_with("api-key")
+        && let Some(last) = found.last().filter(|last| text[last.end..].starts_with([' ', '\0']))
+        && !text[last.clone()].ends_with(';')
     {
-        let more = value(after_spaces(last.end));
-        let is_plain = text[more.clone()].chars().all(|c| c != '.' && is_of_name(c) || c == '*');
-        if more.is_empty() || !is_plain || !is_value(&more) {
+        let more = value(last.end + 1);
+        let is_key = more.len() >= last.len().clamp(1, TOKEN_BYTES)
+            && !text[more.clone()].contains(['/', '.', '&', '|', '>']);
+        if !is_key || !is_value(&more) {
             break;
         }
         found.push(more);
     }
     found
+}
+
+/// Whether the last word of `before` is like `-c`, `-lc` or `--wrap`.
+fn takes_script(before: &str) -> bool {
+    let word = before.rsplit('\0').nth(1).unwrap_or_default();
+    is_in("-- --wrap --command", word)
+        || word.starts_with('-') && !word.starts_with("--") && word.contains('c')
+}
+
+/// The length of the first value of `VALUE,name=VALUE`.
+fn first_of_list(text: &str) -> usize {
+    let is_assigned = |rest: &str| {
+        rest.trim_start_matches(is_of_name).starts_with('=') && rest.starts_with(is_of_name)
+    };
+    text.match_indices(',')
+        .map(|comma| comma.0)
+        .find(|&at| is_assigned(&text[at + 1..]))
+        .unwrap_or(text.len())
 }
 
 /// Where quoted text ends. Its quotes are escaped if it is itself inside a string.
@@ -248,6 +287,13 @@ mod tests {
         "curl|-H|Authorization: SECRET|-H|X-API-Key: SECRET|-u|ann:SECRET|http://h/",
         "sh|-c|curl -H 'Authorization: SECRET' http://h/",
         "x|--db=postgres://ann:SECRET@db:5432/runs|redis://:SECRET@a,redis://b:SECRET@c/0",
+        "vllm|serve|--api-keys|SECRET|SECRET|gpt2",
+        "sh|-ce|HF_TOKEN_WRITE=SECRET x --api-key SECRET\npython bench.py --model m",
+        r#"python|-c|os.environ["HF_TOKEN"]="SECRET"; main()"#,
+        "aws|configure|set|aws_secret_access_key|SECRET|--user=ann:SECRET",
+        "lm_eval|--model_args|token=SECRET,pretrained=org/m|--export=HF_TOKEN=SECRET,MODEL=m",
+        r#"x|{"auth": {SECRET}, "use_auth_token": true}"#,
+        r#"sh|-c|curl -H "Cookie: SECRET" h"#,
         "x|ann:SECRET@tcp(db)/runs",
         "x|https://h/m.gguf?X-Amz-Signature=SECRET&sig=SECRET&part=1",
     ];
@@ -283,7 +329,10 @@ mod tests {
                 format!("git|https://{tail}@h/r|https://{tail}:x@h"),
                 "git|https://***@h/r|https://***@h",
             ),
-            (format!("sh|-c|wandb login {}; ls", "0a".repeat(20)), "sh|-c|wandb login ***; ls"),
+            (
+                format!("sh|-c|wandb login --relogin 'local-{}'&& ls", "0a".repeat(20)),
+                "sh|-c|wandb login --relogin '***'&& ls",
+            ),
             (format!("x|--token|-{tail}"), "x|--token|***"),
             ("x|--password|a b'c|--pass=a b|y".into(), "x|--password|***|--pass=***|y"),
             ("x|--password|'a|y".into(), "x|--password|***|y"),
@@ -305,6 +354,7 @@ mod tests {
             "x|hf_transfer_is_a_package|hf_Llama-3-8B-Instruct|sk-learn-is-a-package",
             "x|--revision|0123456789abcdef0123456789abcdef01234567|hf://org/m@main",
             "x|ssh://git@h/r|http://h:8080/a@b|http://[::1]/a@b|rocm/vllm:latest@sha256:0a",
+            r#"x|{"url":"http://h:8000","email":"ann@x.com"}|eval:pass@1|-e|HF_TOKEN|image"#,
             "VLLM::Worker_TP3",
             "ray::Token::run",
             "python|-u|train.py|--token",

@@ -112,20 +112,21 @@ impl Directory {
         let _ = self.file.sync_all();
     }
 
-    /// Removes the first files until the rest are within both limits, those that are `spare` before
+    /// Removes the first files until the rest are within both limits, those that are spare by name and age before
     /// any other. The last stays, unless it is too old.
     pub fn prune(
         &self,
         ending: &str,
         (max_bytes, max_age): (u64, Duration),
-        is_spare: impl Fn(&str) -> bool,
+        is_spare: impl Fn(&str, Duration) -> bool,
     ) -> io::Result<()> {
         let mut files = self.list(ending)?;
         let mut total: u64 = files.iter().map(|(_, about)| about.len()).sum();
         let last = files.last().map(|(name, _)| name.clone());
-        files.sort_by_key(|(name, _)| !is_spare(name));
+        let age = |about: &Metadata| about.modified().ok().and_then(|time| time.elapsed().ok());
+        files.sort_by_cached_key(|(name, about)| !is_spare(name, age(about).unwrap_or_default()));
         for (name, about) in &files {
-            let is_old = about.modified()?.elapsed().is_ok_and(|age| age > max_age);
+            let is_old = age(about) > Some(max_age);
             if is_old || total > max_bytes && Some(name) != last.as_ref() {
                 fs::remove_file(self.path(name))?;
                 total -= about.len();

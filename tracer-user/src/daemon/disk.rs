@@ -17,6 +17,8 @@ use super::{
 
 /// How much a power cut can cost, and how much too early a gap can start.
 const TICK: Duration = Duration::from_secs(2);
+/// After this, the snapshot of a hang goes before that of any failure. Most were only waits.
+const HANGS_KEPT: Duration = Duration::from_secs(24 * 3600);
 const WAITING_JOBS: usize = 1024;
 
 pub enum Job {
@@ -95,7 +97,9 @@ impl Writing {
         self.metrics.lock().count_snapshot(if saved.is_ok() { "saved" } else { "failed" });
         self.incidents.sync([name]);
         let limits = (self.settings.recorder.max_size, self.settings.audit.max_age);
-        let _ = self.incidents.prune(".hsat", limits, |name| name.contains("-hang"));
+        let _ = self
+            .incidents
+            .prune(".hsat", limits, |name, age| name.contains("-hang") && age > HANGS_KEPT);
         match saved {
             Ok(()) => log::info!("wrote {}", path.display()),
             Err(error) => log::warn!("cannot write {}: {error}", path.display()),

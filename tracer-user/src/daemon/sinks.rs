@@ -95,6 +95,11 @@ impl Sinks {
             Record::End(_) => return,
             // The next run finds an unfinished packet again, and it must not count twice.
             Record::Dispatch(dispatch) if self.is_stopping && dispatch.packet.end_ns.is_none() => {
+                if let Some(account) = self.ledger.accounts.get_mut(&dispatch.packet.owner.process)
+                {
+                    // It may end before the next run.
+                    (account.entry.likely_complete, account.had_work_in_flight) = (false, true);
+                }
                 return self.recorder.add(record);
             }
             Record::Process(process) if !self.settings.audit.arguments => {

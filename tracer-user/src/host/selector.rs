@@ -47,7 +47,8 @@ impl Proof {
         match self {
             Self::Verified(_) => true,
             Self::Related(uid) if all.contains(&Self::Verified(uid)) => true,
-            _ => !all.iter().any(|proof| matches!(proof, Self::Verified(_))),
+            Self::Related(_) => !all.iter().any(|proof| matches!(proof, Self::Verified(_))),
+            Self::Claimed => all.iter().all(|proof| *proof == Self::Claimed),
         }
     }
 }
@@ -177,6 +178,7 @@ mod tests {
         use Proof::*;
         let all = [Verified(Some(1)), Related(Some(1)), Related(Some(2)), Claimed];
         assert_eq!(all.map(|proof| proof.holds_among(&all)), [true, true, false, false]);
-        assert!(all[1..].iter().all(|proof| proof.holds_among(&all[1..])));
+        assert_eq!(all.map(|proof| proof.holds_among(&all[1..])), [true, true, true, false]);
+        assert!(Claimed.holds_among(&[Claimed]));
     }
 }

@@ -30,6 +30,8 @@ pub struct Scan {
     pub hidden: usize,
     /// Those that the user named, and that do not exist.
     pub gone: Vec<u32>,
+    /// Those that the user named, and in whose trees nothing uses a GPU.
+    without_gpu: Vec<u32>,
 }
 
 /// Fails if a named process is gone, or may not be read.
@@ -50,23 +52,26 @@ pub fn take_what_there_is(targets: &Targets, with_children: bool) -> Result<Scan
     let Targets::Pids(ids) = targets else {
         return Ok(selector.as_ref().map(scan).unwrap_or_default());
     };
-    let (mut scan, mut unvisited) = (Scan::default(), Vec::new());
+    let (mut scan, listed) = (Scan::default(), usage::pids());
     for &id in ids {
-        match attach::process_of(id).ok().filter(|&pid| !processes::is_ending(pid)) {
-            Some(pid) => unvisited.push((pid, true)),
-            None => scan.gone.push(id),
+        let Some(top) = attach::process_of(id).ok().filter(|&pid| !processes::is_ending(pid))
+        else {
+            scan.gone.push(id);
+            continue;
+        };
+        let (mut unvisited, found) = (vec![top], scan.pids.len() + scan.denied.len());
+        while let Some(pid) = unvisited.pop() {
+            match (scan.consider(pid, &Selector::All), &listed) {
+                (Ok(()), _) => {}
+                (Err(Denied), _) if pid == top => scan.denied.push(pid),
+                (Err(Denied), Some(listed)) => {
+                    scan.denied.extend(listed.iter().find(|&&it| it == pid))
+                }
+                (Err(Denied), None) => scan.hidden += 1,
+            }
+            unvisited.extend(if with_children { processes::children(pid) } else { Vec::new() });
         }
-    }
-    let listed = usage::pids();
-    while let Some((pid, is_named)) = unvisited.pop() {
-        match (scan.consider(pid, &Selector::All), &listed) {
-            (Ok(()), _) => {}
-            (Err(Denied), _) if is_named => scan.denied.push(pid),
-            (Err(Denied), Some(listed)) => scan.denied.extend(listed.iter().find(|&&it| it == pid)),
-            (Err(Denied), None) => scan.hidden += 1,
-        }
-        let children = if with_children { processes::children(pid) } else { Vec::new() };
-        unvisited.extend(children.into_iter().map(|child| (child, false)));
+        scan.without_gpu.extend((scan.pids.len() + scan.denied.len() == found).then_some(top));
     }
     for pids in [&mut scan.pids, &mut scan.denied] {
         pids.sort_unstable();
@@ -146,7 +151,8 @@ impl Scan {
         match self.blind_spot() {
             Some(blind_spot) => log::warn!("{blind_spot}"),
             None if self.pids.is_empty() => log::info!("no such process uses a GPU"),
-            None => {}
+            None if self.without_gpu.is_empty() => {}
+            None => log::info!("left out, since it uses no GPU: pid {}", listed(&self.without_gpu)),
         }
     }
 }

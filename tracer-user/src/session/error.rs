@@ -2,6 +2,8 @@
 
 use std::io;
 
+use hsatrace_trace::secrets::mask;
+
 use super::InProcess;
 
 /// Each message names the cause and the fix.
@@ -46,7 +48,7 @@ pub enum Error {
     )]
     ForeignProc,
     /// The command could not be started.
-    #[error("cannot run {program}: {error}; check its path and that it is executable")]
+    #[error("cannot run {}: {error}; check its path and that it is executable", mask(.program))]
     Command {
         /// Its first word.
         program: String,

@@ -50,8 +50,15 @@ fn key(seen: &Observation) -> Key<'_> {
     }
 }
 
-/// The places in `all` of each job's processes. No two workers of a job are left with one rank.
-pub fn split(all: &mut [Observation]) -> Vec<Vec<usize>> {
+/// The processes of one job.
+pub struct Run {
+    pub places: Vec<usize>,
+    /// It is one machine's part of several like runs, which cannot be told apart but lack no rank.
+    pub is_whole: bool,
+}
+
+/// No two workers of a job are left with one rank.
+pub fn split(all: &mut [Observation]) -> Vec<Run> {
     let group = |places: Vec<usize>, key: fn(&Observation) -> Key| {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         places
@@ -64,26 +71,34 @@ pub fn split(all: &mut [Observation]) -> Vec<Vec<usize>> {
         if repeated(all, &places).is_empty() { vec![places] } else { group(places, key) }
     };
     let by_parent = |places: Vec<usize>| {
-        let process = &all[places[0]].process;
-        let (has_job, size) = (process.job.is_some(), process.world_size.unwrap_or(0) as usize);
-        let runs = apart(places.clone(), siblings);
-        if !has_job || runs.iter().all(|run| run.len() == size) { runs } else { vec![places] }
+        let (process, runs) = (&all[places[0]].process, apart(places.clone(), siblings));
+        let counts = Vec::from_iter(by_rank(all, &places).into_values().map(|places| places.len()));
+        let is_whole = Some(counts.len() as u32) == process.world_size
+            && counts.iter().all(|&count| count == counts[0]);
+        // In a job, workers that each have a parent of their own inherited their ranks.
+        let is_apart = process.job.is_none() || runs.iter().any(|run| run.len() > 1);
+        let runs = if is_apart { runs } else { vec![places] };
+        runs.into_iter().map(move |places| Run { places, is_whole })
     };
     let jobs = group((0..all.len()).collect(), key).into_iter();
     let jobs: Vec<_> = jobs.flat_map(|job| apart(job, step)).flat_map(by_parent).collect();
     for job in &jobs {
-        repeated(all, job).into_iter().for_each(|place| all[place].disown_rank());
+        repeated(all, &job.places).into_iter().for_each(|place| all[place].disown_rank());
     }
     jobs
 }
 
-/// The workers among `places` that have the rank of another.
-fn repeated(all: &[Observation], places: &[usize]) -> Vec<usize> {
+fn by_rank(all: &[Observation], places: &[usize]) -> BTreeMap<u32, Vec<usize>> {
     let mut by_rank = BTreeMap::<_, Vec<_>>::new();
     for &place in places.iter().filter(|&&place| all[place].is_worker()) {
         all[place].process.rank.inspect(|&rank| by_rank.entry(rank).or_default().push(place));
     }
-    by_rank.into_values().filter(|places| places.len() > 1).flatten().collect()
+    by_rank
+}
+
+/// The workers among `places` that have the rank of another.
+fn repeated(all: &[Observation], places: &[usize]) -> Vec<usize> {
+    by_rank(all, places).into_values().filter(|places| places.len() > 1).flatten().collect()
 }
 
 /// Takes the rank from each machine's workers that inherited it together.

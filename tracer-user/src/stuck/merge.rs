@@ -1,6 +1,6 @@
 //! Reads the JSON of many machines, as `srun`, `pdsh` and the like leave it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use hsatrace_trace::secrets::mask_command;
@@ -16,8 +16,10 @@ const NOTIFIERS: [&str; 3] = ["hsatrace: ", "srun: ", "slurmstepd"];
 pub struct Contents {
     pub observations: Vec<Observation>,
     /// The errors and warnings of the runs that wrote it, which say what they could not see, and a
-    /// line for each of srun's tasks that gave no answer.
+    /// line for each machine that gave no answer.
     pub complaints: Vec<String>,
+    /// How many machines saw no process.
+    pub empty: usize,
 }
 
 /// The lines that one task printed. They are joined without their ends, which JSON does not need,
@@ -42,14 +44,22 @@ pub fn parse(text: &str) -> Result<Contents> {
             stream.text.push_str(rest);
         }
     }
-    let mut documents = Vec::new();
-    for (label, stream) in &streams {
+    let (mut documents, mut answered) = (Vec::new(), BTreeSet::new());
+    for (&label, stream) in &streams {
         let before = documents.len();
         stream.documents(&mut documents)?;
-        if documents.len() == before && label.parse::<u32>().is_ok() {
-            contents.complaints.push(format!("task {label} gave no JSON"));
-        }
+        answered.extend((documents.len() > before && !label.is_empty()).then(|| machine(label)));
     }
+    // Chatter can look like a label, but not like those of the machines that answered.
+    let has_tasks = answered.first().map(Result::is_ok);
+    let failed = text.lines().flat_map(failed_tasks).map(Ok);
+    let labels = streams.keys().filter(|label| !label.is_empty()).map(|label| machine(label));
+    let asked: BTreeSet<_> =
+        labels.chain(failed).filter(|it| Some(it.is_ok()) == has_tasks).collect();
+    contents.complaints.extend(asked.difference(&answered).map(|silent| match silent {
+        Ok(task) => format!("task {task} gave no JSON"),
+        Err(host) => format!("{host} gave no JSON"),
+    }));
     ensure!(
         !documents.is_empty(),
         "it holds no JSON; make it with `hsatrace stuck --format json`{}",
@@ -58,6 +68,7 @@ pub fn parse(text: &str) -> Result<Contents> {
     documents.sort_by_key(|document| document.0);
     for (line, document) in documents {
         let records = if let Value::Array(records) = document { records } else { vec![document] };
+        contents.empty += usize::from(records.is_empty());
         for record in records {
             let mut seen: Observation = serde_json::from_value(record).with_context(|| {
                 format!("the JSON at line {line} is not that of `hsatrace stuck --format json`")
@@ -67,6 +78,22 @@ pub fn parse(text: &str) -> Result<Contents> {
         }
     }
     Ok(contents)
+}
+
+/// The number of srun's task, or else the name of a host.
+fn machine(label: &str) -> Result<u16, &str> {
+    label.parse().or(Err(label))
+}
+
+/// Those of a line such as `srun: error: n2: tasks 0-1,3: Killed`.
+fn failed_tasks(line: &str) -> impl Iterator<Item = u16> {
+    let rest = line.strip_prefix("srun: error: ").and_then(|rest| rest.split_once(": task"));
+    let list = rest.and_then(|(_, rest)| rest.trim_start_matches(['s', ' ']).split(':').next());
+    let range = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    };
+    list.unwrap_or_default().split(',').filter_map(range).flatten()
 }
 
 fn is_notice(line: &str) -> bool {

@@ -99,9 +99,11 @@ impl Job<'_> {
 
     fn missing(&self, of_job: &str) -> Option<String> {
         let missing = Some(self.missing_ranks()).filter(|missing| !missing.is_empty())?;
-        let (ranks, has) = if missing.len() == 1 { ("rank", "has") } else { ("ranks", "have") };
+        let (ranks, was) = if missing.len() == 1 { ("rank", "was") } else { ("ranks", "were") };
         let missing = ranges(missing);
-        Some(format!("{ranks} {missing}{of_job} {has} exited, or must be added with --merge"))
+        Some(format!(
+            "{ranks} {missing}{of_job} {was} not seen on a GPU, and may have exited or need to be added with -p or --merge"
+        ))
     }
 
     fn sentence(&self) -> String {

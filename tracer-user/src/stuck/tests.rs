@@ -105,7 +105,7 @@ fn a_ring_that_has_lapped_makes_no_rank_differ() {
 #[test]
 fn ranks_that_were_not_seen_are_named() {
     let sentence = said(vec![rank(0, Some(NCCL)), rank(1, Some(NCCL))]);
-    assert!(sentence.ends_with("ranks 2-3 have exited, or must be added with --merge."));
+    assert!(sentence.contains("; ranks 2-3 were not seen on a GPU, and may have exited"));
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn a_healthy_or_idle_job_is_no_hang() {
 fn part_of_a_job_gives_no_verdict_and_an_unreadable_rank_is_no_suspect() {
     let half = Verdict::new(vec![rank(0, None), rank(1, None)], Unseen::default());
     assert!(!half.is_whole());
-    assert!(half.sentences()[0].starts_with("No verdict: ranks 2-3 have exited, or must be added"));
+    assert!(half.sentences()[0].starts_with("No verdict: ranks 2-3 were not seen on a GPU"));
     let refusal = std::io::ErrorKind::PermissionDenied.into();
     let sentences =
         said(job(|seen| *seen = Observation::unreadable(seen.process.clone(), &refusal)));
@@ -143,6 +143,22 @@ fn the_ranks_of_a_job_span_its_components_and_its_steps_are_apart_only_if_ranks_
     assert!(absent(spanning.collect()).eq([3]));
     assert!(absent((0..4).map(|n| in_job(n, "7", &n.to_string(), None)).collect()).eq([3]));
     assert!(absent((0..8).map(|n| in_job(n, "7", &(n / 4).to_string(), None)).collect()).eq([3]));
+}
+
+#[test]
+fn two_like_runs_are_whole_only_if_neither_lacks_a_rank() {
+    for job in [None, Some("7")] {
+        let of_run = |number: u32| {
+            let mut seen = rank(number % 4, None);
+            let process = &mut seen.process;
+            (process.owner.pid, process.ppid, process.job) =
+                (number, Some(50 + number / 4), job.map(String::from));
+            seen
+        };
+        let whole = [8, 7]
+            .map(|n| Verdict::new((0..n).map(of_run).collect(), Unseen::default()).is_whole());
+        assert_eq!(whole, [true, false], "{job:?}");
+    }
 }
 
 #[test]
@@ -221,4 +237,13 @@ fn a_file_that_is_cut_short_or_of_another_command_is_refused() {
     assert!(error(&format!("{json}\n{}", &json[..500])).contains("line 2 is cut short"));
     assert!(error(r#"[{"kind":"agent"}]"#).contains("is not that of `hsatrace stuck"));
     assert!(error("RANK  PID\n").contains("--format json"));
+}
+
+#[test]
+fn a_machine_that_gave_no_json_is_told_of() {
+    let complaints = |text: &str| merge::parse(text).unwrap().complaints;
+    assert_eq!(complaints("n1: []\nn2: bash: hsatrace: not found"), ["n2 gave no JSON"]);
+    let killed = "0: []\nWARNING: chatter\nsrun: error: n2: tasks 0-1,3: Killed";
+    assert_eq!(complaints(killed), ["task 1 gave no JSON", "task 3 gave no JSON"]);
+    assert!(complaints("[]\nWARNING: chatter\nsrun: error: n1: task 0: Exited").is_empty());
 }

@@ -14,7 +14,7 @@ const MAX_RANKS: u32 = 1 << 20;
 pub struct Verdict {
     /// By job and rank.
     pub observations: Vec<Observation>,
-    jobs: Vec<Vec<usize>>,
+    jobs: Vec<jobs::Run>,
     pub unseen: Unseen,
 }
 
@@ -31,6 +31,8 @@ pub struct Job<'a> {
     /// The first is the one that the others are compared with: the largest of those that wait in
     /// a collective, or else the largest.
     pub groups: Vec<Group<'a>>,
+    /// See [`jobs::Run`].
+    is_whole: bool,
 }
 
 /// Processes that are doing the same. There is at least one.
@@ -62,7 +64,7 @@ impl Verdict {
             (process.job.clone(), process.rank, host.clone(), process.owner.pid)
         });
         let jobs = jobs::split(&mut all);
-        for job in &jobs {
+        for jobs::Run { places: job, .. } in &jobs {
             let is_missed = job.iter().any(|&place| all[place].cause() == Some(Cause::Collective));
             for &place in job {
                 let seen = &mut all[place];
@@ -94,14 +96,15 @@ impl Verdict {
     /// Those that hang come last.
     pub fn jobs(&self) -> Vec<Job<'_>> {
         let members = |job: &[usize]| job.iter().map(|&place| &self.observations[place]).collect();
-        let mut jobs: Vec<_> = self.jobs.iter().map(|job| Job::new(members(job))).collect();
+        let mut jobs: Vec<_> =
+            self.jobs.iter().map(|job| Job::new(members(&job.places), job.is_whole)).collect();
         jobs.sort_by_key(Job::hangs);
         jobs
     }
 }
 
 impl<'a> Job<'a> {
-    fn new(members: Vec<&'a Observation>) -> Self {
+    fn new(members: Vec<&'a Observation>, is_whole: bool) -> Self {
         let in_collective =
             || members.iter().filter(|seen| seen.cause() == Some(Cause::Collective));
         let depth =
@@ -121,7 +124,7 @@ impl<'a> Job<'a> {
             let weight = (is_in_collective, is_read, members.len(), likeness.collectives);
             (Reverse(weight), likeness.state, rank)
         });
-        Self { groups }
+        Self { groups, is_whole }
     }
 
     pub fn hangs(&self) -> bool {
@@ -134,9 +137,13 @@ impl<'a> Job<'a> {
     pub fn missing_ranks(&self) -> Vec<u32> {
         let seen: BTreeSet<_> = self.members().filter_map(|seen| Some(seen.place()?.0)).collect();
         let size = self.members().find_map(|seen| seen.place()?.1).filter(|&it| it <= MAX_RANKS);
-        // As many heirs of one rank as there are ranks may well be the whole world.
-        let heirs = self.members().filter(|seen| seen.inherited.is_some()).count();
-        let size = size.filter(|&size| seen.len() > 1 || size as usize != heirs);
+        // Outside a step, as many heirs of rank 0 as there are ranks are the whole world.
+        let is_heir = |seen: &&Observation| {
+            seen.inherited.is_some_and(|place| place.0 == 0) && seen.process.job_step.is_none()
+        };
+        let heirs = self.members().filter(is_heir).count();
+        let size =
+            size.filter(|&size| !self.is_whole && (seen.len() > 1 || size as usize != heirs));
         (0..size.unwrap_or(0)).filter(|rank| !seen.contains(rank)).collect()
     }
 

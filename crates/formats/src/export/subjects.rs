@@ -69,7 +69,7 @@ pub(super) struct Subject {
     pub trace: usize,
     pub is_machine: bool,
     pub process: Process,
-    /// The first subject of the same input and rank.
+    /// The first subject of the same input, job and rank.
     pub rank_leader: usize,
     /// Its pid, unless another process of the export had that first.
     pub unique_pid: u32,
@@ -131,7 +131,7 @@ pub(super) struct Subjects {
     pub all: Vec<Subject>,
     /// Of the input being read.
     by_owner: FxHashMap<Owner, usize>,
-    by_rank: FxHashMap<u32, usize>,
+    by_rank: FxHashMap<(Option<String>, u32), usize>,
 }
 
 impl Subjects {
@@ -144,7 +144,7 @@ impl Subjects {
 
     fn add(&mut self, process: Option<Process>) -> usize {
         let number = self.all.len();
-        let rank = process.as_ref().and_then(|process| process.rank);
+        let rank = process.as_ref().and_then(|process| Some((process.job.clone(), process.rank?)));
         self.all.push(Subject {
             number,
             trace: self.traces.len() - 1,
@@ -242,10 +242,13 @@ fn disown_ranks(subjects: &mut [Subject]) {
         claim
     };
     let inherited = ranks::inherited(&workers.iter().map(claim).collect::<Vec<_>>());
-    let leaders = workers.iter().zip(inherited).filter(|pair| pair.1).map(|it| it.0.rank_leader);
-    let leaders: FxHashSet<_> = leaders.collect();
+    let heirs = workers.iter().zip(inherited).filter(|pair| pair.1).map(|pair| pair.0);
+    let (heirs, leaders): (FxHashSet<_>, FxHashSet<_>) =
+        heirs.map(|it| (it.number, it.rank_leader)).unzip();
     for subject in subjects.iter_mut().filter(|subject| leaders.contains(&subject.rank_leader)) {
-        (subject.process.rank, subject.process.world_size) = (None, None);
+        if heirs.contains(&subject.number) || !subject.has_dispatched {
+            (subject.process.rank, subject.process.world_size) = (None, None);
+        }
         subject.rank_leader = subject.number;
     }
 }

@@ -12,11 +12,11 @@ use std::{
 use anyhow::{Context, Result};
 use clap::{ValueEnum, error::ErrorKind};
 use hsatrace_trace::text::write_json_line;
-use tables::{Group, Listing, Sums};
+use tables::{Listing, Sums};
 
 use super::{output, units};
 use crate::daemon::{
-    audit::{self, Line, Query, Tables, Workload},
+    audit::{self, Group, Line, Query, Tables, Workload},
     settings::anywhere,
 };
 
@@ -143,11 +143,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let path = args.output.clone().unwrap_or("-".into());
     match args.format {
         Format::Parquet if args.by.is_some() => refuse("--by gives text or jsonl, not parquet\n"),
+        // Its locks are let go only once the files are in place.
         Format::Parquet => output::write_directory(&path, &[], |directory| {
             let mut tables = Tables::new(directory, &path);
             args.read(|line, _| tables.push(line))?;
             tables.finish()
-        })?,
+        })
+        .map(drop)?,
         _ => output::write_file(&path, &[], |out| args.print(out))?,
     }
     Ok(ExitCode::SUCCESS)

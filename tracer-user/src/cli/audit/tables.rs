@@ -10,7 +10,7 @@ use hsatrace_trace::text::{Table, bytes, count, counted, cut, signal_name, write
 use serde_json::json;
 
 use crate::{
-    daemon::audit::{Entry, Gap, Holdings, Line, Query, State},
+    daemon::audit::{Entry, Gap, Group, Holder, Holdings, Line, Query, State, Timelines},
     host::identity::marked,
 };
 
@@ -80,20 +80,11 @@ fn gap_row(gap: &Gap) -> [String; 10] {
     row
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Group {
-    User,
-    Job,
-    Namespace,
-}
-
-/// A name, and whether its user could have chosen it. Such a one is never summed with the real one.
-type Holder = Option<(String, bool)>;
-
 pub struct Sums {
     group: Group,
     sums: BTreeMap<Holder, Sum>,
-    holdings: Holdings<Holder>,
+    timelines: Timelines,
+    holdings: Holdings,
     gaps: u64,
 }
 
@@ -107,19 +98,15 @@ struct Sum {
 
 impl Sums {
     pub fn new(group: Group) -> Self {
-        Self { group, sums: BTreeMap::new(), holdings: Holdings::default(), gaps: 0 }
+        let (sums, timelines, holdings) = Default::default();
+        Self { group, sums, timelines, holdings, gaps: 0 }
     }
 
     pub fn add(&mut self, line: &Line, query: &Query) {
         let Line::Process(entry) = line else { return self.gaps += 1 };
-        let is_claimed = entry.process.pod_verified == Some(false);
-        let key = match self.group {
-            Group::User => entry.user().map(|user| (user, false)),
-            Group::Job => entry.workload(),
-            Group::Namespace => entry.process.namespace.clone().map(|name| (name, is_claimed)),
-        };
-        let gpu_time = self.holdings.add(key.clone(), entry, query);
-        let sum = self.sums.entry(key).or_default();
+        let holder = self.holdings.number(self.group, entry);
+        let gpu_time = self.holdings.add(holder, &self.timelines.hold(entry, query));
+        let sum = self.sums.entry(self.group.holder(entry)).or_default();
         sum.processes += 1;
         sum.gpu_time = sum.gpu_time.saturating_add(gpu_time);
         sum.dispatches = sum.dispatches.saturating_add(entry.dispatches);

@@ -101,11 +101,12 @@ fn watch(args: &Args) -> Result<Verdict> {
 }
 
 fn read_all(paths: &[PathBuf]) -> Result<Verdict> {
-    let (mut all, mut unseen, mut complaints) = (Vec::new(), Unseen::default(), 0);
+    let (mut all, mut unseen, mut complaints, mut empty) = (Vec::new(), Unseen::default(), 0, 0);
     for path in paths {
         let contents = read(path).with_context(|| format!("cannot merge {}", path.display()))?;
         contents.complaints.iter().for_each(|line| log::warn!("{}: {line}", path.display()));
         complaints += contents.complaints.len() as u64;
+        empty += contents.empty as u64;
         all.extend(contents.observations);
     }
     if complaints > 0 {
@@ -114,6 +115,11 @@ fn read_all(paths: &[PathBuf]) -> Result<Verdict> {
     }
     if all.is_empty() {
         unseen.gaps.push("no machine saw a process that uses a GPU".into());
+    } else if empty > 0 && all.iter().any(|seen| seen.place().is_none_or(|place| place.1.is_none()))
+    {
+        // With no count of the ranks, nothing says that its workers have not died.
+        let machines = counted(empty, "machine", "machines");
+        unseen.gaps.push(format!("{machines} saw no process that uses a GPU"));
     }
     Ok(Verdict::new(merge::distinct(all), unseen))
 }

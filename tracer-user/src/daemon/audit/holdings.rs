@@ -2,43 +2,92 @@
 
 use std::{
     collections::HashMap,
-    hash::Hash,
     time::{Duration, SystemTime},
 };
+
+use smallvec::SmallVec;
 
 use super::{Entry, Query};
 use crate::daemon::spans::Spans;
 
-/// A holder is a `K`: a user, a job or a namespace.
-pub struct Holdings<K> {
-    /// For each host and boot: its number, and when it booted by the first line that tells.
-    boots: HashMap<[Option<String>; 2], (usize, Option<SystemTime>)>,
-    /// By holder, boot and GPU.
-    held: HashMap<(K, usize, u32), Spans>,
+/// What GPU time is summed by.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Group {
+    User,
+    Job,
+    Namespace,
 }
 
-impl<K> Default for Holdings<K> {
-    fn default() -> Self {
-        Self { boots: HashMap::new(), held: HashMap::new() }
+/// A name, and whether its user could have chosen it. Such a one is never summed with the real one.
+pub type Holder = Option<(String, bool)>;
+
+impl Group {
+    pub fn holder(self, entry: &Entry) -> Holder {
+        let is_claimed = entry.process.pod_verified == Some(false);
+        match self {
+            Self::User => entry.user().map(|user| (user, false)),
+            Self::Job => entry.workload(),
+            Self::Namespace => entry.process.namespace.clone().map(|name| (name, is_claimed)),
+        }
     }
 }
 
-impl<K: Clone + Eq + Hash> Holdings<K> {
-    /// Gives the time that this process adds to its holder's, within the query.
-    pub fn add(&mut self, holder: K, entry: &Entry, query: &Query) -> Duration {
-        let (count, boot_time) =
-            (self.boots.len(), entry.boot_time.as_deref().and_then(super::time));
+/// When a process held which GPUs, on a clock of its boot that never steps.
+pub struct Hold {
+    boot: usize,
+    pub span_ns: [u64; 2],
+    gpu_ids: SmallVec<[u32; 4]>,
+}
+
+impl Hold {
+    /// Summed over its GPUs.
+    pub fn time(&self) -> Duration {
+        Duration::from_nanos(self.span_ns[1] - self.span_ns[0])
+            .saturating_mul(self.gpu_ids.len() as u32)
+    }
+}
+
+/// For each host and boot: its number, and when it booted by the first line that tells.
+#[derive(Default)]
+pub struct Timelines(HashMap<[Option<String>; 2], (usize, Option<SystemTime>)>);
+
+impl Timelines {
+    /// What a process held within the query.
+    pub fn hold(&mut self, entry: &Entry, query: &Query) -> Hold {
+        let (count, boot_time) = (self.0.len(), entry.boot_time.as_deref().and_then(super::time));
         let key = [entry.host.clone(), entry.boot_id.clone()];
-        let (boot, first) = self.boots.entry(key).or_insert((count, None));
+        let (boot, first) = self.0.entry(key).or_insert((count, None));
         *first = first.or(boot_time);
         // Lines from before and after a step of the wall clock are put on one clock.
         let step = boot_time.zip(*first).map_or(0, |(own, first)| unix_ns(own) - unix_ns(first));
-        let Some(span) = query.held(entry) else { return Duration::ZERO };
-        let [start, end] = span.map(|time| (unix_ns(time) - step).clamp(0, u64::MAX.into()) as u64);
-        let cover = |gpu_id| {
-            self.held.entry((holder.clone(), *boot, gpu_id)).or_default().cover(start, end)
-        };
-        let added = query.gpus(entry).map(cover).map(Duration::from_nanos);
+        let place = |time| (unix_ns(time) - step).clamp(0, u64::MAX.into()) as u64;
+        let span_ns = query.held(entry).map_or([0; 2], |span| span.map(place));
+        Hold { boot: *boot, span_ns, gpu_ids: query.gpus(entry).collect() }
+    }
+}
+
+#[derive(Default)]
+pub struct Holdings {
+    /// Processes that have no job, or no namespace, share a GPU only with their own user's.
+    numbers: HashMap<(Holder, Option<String>), usize>,
+    /// By holder, boot and GPU.
+    held: HashMap<(usize, usize, u32), Spans>,
+}
+
+impl Holdings {
+    /// The number of a process's holder.
+    pub fn number(&mut self, group: Group, entry: &Entry) -> usize {
+        let (holder, count) = (group.holder(entry), self.numbers.len());
+        let user = entry.user().filter(|_| holder.is_none());
+        *self.numbers.entry((holder, user)).or_insert(count)
+    }
+
+    /// Gives the time that this adds to its holder's.
+    pub fn add(&mut self, holder: usize, hold: &Hold) -> Duration {
+        let [start, end] = hold.span_ns;
+        let cover =
+            |&gpu_id| self.held.entry((holder, hold.boot, gpu_id)).or_default().cover(start, end);
+        let added = hold.gpu_ids.iter().map(cover).map(Duration::from_nanos);
         added.fold(Duration::ZERO, Duration::saturating_add)
     }
 }

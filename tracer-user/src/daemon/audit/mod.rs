@@ -16,7 +16,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-pub use holdings::Holdings;
+pub use holdings::{Group, Holder, Holdings, Timelines};
 use hsatrace_trace::{Process, secrets::mask_command};
 pub use parquet::Tables;
 pub use query::{Query, Workload};
@@ -33,6 +33,8 @@ const SEGMENT_ENDING: &str = ".jsonl";
 const RUNNING_ENDING: &str = ".json";
 /// The daemon locks this file, and keeps its time of change fresh.
 const LOCK: &str = "lock";
+/// This file has the name that the daemon gives its machine.
+const HOST: &str = "host";
 const NOT_RUNNING: &str = "the daemon was not running";
 /// The two clocks are slewed alike, so a greater difference between them is a step.
 const STEP: Duration = Duration::from_millis(10);

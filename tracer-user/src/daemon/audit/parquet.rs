@@ -4,7 +4,9 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    fs::{self, File},
+    fs::{self, File, TryLockError},
+    io::{BufReader, BufWriter, Seek},
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
@@ -16,9 +18,9 @@ use hsatrace_formats::{
         Type::{self, Flag, Integer, Integers, Real, Text, Texts},
     },
 };
-use serde_json::{Value, json};
+use serde_json::{Deserializer, Value, json};
 
-use super::{Entry, Holdings, Line, Query, State};
+use super::{Entry, Group, Holdings, Line, Query, State, Timelines, holdings::Hold};
 use crate::host::place::{Found, Place};
 
 #[rustfmt::skip]
@@ -35,10 +37,17 @@ const TABLES: [(&str, &[(&str, Type)]); 4] = [
         ("pod_uid", Text), ("pod_verified", Flag), ("job_verified", Flag), ("job_sluid", Text),
         ("job_step", Text), ("job_array", Text), ("job_het", Text), ("boot_time", Text),
         ("sampled_ns", Integer), ("user_gpu_seconds", Real), ("job_gpu_seconds", Real),
+        ("namespace_gpu_seconds", Real),
     ]),
     ("kernel", &[("id", Text), ("symbol", Text), ("kernel", Text), ("dispatches", Integer)]),
     ("code_object", &[("id", Text), ("hash", Text), ("uri", Text), ("bytes", Integer)]),
     ("gap", &[("host", Text), ("start_time", Text), ("end_time", Text), ("cause", Text)]),
+];
+/// The columns that count a GPU once for its holder.
+const SHARES: [(&str, Group); 3] = [
+    ("user_gpu_seconds", Group::User),
+    ("job_gpu_seconds", Group::Job),
+    ("namespace_gpu_seconds", Group::Namespace),
 ];
 
 pub struct Tables {
@@ -75,12 +84,13 @@ impl Tables {
         Ok(self.hosts.get_mut(&file).expect("it was just added"))
     }
 
-    pub fn finish(mut self) -> Result<()> {
+    /// Gives the locks that keep another export from replacing the same files.
+    pub fn finish(mut self) -> Result<Vec<Option<File>>> {
         // A query needs a file of each table, even an empty one.
         if self.hosts.is_empty() {
             self.host(None)?;
         }
-        self.hosts.into_values().try_for_each(Host::finish)
+        self.hosts.into_values().map(Host::finish).collect()
     }
 }
 
@@ -90,12 +100,19 @@ type Progress = (bool, String);
 struct Host {
     tables: [Table<File>; 4],
     earlier: [PathBuf; 4],
-    /// The earlier processes that no new row has replaced, by id.
-    kept: HashMap<String, Progress>,
+    lock: Option<File>,
+    /// That of each earlier process, by id.
+    progress: HashMap<String, Progress>,
+    /// The ids of the processes that this export has.
+    new: HashSet<String>,
     /// By start and cause.
     gaps: BTreeMap<[String; 2], Value>,
-    of_users: Holdings<Option<String>>,
-    of_jobs: Holdings<Option<(String, bool)>>,
+    /// The processes' rows wait here for their shares, which need all the others.
+    rows: BufWriter<File>,
+    /// For each of those: what it held, and its holders.
+    holds: Vec<(Hold, [usize; 3])>,
+    timelines: Timelines,
+    holdings: [Holdings; 3],
 }
 
 impl Host {
@@ -105,12 +122,21 @@ impl Host {
             anyhow::Ok(Table::new(File::create(staging.join(name).join(file))?, columns)?)
         });
         let earlier = TABLES.map(|(name, _)| destination.join(name).join(file));
-        let (kept, gaps, of_users, of_jobs) = Default::default();
-        let tables = [a?, b?, c?, d?];
-        let mut host = Self { tables, earlier: earlier.clone(), kept, gaps, of_users, of_jobs };
+        let mut host = Self {
+            tables: [a?, b?, c?, d?],
+            earlier: earlier.clone(),
+            lock: lock(&earlier[0])?,
+            progress: HashMap::new(),
+            new: HashSet::new(),
+            gaps: BTreeMap::new(),
+            rows: BufWriter::new(tempfile::tempfile_in(staging)?),
+            holds: Vec::new(),
+            timelines: Timelines::default(),
+            holdings: Default::default(),
+        };
         read_earlier(&earlier[0], |row| {
             let entry = entry_of(row)?;
-            host.kept.insert(entry.id.clone(), progress(&entry));
+            host.progress.insert(entry.id.clone(), progress(&entry));
             Ok(())
         })?;
         read_earlier(&earlier[3], |row| {
@@ -130,11 +156,10 @@ impl Host {
     }
 
     fn push(&mut self, entry: Entry) -> Result<()> {
-        if self.kept.get(&entry.id).is_some_and(|earlier| *earlier > progress(&entry)) {
+        if self.progress.get(&entry.id).is_some_and(|earlier| *earlier > progress(&entry)) {
             return Ok(());
         }
-        self.kept.remove(&entry.id);
-        self.add_process(&entry)?;
+        self.new.insert(entry.id.clone());
         let ([_, kernels, objects, _], id) = (&mut self.tables, &entry.id);
         for (symbol, count) in &entry.kernels {
             let name = demangle(symbol);
@@ -147,33 +172,44 @@ impl Host {
                 &json!({"id": id, "hash": code.hash, "uri": code.uri, "bytes": code.bytes}),
             )?;
         }
-        Ok(())
+        self.add_process(&Entry { kernels: BTreeMap::new(), code_objects: Vec::new(), ..entry })
     }
 
     fn add_process(&mut self, entry: &Entry) -> Result<()> {
-        let (mut row, whole) = (serde_json::to_value(entry)?, &Query::default());
-        for (column, time) in [
-            ("gpu_seconds", Holdings::default().add((), entry, whole)),
-            ("user_gpu_seconds", self.of_users.add(entry.user(), entry, whole)),
-            ("job_gpu_seconds", self.of_jobs.add(entry.workload(), entry, whole)),
-        ] {
-            row[column] = time.as_secs_f64().into();
-        }
-        Ok(self.tables[0].push_object(&row)?)
+        let holders = [0, 1, 2].map(|at| self.holdings[at].number(SHARES[at].1, entry));
+        self.holds.push((self.timelines.hold(entry, &Query::default()), holders));
+        Ok(serde_json::to_writer(&mut self.rows, entry)?)
     }
 
-    fn finish(mut self) -> Result<()> {
-        let kept: HashSet<_> = std::mem::take(&mut self.kept).into_keys().collect();
-        let is_kept = |row: &Value| row["id"].as_str().is_some_and(|id| kept.contains(id));
+    fn finish(mut self) -> Result<Option<File>> {
         for (place, path) in self.earlier.clone().iter().enumerate().take(3) {
             read_earlier(path, |row| match place {
-                _ if !is_kept(&row) => Ok(()),
+                _ if row["id"].as_str().is_some_and(|id| self.new.contains(id)) => Ok(()),
                 0 => self.add_process(&entry_of(row)?),
                 _ => Ok(self.tables[place].push_object(&row)?),
             })?;
         }
+        // Shared time goes to the process that came first, so that each export gives it to the same.
+        let mut order: Vec<_> = (0..self.holds.len()).collect();
+        order.sort_by_key(|&place| self.holds[place].0.span_ns);
+        let mut shares = vec![[0.0; 3]; order.len()];
+        for place in order {
+            let (hold, holders) = &self.holds[place];
+            shares[place] =
+                [0, 1, 2].map(|at| self.holdings[at].add(holders[at], hold).as_secs_f64());
+        }
+        let mut file = self.rows.into_inner()?;
+        file.rewind()?;
+        let rows = Deserializer::from_reader(BufReader::new(file)).into_iter::<Value>();
+        for ((row, shares), (hold, _)) in rows.zip(shares).zip(&self.holds) {
+            let mut row = row?;
+            row["gpu_seconds"] = hold.time().as_secs_f64().into();
+            SHARES.iter().zip(shares).for_each(|((name, _), share)| row[name] = share.into());
+            self.tables[0].push_object(&row)?;
+        }
         self.gaps.values().try_for_each(|gap| self.tables[3].push_object(gap))?;
-        Ok(self.tables.into_iter().try_for_each(Table::finish)?)
+        self.tables.into_iter().try_for_each(Table::finish)?;
+        Ok(self.lock)
     }
 }
 
@@ -191,16 +227,34 @@ fn entry_of(mut row: Value) -> Result<Entry> {
     Ok(entry)
 }
 
+/// Opens a file of an earlier export, if there is one. NFS locks only what is open for writing.
+fn open_earlier(path: &Path) -> Result<Option<File>> {
+    if !path.try_exists()? {
+        return Ok(None);
+    }
+    let place = Place::of(path, &[])?;
+    ensure!(place.found == Found::File, "it is not a file");
+    let mut options = File::options();
+    Ok(Some(options.read(true).write(true).custom_flags(libc::O_NOFOLLOW).open(place.path())?))
+}
+
+fn cannot_add(path: &Path) -> String {
+    format!("cannot add to {}; move it away, or give another -o", path.display())
+}
+
+fn lock(path: &Path) -> Result<Option<File>> {
+    let Some(file) = open_earlier(path).with_context(|| cannot_add(path))? else { return Ok(None) };
+    // A file system that has no locks gives another error.
+    let is_ours = !matches!(file.try_lock(), Err(TryLockError::WouldBlock))
+        && file.metadata()?.ino() == fs::metadata(path)?.ino();
+    ensure!(is_ours, "another export is replacing {}; run this one after it", path.display());
+    Ok(Some(file))
+}
+
 fn read_earlier(path: &Path, mut take: impl FnMut(Value) -> Result<()>) -> Result<()> {
-    let mut read = || {
-        if !path.try_exists()? {
-            return Ok(());
-        }
-        let place = Place::of(path, &[])?;
-        ensure!(place.found == Found::File, "it is not a file");
-        table::rows(File::open(place.path())?)?.try_for_each(|row| take(row?))
+    let mut read = || match open_earlier(path)? {
+        Some(file) => table::rows(file)?.try_for_each(|row| take(row?)),
+        None => Ok(()),
     };
-    read().with_context(|| {
-        format!("cannot add to {}; move it away, or give another -o", path.display())
-    })
+    read().with_context(|| cannot_add(path))
 }

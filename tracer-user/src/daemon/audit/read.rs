@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs::File,
+    fs::{self, File},
     io::{self, BufRead, BufReader, Read},
     path::Path,
     time::{Duration, SystemTime},
@@ -12,7 +12,8 @@ use anyhow::{Context, bail};
 use serde::Deserialize;
 
 use super::{
-    Entry, FORMAT_VERSION, Gap, LOCK, Line, NOT_RUNNING, RUNNING_ENDING, SEGMENT_ENDING, rfc3339,
+    Entry, FORMAT_VERSION, Gap, HOST, LOCK, Line, NOT_RUNNING, RUNNING_ENDING, SEGMENT_ENDING,
+    rfc3339,
 };
 use crate::daemon::directory::{Directory, LOG, RUNNING};
 
@@ -46,11 +47,14 @@ pub fn read(
     let mut running: Vec<_> = running.into_values().collect();
     running.sort_by(|a, b| a.open_time.cmp(&b.open_time));
     running.into_iter().try_for_each(|entry| take(Line::Process(entry)))?;
-    match folder.and_then(|folder| File::open(folder.path(LOCK)).ok()) {
-        Some(lock) if lock.try_lock_shared().is_ok() => {
+    let Some(folder) = folder else { return Ok(()) };
+    match File::open(folder.path(LOCK)) {
+        Ok(lock) if lock.try_lock_shared().is_ok() => {
             let since = rfc3339(lock.metadata()?.modified()?);
             drop(lock);
-            take(Line::Gap(Gap::new(Some(since), None, NOT_RUNNING)))
+            let gap = Gap::new(Some(since), None, NOT_RUNNING);
+            let host = fs::read_to_string(folder.path(HOST)).ok().or(gap.host.clone());
+            take(Line::Gap(Gap { host, ..gap }))
         }
         _ => Ok(()),
     }

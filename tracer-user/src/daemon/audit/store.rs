@@ -11,7 +11,9 @@ use std::{
 
 use anyhow::{Context, ensure};
 
-use super::{Entry, Gap, LOCK, Line, NOT_RUNNING, RUNNING_ENDING, SEGMENT_ENDING, read, rfc3339};
+use super::{
+    Entry, Gap, HOST, LOCK, Line, NOT_RUNNING, RUNNING_ENDING, SEGMENT_ENDING, read, rfc3339,
+};
 use crate::daemon::{
     directory::{Directory, LOG, RUNNING},
     settings,
@@ -69,6 +71,9 @@ impl Store {
         });
         ensure!(is_locked, "another daemon uses {}; stop it, or give another --dir", top.display());
 
+        let host = crate::host::host_name().unwrap_or_default();
+        // A full disk is told of at the first line.
+        let _ = running.replace(HOST, |out| out.write_all(host.as_bytes()));
         let mut unfinished = read::running(&running)?;
         // The last run may have died between adding a line and removing its file.
         for (name, _) in log.list(SEGMENT_ENDING)?.iter().rev().take(2) {
@@ -170,7 +175,9 @@ impl Store {
     /// Leaves room for one more segment.
     fn prune(&mut self) {
         let room = self.limits.max_size - self.segment_bytes();
-        if let Err(error) = self.log.prune(SEGMENT_ENDING, (room, self.limits.max_age), |_| false) {
+        if let Err(error) =
+            self.log.prune(SEGMENT_ENDING, (room, self.limits.max_age), |_, _| false)
+        {
             log::warn!("cannot trim {}: {error}", self.log.name.display());
         }
         self.pruned = Some(Instant::now());

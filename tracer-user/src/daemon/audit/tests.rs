@@ -118,7 +118,7 @@ fn gpu_time_is_cut_to_the_query() {
     };
     let since =
         |hour| Query { since: humantime::parse_rfc3339(&at(hour)).ok(), ..Query::default() };
-    let hours = |hour| Holdings::default().add((), &held, &since(hour)).as_secs() / 3600;
+    let hours = |hour| Timelines::default().hold(&held, &since(hour)).time().as_secs() / 3600;
     assert_eq!([0, 4, 6].map(hours), [8, 2, 0]);
     let line = Line::Process(held.into());
     assert_eq!([4, 6].map(|hour| since(hour).matches(&line)), [true, false]);
@@ -131,7 +131,7 @@ fn property_gpu_time_is_the_union_for_each_gpu_whatever_the_wall_clock_does() {
     for seed in cases(100) {
         let mut random = fastrand::Rng::with_seed(seed);
         let (mut holdings, mut is_held) = (Holdings::default(), [[false; 60]; 2]);
-        let mut seconds = 0;
+        let (mut timelines, mut seconds) = (Timelines::default(), 0);
         for _ in 0..random.u32(..12) {
             let (gpu, start, length) = (random.usize(..2), random.u64(..40), random.u64(..20));
             let boots = [(); 2].map(|()| random.u64(500_000..500_003) * 3600);
@@ -140,7 +140,7 @@ fn property_gpu_time_is_the_union_for_each_gpu_whatever_the_wall_clock_does() {
             let mut entry = Entry { open_time, gpu_ids: vec![gpu as u32], ..Entry::default() };
             entry.see(start * SECOND, first);
             entry.see((start + length) * SECOND, second);
-            seconds += holdings.add((), &entry, &Query::default()).as_secs();
+            seconds += holdings.add(0, &timelines.hold(&entry, &Query::default())).as_secs();
             is_held[gpu][start as usize..(start + length) as usize].fill(true);
         }
         let held = is_held.as_flattened().iter().filter(|&&is_held| is_held).count();

@@ -2,12 +2,14 @@
 
 use std::time::{Duration, SystemTime};
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use hsatrace_trace::{secrets::mask, text::cut};
 use opentelemetry_proto::tonic::{
     collector::logs::v1::{ExportLogsServiceRequest, ExportLogsServiceResponse},
     logs::v1::{LogRecord, ResourceLogs, ScopeLogs},
     resource::v1::Resource,
 };
+use percent_encoding::percent_decode_str;
 use prost::Message;
 use serde_json::json;
 
@@ -31,6 +33,8 @@ pub enum Reply {
 pub struct Client {
     agent: ureq::Agent,
     endpoint: String,
+    /// The client would send the endpoint's user and password still percent-encoded.
+    authorization: Option<String>,
 }
 
 impl Client {
@@ -38,7 +42,16 @@ impl Client {
         // The config names the receiver, so neither a variable nor a reply may name another.
         let config = ureq::Agent::config_builder().proxy(None).max_redirects(0);
         let config = config.http_status_as_error(false).timeout_global(Some(TIMEOUT));
-        Self { agent: config.build().into(), endpoint }
+        let uri = endpoint.parse::<ureq::http::Uri>().ok();
+        let authorization = uri
+            .as_ref()
+            .and_then(|uri| uri.authority()?.as_str().rsplit_once('@'))
+            .map(|(user, _)| {
+                let colon = if user.contains(':') { "" } else { ":" };
+                let pair: Vec<_> = percent_decode_str(user).chain(colon.bytes()).collect();
+                format!("Basic {}", STANDARD.encode(pair))
+            });
+        Self { agent: config.build().into(), endpoint, authorization }
     }
 
     /// The endpoint, for messages.
@@ -48,7 +61,10 @@ impl Client {
 
     pub fn post(&self, records: Vec<LogRecord>) -> Reply {
         let count = records.len();
-        let request = self.agent.post(&self.endpoint).content_type("application/x-protobuf");
+        let mut request = self.agent.post(&self.endpoint).content_type("application/x-protobuf");
+        if let Some(authorization) = &self.authorization {
+            request = request.header("authorization", authorization);
+        }
         let mut reply = match request.send(&body(records)[..]) {
             Ok(reply) => reply,
             Err(error) => return Reply::Later(None, mask(&error.to_string())),
