@@ -230,7 +230,8 @@ fn values(text: &str, place: Range<usize>) -> Vec<Range<usize>> {
         && !text[last.clone()].ends_with(';')
     {
         let more = value(last.end + 1);
-        let is_key = more.len() >= last.len().clamp(1, TOKEN_BYTES)
+        let least = if text[last.clone()] == *MASK { TOKEN_BYTES } else { last.len() };
+        let is_key = more.len() >= least.clamp(1, TOKEN_BYTES)
             && !text[more.clone()].contains(['/', '.', '&', '|', '>']);
         if !is_key || !is_value(&more) {
             break;
