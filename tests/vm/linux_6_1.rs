@@ -21,7 +21,7 @@ fn the_daemon_hooks_a_driver_that_loads_after_it() {
     Finished::run(Command::new("rmmod").arg("amdgpu")).code(0);
     let daemon = Running::spawn(&mut hsatrace("daemon --dir /tmp/late"));
     daemon.until_stderr("hsatrace: attached");
-    shell("insmod /modules/*amdgpu*").wait().code(0);
+    shell("insmod $(ls /modules/* | tail -n 1)").wait().code(0);
     daemon.until_stderr("seen by a kprobe");
     let opener = shell("exec 3</dev/kfd");
     let pid = opener.pid();
