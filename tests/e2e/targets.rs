@@ -29,14 +29,7 @@ fn exits(trace: &Trace, pid: u64) -> Vec<Value> {
 /// when its probes came.
 #[track_caller]
 fn assert_calls_follow_coverage(trace: &Trace, log: &Records) {
-    let mut pairing = calls(trace, log, "hsa");
-    // Where the probes came during a call, the runtime's own calls inside it have no parent.
-    let is_inside = |seen: &Value, call: &&Value| {
-        let span = call.number("start_ns")..call.number("ns");
-        seen["tid"] == call["tid"] && span.contains(&seen.number("start_ns"))
-    };
-    pairing.wrong.retain(|seen| !pairing.missing.iter().any(|call| is_inside(seen, call)));
-    for call in pairing.none_wrong().missing {
+    for call in calls(trace, log, "hsa").none_wrong().missing {
         let changes =
             trace.of("coverage").filter(|c| c["pid"] == call["pid"] && c["what"] == "hsa");
         let last = changes.filter(|c| c.number("time_ns") <= call.number("start_ns")).last();

@@ -188,7 +188,7 @@ impl Planner<'_> {
         found: &[sites::Function],
     ) -> io::Result<()> {
         let leaders: BTreeSet<_> = found.iter().flat_map(|function| &function.reached_by).collect();
-        let (mut exits, mut entries) = (BTreeMap::new(), Vec::new());
+        let (mut exits, mut entries, mut followers) = (BTreeMap::new(), Vec::new(), Vec::new());
         let communicator = library.rank_offset().and_then(Communicator::offset);
         for (index, function) in found.iter().enumerate() {
             let spec = &catalog::function(family, &function.symbols);
@@ -218,10 +218,13 @@ impl Planner<'_> {
                 traps: traps(function, &behaviour),
             };
             let id = self.functions.add(probed, behaviour)?;
-            entries.push(((tier, function.entry.offset), Cookie::new(SiteKind::Entry, id.into())));
+            let list = if function.reached_by.is_empty() { &mut entries } else { &mut followers };
+            list.push(((tier, function.entry.offset), Cookie::new(SiteKind::Entry, id.into())));
             plan.slots.extend(function.slot.filter(|_| !function.is_hooked));
         }
-        for ((tier, offset), cookie) in exits.into_iter().chain(entries) {
+        // Sites are placed one by one. A call that jumps to a function which is probed before it
+        // would take that function's name.
+        for ((tier, offset), cookie) in exits.into_iter().chain(entries).chain(followers) {
             plan.tiers.entry(tier).or_default().push((offset, cookie));
         }
         Ok(())
