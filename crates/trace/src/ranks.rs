@@ -33,8 +33,15 @@ impl Claim {
     }
 }
 
-/// For each of one machine's GPU processes, whether it shares its rank with another.
-pub fn inherited(claims: &[Claim]) -> Vec<bool> {
+/// Those of one machine's GPU processes that share their rank with another.
+pub fn heirs<T>(workers: impl IntoIterator<Item = T>, claim: impl Fn(&T) -> Claim) -> Vec<T> {
+    let workers: Vec<_> = workers.into_iter().collect();
+    let claims: Vec<_> = workers.iter().map(claim).collect();
+    workers.into_iter().zip(inherited(&claims)).filter_map(|(it, is)| is.then_some(it)).collect()
+}
+
+/// For each, whether it shares its rank with another.
+fn inherited(claims: &[Claim]) -> Vec<bool> {
     let among_siblings = shared(claims, |claim| Some((claim.rank?, claim.ppid?, &claim.step)));
     let mut in_family = shared(claims, |claim| Some((claim.rank?, claim.step.as_ref()?)));
     let by_pid: BTreeMap<_, _> = claims.iter().zip(0..).map(|(it, at)| (it.pid, at)).collect();
@@ -58,9 +65,7 @@ pub fn inherited(claims: &[Claim]) -> Vec<bool> {
 
 /// Takes the rank from each that shares it. They all run now, on one machine.
 pub fn disown<'a>(processes: impl IntoIterator<Item = &'a mut Process>) {
-    let processes: Vec<_> = processes.into_iter().collect();
-    let claims: Vec<_> = processes.iter().map(|process| Claim::of(process)).collect();
-    for (process, _) in processes.into_iter().zip(inherited(&claims)).filter(|pair| pair.1) {
+    for process in heirs(processes, |process| Claim::of(process)) {
         (process.rank, process.world_size) = (None, None);
     }
 }

@@ -22,6 +22,11 @@ pub const SPOOL: &str = "otlp";
 
 const STAGING: &str = ".new";
 
+/// The name of a file in a series. The zeros make names sort as their numbers do.
+pub fn numbered(number: u64, ending: &str) -> String {
+    format!("{number:010}{ending}")
+}
+
 pub struct Directory {
     file: File,
     /// For messages.
@@ -79,6 +84,12 @@ impl Directory {
         Ok(files)
     }
 
+    /// The numbers of the files that [`numbered`] has named, in order.
+    pub fn numbers(&self, ending: &str) -> io::Result<Vec<u64>> {
+        let number = |(name, _): &(String, _)| name.strip_suffix(ending)?.parse().ok();
+        Ok(self.list(ending)?.iter().filter_map(number).collect())
+    }
+
     /// Opens a private file to add to.
     pub fn append(&self, name: &str) -> io::Result<File> {
         File::options().append(true).create(true).mode(0o600).open(self.path(name))
@@ -112,12 +123,13 @@ impl Directory {
         let _ = self.file.sync_all();
     }
 
-    /// Removes the first files until the rest are within both limits, those that are spare by name and age before
-    /// any other. The last stays, unless it is too old.
+    /// Removes the first files until the rest are within both limits, those that are spare by name
+    /// and age before any other. The last stays, unless it is too old.
     pub fn prune(
         &self,
         ending: &str,
-        (max_bytes, max_age): (u64, Duration),
+        max_bytes: u64,
+        max_age: Duration,
         is_spare: impl Fn(&str, Duration) -> bool,
     ) -> io::Result<()> {
         let mut files = self.list(ending)?;

@@ -96,10 +96,9 @@ impl Writing {
         let saved = self.incidents.replace(&name, |out| snapshot.write(out));
         self.metrics.lock().count_snapshot(if saved.is_ok() { "saved" } else { "failed" });
         self.incidents.sync([name]);
-        let limits = (self.settings.recorder.max_size, self.settings.audit.max_age);
-        let _ = self
-            .incidents
-            .prune(".hsat", limits, |name, age| name.contains("-hang") && age > HANGS_KEPT);
+        let (max_bytes, max_age) = (self.settings.recorder.max_size, self.settings.audit.max_age);
+        let is_spare = |name: &str, age| name.contains("-hang") && age > HANGS_KEPT;
+        let _ = self.incidents.prune(".hsat", max_bytes, max_age, is_spare);
         match saved {
             Ok(()) => log::info!("wrote {}", path.display()),
             Err(error) => log::warn!("cannot write {}: {error}", path.display()),

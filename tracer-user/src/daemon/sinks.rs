@@ -29,8 +29,6 @@ const SAVE_SHARE: u64 = 10;
 const SAVE_NS: [u64; 2] = [SECOND / 2, 30 * SECOND];
 /// The event of a process's start waits this long to learn its GPU.
 const ANNOUNCE_NS: u64 = 3 * SECOND;
-/// Processes are missed by a daemon that is held up for long, and their busy time by any.
-const HELD_UP_NS: u64 = 30 * SECOND;
 /// How long the processes of an earlier run have to be found again.
 const RESUME_NS: u64 = 30 * SECOND;
 
@@ -163,9 +161,11 @@ impl Sinks {
     }
 
     fn heard_from_collector(&mut self, time_ns: u64) {
-        let last_ns = self.metrics.lock().turned_ns;
-        self.metrics.lock().turned_ns = time_ns.max(last_ns);
-        if time_ns > last_ns + HELD_UP_NS {
+        let mut board = self.metrics.lock();
+        let (last_ns, was_held_up) = (board.turned_ns, board.is_held_up(time_ns));
+        board.turned_ns = time_ns.max(last_ns);
+        drop(board);
+        if was_held_up {
             let [start, end] = [last_ns, time_ns].map(|ns| Some(rfc3339(ns)));
             self.write_gap(Gap::new(start, end, "the daemon was held up"));
         }

@@ -26,7 +26,7 @@ pub fn describe(pid: u32) -> io::Result<Process> {
         owner: Owner { pid, process: 0 },
         ppid: status.numbers("PPid:").next().filter(|&ppid| ppid != 0),
         ns_pid: status.numbers("NStgid:").next_back(),
-        uid: status.numbers("Uid:").next(),
+        uid: status.uid(),
         exe: fs::read_link(format!("/proc/{pid}/exe")).ok().map(|exe| exe.display().to_string()),
         command: command(&cmdline),
         label: title(&cmdline, || environment.is_wiped()),

@@ -34,8 +34,7 @@ pub fn is_named_so(pid: u32) -> bool {
 /// Whether it is one for certain. Anyone can take the name, so only root outside a container is
 /// believed.
 pub fn is_one(pid: u32) -> bool {
-    let is_hosts_root =
-        |it: Status| it.numbers("Uid:").next() == Some(0) && it.numbers("NStgid:").count() == 1;
+    let is_hosts_root = |it: Status| it.uid() == Some(0) && it.numbers("NStgid:").count() == 1;
     is_named_so(pid) && Status::of(pid).is_ok_and(is_hosts_root)
 }
 

@@ -46,6 +46,11 @@ impl Status {
         Ok(Self(String::from_utf8_lossy(&head(pid, "status", 64 << 10)?).into_owned()))
     }
 
+    /// The real uid.
+    pub fn uid(&self) -> Option<u32> {
+        self.numbers("Uid:").next()
+    }
+
     /// The numbers on the line that starts with `label`.
     pub fn numbers(&self, label: &str) -> impl DoubleEndedIterator<Item = u32> {
         let line = self.0.lines().find_map(|line| line.strip_prefix(label)).unwrap_or_default();

@@ -73,7 +73,7 @@ impl Selector {
     /// Why it is, if it is.
     pub fn proof(&self, pid: u32) -> Option<Proof> {
         let cgroups = || cgroup::of(pid).unwrap_or_default();
-        let uid = || Status::of(pid).ok()?.numbers("Uid:").next();
+        let uid = || Status::of(pid).ok()?.uid();
         let mut process = Process { owner: Owner { pid, process: 0 }, ..Process::default() };
         match self {
             Self::All => Some(Proof::Verified(None)),

@@ -109,7 +109,7 @@ fn number_of(sluid: &str) -> Option<u32> {
 
 /// The job that a `slurmstepd` serves, whose title is `slurmstepd: [JOB.STEP]`.
 pub fn job_of_stepd(pid: u32) -> Option<u32> {
-    Status::of(pid).ok()?.numbers("Uid:").next().filter(|&uid| uid == 0)?;
+    Status::of(pid).ok()?.uid().filter(|&uid| uid == 0)?;
     let title = head(pid, "cmdline", 64).ok()?;
     let title = String::from_utf8_lossy(&title);
     title.strip_prefix("slurmstepd: [")?.split_once('.')?.0.parse().ok()

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hsatrace_trace::ranks::{Claim, inherited};
+use hsatrace_trace::ranks::{Claim, heirs};
 
 use super::{Observation, State};
 use crate::host::slurm::whole_job;
@@ -108,9 +108,9 @@ pub fn disown_ranks(all: &mut [Observation]) {
         by_host.entry(seen.host.clone()).or_default().push(seen);
     }
     for workers in by_host.into_values() {
-        let claims: Vec<_> = workers.iter().map(|seen| Claim::of(&seen.process)).collect();
-        let shared = workers.into_iter().zip(inherited(&claims)).filter(|pair| pair.1);
-        shared.for_each(|(seen, _)| seen.disown_rank());
+        heirs(workers, |seen| Claim::of(&seen.process))
+            .into_iter()
+            .for_each(Observation::disown_rank);
     }
 }
 

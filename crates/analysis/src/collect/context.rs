@@ -90,8 +90,7 @@ impl Context {
 
     /// Takes the rank from those of these processes that inherited one together.
     pub fn disown_ranks(&mut self, workers: BTreeSet<usize>) {
-        let claims: Vec<_> = workers.iter().map(|&id| self.processes[id].claim.clone()).collect();
-        for (id, _) in workers.into_iter().zip(ranks::inherited(&claims)).filter(|pair| pair.1) {
+        for id in ranks::heirs(workers, |&id| self.processes[id].claim.clone()) {
             let row = &mut self.processes[id].row;
             (row.rank, row.world_size) = (None, None);
         }

@@ -235,16 +235,14 @@ impl Subjects {
 
 /// Takes the rank from the workers of one input that inherited it together.
 fn disown_ranks(subjects: &mut [Subject]) {
-    let workers: Vec<_> = subjects.iter_mut().filter(|subject| subject.has_dispatched).collect();
-    let claim = |subject: &&mut Subject| {
+    let workers = subjects.iter().filter(|subject| subject.has_dispatched);
+    let claim = |subject: &&Subject| {
         let mut claim = ranks::Claim::of(&subject.process);
         claim.life_ns.end = subject.exit_ns.unwrap_or(u64::MAX);
         claim
     };
-    let inherited = ranks::inherited(&workers.iter().map(claim).collect::<Vec<_>>());
-    let heirs = workers.iter().zip(inherited).filter(|pair| pair.1).map(|pair| pair.0);
     let (heirs, leaders): (FxHashSet<_>, FxHashSet<_>) =
-        heirs.map(|it| (it.number, it.rank_leader)).unzip();
+        ranks::heirs(workers, claim).iter().map(|it| (it.number, it.rank_leader)).unzip();
     for subject in subjects.iter_mut().filter(|subject| leaders.contains(&subject.rank_leader)) {
         if heirs.contains(&subject.number) || !subject.has_dispatched {
             (subject.process.rank, subject.process.world_size) = (None, None);

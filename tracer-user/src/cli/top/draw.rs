@@ -118,28 +118,29 @@ fn processes(frame: &mut Frame, area: Rect, view: &View) {
     headings[column].push(if descends { '▼' } else { '▲' });
     // A column with nothing in it would only take room from the kernel's.
     let cells: Vec<_> = rows.iter().map(Row::cells).collect();
-    let is_shown = |place: usize| {
+    let is_shown: [bool; HEADINGS.len()] = std::array::from_fn(|place| {
         place == column || cells.iter().any(|row| row.get(place).is_none_or(|it| !it.is_empty()))
-    };
-    let mut headings: Vec<_> = shown(headings, is_shown).collect();
+    });
+    let mut headings: Vec<_> = shown(headings, &is_shown).collect();
     let kernel_column = headings.len() - 2;
     headings.splice(kernel_column..kernel_column, (width >= WIDE).then(|| "HISTORY".to_owned()));
     let headings: Vec<_> = headings.iter().map(String::as_str).collect();
-    let figures = |row: &Row| {
+    let figures = rows.iter().zip(cells).map(|(row, cells)| {
         let history = view.of_rows.get(&row.key()).filter(|_| width >= WIDE);
-        let cells = row.cells().map(|cell| cut(&printable(&cell), (width / 6).max(12)));
+        let cells = cells.map(|cell| cut(&printable(&cell), (width / 6).max(12)));
         Vec::from_iter(
-            shown(cells, is_shown).chain(history.map(|history| sparkline(history, width / 10))),
+            shown(cells, &is_shown).chain(history.map(|history| sparkline(history, width / 10))),
         )
-    };
+    });
+    let figures: Vec<_> = figures.collect();
     // The kernel and the command share what the figures leave.
     let mut measure = Table::new(&headings[..headings.len() - 1]);
-    rows.iter().for_each(|row| measure.row(figures(row)));
+    figures.iter().for_each(|figures| measure.row(figures.clone()));
     let room = width.saturating_sub(measure.last_column_offset());
     let kernels = ps::kernel_cells(&rows, (room * 3 / 5).max(13));
     let mut table = Table::new(&headings);
-    for (row, kernel) in rows.iter().zip(kernels) {
-        table.row(figures(row).into_iter().chain([kernel, cut(&row.command(), width)]));
+    for ((row, figures), kernel) in rows.iter().zip(figures).zip(kernels) {
+        table.row(figures.into_iter().chain([kernel, cut(&row.command(), width)]));
     }
     let selected = view.selection(&rows);
     list(frame, area, &table, (selected + 2).saturating_sub(area.height.into()), Some(selected));
@@ -147,9 +148,9 @@ fn processes(frame: &mut Frame, area: Rect, view: &View) {
 
 fn shown(
     cells: impl IntoIterator<Item = String>,
-    is_shown: impl Fn(usize) -> bool,
+    is_shown: &[bool],
 ) -> impl Iterator<Item = String> {
-    cells.into_iter().enumerate().filter(move |cell| is_shown(cell.0)).map(|cell| cell.1)
+    cells.into_iter().zip(is_shown).filter_map(|(cell, is_shown)| is_shown.then_some(cell))
 }
 
 fn title(client: &Client) -> String {

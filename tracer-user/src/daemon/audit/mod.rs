@@ -117,10 +117,11 @@ impl Entry {
         let was = self.boot_time().unwrap_or(boot_time);
         let step = boot_time.duration_since(was).unwrap_or_else(|back| back.duration());
         let boot_time = if step > STEP { boot_time } else { was };
-        for text in self.start_time.iter_mut().chain([&mut self.open_time]).filter(|_| step > STEP)
-        {
-            let age = time(text).and_then(|time| time.duration_since(was).ok());
-            *text = rfc3339(boot_time + age.unwrap_or_default());
+        if boot_time != was {
+            for text in self.start_time.iter_mut().chain([&mut self.open_time]) {
+                let age = time(text).and_then(|time| time.duration_since(was).ok());
+                *text = rfc3339(boot_time + age.unwrap_or_default());
+            }
         }
         self.boot_time = Some(rfc3339(boot_time));
         self.last_seen_time = rfc3339(boot_time + Duration::from_nanos(now_ns));

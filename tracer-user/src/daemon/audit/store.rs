@@ -15,7 +15,7 @@ use super::{
     Entry, Gap, HOST, LOCK, Line, NOT_RUNNING, RUNNING_ENDING, SEGMENT_ENDING, read, rfc3339,
 };
 use crate::daemon::{
-    directory::{Directory, LOG, RUNNING},
+    directory::{Directory, LOG, RUNNING, numbered},
     settings,
 };
 
@@ -175,8 +175,7 @@ impl Store {
     /// Leaves room for one more segment.
     fn prune(&mut self) {
         let room = self.limits.max_size - self.segment_bytes();
-        if let Err(error) =
-            self.log.prune(SEGMENT_ENDING, (room, self.limits.max_age), |_, _| false)
+        if let Err(error) = self.log.prune(SEGMENT_ENDING, room, self.limits.max_age, |_, _| false)
         {
             log::warn!("cannot trim {}: {error}", self.log.name.display());
         }
@@ -239,10 +238,9 @@ impl Store {
     }
 
     fn next_segment(&mut self) -> io::Result<Segment> {
-        let number = |(name, _): &(String, _)| name.strip_suffix(SEGMENT_ENDING)?.parse().ok();
-        let last: u64 = self.log.list(SEGMENT_ENDING)?.iter().filter_map(number).max().unwrap_or(0);
+        let last = self.log.numbers(SEGMENT_ENDING)?.into_iter().max().unwrap_or(0);
         self.prune();
-        let file = self.log.append(&format!("{:010}{SEGMENT_ENDING}", last + 1))?;
+        let file = self.log.append(&numbered(last + 1, SEGMENT_ENDING))?;
         Ok(Segment { file, bytes: 0, began: Instant::now(), is_synced: true })
     }
 }

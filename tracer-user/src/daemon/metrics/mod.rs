@@ -161,9 +161,14 @@ impl Board {
         *self.snapshots.entry(outcome).or_default() += 1;
     }
 
+    /// Whether the collector has been silent for so long that it may have missed processes.
+    pub fn is_held_up(&self, now_ns: u64) -> bool {
+        now_ns > self.turned_ns + STUCK_NS
+    }
+
     /// Why the daemon is not doing its job, if it is not.
     pub fn sickness(&self, now_ns: u64) -> Option<String> {
-        if now_ns > self.turned_ns + STUCK_NS {
+        if self.is_held_up(now_ns) {
             return Some("the daemon is not taking records".into());
         }
         self.audit_failure.as_ref().map(|error| format!("the audit log cannot be written: {error}"))

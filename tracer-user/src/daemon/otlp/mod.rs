@@ -108,8 +108,7 @@ impl Sending {
                 .chain(jobs.try_iter().take(INBOX_JOBS))
                 .for_each(|job| self.take(job));
             if is_last || self.retry.is_some() || self.spool.has_backlog() {
-                let dropped = self.spool.save();
-                self.metrics.lock().otlp_dropped += dropped as u64;
+                self.save();
             }
             if is_last {
                 return self.part();
@@ -141,9 +140,8 @@ impl Sending {
 
     /// Sends one batch, if there is one. It stays unless the receiver takes it or refuses it for good.
     fn post(&mut self) -> bool {
-        let (Some(client), batch) = (&self.client, self.spool.batch(self.max_bytes)) else {
-            return false;
-        };
+        let Some(client) = &self.client else { return false };
+        let batch = self.spool.batch(self.max_bytes);
         let (count, bytes) = (batch.len(), batch.iter().map(Message::encoded_len).sum::<usize>());
         if count == 0 {
             return false;
@@ -183,10 +181,13 @@ impl Sending {
         let least = asked.unwrap_or_default().min(MAX_RETRY_AFTER).max(pause / 2);
         let wait = least + pause.mul_f64(fastrand::f64());
         self.retry = Some((Instant::now() + wait, RETRY[1].min(pause * 2)));
+        self.save();
+        self.metrics.lock().otlp_failures += 1;
+    }
+
+    fn save(&mut self) {
         let dropped = self.spool.save();
-        let mut board = self.metrics.lock();
-        board.otlp_failures += 1;
-        board.otlp_dropped += dropped as u64;
+        self.metrics.lock().otlp_dropped += dropped as u64;
     }
 
     fn warn(&mut self, text: String) {

@@ -10,7 +10,7 @@ use std::{
 use opentelemetry_proto::tonic::logs::v1::LogRecord;
 use prost::Message;
 
-use crate::daemon::directory::Directory;
+use crate::daemon::directory::{Directory, numbered};
 
 const ENDING: &str = ".pb";
 const FILE_BYTES: usize = 512 << 10;
@@ -20,7 +20,7 @@ const MAX_FILES: usize = 128;
 const MAX_MEMORY_BYTES: usize = 2 << 20;
 
 /// A record with its length in front, which is also how a file holds it.
-pub type Event = Vec<u8>;
+type Event = Vec<u8>;
 
 pub struct Spool {
     folder: Directory,
@@ -36,8 +36,7 @@ pub struct Spool {
 
 impl Spool {
     pub fn open(folder: Directory) -> io::Result<Self> {
-        let number = |(name, _): &(String, _)| name.strip_suffix(ENDING)?.parse().ok();
-        let files = folder.list(ENDING)?.iter().filter_map(number).collect();
+        let files = folder.numbers(ENDING)?.into();
         Ok(Self { folder, files, room: None, front: VecDeque::new(), memory: VecDeque::new() })
     }
 
@@ -148,7 +147,7 @@ impl Spool {
 }
 
 fn name(number: u64) -> String {
-    format!("{number:010}{ENDING}")
+    numbered(number, ENDING)
 }
 
 #[cfg(test)]
