@@ -1,6 +1,6 @@
 //! One queue, as the poller follows it.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::Range};
 
 use tracer_common::aql::{Packet, PacketKind, QueueHead};
 
@@ -54,8 +54,8 @@ pub struct Followed {
     progress: VecDeque<(u64, u64)>,
     /// The write index when packets were last taken.
     taken_below: u64,
-    /// The end of the packets that were taken from behind slots in doubt.
-    taken_ahead_below: u64,
+    /// The last run of packets that was taken from behind slots in doubt.
+    taken_ahead: Range<u64>,
     /// The highest write index so far, and when.
     written: (u64, u64),
     /// Any packet that has not been taken was unsent, or still waiting, at this time.
@@ -223,17 +223,19 @@ impl Followed {
     ) -> impl Iterator<Item = (u64, Packet)> + use<M> {
         let Front { index, consumed_below, .. } = self.front;
         let published = |head: &_, first| take::published(memory, head, first).unwrap_or_default();
-        let (mut ahead, from) = (Vec::new(), index.max(self.taken_ahead_below));
+        // The front goes back when a slot in doubt turns out to have been unpublished.
+        let start = if self.taken_ahead.contains(&index) { self.taken_ahead.end } else { index };
+        let mut ahead = Vec::new();
         // A later packet would have the slot of one that the read index has not passed.
         head.write_index = head.end_of_slots();
         if first < index && consumed_below < index {
             head.read_index = index;
-            ahead = published(&head, from);
-            (self.taken_ahead_below, head.write_index) =
-                (from + ahead.len() as u64, consumed_below);
+            ahead = published(&head, start);
+            (self.taken_ahead, head.write_index) =
+                (index..start + ahead.len() as u64, consumed_below);
         }
         head.read_index = consumed_below;
-        (first..).zip(published(&head, first)).chain((from..).zip(ahead))
+        (first..).zip(published(&head, first)).chain((start..).zip(ahead))
     }
 
     /// Tells the tracker of the read indexes that looks had seen by `until_ns`.
@@ -241,6 +243,63 @@ impl Followed {
     pub fn tell_progress(&mut self, tracker: &mut Tracker, until_ns: u64) {
         while let Some((index, time_ns)) = self.progress.pop_front_if(|seen| seen.1 <= until_ns) {
             tracker.read_by(index, time_ns);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hsatrace_trace::{Owner, testing::cases};
+
+    use super::*;
+    use crate::correlate::Sighting;
+
+    const SIZE: usize = 16;
+    const INVALID: u8 = 1;
+    const DISPATCH: u8 = 2;
+
+    /// A batch is reserved at once and published in any order, while a GPU whose read index stays
+    /// behind works through it and hangs on one kernel.
+    #[test]
+    fn property_a_hung_kernel_is_taken_whenever_the_polls_fall() {
+        for seed in cases(2000) {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let count = random.usize(1..SIZE);
+            let (hung, mut unpublished) = (random.usize(..count), Vec::from_iter(0..count));
+            random.shuffle(&mut unpublished);
+
+            let mut head: QueueHead = bytemuck::Zeroable::zeroed();
+            (head.size, head.write_index) = (SIZE as u32, count as u64);
+            let mut memory = vec![INVALID; 64 * SIZE];
+            let mut queue = Followed::new(memory.len() as u64, 0, head.size, 0, (None, None));
+            let offset = memory.len() + QueueHead::READ_INDEX as usize + 8;
+            memory.extend(bytemuck::bytes_of(&head));
+            memory[offset] = QueueHead::READ_INDEX as u8;
+
+            let mut tracker = Tracker::new(Owner::default(), 0, None, 0, 0);
+            let mut poll = |memory: &Vec<u8>| {
+                let (mut taken, first) = (Vec::new(), tracker.first_lacking());
+                assert!(queue.look(memory, 0, &tracker).0.is_some());
+                queue.take(memory, 0, &mut tracker, first, &mut taken);
+                for Taken { index, packet, .. } in taken {
+                    tracker.see(Sighting { index, packet: Some(packet), ..Sighting::default() });
+                }
+            };
+            let mut running = 0;
+            while running < hung || !unpublished.is_empty() {
+                match random.u8(..5) {
+                    0 => poll(&memory),
+                    1 | 2 => {
+                        unpublished.pop().into_iter().for_each(|it| memory[64 * it] = DISPATCH)
+                    }
+                    _ if running < hung && memory[64 * running] == DISPATCH => {
+                        (memory[64 * running], running) = (INVALID, running + 1);
+                    }
+                    _ => {}
+                }
+            }
+            poll(&memory);
+            assert!((hung..count).all(|index| !tracker.lacks(index as u64)), "seed {seed}");
         }
     }
 }

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use tracer_common::aql::Packet;
+use tracer_common::aql::{Packet, PacketKind};
 
 use super::{Held, LATE_DOORBELL_NS, MILLISECOND};
 
@@ -44,14 +44,21 @@ struct Rung {
     doorbell: Doorbell,
 }
 
+/// A thread that has rung this queue.
+struct Ringer {
+    tid: u32,
+    rang_ns: u64,
+    /// One that synchronizes the device puts a barrier on every queue, and may never launch there.
+    sends_only_barriers: bool,
+}
+
 #[derive(Default)]
 pub struct Claims {
     pub watched_from: u64,
     pub lost_until_ns: u64,
     /// A doorbell that is still to come will not be seen.
     pub is_cut_short: bool,
-    /// Each thread, with the time of its last doorbell.
-    producers: Vec<(u32, u64)>,
+    producers: Vec<Ringer>,
     /// The doorbells on either side of the first packet that is held.
     before: Option<Rung>,
     after: Option<Rung>,
@@ -67,19 +74,21 @@ impl Claims {
         Self { watched_from, ..Self::default() }
     }
 
-    pub fn note_ring(&mut self, tid: u32, index: u64, time_ns: u64) {
+    pub fn note_ring(&mut self, tid: u32, index: u64, packet: Option<&Packet>, time_ns: u64) {
+        let is_barrier = packet.is_some_and(is_barrier);
         self.own_below = self.own_below.max(index + 1);
         // This may be a late doorbell that lies before the one that was found.
         self.after = None;
-        if let Some(known) = self.producers.iter_mut().find(|known| known.0 == tid) {
-            known.1 = time_ns;
+        if let Some(known) = self.producers.iter_mut().find(|known| known.tid == tid) {
+            known.rang_ns = time_ns;
+            known.sends_only_barriers &= is_barrier;
             return;
         }
         if self.producers.len() == MAX_PRODUCERS {
-            self.producers.sort_unstable_by_key(|known| std::cmp::Reverse(known.1));
+            self.producers.sort_unstable_by_key(|known| std::cmp::Reverse(known.rang_ns));
             self.producers.pop();
         }
-        self.producers.push((tid, time_ns));
+        self.producers.push(Ringer { tid, rang_ns: time_ns, sends_only_barriers: is_barrier });
     }
 
     /// Whether the doorbell of a packet that was seen then may have been lost.
@@ -97,7 +106,12 @@ impl Claims {
 
     /// Whether no other thread can still be about to ring for a packet that was seen at `seen_ns`.
     fn has_heard_from_all_but(&self, tid: u32, seen_ns: u64) -> bool {
-        self.producers.iter().all(|&(other, rang_ns)| other == tid || rang_ns > seen_ns)
+        self.silent_but(tid, seen_ns).next().is_none()
+    }
+
+    /// The other threads that have not rung since `seen_ns`.
+    fn silent_but(&self, tid: u32, seen_ns: u64) -> impl Iterator<Item = &Ringer> {
+        self.producers.iter().filter(move |other| other.tid != tid && other.rang_ns <= seen_ns)
     }
 
     /// Whether the first packet, which has no doorbell of its own, need not wait for one. That
@@ -190,13 +204,25 @@ impl Claims {
             };
         let is_within_call = last_call == Some(producer)
             && self.after(held).is_some_and(|after| after.doorbell.producer == producer);
-        (!self.is_cut_short
-            || is_within_call
-            || self.has_heard_from_all_but(producer.tid, front.seen_ns))
-        .then_some((producer, time_ns))
+        let is_barrier = front.packet.as_ref().is_some_and(is_barrier);
+        let may_be_its_thread = |other: &Ringer| is_barrier || !other.sends_only_barriers;
+        if self.is_cut_short
+            && !is_within_call
+            && self.silent_but(producer.tid, front.seen_ns).any(may_be_its_thread)
+        {
+            return None;
+        }
+        if let Some(known) = self.producers.iter_mut().find(|known| known.tid == producer.tid) {
+            known.sends_only_barriers &= is_barrier;
+        }
+        Some((producer, time_ns))
     }
 }
 
 fn rung(held: &Held) -> Option<Rung> {
     Some(Rung { index: held.index, time_ns: held.submit_ns?, doorbell: held.own? })
+}
+
+fn is_barrier(packet: &Packet) -> bool {
+    matches!(packet.kind(), PacketKind::Barrier | PacketKind::BarrierValue)
 }

@@ -184,7 +184,7 @@ impl Tracker {
         let Sighting { index, packet, kernel, time_ns, doorbell } = sighting;
         let is_released = index < self.rung_below;
         if let Some(doorbell) = doorbell.filter(|doorbell| doorbell.is_own) {
-            self.claims.note_ring(doorbell.producer.tid, index, time_ns);
+            self.claims.note_ring(doorbell.producer.tid, index, packet.as_ref(), time_ns);
             self.rung_below = self.rung_below.max(index + 1);
         }
         if index < self.next {

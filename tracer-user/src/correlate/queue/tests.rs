@@ -160,6 +160,41 @@ fn at_a_detach_a_silent_thread_casts_doubt_on_a_batch_unless_one_call_rang_on_bo
 }
 
 #[test]
+fn at_a_detach_a_thread_that_sent_only_barriers_casts_doubt_only_on_barriers() {
+    let (kernel, barrier) = (2, 3);
+    // Thread 8's batch, and the packet of thread 7's that has no doorbell of its own.
+    for (batch, unrung, expected) in [
+        ([barrier, barrier], kernel, Some(7)),
+        ([barrier, barrier], barrier, None),
+        ([barrier, kernel], kernel, None),
+        ([kernel, barrier], kernel, None),
+    ] {
+        let mut tracker = Queue::new().tracker;
+        for (index, header) in (0..).zip([batch[0], batch[1], unrung, kernel]) {
+            let (tid, write_index) = if index < 2 { (8, 2) } else { (7, 4) };
+            let (producer, is_own) = (Producer { tid, ..Producer::default() }, index % 2 == 1);
+            let doorbell = Some(Doorbell {
+                producer,
+                write_index,
+                is_own,
+                is_walked: true,
+                is_held_up: false,
+            });
+            let (packet, time_ns) = (Some(packet(header)), write_index);
+            tracker.see(Sighting { index, packet, kernel: None, time_ns, doorbell });
+        }
+        let mut out = Vec::new();
+        tracker.end(Ending::Detached, MILLISECOND, &mut out);
+        let tid = match &out[2] {
+            Record::Dispatch(dispatch) => dispatch.packet.tid,
+            Record::Barrier(barrier) => barrier.packet.tid,
+            other => panic!("{other:?}"),
+        };
+        assert_eq!(tid, expected, "{batch:?} {unrung}");
+    }
+}
+
+#[test]
 fn a_packet_that_its_doorbells_walk_missed_still_has_that_doorbells_thread_and_time() {
     for is_polled in [true, false] {
         let mut queue = Queue::new();
