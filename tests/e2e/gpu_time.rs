@@ -1,6 +1,6 @@
 //! How long did each kernel take?
 
-use std::{collections::HashMap, process::Command};
+use std::collections::HashMap;
 
 use serde_json::Value;
 
@@ -128,11 +128,9 @@ fn a_dispatch_log_of_an_unknown_version_is_refused() {
 /// Requires that the report's sampled share of each kernel is within 3 points of the truth. That runs
 /// to its retirement, since the software GPU needs some microseconds more than it was told to take.
 #[track_caller]
-fn assert_sampled_shares(machine: &Machine, line: &str, tracer: Command, options: &str) {
+fn assert_sampled_shares(machine: &Machine, line: &str, options: &str) {
     let mut workload = machine.start(line);
-    let recording = Recording::start(tracer, &format!("-p {} {options}", workload.pid()));
-    workload.run();
-    let (trace, truth) = (recording.stop(), machine.truth());
+    let (trace, truth) = (Trace::of_run(&mut workload, options), machine.truth());
     let mut times = HashMap::<&str, f64>::new();
     let mut retired_ns = HashMap::new();
     let mut real: Vec<_> = dispatches(&trace, &truth).exact().into_iter().map(|it| it.1).collect();
@@ -159,12 +157,7 @@ fn assert_sampled_shares(machine: &Machine, line: &str, tracer: Command, options
 #[test]
 fn samples_tell_which_kernel_takes_the_time_with_probes_or_none() {
     for options in ["", "--no-probes"] {
-        assert_sampled_shares(
-            &Machine::boot(""),
-            "hip-load --count 420 --kernel-us 1500",
-            hsatrace(""),
-            options,
-        );
+        assert_sampled_shares(&Machine::boot(""), "hip-load --count 420 --kernel-us 1500", options);
     }
 }
 
@@ -172,12 +165,7 @@ fn samples_tell_which_kernel_takes_the_time_with_probes_or_none() {
 fn samples_tell_it_too_where_the_read_index_lags() {
     for (index, options) in [("late", ""), ("late", "--no-probes"), ("lazy", "--no-probes")] {
         let machine = Machine::boot(&format!("--read-index {index}"));
-        assert_sampled_shares(
-            &machine,
-            "hip-load --count 420 --kernel-us 1500",
-            hsatrace(""),
-            options,
-        );
+        assert_sampled_shares(&machine, "hip-load --count 420 --kernel-us 1500", options);
     }
 }
 
@@ -225,8 +213,6 @@ fn shared_data_samples_of_a_real_training_run_give_its_shares() {
     let table = hsatrace_trace::testing::shared_data("pytorch-mi350x-replay.csv.gz");
     Finished::run(machine.command("replay-plan").arg(table).arg(".")).code(0);
     let replay = "hsa-replay --plan replay.plan --code-object replay.hsaco";
-    // In place of a third core: a sampler that waits for the workload's core wakes after its launches.
-    let mut tracer = Command::new("chrt");
-    tracer.args(["--fifo", "1"]).arg(hsatrace("").get_program());
-    assert_sampled_shares(&machine, replay, tracer, "--no-probes");
+    // On two cores, hsatrace shares the other with the workload and with this test's reads of its log.
+    assert_sampled_shares(&machine, replay, "--no-probes");
 }

@@ -17,6 +17,7 @@ pub use code::Code;
 use hsatrace_trace::{Address, Owner, Queue, Record};
 use ids::QueueIds;
 pub use queue::{Followed, MAX_INDEX};
+pub use sampler::SampleTime;
 use tracer_common::aql::{Packet, PacketKind, Signal};
 
 use crate::{
@@ -107,8 +108,8 @@ impl Poller {
         self.queues.insert(id, queue);
     }
 
-    /// Reads signals, and then indexes. With `sample_ns`, what heads each queue is a sample.
-    pub fn look(&mut self, sample_ns: Option<u64>, out: &mut Vec<Record>) -> Backlog {
+    /// Reads signals, and then indexes. With `sample`, what heads each queue is a sample.
+    pub fn look(&mut self, sample: Option<SampleTime>, out: &mut Vec<Record>) -> Backlog {
         let Some(target) = self.target.as_deref() else { return Backlog::Steady };
         self.readings.clear();
         for (address, packet) in self.work.due_signals() {
@@ -130,14 +131,9 @@ impl Poller {
             backlog = backlog.max(its_backlog);
             let Some(head) = head else { continue };
             tracker.unwritten_at(head.write_index, queue.looked_ns[0]);
-            if let Some(time_ns) = sample_ns {
-                queue.sampler.sample(
-                    self.owner,
-                    id,
-                    queue.front.sampled(time_ns)..head.write_index,
-                    time_ns,
-                    out,
-                );
+            if let Some(sample) = sample {
+                let waiting = queue.front.sampled(sample.time_ns)..head.write_index;
+                queue.sampler.sample(self.owner, id, waiting, sample, out);
             }
         }
         backlog

@@ -188,12 +188,12 @@ impl Collector {
     /// One poll, with all that the ring held before it. Gives the time up to which it has looked.
     fn step(&mut self, poll: Poll) -> u64 {
         let began_ns = now_ns();
-        let sample_ns = self.pacer.is_sample(began_ns).then_some(began_ns);
-        if sample_ns.is_some() {
+        let sample = self.pacer.sample_at(began_ns);
+        if sample.is_some() {
             self.note_stall(began_ns);
             self.pacer.last_sample_ns = began_ns;
         }
-        let looks = self.roster.traced.values_mut().map(|it| it.look(sample_ns, &mut self.out));
+        let looks = self.roster.traced.values_mut().map(|it| it.look(sample, &mut self.out));
         let backlog = looks.max().unwrap_or_default();
         let horizon_ns = now_ns();
         if poll != Poll::Usual || !self.pacer.may_defer(backlog, horizon_ns) {

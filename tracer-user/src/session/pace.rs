@@ -3,7 +3,7 @@
 use super::{Config, Trace};
 use crate::{
     correlate::MILLISECOND,
-    poll::{Backlog, Poller},
+    poll::{Backlog, Poller, SampleTime},
 };
 
 const MICROSECOND: u64 = 1000;
@@ -63,9 +63,10 @@ impl Pacer {
         }
     }
 
-    /// Whether a poll at this time is a sample.
-    pub fn is_sample(&self, now_ns: u64) -> bool {
-        self.sample_period_ns.is_some() && now_ns >= self.next_sample_ns
+    /// `None` if a poll at this time is no sample.
+    pub fn sample_at(&self, time_ns: u64) -> Option<SampleTime> {
+        let late_ns = self.sample_period_ns.and(time_ns.checked_sub(self.next_sample_ns))?;
+        Some(SampleTime { time_ns, late_ns })
     }
 
     /// Whether a sample at this time comes far too late.
@@ -104,7 +105,7 @@ impl Pacer {
                 (now_ns.saturating_sub(active_ns) / IDLE_SHARE).min(idle_ns)
             })
             .max(base_ns);
-        if self.is_sample(now_ns) || self.next_sample_ns > now_ns + 2 * period_ns {
+        if self.sample_at(now_ns).is_some() || self.next_sample_ns > now_ns + 2 * period_ns {
             // Jitter keeps the samples from falling into step with the program's own rhythm.
             self.next_sample_ns = now_ns + period_ns / 2 + self.random.u64(..=period_ns);
         }

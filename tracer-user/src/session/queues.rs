@@ -12,7 +12,7 @@ use crate::{
         clock::now_ns,
         dispatch_log::{DispatchLog, Stamp},
     },
-    poll::{Backlog, Followed, Poller, has_kernel},
+    poll::{Backlog, Followed, Poller, SampleTime, has_kernel},
     probe::Tables,
     target::{Target, maps, queues::Found},
 };
@@ -271,11 +271,11 @@ impl Queues {
     }
 
     /// The first half of a poll.
-    pub fn look(&mut self, sample_ns: Option<u64>, out: &mut Vec<Record>) -> Backlog {
+    pub fn look(&mut self, sample: Option<SampleTime>, out: &mut Vec<Record>) -> Backlog {
         for (gpu_id, log) in &mut self.logs {
             log.iter_mut().for_each(|log| log.drain(|stamp| self.logged.push((*gpu_id, stamp))));
         }
-        self.poller.look(sample_ns, out)
+        self.poller.look(sample, out)
     }
 
     /// The second half of a poll. Gives whether a queue has gone.

@@ -13,7 +13,7 @@ use crate::{
         Root, identity,
         patience::{self, Source},
     },
-    poll::Backlog,
+    poll::{Backlog, SampleTime},
     probe::{Probed, Tables, Tier},
     target::{Target, agents::Runtime, c_text},
 };
@@ -233,8 +233,8 @@ impl Traced {
     }
 
     /// The first half of a poll.
-    pub fn look(&mut self, sample_ns: Option<u64>, out: &mut Vec<Record>) -> Backlog {
-        let backlog = self.queues.look(sample_ns, out);
+    pub fn look(&mut self, sample: Option<SampleTime>, out: &mut Vec<Record>) -> Backlog {
+        let backlog = self.queues.look(sample, out);
         if self.calls.effects.copies.awaits_signals() { Backlog::Urgent } else { backlog }
     }
 

@@ -128,10 +128,11 @@ pub struct QueueSample {
     pub owner: Owner,
     /// Its [`Queue`](super::Queue).
     pub queue: u64,
-    /// The time of the sample before the run, so that a queue's runs leave no gaps and each
-    /// stands for `end_ns - start_ns`, whatever the rate was.
+    /// The end of the run before, so that a queue's runs leave no gaps and each stands for
+    /// `end_ns - start_ns`, whatever the rate was.
     pub start_ns: u64,
-    /// The time of the run's last sample. A process's queues are sampled at the same instants.
+    /// The time of the run's last sample, plus the delay of the next if that came late and saw
+    /// something else. A process's queues are sampled at the same instants.
     pub end_ns: u64,
     /// How many samples.
     pub samples: u32,
