@@ -34,10 +34,10 @@ impl Sampler {
         let pending = waiting.end - waiting.start;
         let index = (pending > 0).then_some(waiting.start);
         // A sampler that waits for a core gets it as the launching thread goes to sleep, just after
-        // a launch. So what a late sample sees is no fair pick for its delay, as the last one's is.
-        if let Some(run) = self.run.as_mut().filter(|run| run.index != index) {
+        // a launch. So a late sample's delay goes to the sample before, which it did not bias.
+        if self.run.is_none_or(|run| run.index != index) {
             start_ns = time_ns.min(start_ns + late_ns);
-            run.end_ns = start_ns;
+            self.run.iter_mut().for_each(|run| run.end_ns = start_ns);
         }
         if self.run.is_some_and(|run| run.index != index || start_ns - run.start_ns >= MAX_RUN_NS) {
             self.flush(out);
@@ -71,7 +71,7 @@ mod tests {
     fn the_delay_of_a_late_sample_goes_to_the_run_before_it() {
         let (mut sampler, mut out) = (Sampler::default(), Vec::new());
         for (time_ns, late_ns, waiting) in
-            [(0, 0, 0..0), (10, 0, 0..0), (70, 50, 0..1), (100, 20, 0..1), (110, 0, 1..1)]
+            [(0, 0, 0..0), (10, 3, 0..0), (70, 50, 0..1), (100, 20, 0..1), (110, 0, 1..1)]
         {
             sampler.sample(Owner::default(), 1, waiting, SampleTime { time_ns, late_ns }, &mut out);
         }
@@ -80,7 +80,7 @@ mod tests {
             Record::QueueSample(run) => (run.index, run.start_ns..run.end_ns, run.samples),
             other => panic!("{other:?}"),
         });
-        let expected = [(None, 0..60, 1), (Some(0), 60..100, 2), (None, 100..110, 1)];
+        let expected = [(None, 3..60, 1), (Some(0), 60..100, 2), (None, 100..110, 1)];
         assert_eq!(Vec::from_iter(runs), expected);
     }
 }

@@ -11,7 +11,7 @@ const MICROSECOND: u64 = 1000;
 const SHORTEST_NS: u64 = 50 * MICROSECOND;
 /// Without sampling, polls only bound times and recover packets.
 const UNSAMPLED_NS: u64 = 10 * MILLISECOND;
-/// Polls slow down to this as queues stay idle. A sample stands for the time since the last one,
+/// Polls slow down to this as queues stay idle. A sample stands for the period before it,
 /// so the first busy one overstates by at most a hundredth of the idle time before it.
 const IDLE_NS: u64 = 5 * MILLISECOND;
 const WHOLE_MACHINE_IDLE_NS: u64 = 100 * MILLISECOND;

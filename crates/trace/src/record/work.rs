@@ -128,8 +128,8 @@ pub struct QueueSample {
     pub owner: Owner,
     /// Its [`Queue`](super::Queue).
     pub queue: u64,
-    /// The end of the run before, so that a queue's runs leave no gaps and each stands for
-    /// `end_ns - start_ns`, whatever the rate was.
+    /// The end of the run before, unless sampling has just begun or resumed. So a queue's runs
+    /// leave no gaps, and each stands for `end_ns - start_ns`, whatever the rate was.
     pub start_ns: u64,
     /// The time of the run's last sample, plus the delay of the next if that came late and saw
     /// something else. A process's queues are sampled at the same instants.

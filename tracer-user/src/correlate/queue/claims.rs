@@ -154,12 +154,28 @@ impl Claims {
             self.before = Some(own);
             return Some((own.doorbell.producer, own.time_ns));
         }
+        let claim = self.claim_by_batch(front, held);
+        if !front.packet.as_ref().is_some_and(is_barrier) {
+            let senders = match claim {
+                Some((producer, _)) => [Some(producer.tid), None],
+                None => [self.before, self.after(held)].map(|it| Some(it?.doorbell.producer.tid)),
+            };
+            for known in &mut self.producers {
+                known.sends_only_barriers &= !senders.contains(&Some(known.tid));
+            }
+        }
+        claim
+    }
+
+    /// The same for a first packet that has no doorbell of its own.
+    fn claim_by_batch(&mut self, front: &Held, held: &VecDeque<Held>) -> Option<(Producer, u64)> {
         if front.index < self.watched_from
             || self.may_have_lost(front.seen_ns)
             || self.producers.is_empty()
         {
             return None;
         }
+        let has_had_batches = self.rings_first || self.rings_last;
         // A doorbell cannot be for a packet that was reserved after it, or that had gone before it.
         let before = self.before.filter(|before| front.index < before.doorbell.write_index);
         // But a GPU that is still busy with a graph's last batch takes the next as it is published.
@@ -204,18 +220,16 @@ impl Claims {
             };
         let is_within_call = last_call == Some(producer)
             && self.after(held).is_some_and(|after| after.doorbell.producer == producer);
-        let is_barrier = front.packet.as_ref().is_some_and(is_barrier);
-        let may_be_its_thread = |other: &Ringer| is_barrier || !other.sends_only_barriers;
-        if self.is_cut_short
-            && !is_within_call
-            && self.silent_but(producer.tid, front.seen_ns).any(may_be_its_thread)
-        {
-            return None;
-        }
-        if let Some(known) = self.producers.iter_mut().find(|known| known.tid == producer.tid) {
-            known.sends_only_barriers &= is_barrier;
-        }
-        Some((producer, time_ns))
+        // A lone packet with no doorbell is as likely to be a slow thread's first kernel.
+        let is_kernel_of_batch = || {
+            !front.packet.as_ref().is_some_and(is_barrier)
+                && (has_had_batches || held.iter().skip(1).any(|later| later.own.is_none()))
+        };
+        let may_be_its_thread = |it: &Ringer| !it.sends_only_barriers || !is_kernel_of_batch();
+        (!self.is_cut_short
+            || is_within_call
+            || !self.silent_but(producer.tid, front.seen_ns).any(may_be_its_thread))
+        .then_some((producer, time_ns))
     }
 }
 

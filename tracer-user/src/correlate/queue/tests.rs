@@ -160,37 +160,51 @@ fn at_a_detach_a_silent_thread_casts_doubt_on_a_batch_unless_one_call_rang_on_bo
 }
 
 #[test]
-fn at_a_detach_a_thread_that_sent_only_barriers_casts_doubt_only_on_barriers() {
-    let (kernel, barrier) = (2, 3);
-    // Thread 8's batch, and the packet of thread 7's that has no doorbell of its own.
-    for (batch, unrung, expected) in [
-        ([barrier, barrier], kernel, Some(7)),
-        ([barrier, barrier], barrier, None),
-        ([barrier, kernel], kernel, None),
-        ([kernel, barrier], kernel, None),
+fn at_a_detach_a_thread_that_sent_only_barriers_casts_no_doubt_on_batches_of_kernels() {
+    // Each batch is rung by its last index: thread 8's, then thread 7's. `k` is a kernel, `b` a
+    // barrier and `c` a kernel that was consumed first. The packet in question is 7's first.
+    for (batches, expected) in [
+        ("b kk kk", Some(7)),
+        ("bb kk", Some(7)),
+        ("b kk", None),
+        ("b bk kk", None),
+        ("k kk kk", None),
+        ("kb kk kk", None),
+        ("cb kk kk", None),
     ] {
-        let mut tracker = Queue::new().tracker;
-        for (index, header) in (0..).zip([batch[0], batch[1], unrung, kernel]) {
-            let (tid, write_index) = if index < 2 { (8, 2) } else { (7, 4) };
-            let (producer, is_own) = (Producer { tid, ..Producer::default() }, index % 2 == 1);
-            let doorbell = Some(Doorbell {
-                producer,
-                write_index,
-                is_own,
-                is_walked: true,
-                is_held_up: false,
-            });
-            let (packet, time_ns) = (Some(packet(header)), write_index);
-            tracker.see(Sighting { index, packet, kernel: None, time_ns, doorbell });
+        let (mut tracker, mut write_index) = (Queue::new().tracker, 0);
+        for batch in batches.split(' ') {
+            let first = write_index;
+            write_index += batch.len() as u64;
+            for (index, kind) in (first..).zip(batch.chars()) {
+                let doorbell = Some(Doorbell {
+                    producer: Producer {
+                        tid: if first == 0 { 8 } else { 7 },
+                        ..Default::default()
+                    },
+                    write_index,
+                    is_own: index + 1 == write_index,
+                    is_walked: true,
+                    is_held_up: false,
+                });
+                let packet = "_ckb".find(kind).map(|header| packet(header as u16));
+                tracker.see(Sighting {
+                    index,
+                    packet,
+                    kernel: None,
+                    time_ns: write_index,
+                    doorbell,
+                });
+            }
         }
         let mut out = Vec::new();
         tracker.end(Ending::Detached, MILLISECOND, &mut out);
-        let tid = match &out[2] {
+        let tid = match &out[batches.find(' ').unwrap()] {
             Record::Dispatch(dispatch) => dispatch.packet.tid,
             Record::Barrier(barrier) => barrier.packet.tid,
             other => panic!("{other:?}"),
         };
-        assert_eq!(tid, expected, "{batch:?} {unrung}");
+        assert_eq!(tid, expected, "{batches}");
     }
 }
 
