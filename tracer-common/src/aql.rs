@@ -222,6 +222,12 @@ impl Packet {
         Some([items(0)?, items(1)?, items(2)?])
     }
 
+    /// Whether it is a barrier of either kind.
+    #[inline]
+    pub fn is_barrier(&self) -> bool {
+        matches!(self.kind(), PacketKind::Barrier | PacketKind::BarrierValue)
+    }
+
     /// The signals that a barrier waits on.
     pub fn waits_on(&self) -> impl Iterator<Item = u64> + use<> {
         let words: [u64; 8] = bytemuck::cast(*self);

@@ -223,7 +223,7 @@ impl Ring {
             recovered: Packet::is_invalid(body.header),
             ..Default::default()
         };
-        if matches!(body.kind(), PacketKind::Barrier | PacketKind::BarrierValue) {
+        if body.is_barrier() {
             let waits_on = body.waits_on().map(Address).collect();
             return Some(Work::Barrier(Barrier { packet, waits_on }));
         }

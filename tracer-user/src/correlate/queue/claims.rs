@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use tracer_common::aql::{Packet, PacketKind};
+use tracer_common::aql::Packet;
 
 use super::{Held, LATE_DOORBELL_NS, MILLISECOND};
 
@@ -75,7 +75,7 @@ impl Claims {
     }
 
     pub fn note_ring(&mut self, tid: u32, index: u64, packet: Option<&Packet>, time_ns: u64) {
-        let is_barrier = packet.is_some_and(is_barrier);
+        let is_barrier = packet.is_some_and(Packet::is_barrier);
         self.own_below = self.own_below.max(index + 1);
         // This may be a late doorbell that lies before the one that was found.
         self.after = None;
@@ -155,7 +155,9 @@ impl Claims {
             return Some((own.doorbell.producer, own.time_ns));
         }
         let claim = self.claim_by_batch(front, held);
-        if !front.packet.as_ref().is_some_and(is_barrier) {
+        if self.producers.iter().any(|known| known.sends_only_barriers)
+            && !front.packet.as_ref().is_some_and(Packet::is_barrier)
+        {
             let senders = match claim {
                 Some((producer, _)) => [Some(producer.tid), None],
                 None => [self.before, self.after(held)].map(|it| Some(it?.doorbell.producer.tid)),
@@ -222,7 +224,7 @@ impl Claims {
             && self.after(held).is_some_and(|after| after.doorbell.producer == producer);
         // A lone packet with no doorbell is as likely to be a slow thread's first kernel.
         let is_kernel_of_batch = || {
-            !front.packet.as_ref().is_some_and(is_barrier)
+            !front.packet.as_ref().is_some_and(Packet::is_barrier)
                 && (has_had_batches || held.iter().skip(1).any(|later| later.own.is_none()))
         };
         let may_be_its_thread = |it: &Ringer| !it.sends_only_barriers || !is_kernel_of_batch();
@@ -235,8 +237,4 @@ impl Claims {
 
 fn rung(held: &Held) -> Option<Rung> {
     Some(Rung { index: held.index, time_ns: held.submit_ns?, doorbell: held.own? })
-}
-
-fn is_barrier(packet: &Packet) -> bool {
-    matches!(packet.kind(), PacketKind::Barrier | PacketKind::BarrierValue)
 }
