@@ -5,7 +5,7 @@ use std::{any::Any, io, sync::Arc};
 use crate::{
     Config, Targets,
     probe::{Options, Probes},
-    target::{Target, libraries, maps},
+    process::{Target, libraries, maps},
 };
 
 /// Attaches an empty program at the sites of a default `record`, until the result is dropped. No

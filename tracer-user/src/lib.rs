@@ -29,16 +29,18 @@ mod daemon;
 mod host;
 mod poll;
 mod probe;
+mod process;
 mod session;
 mod sites;
+mod stack;
 mod stuck;
-mod target;
 
+pub use catalog::Trace;
 #[doc(hidden)]
 pub use catalog::catalog_gaps;
 /// The records, and the reader and writer of trace files.
 pub use hsatrace_trace as records;
-pub use session::{Config, Error, Handle, InProcess, Session, Targets, Trace};
+pub use session::{Config, Error, Handle, InProcess, Session, Targets};
 
 /// The version of this library.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

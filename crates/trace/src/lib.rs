@@ -5,6 +5,8 @@
 
 mod file;
 #[doc(hidden)]
+pub mod gaps;
+#[doc(hidden)]
 pub mod ranks;
 mod record;
 #[doc(hidden)]

@@ -14,7 +14,7 @@ use serde::Serialize;
 use crate::{
     Config, Targets, Trace,
     host::{identity, processes, selector::Selector, topology, usage, users},
-    session::{attach, census},
+    session::targets,
 };
 
 /// A process, with the GPUs that it uses.
@@ -48,7 +48,7 @@ impl Monitor {
     /// Counts what happens from `from_ns` on.
     pub fn new(targets: &Targets, from_ns: u64) -> Self {
         Self {
-            selector: attach::selector(targets).ok().flatten(),
+            selector: targets::selector(targets).ok().flatten(),
             loads: Loads::new(from_ns),
             user_names: BTreeMap::new(),
             gpus: BTreeMap::new(),
@@ -74,7 +74,7 @@ impl Monitor {
     /// What each process did since the last call, up to a time whose records have all been added.
     pub fn clients(&mut self, until_ns: u64) -> Vec<Client> {
         let watched = self.loads.take(until_ns).into_iter().map(|(p, gpus)| (p, gpus, true));
-        let denied = self.selector.as_ref().and_then(census::denied).unwrap_or_default();
+        let denied = self.selector.as_ref().and_then(crate::host::scan::denied).unwrap_or_default();
         let denied = denied.into_iter().flat_map(identity::describe).map(|p| (p, vec![], false));
         let indexes = self.gpus.iter().filter_map(|(&id, gpu)| Some((id, gpu.0.gpu_index?)));
         let (mut indexes, mut clients) = (BTreeMap::from_iter(indexes), Vec::new());

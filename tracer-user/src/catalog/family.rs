@@ -20,7 +20,7 @@ impl Family {
     pub const ALL: [Self; 4] = [Self::Hsa, Self::Hip, Self::Roctx, Self::Rccl];
 
     /// An export that only this family's libraries define.
-    pub fn telltale(self) -> &'static str {
+    pub fn signature_symbol(self) -> &'static str {
         match self {
             Self::Hsa => "hsa_init",
             Self::Hip => "hipLaunchKernel",

@@ -14,7 +14,7 @@ pub fn catalog_gaps(library: &Path) -> io::Result<BTreeSet<String>> {
     let exports = functions.filter(ObjectSymbol::is_definition).flat_map(|symbol| symbol.name());
     let exports: BTreeSet<_> = exports.collect();
     let mut families = Family::ALL.to_vec();
-    families.retain(|family| exports.contains(family.telltale()));
+    families.retain(|family| exports.contains(family.signature_symbol()));
     if families.is_empty() {
         return Err(io::Error::other("it is not ROCr, HIP, roctx or RCCL"));
     }

@@ -8,8 +8,11 @@ mod family;
 mod gaps;
 mod parse;
 mod role;
+mod selection;
 #[cfg(test)]
 mod tests;
+mod tier;
+mod trace;
 mod words;
 
 use std::sync::{Arc, LazyLock};
@@ -21,6 +24,9 @@ pub use gaps::catalog_gaps;
 use hsatrace_trace::{Domain, Function};
 pub use role::{Marker, Role};
 use rustc_hash::FxHashMap;
+pub use selection::Selection;
+pub use tier::{Probed, Tier};
+pub use trace::Trace;
 
 /// How to capture and decode the calls of one function or ioctl.
 #[derive(Debug, Default)]

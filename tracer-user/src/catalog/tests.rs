@@ -40,12 +40,16 @@ fn every_export_of_the_rocm_libraries_is_in_the_tables() {
                 ["hiprtc", "amd_dbgapi", "__gnu", "_ZN"].iter().any(|p| name.starts_with(p));
             let is_api = symbol.kind() == SymbolKind::Text && !foreign;
             assert_eq!(family.owns(name), is_api, "{name}");
-            assert!(Family::ALL.iter().all(|&other| other == family || other.telltale() != name));
+            assert!(
+                Family::ALL
+                    .iter()
+                    .all(|&other| other == family || other.signature_symbol() != name)
+            );
             if is_api {
                 aliases.entry(symbol.address()).or_default().push(name.to_owned());
             }
         }
-        assert!(aliases.values().flatten().any(|name| name == family.telltale()));
+        assert!(aliases.values().flatten().any(|name| name == family.signature_symbol()));
         for symbols in aliases.values() {
             let found = function(family, symbols);
             assert!(names().any(|name| name == found.function.name), "{symbols:?}");

@@ -21,7 +21,7 @@ use crate::{
     Config,
     activity::{self, Client, GpuLoad, Monitor},
     host::identity,
-    session::census,
+    session::targets,
     timestamp_ns,
 };
 
@@ -44,9 +44,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let (targets, children) = (args.target.running()?, !args.target.no_children);
-    let scan = census::take(&targets, children)?;
+    let scan = targets::scan(&targets, children)?;
     if scan.pids.is_empty() {
-        scan.tell();
+        scan.log();
         print(&Monitor::new(&targets, 0).clients(0), args.format)?;
         return Ok(ExitCode::SUCCESS);
     }

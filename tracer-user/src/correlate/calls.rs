@@ -12,8 +12,8 @@ use tracer_common::wire::{MAX_SLOTS, MAX_TEXT_BYTES};
 
 use super::{MILLISECOND, effects::Effects};
 use crate::{
+    catalog::Probed,
     catalog::{Input, Marker, Raw, Role},
-    probe::Probed,
 };
 
 /// How long a call that was left may take to return after all, as one on another stack does.

@@ -2,6 +2,7 @@
 //! Nothing here does I/O or reads a clock, so it is tested on values.
 
 mod calls;
+pub mod counts;
 mod effects;
 mod names;
 mod overhead;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use super::MILLISECOND;
-use crate::probe::Tier;
+use crate::catalog::Tier;
 
 const SECOND: u64 = 1000 * MILLISECOND;
 /// A thread's cost is spread over at least this long, so that a short burst is no alarm.
@@ -32,7 +32,7 @@ pub struct Activity {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
     pub percent: f64,
-    pub dearest: Tier,
+    pub most_expensive: Tier,
 }
 
 struct Shed {
@@ -103,8 +103,9 @@ impl Overhead {
             else {
                 break 0.0;
             };
-            let dearest = on().max_by(|&a, &b| thread[a as usize].total_cmp(&thread[b as usize]));
-            let Some(tier) = dearest.filter(|_| load_of(thread) > limit) else {
+            let most_expensive =
+                on().max_by(|&a, &b| thread[a as usize].total_cmp(&thread[b as usize]));
+            let Some(tier) = most_expensive.filter(|_| load_of(thread) > limit) else {
                 break load_of(thread);
             };
             let was_just_restored =
@@ -148,10 +149,13 @@ impl Shed {
 }
 
 fn estimate((costs, span_ns): &(ByTier, u64)) -> Estimate {
-    let dearest =
+    let most_expensive =
         Tier::ALL.into_iter().max_by(|&a, &b| costs[a as usize].total_cmp(&costs[b as usize]));
     let percent = 100.0 * costs.iter().sum::<f64>() / (*span_ns).max(SHORTEST_SPAN_NS) as f64;
-    Estimate { percent: percent.min(100.0), dearest: dearest.unwrap_or(Tier::Doorbells) }
+    Estimate {
+        percent: percent.min(100.0),
+        most_expensive: most_expensive.unwrap_or(Tier::Doorbells),
+    }
 }
 
 impl Estimate {
@@ -192,6 +196,9 @@ mod tests {
         overhead.count(8, Tier::OtherCalls, [1, 1]);
         second(&mut overhead, 10_000, 1);
         overhead.end_thread(7, SECOND, [0.0; 2]);
-        assert_eq!(overhead.estimate(), Some(Estimate { percent: 3.0, dearest: Tier::Launches }));
+        assert_eq!(
+            overhead.estimate(),
+            Some(Estimate { percent: 3.0, most_expensive: Tier::Launches })
+        );
     }
 }

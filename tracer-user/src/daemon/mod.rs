@@ -38,7 +38,7 @@ const BUFFER_BYTES: u64 = 2 << 20;
 pub fn run(top: &Path, config: Option<PathBuf>, listen: Option<&str>) -> anyhow::Result<()> {
     let settings = Settings::load(config.as_deref())?;
     anyhow::ensure!(
-        crate::probe::has_privileges(),
+        crate::host::has_privileges(),
         "the daemon watches every user's processes, which needs root; run it with sudo"
     );
     let mut options = Config::new(Targets::All);

@@ -11,13 +11,13 @@ pub mod gauges;
 pub mod gpu_clock;
 pub mod identity;
 pub mod kfd_child;
-pub mod patience;
 pub mod place;
 pub mod pod;
 mod proc_files;
 pub mod processes;
 mod product;
 mod root;
+pub mod scan;
 #[cfg(test)]
 mod scratch;
 pub mod selector;
@@ -25,6 +25,7 @@ pub mod slurm;
 pub mod smi;
 mod smi_line;
 pub mod timeline;
+pub mod timeout;
 pub mod topology;
 pub mod usage;
 pub mod users;
@@ -55,4 +56,10 @@ pub fn host_name() -> Option<String> {
 /// What tells this boot, and so this origin of the clock, from any other.
 pub fn boot_id() -> Option<String> {
     Some(std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().to_owned())
+}
+
+/// Uprobes need `CAP_SYS_ADMIN`.
+pub fn has_privileges() -> bool {
+    use rustix::thread::{CapabilitySet, capabilities};
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
 }

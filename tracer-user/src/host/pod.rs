@@ -8,8 +8,8 @@ use rustc_hash::FxBuildHasher;
 
 use super::{
     cgroup::Placement,
-    patience::{self, Source},
     root::Root,
+    timeout::{Source, read_with_timeout},
 };
 
 /// A pod's namespace and name.
@@ -23,7 +23,7 @@ pub fn describe(process: &mut Process, placement: &Placement) {
     let root = format!("/proc/{}/root", process.owner.pid);
     let inside = move || from_inside(Path::new(&root));
     (process.namespace, process.pod) = from_kubelet
-        .or_else(|| patience::ask(Source::Pod(FxBuildHasher.hash_one(&uid.id)), inside).ok()?)
+        .or_else(|| read_with_timeout(Source::Pod(FxBuildHasher.hash_one(&uid.id)), inside).ok()?)
         .unwrap_or_default();
     process.pod_uid = Some(uid.id.clone());
 }

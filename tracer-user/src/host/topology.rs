@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use hsatrace_trace::{Agent, AgentType};
 
 use super::{
-    patience::{self, Source},
     product,
     root::Root,
+    timeout::{Source, read_with_timeout},
 };
 
 /// The directory of the nodes, under a root.
@@ -57,7 +57,7 @@ pub fn indexes(pid: u32) -> BTreeMap<u32, u32> {
     let root =
         if super::usage::is_listed_here() { "/".into() } else { format!("/proc/{pid}/root") };
     let read = move || agents(Path::new(&root));
-    let agents = patience::ask(Source::Process(pid), read).ok().and_then(Result::ok);
+    let agents = read_with_timeout(Source::Process(pid), read).ok().and_then(Result::ok);
     agents.into_iter().flatten().filter_map(|gpu| gpu.gpu_id.zip(gpu.gpu_index)).collect()
 }
 

@@ -11,9 +11,9 @@ use crate::{
     host::{
         Root,
         clock::now_ns,
-        patience::{self, Source},
+        timeout::{Source, read_with_timeout},
     },
-    target::{
+    process::{
         Target,
         code::{self, ListEntry},
         code_source,
@@ -207,7 +207,7 @@ impl Code {
             let root = target.and_then(|target| Root::open(&target.path("root")).ok());
             let (root, uri) = (root.or_else(|| Root::open("/".as_ref()).ok())?, uri.clone());
             let source = Source::Process(names.pid());
-            patience::ask(source, move || {
+            read_with_timeout(source, move || {
                 code_source::read_unloaded(&root, &uri, time_ns, wants_hash)
             })
             .ok()?

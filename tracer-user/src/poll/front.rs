@@ -5,7 +5,7 @@ use tracer_common::aql::QueueHead;
 use super::take;
 use crate::{
     correlate::Tracker,
-    target::{Effort, Memory},
+    process::{Effort, Memory},
 };
 
 /// Once the read index has been right this many times, only one look in `CHECK_EVERY`

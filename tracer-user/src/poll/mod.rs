@@ -23,7 +23,7 @@ use tracer_common::aql::{Packet, PacketKind, Signal};
 use crate::{
     correlate::{Ending, Names, Sighting, SignalReading, TickConverter, Work},
     host::clock::now_ns,
-    target::{Memory, Target},
+    process::{Memory, Target},
 };
 
 /// How often packets are taken again because code was loaded while they were being named.

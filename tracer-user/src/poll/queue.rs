@@ -8,7 +8,7 @@ use super::{Backlog, Taken, front::Front, sampler::Sampler, take};
 use crate::{
     correlate::Tracker,
     host::clock::now_ns,
-    target::{Effort, Memory},
+    process::{Effort, Memory},
 };
 
 /// No queue takes a packet more often than this. One that seems to has been overwritten.

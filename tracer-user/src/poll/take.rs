@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tracer_common::aql::{Packet, QueueHead};
 
-use crate::target::Memory;
+use crate::process::Memory;
 
 /// The most that one poll takes from a ring, to bound its time and memory.
 const MAX_PACKETS: u64 = 1 << 17;

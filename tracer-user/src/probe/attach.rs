@@ -109,7 +109,7 @@ impl Attacher {
             (Some(libc::EBADF), _) => Links::ForAll,
             _ => Links::Perf,
         };
-        let selection = Selection { is_frugal: links == Links::Perf, ..options.selection.clone() };
+        let selection = Selection { is_minimal: links == Links::Perf, ..options.selection.clone() };
         let program = if links == Links::Perf {
             uprobe(&mut ebpf)?.load().map_err(io::Error::other)?;
             Program::Perf(Mutex::new(ebpf))

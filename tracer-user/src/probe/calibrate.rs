@@ -3,7 +3,7 @@
 use std::{io, os::fd::AsRawFd, time::Instant};
 
 use super::Attacher;
-use crate::target::{Target, maps};
+use crate::process::{Target, maps};
 
 #[cfg(target_arch = "x86_64")]
 std::arch::global_asm!(

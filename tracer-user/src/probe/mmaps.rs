@@ -14,7 +14,7 @@ use rustix::{
     mm::{MapFlags, ProtFlags, mmap, munmap},
 };
 
-use crate::target::c_text;
+use crate::process::c_text;
 
 const PAGE: usize = 4096;
 const DATA_BYTES: usize = 8 * PAGE;

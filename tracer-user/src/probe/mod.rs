@@ -8,12 +8,13 @@ mod hooks;
 mod mmaps;
 mod opens;
 mod plan;
-mod selection;
 mod sys;
 mod tables;
 
 use std::{io, os::unix::fs::MetadataExt, sync::Arc};
 
+pub use crate::catalog::{Probed, Selection, Tier};
+use crate::host::has_privileges;
 pub use attach::{Attacher, Attachment, FileId, Links};
 use aya::{Ebpf, EbpfLoader};
 use btf::Btf;
@@ -21,8 +22,7 @@ pub use drain::{Event, Rings};
 pub use hooks::{DriverHook, Hooks};
 pub use mmaps::{Mmaps, NewCode};
 pub use opens::{Nodes, Opens};
-pub use plan::{Functions, Probed, Tier, read_sparsely};
-pub use selection::Selection;
+pub use plan::{Functions, read_sparsely};
 use sys::Loader;
 pub use tables::Tables;
 use tracer_common::maps::Settings;
@@ -103,12 +103,6 @@ fn create_maps(settings: &Settings, buffer_bytes: u32) -> io::Result<Ebpf> {
         .map_max_entries("EVENTS", buffer_bytes)
         .load(OBJECT)
         .map_err(io::Error::other)
-}
-
-/// Uprobes need `CAP_SYS_ADMIN`.
-pub fn has_privileges() -> bool {
-    use rustix::thread::{CapabilitySet, capabilities};
-    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
 }
 
 fn take_map<T: TryFrom<aya::maps::Map, Error = aya::maps::MapError>>(

@@ -136,7 +136,7 @@ fn verifier_log(mut attributes: bpf_attr) -> String {
             (1, text.as_mut_ptr() as u64, text.len() as u32);
         drop(bpf_open(PROG_LOAD, attributes));
     }
-    crate::target::c_text(&text)
+    crate::process::c_text(&text)
 }
 
 /// Attaches a tracing program where it was loaded for, or a raw one to the tracepoint `name`.
@@ -184,7 +184,7 @@ pub fn module_btf(module: &str) -> io::Result<OwnedFd> {
         // SAFETY: `info` is a `bpf_btf_info` that points at `name`.
         unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut query) }?;
         let is_the_kernels = info[3] >> 32 == 1;
-        if is_the_kernels && crate::target::c_text(&name) == module {
+        if is_the_kernels && crate::process::c_text(&name) == module {
             return Ok(btf);
         }
     }

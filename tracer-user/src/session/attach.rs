@@ -5,7 +5,7 @@ use std::{fs, io, path::Path, time::Duration};
 use hsatrace_trace::{FORMAT_VERSION, Record, Session};
 
 use super::{
-    Config, Error, Targets, Trace, census,
+    Config, Error, Targets, Trace,
     collector::Collector,
     command::{self, Held},
     driver::Driver,
@@ -19,11 +19,12 @@ use super::{
     roster::{Origin, Roster},
     scout::{Brief, Order},
     shedding::Costs,
+    targets::*,
 };
 use crate::{
-    host::{self, clock, pod::PodName, processes, selector::Selector, slurm::JobName},
+    host::{self, clock, processes, selector::Selector},
     probe::{self, Links, Mmaps, Probes},
-    target::Target,
+    process::Target,
 };
 
 /// How long the attach waits for a process whose files do not answer.
@@ -41,7 +42,7 @@ pub fn attach(config: Config, outlet: Outlet) -> Result<(Collector, Option<Held>
         Targets::Pids(pids) => pids.iter().map(|&pid| process_of(pid)).collect::<Result<_, _>>()?,
         _ => Vec::new(),
     };
-    if config.probes && !probe::has_privileges() {
+    if config.probes && !crate::host::has_privileges() {
         return Err(Error::ProbesNotPermitted);
     }
     // Forked before anything is opened, so that it holds nothing of ours while it waits.
@@ -74,44 +75,6 @@ fn raise_descriptor_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-}
-
-pub fn check_machine() -> Result<(), Error> {
-    if !cfg!(target_arch = "x86_64") {
-        return Err(Error::Architecture);
-    }
-    let is_ours = fs::read_link("/proc/self")
-        .is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
-    if is_ours { Ok(()) } else { Err(Error::ForeignProc) }
-}
-
-pub fn selector(targets: &Targets) -> anyhow::Result<Option<Selector>> {
-    Ok(Some(match targets {
-        Targets::All => Selector::All,
-        Targets::Cgroup(path) => Selector::cgroup(path)?,
-        Targets::Job(job) => Selector::Job(JobName::parse(job)?),
-        Targets::Pod(pod) => Selector::Pod(PodName::parse(pod)?),
-        Targets::Pids(_) | Targets::Command(_) => return Ok(None),
-    }))
-}
-
-/// The process that an id names. `top` and `htop` show the ids of threads too.
-pub fn process_of(id: u32) -> Result<u32, Error> {
-    let status = crate::host::Status::of(id).or(Err(Error::NoSuchProcess(id)))?;
-    let pid = status.numbers("Tgid:").next().unwrap_or(id);
-    if pid != id {
-        log::info!("{id} is a thread of process {pid}, which is taken in its place");
-    }
-    Ok(pid)
-}
-
-/// Why a process that the user named cannot be opened.
-pub fn refusal(pid: u32, error: io::Error) -> Error {
-    match (error.kind(), error.raw_os_error()) {
-        (io::ErrorKind::PermissionDenied, _) => Error::ReadNotPermitted(pid),
-        (io::ErrorKind::NotFound, _) | (_, Some(libc::ESRCH)) => Error::NoSuchProcess(pid),
-        _ => Error::Io(error),
-    }
 }
 
 impl Collector {
@@ -273,12 +236,12 @@ impl Collector {
     }
 
     fn adopt_selected(&mut self, selector: Selector) -> io::Result<()> {
-        let scan = census::scan(&selector);
+        let scan = host::scan::Scan::of(&selector);
         if let Some(cause) = scan.blind_spot() {
             log::warn!("{cause}");
             self.uncover("process", &cause);
         }
-        scan.tell_of_claimants();
+        scan.log_claimants();
         scan.pids.iter().for_each(|&pid| self.adopt_or_warn(pid, Origin::Earlier));
         if scan.pids.is_empty() && scan.denied.is_empty() && self.config.policy.is_none() {
             log::info!("no such process uses a GPU yet; watching for one");

@@ -19,7 +19,7 @@ use super::Error;
 use crate::{
     catalog::Family,
     host::{Root, users},
-    target::{elf::Image, libraries},
+    process::{elf::Image, libraries},
 };
 
 /// x86-64's ABI fixes this path.

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, ffi::OsString, fmt, time::Duration};
 use wildmatch::WildMatch;
 
 use super::{Error, Policy};
-use crate::{catalog, probe::Selection};
+use crate::catalog::{self, Selection, Trace};
 
 /// Which processes to trace.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,48 +23,6 @@ pub enum Targets {
     Job(String),
     /// Those of them in a Kubernetes pod, given as `[NAMESPACE/]NAME`.
     Pod(String),
-}
-
-/// Something to record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Trace {
-    /// Dispatches and barriers, with their queues, kernels and GPU time.
-    Dispatch,
-    /// Calls of the ROCr runtime.
-    Hsa,
-    /// Calls of the HIP runtime.
-    Hip,
-    /// Ioctls on `/dev/kfd`.
-    Kfd,
-    /// roctx marks and ranges.
-    Marker,
-    /// Calls of RCCL.
-    Rccl,
-    /// Allocations, frees and copies.
-    Memory,
-    /// The GPUs' own gauges and events.
-    Gpu,
-}
-
-impl Trace {
-    pub(crate) const ALL: [Self; 8] = [
-        Self::Dispatch,
-        Self::Hsa,
-        Self::Hip,
-        Self::Kfd,
-        Self::Marker,
-        Self::Rccl,
-        Self::Memory,
-        Self::Gpu,
-    ];
-}
-
-impl fmt::Display for Trace {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        serde::Serialize::serialize(self, f)
-    }
 }
 
 /// What rocprofv3 can record and hsatrace cannot, since it takes code inside the process.
@@ -219,7 +177,7 @@ impl Config {
             hot: self.hot,
             stacks: self.stacks,
             regions: self.selected_regions,
-            is_frugal: false,
+            is_minimal: false,
         }
     }
 

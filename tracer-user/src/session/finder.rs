@@ -9,17 +9,15 @@ use std::{
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{
-    census::{Scan, scan},
-    inbox::{Message, Sender},
-};
+use super::inbox::{Message, Sender};
 use crate::{
     host::{
         clock::thread_time,
         processes,
+        scan::Scan,
         selector::{Proof, Selector},
     },
-    target::{Target, libraries, maps},
+    process::{Target, libraries, maps},
 };
 
 /// The least time between scans, and how many times as long as a scan's work the rest after it is.
@@ -86,7 +84,7 @@ impl Finder {
     }
 
     fn scan(&mut self) {
-        let Scan { pids, proofs, .. } = scan(&self.selector);
+        let Scan { pids, proofs, .. } = Scan::of(&self.selector);
         let found: Vec<_> = pids.into_iter().map(with_start).collect();
         self.proofs = proofs;
         for &(pid, _) in found.iter().filter(|process| !self.known.contains(process)) {

@@ -12,10 +12,7 @@ use super::{
     event_owner::Named,
     inbox::{Message, Sender},
 };
-use crate::{
-    host::{self, clock::now_ns, gauges, smi, topology, usage},
-    probe,
-};
+use crate::host::{self, clock::now_ns, gauges, smi, topology, usage};
 
 /// The driver keeps only a few events, so they are read often.
 const EVENTS_EVERY: Duration = Duration::from_millis(50);
@@ -100,7 +97,7 @@ impl Watch {
             Some(Err(error)) => {
                 (false, format!("the driver's stream of events cannot be opened: {error}"))
             }
-            Some(_) if probe::has_privileges() && host::has_host_pids() => {
+            Some(_) if crate::host::has_privileges() && host::has_host_pids() => {
                 (true, "a process uses a GPU".into())
             }
             Some(_) => (

@@ -11,7 +11,7 @@ use hsatrace_trace::{GpuEvent, Library, Record};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{Policy, Trace, event_owner::Named, traced::FileIdentity};
-use crate::{probe::Tier, target::queues::Found};
+use crate::{catalog::Tier, process::queues::Found};
 
 pub enum Message {
     /// From a process's scout, with the process's number.

@@ -12,7 +12,7 @@ use super::{collector::Collector, counts::Counts, roster::Origin, traced::FileId
 use crate::{
     catalog::{Marker, Role},
     probe::{Event, Functions, Hooks, Probed, Rings, Tables, Tier},
-    target::c_text,
+    process::c_text,
 };
 
 /// How many records are taken from the ring before those that are settled are passed on.

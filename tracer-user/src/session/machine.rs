@@ -16,7 +16,7 @@ use crate::{
     host::{
         self,
         clock::now_ns,
-        patience::{self, Source},
+        timeout::{Source, read_with_timeout},
         topology,
     },
 };
@@ -57,7 +57,7 @@ impl Machine {
             return;
         }
         let (its_root, source) = (root.to_owned(), Source::Process(pid_of(root)));
-        let read = patience::ask(source, move || {
+        let read = read_with_timeout(source, move || {
             (topology::generation(&its_root), host::agents(&its_root))
         });
         let (generation, agents) = read.unwrap_or_else(|error| (None, Err(error.into())));

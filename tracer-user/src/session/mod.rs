@@ -1,12 +1,10 @@
 //! A session: its targets, its sources and its records, from start to stop.
 
 pub(crate) mod attach;
-pub(crate) mod census;
 mod clocks;
 mod collector;
 pub(crate) mod command;
 mod config;
-pub(crate) mod counts;
 mod driver;
 mod error;
 pub(crate) mod event_owner;
@@ -28,6 +26,7 @@ mod roster;
 mod scout;
 mod shedding;
 mod stacks;
+pub(crate) mod targets;
 mod traced;
 
 use std::{
@@ -38,8 +37,9 @@ use std::{
     time::Duration,
 };
 
+use crate::{catalog::Trace, correlate::counts};
 pub(crate) use config::MAX_SAMPLE_RATE;
-pub use config::{Config, InProcess, Targets, Trace};
+pub use config::{Config, InProcess, Targets};
 pub use error::Error;
 use hsatrace_trace::{ExitReason, Record};
 use inbox::Message;

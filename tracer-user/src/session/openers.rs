@@ -22,7 +22,7 @@ use super::{
 use crate::{
     host::{clock::now_ns, kfd_child},
     probe::Opens,
-    target::c_text,
+    process::c_text,
 };
 
 /// The `what` of the `coverage` record which says that a process has opened a GPU.

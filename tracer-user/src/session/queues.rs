@@ -14,7 +14,7 @@ use crate::{
     },
     poll::{Backlog, Followed, Poller, SampleTime, has_kernel},
     probe::Tables,
-    target::{Target, maps, queues::Found},
+    process::{Target, maps, queues::Found},
 };
 
 pub struct Queues {

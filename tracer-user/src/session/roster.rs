@@ -14,7 +14,7 @@ use super::{
 use crate::{
     host::{clock::now_ns, identity, processes},
     probe::Tables,
-    target::Target,
+    process::Target,
 };
 
 /// How a process came to be traced.

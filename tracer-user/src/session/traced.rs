@@ -11,11 +11,11 @@ use crate::{
     correlate::{Calls, Entered},
     host::{
         Root, identity,
-        patience::{self, Source},
+        timeout::{Source, read_with_timeout},
     },
     poll::{Backlog, SampleTime},
     probe::{Probed, Tables, Tier},
-    target::{Target, agents::Runtime, c_text},
+    process::{Target, agents::Runtime, c_text},
 };
 
 /// A process's record waits this long for its libraries, unless something refers to it first.
@@ -40,8 +40,9 @@ impl FileIdentity {
     /// That of the target's own `/dev/kfd`.
     pub fn of_kfd(target: &Target) -> Option<Self> {
         let root = Root::open(&target.path("root")).ok()?;
-        let file =
-            patience::ask(Source::Process(target.pid), move || root.find("dev/kfd")).ok()?.ok()?;
+        let file = read_with_timeout(Source::Process(target.pid), move || root.find("dev/kfd"))
+            .ok()?
+            .ok()?;
         let about = statx(
             file,
             "",

@@ -3,6 +3,7 @@
 //! [`watch`] gives an [`Observation`] of each process, [`merge`] reads those of other machines, and
 //! [`Verdict`] compares them.
 
+pub mod calls;
 mod jobs;
 pub mod merge;
 mod observation;
@@ -25,7 +26,7 @@ pub use observation::{Cause, Doubt, Launch, Observation, QueueState, State, Work
 pub use sentence::{ranges, who};
 pub use verdict::{Group, Unseen, Verdict};
 
-use crate::target::calls::Exports;
+use crate::stuck::calls::Exports;
 
 /// Reading a process waits for its address space's lock, which a hung driver may hold for ever.
 const PATIENCE: Duration = Duration::from_secs(10);

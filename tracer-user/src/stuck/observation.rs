@@ -6,7 +6,7 @@ use hsatrace_analysis::is_communication;
 use hsatrace_trace::{Address, Barrier, Packet, Process};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, host, target::calls::Whereabouts};
+use crate::{Error, host, stuck::calls::ThreadState};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename = "process")]
@@ -23,7 +23,7 @@ pub struct Observation {
     pub waiting_in: Option<String>,
     pub watched_ns: Option<u64>,
     #[serde(default)]
-    pub threads: Vec<Whereabouts>,
+    pub threads: Vec<ThreadState>,
     pub queues: Vec<QueueState>,
 }
 

@@ -11,6 +11,7 @@ use std::{
 use hsatrace_trace::{Owner, Process};
 
 use super::{
+    calls::{self, Exports, ThreadState},
     observation::{Observation, State},
     ring::{Kernels, Look, Ring},
 };
@@ -18,10 +19,8 @@ use crate::{
     correlate::Names,
     host::{self, identity, topology, usage},
     poll::{Code, MAX_INDEX, take},
-    target::{
-        Target,
-        calls::{self, Exports, Whereabouts},
-        libraries, maps,
+    process::{
+        Target, libraries, maps,
         queues::{self, Search},
     },
 };
@@ -100,7 +99,7 @@ fn watch(
     let threads = threads.recv_timeout((duration + NAMING).saturating_sub(began.elapsed()));
     let threads = threads.unwrap_or_else(|_| {
         let unknown = Some("its stack was not read in time; try a longer --for".into());
-        vec![Whereabouts { tid: owner.pid, unknown, ..Whereabouts::default() }]
+        vec![ThreadState { tid: owner.pid, unknown, ..ThreadState::default() }]
     });
     Ok(Observation {
         process,

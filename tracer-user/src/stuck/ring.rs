@@ -10,7 +10,7 @@ use tracer_common::aql::{Packet, PacketKind, QueueHead, Signal};
 use super::observation::{Awaited, Doubt, Launch, QueueState, Work};
 use crate::{
     poll::{has_kernel, take},
-    target::{Memory, queues::Found},
+    process::{Memory, queues::Found},
 };
 
 /// How many retired packets are read: a whole ring of HIP's.

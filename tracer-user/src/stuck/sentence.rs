@@ -11,7 +11,7 @@ use super::{
     Cause, Observation, State, Verdict,
     verdict::{Group, Job, Likeness},
 };
-use crate::{host::slurm::whole_job, session::census::listed};
+use crate::{host::scan::listed, host::slurm::whole_job};
 
 const NAME_WIDTH: usize = 56;
 /// Further groups are only in the table.

@@ -7,9 +7,10 @@ use hsatrace_trace::{Agent, AgentType};
 use super::finding::{Finding, Status};
 use crate::{
     Error, Trace,
+    catalog::Selection,
     host::{self, gpu_clock::GpuClock},
-    probe::{self, DriverHook, Hooks, Links, Mmaps, Probes, Selection},
-    session::attach,
+    probe::{self, DriverHook, Hooks, Links, Mmaps, Probes},
+    session::targets,
 };
 
 const POLLING: &str = "until then, dispatches are polled and no library's calls are traced";
@@ -19,7 +20,7 @@ const HOOK_THE_DRIVER: &str = "load amdgpu, on a kernel that allows fentry or kp
 pub fn examine() -> (Vec<Finding>, bool) {
     let system = rustix::system::uname();
     let mut findings = vec![
-        match attach::check_machine() {
+        match targets::check_machine() {
             Err(error @ Error::Architecture) => Finding::refused("architecture", error),
             _ => Finding::ok("architecture", std::env::consts::ARCH),
         },
@@ -32,7 +33,7 @@ pub fn examine() -> (Vec<Finding>, bool) {
     let has_probes = if findings.iter().any(|finding| finding.status == Status::Failed) {
         findings.push(Finding::new("probes", Status::Untested, "because of what failed above"));
         false
-    } else if !probe::has_privileges() {
+    } else if !crate::host::has_privileges() {
         findings.push(Finding::new("probes", Status::Untested, "only root can load them"));
         false
     } else {
@@ -48,7 +49,7 @@ pub fn examine() -> (Vec<Finding>, bool) {
 }
 
 fn privileges() -> Finding {
-    match probe::has_privileges() {
+    match crate::host::has_privileges() {
         true => Finding::ok("privileges", "CAP_SYS_ADMIN, which probes need"),
         false => Finding::limited(
             "privileges",
@@ -60,7 +61,7 @@ fn privileges() -> Finding {
 
 fn pid_namespace() -> Finding {
     const CHECK: &str = "pid-namespace";
-    match (attach::check_machine(), host::has_host_pids()) {
+    match (targets::check_machine(), host::has_host_pids()) {
         (Err(error @ Error::ForeignProc), _) => Finding::refused(CHECK, error),
         (_, true) => Finding::ok(CHECK, "the host's, so every process can be seen"),
         (_, false) => Finding::limited(

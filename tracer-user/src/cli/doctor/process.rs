@@ -14,30 +14,32 @@ use crate::{
     catalog::Family,
     host::{identity, processes},
     probe,
-    session::{attach, census, command},
-    sites::{Function, Library, Limit, Live},
-    target::{
+    process::{
         Memory, Target, libraries,
         maps::{self, Mapping},
         queues,
     },
+    session::{command, targets},
+    sites::{Function, Library, Limit, Live},
 };
 
 pub fn examine(targets: &Targets, with_children: bool) -> Vec<Finding> {
     let of_target = |finding: Finding| vec![finding.about("The target")];
-    let pids = match (targets, attach::selector(targets)) {
+    let pids = match (targets, targets::selector(targets)) {
         (_, Err(error)) => return of_target(Finding::refused("target", error)),
         (Targets::Command(words), _) => return of_command(words),
         (Targets::Pids(pids), _) => pids.clone(),
-        (_, Ok(selector)) => selector.iter().flat_map(|it| census::scan(it).pids).collect(),
+        (_, Ok(selector)) => {
+            selector.iter().flat_map(|it| crate::host::scan::Scan::of(it).pids).collect()
+        }
     };
     if pids.is_empty() {
         return of_target(Finding::ok("target", "no such process uses a GPU yet"));
     }
     let mut findings = Vec::new();
     for &id in &pids {
-        let opened = attach::process_of(id)
-            .and_then(|pid| Target::open(pid).map_err(|error| attach::refusal(pid, error)));
+        let opened = targets::process_of(id)
+            .and_then(|pid| Target::open(pid).map_err(|error| targets::refusal(pid, error)));
         let target = match opened {
             Ok(target) => Arc::new(target),
             Err(error) => {

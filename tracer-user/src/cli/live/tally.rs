@@ -7,7 +7,7 @@ use hsatrace_trace::{
     text::{self, counted},
 };
 
-use crate::{correlate::Estimate, probe::Tier};
+use crate::{catalog::Tier, correlate::Estimate};
 
 const WARN_PERCENT: f64 = 5.0;
 
@@ -89,8 +89,8 @@ impl Tally {
             Some(estimate) if self.is_limited => {
                 log::info!("{}, while that was probed", overhead(estimate.percent))
             }
-            Some(Estimate { percent, dearest }) if percent > WARN_PERCENT => {
-                let remedy = match dearest {
+            Some(Estimate { percent, most_expensive }) if percent > WARN_PERCENT => {
+                let remedy = match most_expensive {
                     Tier::Doorbells => "use --no-probes",
                     Tier::Launches => "use --trace dispatch",
                     Tier::OtherCalls => "narrow --calls or --trace",
@@ -100,7 +100,7 @@ impl Tally {
                 log::warn!(
                     "{}, mostly for {}; to lower it, {remedy}, or set --max-overhead",
                     overhead(percent),
-                    dearest.name()
+                    most_expensive.name()
                 );
             }
             Some(estimate) => log::info!("{}", overhead(estimate.percent)),

@@ -17,7 +17,7 @@ use super::{agents::Format, live::TargetArgs, units};
 use crate::{
     Error, Targets,
     host::{identity, usage},
-    session::census,
+    session::targets,
     stuck::{self, Observation, Unseen, Verdict, Watched, merge},
 };
 
@@ -72,13 +72,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 fn watch(args: &Args) -> Result<Verdict> {
     let targets = args.target.running()?;
-    let scan = census::take_what_there_is(&targets, !args.target.no_children)?;
+    let scan = targets::scan_readable(&targets, !args.target.no_children)?;
     if let (Targets::Pids(pids), Some(&pid)) = (&targets, scan.gone.first())
         && scan.gone.len() == pids.len()
     {
         bail!(Error::NoSuchProcess(pid));
     }
-    scan.tell();
+    scan.log();
     let Watched { mut observations, exited } = stuck::watch(&scan.pids, args.watch)?;
     let refusal = io::ErrorKind::PermissionDenied.into();
     let denied = scan.denied.iter().flat_map(|&pid| identity::describe(pid));

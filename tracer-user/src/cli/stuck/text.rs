@@ -6,10 +6,10 @@ use hsatrace_trace::text::{Table, count, printable, short_names};
 
 use crate::{
     cli::ps::placement,
+    stuck::calls::ThreadState,
     stuck::{
         Cause, Doubt, Group, Launch, Observation, QueueState, State, Verdict, Work, ranges, who,
     },
-    target::calls::Whereabouts,
 };
 
 const NAME_WIDTH: usize = 44;
@@ -120,9 +120,9 @@ fn launches(work: &[Work]) -> impl DoubleEndedIterator<Item = &Launch> {
 
 fn waiting_in(seen: &Observation) -> String {
     seen.waiting_in.clone().unwrap_or_else(|| match seen.threads.first() {
-        Some(Whereabouts { state: Some(state), .. }) if state == "stopped" => state.clone(),
-        Some(Whereabouts { syscall: Some(syscall), .. }) => format!("{syscall}()"),
-        Some(Whereabouts { unknown: None, .. }) => "no ROCm call".into(),
+        Some(ThreadState { state: Some(state), .. }) if state == "stopped" => state.clone(),
+        Some(ThreadState { syscall: Some(syscall), .. }) => format!("{syscall}()"),
+        Some(ThreadState { unknown: None, .. }) => "no ROCm call".into(),
         _ => "unknown".into(),
     })
 }
@@ -157,8 +157,8 @@ fn evidence(seen: &Observation, group: &Group, names: &Names, lines: &mut Vec<St
     }
 }
 
-fn thread_line(thread: &Whereabouts) -> String {
-    let Whereabouts { tid, name, state, syscall, call, unknown } = thread;
+fn thread_line(thread: &ThreadState) -> String {
+    let ThreadState { tid, name, state, syscall, call, unknown } = thread;
     let name = name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
     let state = state.as_deref().unwrap_or("unseen");
     let syscall = syscall.as_ref().map(|name| format!(" in {name}()")).unwrap_or_default();

@@ -11,7 +11,7 @@ use hsatrace_trace::{
     text::{self, Table, printable, write_json_line},
 };
 
-use crate::session::counts::{Counts, FunctionCount};
+use crate::correlate::counts::{Counts, FunctionCount};
 
 const NOTHING: &str = "No traced function was called.";
 

@@ -17,8 +17,8 @@ use memory::Allocations;
 
 use super::Entered;
 use crate::{
+    catalog::Probed,
     catalog::{Marker, Role},
-    probe::Probed,
 };
 
 /// Whose memory something is.

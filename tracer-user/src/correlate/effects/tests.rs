@@ -7,9 +7,9 @@ use super::{
     markers::{MAX_DEPTH, MAX_STARTED},
 };
 use crate::{
+    catalog::Probed,
     catalog::{self, Family},
     correlate::{Calls, Entered, TickConverter},
-    probe::Probed,
 };
 
 const CPU: u64 = 1;

@@ -13,11 +13,11 @@ use super::{Purpose, Scouting};
 use crate::{
     host::{clock::now_ns, processes},
     probe::{FileId, Links},
-    session::{inbox::News, traced::FileIdentity},
-    target::{
+    process::{
         libraries,
         maps::{self, Mapping},
     },
+    session::{inbox::News, traced::FileIdentity},
 };
 
 /// How the search for a program's `ioctl` stands.

@@ -11,14 +11,14 @@ use crate::{
     catalog::Family,
     host::clock::now_ns,
     probe::{Attachment, FileId},
-    session::{Trace, inbox::News},
-    sites::Live,
-    target::{
+    process::{
         Memory,
         elf::Image,
         libraries::{self, Mapped},
         maps::Mapping,
     },
+    session::{Trace, inbox::News},
+    sites::Live,
 };
 
 impl Scouting {

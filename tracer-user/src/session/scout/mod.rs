@@ -26,7 +26,7 @@ use crate::{
         processes,
     },
     probe::{Attacher, Attachment, FileId, Tier},
-    target::{
+    process::{
         Target,
         maps::{self, Mapping},
         queues::Search,

@@ -15,7 +15,7 @@ use tracer_common::wire::{Entry, Header};
 
 use self::{pairs::Pairs, worker::Job};
 use super::traced::Traced;
-use crate::{probe::Probed, target::unwind::Registers};
+use crate::{catalog::Probed, stack::Registers};
 
 /// The launches whose first argument is an address in the program, not a handle of HIP's.
 const BY_HOST_FUNCTION: [&str; 4] =

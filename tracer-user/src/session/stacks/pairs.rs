@@ -9,7 +9,7 @@ use hsatrace_trace::{Call, Function, Loss, Owner, Record};
 use rustc_hash::FxHashMap;
 
 use super::worker::{Job, Named, Worker};
-use crate::{host::clock::now_ns, target::Target};
+use crate::{host::clock::now_ns, process::Target};
 
 /// A worker that answers nothing for this long is stuck on a file, and is not waited for.
 const PATIENCE: Duration = Duration::from_secs(10);

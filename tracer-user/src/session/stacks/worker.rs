@@ -13,10 +13,8 @@ use std::{
 use hsatrace_trace::{Owner, Stack, Value};
 use rustc_hash::FxHashMap;
 
-use crate::target::{
-    Target,
-    unwind::{Registers, Unwinder, Unwound},
-};
+use crate::process::Target;
+use crate::stack::{Registers, Unwinder, Unwound};
 
 /// The copies that may wait for a worker: a second or more of a busy program's, since that is how
 /// long the symbols of a large library can take to read.

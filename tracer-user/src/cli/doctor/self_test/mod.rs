@@ -25,7 +25,7 @@ pub use workload::run as be_workload;
 
 use self::workload::{Account, Line, PREFIX};
 use super::finding::{Finding, Status};
-use crate::{Config, Handle, Session, Targets, Trace, session::attach};
+use crate::{Config, Handle, Session, Targets, Trace, session::targets};
 
 const PATIENCE: Duration = Duration::from_secs(100);
 /// How long polling may take to find a queue, before the test goes on without it.
@@ -38,7 +38,7 @@ pub fn run(has_probes: bool) -> Vec<Finding> {
 }
 
 fn try_run(has_probes: bool) -> Result<Vec<Finding>> {
-    attach::check_machine()?;
+    targets::check_machine()?;
     let mut workload = Workload::start(&[])?;
     workload.next_line()?;
     let mut findings = trace(workload, has_probes)?;

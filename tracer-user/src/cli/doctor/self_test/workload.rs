@@ -15,7 +15,7 @@ use super::{
     queue::{Queue, Sent, WORKGROUP},
     runtime::Runtime,
 };
-use crate::target::{Memory, Target, c_text, maps, queues};
+use crate::process::{Memory, Target, c_text, maps, queues};
 
 /// Starts each of its lines, since the runtime may print too.
 pub const PREFIX: &str = "self-test: ";

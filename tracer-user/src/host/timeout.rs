@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Whom a read waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +32,7 @@ fn overdue() -> MutexGuard<'static, Vec<(Source, JoinHandle<()>)>> {
 
 /// Gives what `read` does, unless that takes too long. Until it has ended, other reads of the same
 /// source then fail at once, so a source costs one wait and one thread.
-pub fn ask<T: Send + 'static>(
+pub fn read_with_timeout<T: Send + 'static>(
     source: Source,
     read: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<T> {
@@ -43,7 +43,7 @@ pub fn ask<T: Send + 'static>(
     let (answer, answered) = mpsc::channel();
     let thread =
         thread::Builder::new().name("reader".into()).spawn(move || _ = answer.send(read()))?;
-    answered.recv_timeout(PATIENCE).map_err(|_| {
+    answered.recv_timeout(TIMEOUT).map_err(|_| {
         overdue().push((source, thread));
         unanswered()
     })
@@ -57,11 +57,14 @@ mod tests {
     fn a_silent_source_is_left_alone_until_it_answers() {
         let (silent, other) = (Source::Process(u32::MAX), Source::FileSystem(u64::MAX));
         let (wake, asleep) = mpsc::channel::<()>();
-        assert_eq!(ask(silent, move || asleep.recv()).unwrap_err().kind(), io::ErrorKind::TimedOut);
-        assert!(ask(silent, || 1).is_err());
-        assert_eq!(ask(other, || 2).unwrap(), 2);
+        assert_eq!(
+            read_with_timeout(silent, move || asleep.recv()).unwrap_err().kind(),
+            io::ErrorKind::TimedOut
+        );
+        assert!(read_with_timeout(silent, || 1).is_err());
+        assert_eq!(read_with_timeout(other, || 2).unwrap(), 2);
         drop(wake);
-        while ask(silent, || 3).is_err() {
+        while read_with_timeout(silent, || 3).is_err() {
             thread::yield_now();
         }
     }

@@ -4,7 +4,6 @@
 //! walk, size and string is bounded.
 
 pub mod agents;
-pub mod calls;
 pub mod code;
 pub mod code_source;
 pub mod elf;
@@ -12,8 +11,6 @@ pub mod libraries;
 pub mod maps;
 pub mod queues;
 mod resident;
-pub mod threads;
-pub mod unwind;
 
 use std::{
     fs::{self, File},
@@ -103,7 +100,7 @@ pub struct Target {
     thread: u32,
     /// Tied to the address space that the process had when this was opened.
     memory: File,
-    residence: Residence,
+    pub residence: Residence,
 }
 
 impl Target {

@@ -11,18 +11,20 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{
+use crate::process::{
     Target,
     libraries::Mapped,
     maps::{self, Mapping},
+};
+use crate::stack::{
+    Unwinder,
     threads::{self, Snapshot},
-    unwind::Unwinder,
 };
 use crate::{catalog, host::Root, probe::read_sparsely, sites::Library};
 
 /// Where a thread was.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Whereabouts {
+pub struct ThreadState {
     pub tid: u32,
     pub name: Option<String>,
     /// `running`, `sleeping`, `uninterruptible` or `stopped`.
@@ -59,7 +61,7 @@ pub fn of_threads(
     libraries: &[Mapped],
     exports: &Exports,
     deadline: Instant,
-) -> Vec<Whereabouts> {
+) -> Vec<ThreadState> {
     let mut unwinder = Unwinder::new(target.clone());
     let code = Code { target, maps, libraries, exports };
     let place = |Snapshot { tid, name, state, syscall, stack }| {
@@ -78,13 +80,13 @@ pub fn of_threads(
             None => format!("syscall_{number}"),
         });
         let (unknown, call) = (call.clone().err(), call.ok().flatten());
-        Whereabouts { tid, name, state: state.map(String::from), syscall, call, unknown }
+        ThreadState { tid, name, state: state.map(String::from), syscall, call, unknown }
     };
     threads::snapshots(target, deadline).into_iter().map(place).collect()
 }
 
 /// A wait before any other call, since a watchdog thread may be polling beside it.
-pub fn most_telling(threads: &[Whereabouts]) -> Option<String> {
+pub fn most_telling(threads: &[ThreadState]) -> Option<String> {
     let calls = threads.iter().filter_map(|thread| thread.call.as_ref());
     calls.min_by_key(|call| !(call.contains("Synchronize") || call.contains("_wait"))).cloned()
 }

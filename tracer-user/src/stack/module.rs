@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     host::Root,
-    target::{Memory, Target, elf::Image, maps::Mapping},
+    process::{Memory, Target, elf::Image, maps::Mapping},
 };
 
 /// The files in use, by device and inode. The ranks of a job map the same few hundred, and share

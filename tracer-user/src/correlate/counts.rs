@@ -6,8 +6,8 @@ use hsatrace_trace::{Call, Domain, Function};
 use tracer_common::maps::{Count, CountKey, bucket_limit_ns, duration_bucket};
 
 use crate::{
+    catalog::Tier,
     correlate::{Estimate, Overhead},
-    probe::Tier,
 };
 
 /// The calls of one function.

@@ -5,6 +5,7 @@ mod rule;
 mod symbols;
 #[cfg(test)]
 mod tests;
+pub mod threads;
 
 use std::{
     cell::OnceCell,
@@ -16,7 +17,7 @@ use hsatrace_trace::{Address, Frame};
 use rustc_hash::FxHashMap;
 
 use self::{module::Loaded, rule::Rule};
-use super::{
+use crate::process::{
     Target,
     maps::{self, Mapping},
 };

@@ -11,7 +11,7 @@ use object::{
     elf::{self, FileHeader64, SectionHeader64},
 };
 
-use crate::target::{
+use crate::process::{
     Memory,
     elf::{Image, Symbol, structs},
 };

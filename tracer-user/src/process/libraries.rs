@@ -8,7 +8,7 @@ use hsatrace_trace::Library;
 use super::{Memory, Target, elf::Image, maps::Mapping};
 use crate::{
     catalog::Family,
-    host::patience::{self, Source},
+    host::timeout::{Source, read_with_timeout},
 };
 
 /// A ROCm library in a process.
@@ -29,7 +29,10 @@ pub const LOADER_STATE: &str = "_amdgpu_r_debug";
 
 /// Which of ROCm's interfaces an image defines.
 pub fn families(image: &Image<impl Memory>) -> Vec<Family> {
-    Family::ALL.into_iter().filter(|family| image.export(family.telltale()).is_some()).collect()
+    Family::ALL
+        .into_iter()
+        .filter(|family| image.export(family.signature_symbol()).is_some())
+        .collect()
 }
 
 /// The ROCm library, if any, whose code `maps[index]` holds. It fails if its file does not answer.
@@ -41,7 +44,7 @@ pub fn identify(
     let (target, mapping) = (target.clone(), maps[index].clone());
     let is_start = |other: &&Mapping| other.inode == mapping.inode && other.offset == 0;
     let start = maps[..=index].iter().rev().find(is_start).map(|start| start.range.start);
-    patience::ask(Source::FileSystem(mapping.device), move || match mapping.open(&target) {
+    read_with_timeout(Source::FileSystem(mapping.device), move || match mapping.open(&target) {
         Ok(file) => {
             let library = describe(&Image::in_file(&file)?, &mapping)?;
             Some(Mapped { file: Some(file), ..library })
@@ -77,7 +80,7 @@ pub fn exporters_of_ioctl(target: &Arc<Target>, maps: &[Mapping]) -> impl Iterat
     code.into_iter().filter_map(|mapping| {
         let (target, mapping) = (target.clone(), mapping.clone());
         let source = Source::FileSystem(mapping.device);
-        patience::ask(source, move || mapping.open(&target).ok().filter(exports_ioctl)).ok()?
+        read_with_timeout(source, move || mapping.open(&target).ok().filter(exports_ioctl)).ok()?
     })
 }
 

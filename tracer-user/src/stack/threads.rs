@@ -12,8 +12,9 @@ use std::{
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_mmap_page};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
-use super::{Memory, Target, unwind::Registers};
+use super::Registers;
 use crate::host::Stat;
+use crate::process::{Memory, Target};
 
 const MAX_THREADS: usize = 4096;
 /// Each takes locked memory, of which a user has little.

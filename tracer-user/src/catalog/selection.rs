@@ -20,7 +20,7 @@ pub struct Selection {
     /// roctx's pause and resume are needed, whether or not markers are recorded.
     pub regions: bool,
     /// Without uprobe_multi, each site takes about 80 ms to remove, so the default is a few.
-    pub is_frugal: bool,
+    pub is_minimal: bool,
 }
 
 impl Selection {
@@ -45,7 +45,7 @@ impl Selection {
         }
         let name = spec.function.name.as_str();
         let is_one_of_few = spec.function.domain == Domain::Kfd || FEW.contains(&name);
-        (self.hot || !spec.hot) && (is_one_of_few || !self.is_frugal)
+        (self.hot || !spec.hot) && (is_one_of_few || !self.is_minimal)
     }
 
     /// Whether its calls are needed, for their own records or for others.
@@ -57,14 +57,14 @@ impl Selection {
                     self.has(Trace::Memory) && self.allows(spec)
                 }
                 Role::BeginCapture { .. } | Role::EndCapture { .. } => {
-                    self.has(Trace::Memory) && !self.is_frugal
+                    self.has(Trace::Memory) && !self.is_minimal
                 }
                 Role::CommInit { .. }
                 | Role::CommRank { .. }
                 | Role::CommCount { .. }
                 | Role::CommDestroy { .. }
                 | Role::GroupStart { .. }
-                | Role::GroupEnd { .. } => self.has(Trace::Rccl) && !self.is_frugal,
+                | Role::GroupEnd { .. } => self.has(Trace::Rccl) && !self.is_minimal,
                 _ => false,
             }
     }

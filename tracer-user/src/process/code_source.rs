@@ -11,7 +11,7 @@ use crate::{
     host::{
         Root,
         clock::now_ns,
-        patience::{self, Source},
+        timeout::{Source, read_with_timeout},
     },
 };
 
@@ -96,7 +96,7 @@ pub fn read(target: &Target, base: u64, uri: Option<&str>, wants_hash: bool) -> 
         Place::File(path, offset) => {
             let root = Root::open(&target.path("root")).ok()?;
             let read = move || Original::read(&Part(&root.file(path).ok()?, offset), wants_hash);
-            patience::ask(Source::Process(target.pid), read).ok()?
+            read_with_timeout(Source::Process(target.pid), read).ok()?
         }
     };
     let checked = original().and_then(|original| original.if_loaded_at(target, base));
@@ -122,7 +122,7 @@ mod tests {
     use object::{LittleEndian as LE, read::elf::ElfFile64};
 
     use super::*;
-    use crate::target::code::tests::{BASE, built, load};
+    use crate::process::code::tests::{BASE, built, load};
 
     #[test]
     fn a_source_serves_only_for_the_object_that_was_loaded_from_it() {

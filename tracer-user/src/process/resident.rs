@@ -123,7 +123,7 @@ mod tests {
     use rustix::mm::{MapFlags, ProtFlags, mmap};
 
     use super::*;
-    use crate::target::{Target, maps};
+    use crate::process::{Target, maps};
 
     #[test]
     fn a_file_s_page_is_read_only_if_it_is_present_or_a_gpu_s() {

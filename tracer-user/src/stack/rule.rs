@@ -8,7 +8,7 @@ use gimli::{
 };
 
 use super::Registers;
-use crate::target::{Memory, elf::Image};
+use crate::process::{Memory, elf::Image};
 
 /// An entry's instructions are run in full, so this bounds the time too.
 const MAX_ENTRY_BYTES: u32 = 256 << 10;

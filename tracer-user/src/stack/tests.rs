@@ -3,7 +3,7 @@ use std::{arch::asm, fs, hint::black_box, io::Write, process, thread};
 use hsatrace_trace::testing::cases;
 
 use super::{symbols::Symbols, *};
-use crate::target::{Memory, elf::Image};
+use crate::process::{Memory, elf::Image};
 
 fn ourselves() -> Arc<Target> {
     Arc::new(Target::open(process::id()).unwrap())

@@ -12,7 +12,7 @@ use crate::{
     host::{
         self,
         clock::now_ns,
-        patience::{self, Source},
+        timeout::{Source, read_with_timeout},
     },
 };
 
@@ -88,7 +88,7 @@ fn nodes(target: &Target) -> Option<Vec<Place>> {
     let minors: Vec<_> = descriptors.filter_map(minor).collect();
     let root = target.path("root");
     let agents =
-        patience::ask(Source::Process(target.pid), move || host::agents(&root)).ok()?.ok()?;
+        read_with_timeout(Source::Process(target.pid), move || host::agents(&root)).ok()?.ok()?;
     let places = agents.iter().filter_map(|agent| match agent.agent_type {
         AgentType::Gpu => minors.contains(&agent.render_minor?).then_some(Place::Gpu(agent.gpu_id)),
         _ => Some(Place::Host),
