@@ -1,6 +1,9 @@
 //! What one file says, as rows that a report can add up.
 
-use hsatrace_trace::Library;
+use hsatrace_trace::{
+    Library, Loss,
+    gaps::{LossKind, Lost},
+};
 
 use crate::{
     Analysis, Finding,
@@ -30,13 +33,19 @@ impl Part {
         let findings: Vec<Finding> = findings::of_file(&evidence, &profiles);
         let (processes, gpus) = (processes(&evidence, &profiles), gpus(&evidence));
         let (kernels, memory) = (kernels(&analysis), memory(&evidence));
-        let Analysis { shared, context, calls, markers, gaps, complete, left_out, .. } = analysis;
+        let Analysis { shared, context, calls, markers, mut gaps, complete, left_out, .. } =
+            analysis;
         let (start, end) = shared.clock.extent();
-        let mut lost = gaps.lost.into_rows();
         if left_out > 0 {
-            let cause = "they are in the trace, but past a limit of the report".into();
-            lost.push(LossRow { what: "any".into(), count: Some(left_out), cause });
+            let loss =
+                LossKind::Any.because("they are in the trace, but past a limit of the report");
+            gaps.tally.add_loss(&Loss { count: Some(left_out), ..loss });
         }
+        let loss_row = |lost: &Lost| LossRow {
+            what: lost.what.clone(),
+            count: lost.count(),
+            cause: lost.cause.clone(),
+        };
         let rows = Report {
             duration_ns: end - start,
             complete,
@@ -50,7 +59,7 @@ impl Part {
             copies: analysis.memory.copies.into_rows(),
             memory,
             collectives: shared.collectives.finish(),
-            lost,
+            lost: gaps.tally.lost().iter().map(loss_row).collect(),
             not_watched: gaps.unwatched.into_rows(),
         };
         let libraries = context.processes.into_rows().into_iter().flat_map(|of| of.libraries);

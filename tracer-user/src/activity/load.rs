@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use hsatrace_analysis::UNNAMED;
-use hsatrace_trace::{Kernel, Packet, Process, QueueSample, Record};
+use hsatrace_trace::{Kernel, Packet, Process, QueueSample, Record, gaps::LossKind};
 use serde::Serialize;
 
 use crate::host::usage::RUNTIME_RING_PACKETS;
@@ -129,7 +129,7 @@ impl Loads {
             Record::QueueSample(sample) => {
                 lanes.entry(sample.queue).and_modify(|lane| lane.samples.push(sample));
             }
-            Record::Loss(loss) if loss.what == "dispatch" => {
+            Record::Loss(loss) if LossKind::of(&loss).hides_dispatches() => {
                 match loss.queue.and_then(|queue| lanes.get_mut(&queue)) {
                     Some(lane) => *lane.lost.get_or_insert(0) += loss.count.unwrap_or(0),
                     None => *has_missed_queues = true,

@@ -7,7 +7,7 @@ mod load;
 
 use std::collections::BTreeMap;
 
-use hsatrace_trace::{Agent, GpuSample, Process, Record, ranks};
+use hsatrace_trace::{Agent, GpuSample, Process, Record, gaps::CoverageKind, ranks};
 pub use load::{GpuLoad, Loads};
 use serde::Serialize;
 
@@ -35,8 +35,10 @@ pub struct Monitor {
     user_names: BTreeMap<u32, Option<String>>,
     /// By `gpu_id`: each GPU, with its latest gauges.
     pub gpus: BTreeMap<u32, (Agent, GpuSample)>,
-    /// The last reason given for a process that is not watched.
+    /// Why some process is not watched.
     pub blind_spot: Option<String>,
+    /// The reason before that one, which holds again once a brief gap has ended.
+    earlier_blind_spot: Option<String>,
 }
 
 /// A session that gives a monitor what it needs.
@@ -53,6 +55,7 @@ impl Monitor {
             user_names: BTreeMap::new(),
             gpus: BTreeMap::new(),
             blind_spot: None,
+            earlier_blind_spot: None,
         }
     }
 
@@ -64,8 +67,11 @@ impl Monitor {
             Record::GpuSample(sample) => {
                 self.gpus.entry(sample.gpu_id).and_modify(|gpu| gpu.1 = sample);
             }
-            Record::Coverage(coverage) if coverage.what == "process" => {
-                self.blind_spot = Some(coverage.cause);
+            Record::Coverage(coverage) if CoverageKind::of(&coverage) == CoverageKind::Process => {
+                match coverage.covered {
+                    true => self.blind_spot = self.earlier_blind_spot.take(),
+                    false => self.earlier_blind_spot = self.blind_spot.replace(coverage.cause),
+                }
             }
             other => self.loads.add(other),
         }
@@ -119,6 +125,18 @@ fn used(loads: Vec<GpuLoad>, vram: Vec<(u32, u64)>) -> Vec<GpuLoad> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_blind_spot_ends_with_its_gap_and_a_lasting_one_outlives_a_brief_one() {
+        let mut monitor = Monitor::new(&Targets::All, 0);
+        let mut after = |covered, cause| {
+            monitor.add(Record::Coverage(CoverageKind::Process.record(None, 0, covered, cause)));
+            monitor.blind_spot.clone().unwrap_or_default()
+        };
+        assert_eq!([after(false, "held up"), after(true, "resumed")], ["held up", ""]);
+        assert_eq!([after(true, "resumed"), after(false, "not root")], ["", "not root"]);
+        assert_eq!([after(false, "held up"), after(true, "resumed")], ["held up", "not root"]);
+    }
 
     #[test]
     fn a_gpu_that_the_runtime_only_touched_is_not_in_use() {

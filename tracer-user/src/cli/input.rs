@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, bail};
 use hsatrace_formats::import;
-use hsatrace_trace::{Error, Loss, Reader, Record, secrets::mask_command};
+use hsatrace_trace::{Error, Loss, Reader, Record, gaps::LossKind, secrets::mask_command};
 use indicatif::{ProgressBar, ProgressBarIter, ProgressFinish, ProgressStyle};
 
 pub const FILE_HELP: &str = "A trace of hsatrace, or a file of rocprofv3 or Kineto";
@@ -188,7 +188,7 @@ impl Watch {
 
     #[cold]
     fn lost(&self, loss: &Loss) {
-        if loss.what == Loss::ANY_KIND {
+        if LossKind::of(loss) == LossKind::Any {
             self.warn(&format!("records are missing: {}", loss.cause));
         }
     }

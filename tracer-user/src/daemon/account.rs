@@ -2,17 +2,17 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
-use hsatrace_trace::{CodeObject, Dispatch, Exit, ExitReason, Kernel, Loss, Process, Record};
+use hsatrace_trace::{
+    CodeObject, Dispatch, Exit, ExitReason, Kernel, Loss, Process, Record,
+    gaps::{CoverageKind, LossKind},
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     activity::Activity,
     audit::{Code, Entry, State},
 };
-use crate::{
-    correlate::UNSEEN_TAIL,
-    host::usage::{RUNTIME_RING_PACKETS, USED_VRAM_BYTES},
-};
+use crate::host::usage::{RUNTIME_RING_PACKETS, USED_VRAM_BYTES};
 
 /// A program that compiles kernels all day must not make its entry grow for ever.
 const MAX_SYMBOL_BYTES: usize = 4 << 20;
@@ -137,7 +137,7 @@ impl Account {
             Record::Loss(loss) => self.loss(loss),
             Record::Coverage(coverage) => {
                 self.is_distrusted |= coverage.distrusted().is_some();
-                if coverage.what == "hsa" {
+                if CoverageKind::of(coverage) == CoverageKind::Hsa {
                     self.has_lost_probes = !coverage.covered;
                 }
             }
@@ -184,8 +184,9 @@ impl Account {
     }
 
     fn loss(&mut self, loss: &Loss) {
-        let mut is_harmless = loss.what != "dispatch";
-        if let Some(queue) = loss.queue.filter(|_| loss.cause == UNSEEN_TAIL) {
+        let kind = LossKind::of(loss);
+        let mut is_harmless = !kind.hides_dispatches();
+        if let Some(queue) = loss.queue.filter(|_| kind == LossKind::QueueTail) {
             let end_ns = loss.end_ns.unwrap_or(u64::MAX);
             let is_at_rest =
                 self.gpu_of(queue).is_some_and(|gpu| gpu.activity.end_queue(queue, end_ns));

@@ -5,7 +5,10 @@ use std::{
     io::{self, Write},
 };
 
-use hsatrace_trace::{Chunk, Encoder, End, Operation, Record, Session, Writer};
+use hsatrace_trace::{
+    Chunk, Encoder, End, Operation, Record, Session, Writer,
+    gaps::{CoverageKind, GapTally},
+};
 use rustc_hash::FxHashMap;
 
 use super::settings;
@@ -25,6 +28,8 @@ pub struct Recorder {
     start_ns: u64,
     /// What later records refer to, by process, and under 0 for the machine.
     context: BTreeMap<u32, Vec<Record>>,
+    /// Intermittent gaps age with the ring. This remembers those that are still open by then.
+    gaps: GapTally,
     /// When each process ended. Its context goes when the ring has passed that.
     ended: VecDeque<(u64, u32)>,
     /// What has begun and not ended, however long ago. A hang is made of these.
@@ -50,7 +55,9 @@ impl Recorder {
                     return;
                 }
             }
-            Record::Coverage(coverage) if coverage.what == "queue_sample" => {}
+            Record::Coverage(coverage) if CoverageKind::of(coverage).is_intermittent() => {
+                self.gaps.add(&record)
+            }
             Record::Agent(_)
             | Record::Process(_)
             | Record::Thread(_)
@@ -107,6 +114,7 @@ impl Recorder {
         }
         while let Some((_, number)) = self.ended.pop_front_if(|ended| ended.0 <= self.start_ns) {
             self.context.remove(&number);
+            self.gaps.forget(number);
         }
     }
 
@@ -126,12 +134,16 @@ impl Recorder {
             ..session.clone()
         };
         let head = [Record::Session(Box::new(session))].into_iter();
+        let old_gaps = self.gaps.open_gaps().into_iter().filter(|gap| gap.time_ns <= self.start_ns);
         let mut unfinished: Vec<_> = self.unfinished.iter().collect();
         unfinished.sort_unstable_by_key(|(operation, _)| **operation);
         let end = End { time_ns: now.time_ns, reason: reason.into() };
         let tail = unfinished.into_iter().map(|(_, record)| record.clone());
         Snapshot {
-            head: head.chain(self.context.values().flatten().cloned()).collect(),
+            head: head
+                .chain(self.context.values().flatten().cloned())
+                .chain(old_gaps.map(Record::Coverage))
+                .collect(),
             chunks: self.chunks.iter().map(|(_, chunk)| chunk.clone()).collect(),
             tail: tail.chain([Record::Clock(now), Record::End(end)]).collect(),
         }
@@ -153,6 +165,36 @@ mod tests {
     use hsatrace_trace::{Dispatch, Exit, Owner, Packet, Process, Reader};
 
     use super::*;
+
+    fn records(recorder: &mut Recorder) -> Vec<Record> {
+        let (mut file, session) =
+            (Vec::new(), Session { id: "0".repeat(36), ..Session::default() });
+        recorder.snapshot(&session, "test").write(&mut file).unwrap();
+        Reader::new(file.as_slice()).unwrap().map(Result::unwrap).collect()
+    }
+
+    #[test]
+    fn gaps_that_have_ended_age_with_the_ring_and_an_open_one_stays() {
+        let (mut recorder, owner) = (Recorder::default(), Some(Owner { pid: 7, process: 1 }));
+        let open = CoverageKind::QueueSample.record(owner, 3, false, "unreadable");
+        for (kind, owner) in [
+            (CoverageKind::Process, None),
+            (CoverageKind::Queue, None),
+            (CoverageKind::QueueSample, owner),
+        ] {
+            recorder.add(Record::Coverage(kind.record(owner, 1, false, "held up")));
+            recorder.add(Record::Coverage(kind.record(owner, 2, true, "resumed")));
+        }
+        recorder.add(Record::Coverage(open.clone()));
+        let coverage = |recorder: &mut Recorder| {
+            let mut records = records(recorder);
+            records.retain(|record| matches!(record, Record::Coverage(_)));
+            records
+        };
+        assert_eq!(coverage(&mut recorder).len(), 7);
+        recorder.turn(u64::MAX, &settings::Recorder::default());
+        assert_eq!(coverage(&mut recorder), [Record::Coverage(open)]);
+    }
 
     #[test]
     fn the_ring_stays_small_and_keeps_what_its_records_need() {
@@ -182,12 +224,9 @@ mod tests {
                 assert!(recorder.bytes() <= 64 << 10);
             }
         }
-        let (mut file, session) =
-            (Vec::new(), Session { id: "0".repeat(36), ..Session::default() });
-        recorder.snapshot(&session, "test").write(&mut file).unwrap();
         let (mut processes, mut indexes) = (Vec::new(), Vec::new());
-        for record in Reader::new(file.as_slice()).unwrap() {
-            match record.unwrap() {
+        for record in records(&mut recorder) {
+            match record {
                 Record::Process(process) => processes.push(process.owner),
                 Record::Dispatch(dispatch) => indexes.push(dispatch.packet.index),
                 _ => {}

@@ -3,7 +3,10 @@
 
 use std::path::Path;
 
-use hsatrace_trace::{AgentType, Coverage, Exit, Record};
+use hsatrace_trace::{
+    AgentType, Coverage, Exit, Record,
+    gaps::{CoverageKind, LossKind},
+};
 use serde_json::json;
 
 use super::{
@@ -111,11 +114,15 @@ impl Sinks {
             {
                 return self.opened(owner.process, *time_ns);
             }
-            Record::Coverage(Coverage { owner: None, what, covered, .. }) => match &**what {
-                OPENED => self.metrics.lock().is_seeing_opens = *covered,
-                "gpu_event" => self.metrics.lock().is_watching_events = *covered,
-                _ => {}
-            },
+            Record::Coverage(coverage @ Coverage { owner: None, .. }) => {
+                match CoverageKind::of(coverage) {
+                    CoverageKind::GpuUse => self.metrics.lock().is_seeing_opens = coverage.covered,
+                    CoverageKind::GpuEvent => {
+                        self.metrics.lock().is_watching_events = coverage.covered
+                    }
+                    _ => {}
+                }
+            }
             Record::Clock(clock) => self.heard_from_collector(clock.time_ns),
             Record::Agent(agent) if agent.agent_type == AgentType::Gpu => self.add_gpu(agent),
             Record::GpuSample(sample) => {
@@ -123,8 +130,8 @@ impl Sinks {
             }
             Record::GpuEvent(event) => self.note_gpu_event(event),
             Record::Loss(loss) => {
-                self.metrics.lock().count_loss(loss);
-                if loss.what == "process" {
+                self.metrics.lock().gaps.add_loss(loss);
+                if LossKind::of(loss) == LossKind::Process {
                     let [start, end] = [loss.start_ns, loss.end_ns].map(|ns| ns.map(rfc3339));
                     self.write_gap(Gap::new(start, end, &loss.cause));
                 }

@@ -98,7 +98,7 @@ impl Analysis {
             Record::Process(process) => context.describe(process)?,
             Record::Exit(exit) => context.exit(exit, &mut shared.clock)?,
             Record::GpuEvent(event) => context.incident(event, shared)?,
-            Record::Loss(loss) => self.gaps.loss(loss, &shared.clock)?,
+            Record::Loss(loss) => self.gaps.loss(loss, &shared.clock),
             Record::Coverage(coverage) => {
                 if let Some(owner) = coverage.distrusted() {
                     self.queues.distrusted.insert(self.context.process(owner)?);

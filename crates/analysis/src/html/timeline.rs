@@ -5,6 +5,7 @@ use std::mem;
 use hsatrace_trace::{
     Call, Coverage, Dispatch, Function, Loss, Marker, MemoryCopy, Owner, Packet, Record, State,
     Timing,
+    gaps::GapTally,
     text::{count, word},
 };
 
@@ -15,7 +16,7 @@ use super::{
 use crate::{
     Selection,
     collect::{clock::Clock, context::kept},
-    registry::{AddressCache, Registry},
+    registry::AddressCache,
 };
 
 /// A span's times on the trace's clock, and what they mean.
@@ -27,8 +28,7 @@ pub struct Timeline {
     spans: Spans,
     functions: AddressCache<Function>,
     clock: Clock,
-    /// What is not being watched, by process and name.
-    unwatched: Registry<(Option<Owner>, u32), Option<Coverage>, { 1 << 15 }>,
+    gaps: GapTally,
 }
 
 impl Timeline {
@@ -46,8 +46,8 @@ impl Timeline {
     }
 
     fn end_file(&mut self) {
-        for since in mem::take(&mut self.unwatched).into_rows().into_iter().flatten() {
-            self.not_watched(since, self.clock.latest);
+        for gap in mem::take(&mut self.gaps).open_gaps() {
+            self.not_watched(gap, self.clock.latest);
         }
         let (start, end) = self.clock.extent();
         let extent = (self.offset(start), self.offset(end));
@@ -194,23 +194,15 @@ impl Timeline {
 
     fn coverage(&mut self, change: &Coverage) {
         let (what, cause) = (kept(&change.what), kept(&change.cause));
-        let key = (change.owner, self.legend.names.id(&format!("not watched: {what}")));
-        let next = (!change.covered).then_some(Coverage { what, cause, ..*change });
-        if let Some(since) = self.unwatched.row(&key, || None).and_then(|r| mem::replace(r, next)) {
-            self.not_watched(since, change.time_ns);
+        if let Some(gap) = self.gaps.add_coverage(Coverage { what, cause, ..*change }) {
+            self.not_watched(gap, change.time_ns);
         }
     }
 
-    fn not_watched(&mut self, since: Coverage, until: u64) {
-        let name = format!("not watched: {}", since.what);
-        let span = self.named(&name, Some(Detail::Text(since.cause)));
-        self.add(
-            since.owner,
-            Kind::Unwatched,
-            0,
-            Some((since.time_ns, until, Look::Measured)),
-            span,
-        );
+    fn not_watched(&mut self, gap: Coverage, until: u64) {
+        let name = format!("not watched: {}", gap.what);
+        let span = self.named(&name, Some(Detail::Text(gap.cause)));
+        self.add(gap.owner, Kind::Unwatched, 0, Some((gap.time_ns, until, Look::Measured)), span);
     }
 
     fn event(&mut self, owner: Option<Owner>, time: u64, name: &str) {

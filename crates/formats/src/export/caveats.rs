@@ -1,16 +1,8 @@
 //! What a reader of an export must be told, since the format cannot say it.
 
-use std::collections::BTreeMap;
-
-use hsatrace_trace::{
-    Record, Timing,
-    text::{counted, lost},
-};
+use hsatrace_trace::{Record, Timing, gaps::GapTally, text::counted};
 
 use super::slice::{Work, doubt};
-
-/// Losses and gaps of more kinds and causes than this are not told apart.
-const MAX_CAUSES: usize = 50;
 
 pub(super) const NO_EVENTS: &str =
     "there are no events to export: the trace has none, or none between --from and --to";
@@ -23,10 +15,7 @@ pub(super) struct Caveats {
     estimated_copies: u64,
     untimed_copies: u64,
     open_ended: u64,
-    /// By kind and cause: the count, and whether more of unknown count was lost.
-    losses: BTreeMap<(String, String), (u64, bool)>,
-    /// What was not watched at some time, and the first cause.
-    unwatched: BTreeMap<String, String>,
+    gaps: GapTally,
 }
 
 impl Caveats {
@@ -46,23 +35,8 @@ impl Caveats {
             Record::Call(_) | Record::Marker(_) => {
                 self.open_ended += u64::from(doubt(record).is_some());
             }
-            Record::Loss(loss) => {
-                let key = (loss.what.clone(), loss.cause.clone());
-                self.lose(key, loss.count.unwrap_or(0), loss.count.is_none());
-            }
-            Record::Coverage(gap) if !gap.covered && self.unwatched.len() < MAX_CAUSES => {
-                self.unwatched.entry(gap.what.clone()).or_insert_with(|| gap.cause.clone());
-            }
-            _ => {}
+            _ => self.gaps.add(record),
         }
-    }
-
-    fn lose(&mut self, mut key: (String, String), count: u64, unknown: bool) {
-        if self.losses.len() >= MAX_CAUSES && !self.losses.contains_key(&key) {
-            key = ("other".into(), "various causes".into());
-        }
-        let total = self.losses.entry(key).or_default();
-        *total = (total.0.saturating_add(count), total.1 || unknown);
     }
 
     pub fn merged<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Self {
@@ -74,10 +48,7 @@ impl Caveats {
             all.estimated_copies += part.estimated_copies;
             all.untimed_copies += part.untimed_copies;
             all.open_ended += part.open_ended;
-            for (key, &(count, unknown)) in &part.losses {
-                all.lose(key.clone(), count, unknown);
-            }
-            all.unwatched.extend(part.unwatched.clone());
+            all.gaps.merge(&part.gaps);
         }
         all
     }
@@ -101,13 +72,12 @@ impl Caveats {
         let mut sentences: Vec<_> = counts
             .map(|(n, one, many, what)| format!("{} {what}", counted(n, one, many)))
             .collect();
-        for ((what, cause), &(count, unknown)) in &self.losses {
-            let more = if unknown && count > 0 { "at least " } else { "" };
-            let records = lost(what, (count > 0 || !unknown).then_some(count));
-            sentences.push(format!("the trace lacks {more}{records}: {cause}"));
+        for lost in self.gaps.lost() {
+            sentences.push(format!("the trace lacks {lost}: {}", lost.cause));
         }
-        let gap = |(what, cause)| format!("{what} was not always watched: {cause}");
-        sentences.extend(self.unwatched.iter().map(gap));
+        for gap in self.gaps.first_gaps() {
+            sentences.push(format!("{} was not always watched: {}", gap.what, gap.cause));
+        }
         sentences
     }
 }

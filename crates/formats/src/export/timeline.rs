@@ -2,7 +2,7 @@
 
 use std::{io, ops::Range};
 
-use hsatrace_trace::{Barrier, Dispatch, Loss, Record};
+use hsatrace_trace::{Barrier, Dispatch, Record, gaps::LossKind};
 
 use super::{
     Request, Selection,
@@ -79,9 +79,8 @@ impl Loader<'_> {
             self.add(record, &mut placer)?;
         }
         if !ended {
-            let cause = "it was cut short, so what came after its last record is unknown".into();
-            let loss = Loss { what: Loss::ANY_KIND.into(), cause, ..Loss::default() };
-            self.add(Record::Loss(loss), &mut placer)?;
+            let cause = "it was cut short, so what came after its last record is unknown";
+            self.add(Record::Loss(LossKind::Any.because(cause)), &mut placer)?;
         }
         Ok(())
     }

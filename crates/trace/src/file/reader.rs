@@ -15,7 +15,7 @@ use super::{
     held::Held,
     shared::SharedReader,
 };
-use crate::{End, Loss, Record};
+use crate::{End, Loss, Record, gaps::LossKind};
 
 /// Reads the records of a trace as a stream, in bounded memory.
 ///
@@ -133,7 +133,7 @@ impl<R: Read> Reader<R> {
     }
 
     fn lose(&mut self, count: Option<u64>, cause: String) {
-        let loss = Loss { what: Loss::ANY_KIND.into(), count, cause, ..Loss::default() };
+        let loss = Loss { count, ..LossKind::Any.because(cause) };
         self.ready.push_back(Record::Loss(loss));
     }
 }

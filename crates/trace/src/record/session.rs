@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Owner;
+use crate::gaps::CoverageKind;
 
 /// The first record of a trace.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -65,7 +66,7 @@ impl Coverage {
 
     /// The process whose samples, from now on, do not show the packet that runs.
     pub fn distrusted(&self) -> Option<Owner> {
-        self.owner.filter(|_| !self.covered && self.what == Self::READ_INDEX)
+        self.owner.filter(|_| !self.covered && CoverageKind::of(self) == CoverageKind::ReadIndex)
     }
 }
 

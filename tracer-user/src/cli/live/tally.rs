@@ -1,9 +1,8 @@
-//! What a session gave, for the lines that close it.
-
-use std::collections::BTreeMap;
+//! Counts a session's records, for the summary at its end.
 
 use hsatrace_trace::{
     Record,
+    gaps::{CoverageKind, GapTally},
     text::{self, counted},
 };
 
@@ -18,10 +17,9 @@ pub struct Tally {
     calls: u64,
     markers: u64,
     others: u64,
-    span_ns: [u64; 2],
-    /// By what was lost and why: how many, and whether there were more that could not be counted.
-    losses: BTreeMap<(String, String), (u64, bool)>,
-    has_gaps: bool,
+    start_ns: u64,
+    end_ns: u64,
+    gaps: GapTally,
     /// By `--max-overhead`.
     is_limited: bool,
 }
@@ -40,31 +38,20 @@ impl Tally {
                 self.others += 1
             }
             Record::Session(session) => {
-                self.span_ns[0] = session.start_ns;
+                self.start_ns = session.start_ns;
                 self.is_limited = session
                     .options
                     .get("max_overhead_percent")
                     .is_some_and(|limit| limit.is_number());
             }
-            Record::End(end) => self.span_ns[1] = end.time_ns,
-            Record::Coverage(coverage) => {
-                self.has_gaps |= !coverage.covered && coverage.what != "gpu_event"
-            }
-            Record::Loss(loss) => {
-                let (count, has_more) =
-                    self.losses.entry((loss.what.clone(), loss.cause.clone())).or_default();
-                (*count, *has_more) = (
-                    count.saturating_add(loss.count.unwrap_or(0)),
-                    *has_more || loss.count.is_none(),
-                );
-            }
-            _ => {}
+            Record::End(end) => self.end_ns = end.time_ns,
+            _ => self.gaps.add(record),
         }
     }
 
     /// Such as `1,000 dispatches and 12 calls in 2.01 s`.
     pub fn totals(&self) -> String {
-        let span = text::duration(self.span_ns[1].saturating_sub(self.span_ns[0]));
+        let span = text::duration(self.end_ns.saturating_sub(self.start_ns));
         if self.dispatches + self.calls + self.markers + self.others == 0 {
             return format!("no events in {span}: the target was idle, or used no ROCm");
         }
@@ -106,16 +93,13 @@ impl Tally {
             Some(estimate) => log::info!("{}", overhead(estimate.percent)),
             None => log::info!("estimated overhead: none, since no probe was hit"),
         }
-        for ((what, cause), &(count, has_more)) in &self.losses {
-            match (count, has_more) {
-                (0, _) => log::warn!("an unknown number of {what} records may be missing: {cause}"),
-                (_, false) => log::warn!("lost {} {what} records: {cause}", text::count(count)),
-                (_, true) => {
-                    log::warn!("lost at least {} {what} records: {cause}", text::count(count))
-                }
+        for lost in self.gaps.lost() {
+            match lost.records {
+                0 => log::warn!("{lost} may be missing: {}", lost.cause),
+                _ => log::warn!("lost {lost}: {}", lost.cause),
             }
         }
-        if self.has_gaps {
+        if self.gaps.first_gaps().any(|gap| CoverageKind::of(gap) != CoverageKind::GpuEvent) {
             log::info!(
                 "some things were not watched the whole time; the coverage records say which"
             );

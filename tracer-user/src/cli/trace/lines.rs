@@ -7,7 +7,9 @@ use std::{
 
 use hsatrace_analysis::UNNAMED;
 use hsatrace_trace::{
-    Call, Marker, MarkerType, MemoryOp, Packet, Record, State, Timing, Value, status_name,
+    Call, Marker, MarkerType, MemoryOp, Packet, Record, State, Timing, Value,
+    gaps::CoverageKind,
+    status_name,
     text::{self, duration, printable, word},
 };
 
@@ -133,7 +135,7 @@ fn line(record: &Record, is_running: bool) -> Option<Line> {
                 serde_json::json!(event.details)
             ),
         ),
-        Record::Coverage(coverage) if coverage.what != "gpu_event" => {
+        Record::Coverage(coverage) if CoverageKind::of(coverage) != CoverageKind::GpuEvent => {
             let state = if coverage.covered { "watched" } else { "not watched" };
             (
                 Some(coverage.time_ns),

@@ -7,11 +7,10 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use hsatrace_trace::{Agent, GpuSample, Loss, Process, text::cut};
+use hsatrace_trace::{Agent, GpuSample, Process, gaps::GapTally, text::cut};
 use sha2::{Digest, Sha256};
 
 use super::account::{Account, GpuUse};
-use crate::correlate::UNSEEN_TAIL;
 
 /// Of a workload on a GPU. Further ones share a series, but for the first few of each tenant, so
 /// that one tenant cannot push out the others.
@@ -45,8 +44,7 @@ pub struct Board {
     uses: BTreeMap<(u32, Workload), Use>,
     pub processes_opened: u64,
     pub crashes: u64,
-    /// By kind: how many losses, and how many records in those that have a count.
-    losses: BTreeMap<String, (u64, u64)>,
+    pub gaps: GapTally,
     snapshots: BTreeMap<&'static str, u64>,
     pub recorder_bytes: usize,
     pub audit_failure: Option<String>,
@@ -146,14 +144,6 @@ impl Board {
     pub fn count_hang(&mut self, account: &Account, gpu_id: u32, now_ns: u64) {
         let of = self.use_of(account, gpu_id);
         (of.hangs, of.seen_ns) = (of.hangs + 1, now_ns);
-    }
-
-    pub fn count_loss(&mut self, loss: &Loss) {
-        // Every polled queue ends so, and an alert on that would never rest.
-        if loss.cause != UNSEEN_TAIL {
-            let (losses, records) = self.losses.entry(loss.what.clone()).or_default();
-            (*losses, *records) = (*losses + 1, records.saturating_add(loss.count.unwrap_or(0)));
-        }
     }
 
     /// `outcome` is `saved`, `failed` or `limited`.

@@ -1,8 +1,11 @@
 //! The metrics in Prometheus's text format.
 
-use std::fs;
+use std::{collections::BTreeMap, fs};
 
-use hsatrace_trace::text::printable;
+use hsatrace_trace::{
+    gaps::{LossKind, Lost},
+    text::printable,
+};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::{Board, TOP_KERNELS, Use, WORKLOAD_LABELS, Workload};
@@ -115,11 +118,16 @@ impl Board {
     }
 
     fn troubles(&self, page: &mut Page) {
-        let losses =
-            || self.losses.iter().map(|(what, counts)| (labels([("what", &**what)]), counts));
-        let times = losses().map(|(what, counts)| (what, counts.0 as f64));
+        let by_kind = |count: fn(&Lost) -> u64| {
+            let mut sums = BTreeMap::new();
+            // Every polled queue ends with a `QueueTail`, so an alert on those would always fire.
+            for lost in self.gaps.lost().iter().filter(|lost| lost.kind != LossKind::QueueTail) {
+                *sums.entry(labels([("what", &*lost.what)])).or_default() += count(lost) as f64;
+            }
+            sums
+        };
+        let (times, records) = (by_kind(|lost| lost.losses), by_kind(|lost| lost.records));
         page.family("losses_total", "Times that the daemon missed records.", times);
-        let records = losses().map(|(what, counts)| (what, counts.1 as f64));
         page.family("lost_records_total", "Records missed, where their number is known.", records);
         let snapshots = ["saved", "failed", "limited"].map(|outcome| {
             (labels([("outcome", outcome)]), self.snapshots.get(outcome).map_or(0.0, |&n| n as f64))

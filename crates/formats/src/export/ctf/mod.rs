@@ -5,7 +5,7 @@ mod stream;
 
 use std::{cmp::Reverse, collections::BinaryHeap, fs, io, path::Path};
 
-use hsatrace_trace::{Call, MarkerType, MemoryOp, Packet, Record, Value};
+use hsatrace_trace::{Call, MarkerType, MemoryOp, Packet, Record, Value, gaps::LossKind};
 use metadata::{CLASSES, Event, Functions, STREAM_NAMES, Stream};
 use stream::StreamFile;
 
@@ -148,10 +148,13 @@ impl Writer<'_> {
                 if memory.op == MemoryOp::Free { Event::Free } else { Event::Allocate }
             }
             Record::Loss(loss) => {
-                let stream = match loss.what.as_str() {
-                    "dispatch" | "barrier" | "copy" => Stream::Work,
-                    "marker" => Stream::Markers,
-                    "memory" => Stream::Memory,
+                let stream = match LossKind::of(loss) {
+                    LossKind::Dispatch
+                    | LossKind::QueueTail
+                    | LossKind::Barrier
+                    | LossKind::Copy => Stream::Work,
+                    LossKind::Marker => Stream::Markers,
+                    LossKind::Memory => Stream::Memory,
                     _ => Stream::Session,
                 };
                 if let Some(count) = loss.count {

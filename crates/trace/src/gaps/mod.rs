@@ -1,6 +1,10 @@
 //! The kinds of `loss` and `coverage` records, as enums. Each is spelt here and nowhere else, so
 //! the compiler finds every reader and writer of one. Not a stable interface.
 
+mod tally;
+
+pub use tally::{GapTally, Lost};
+
 use crate::{Coverage, Loss, Owner};
 
 /// Declares an enum whose variants have the given `what`s, and an `Other` for the rest.
@@ -111,6 +115,11 @@ impl LossKind {
         Loss { what: self.what().into(), cause: cause.into(), ..Loss::default() }
     }
 
+    /// Whether kernels may have run that the trace does not show.
+    pub fn hides_dispatches(self) -> bool {
+        matches!(self, Self::Dispatch | Self::QueueTail | Self::Any)
+    }
+
     /// A [`Self::QueueTail`], with no owner or time yet.
     pub fn queue_tail() -> Loss {
         Self::QueueTail.because(QUEUE_TAIL)
@@ -121,6 +130,11 @@ impl CoverageKind {
     /// The kind of a record.
     pub fn of(coverage: &Coverage) -> Self {
         Self::parse(&coverage.what)
+    }
+
+    /// Whether it stops and resumes each time the tracer is held up, or cannot read a process.
+    pub fn is_intermittent(self) -> bool {
+        matches!(self, Self::Process | Self::Queue | Self::QueueSample)
     }
 
     /// A record which says that this is watched from `time_ns` on, or is not.
