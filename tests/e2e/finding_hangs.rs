@@ -117,6 +117,25 @@ fn a_busy_job_and_an_idle_one_are_no_hang() {
 }
 
 #[test]
+fn a_process_with_one_gpu_hung_and_another_working_hangs() {
+    let machine = Machine::boot("--gpus 2");
+    let mut workload = machine
+        .start("hsa-load --quiet --threads 2 --queues 2 --hang-at 5 --rate 200 --duration 300");
+    workload.release();
+    let stuck = || hsatrace(&format!("stuck -p {}", workload.pid()));
+    let works_on_second = |queue: &Value| queue["gpu_progressing"] == (queue["gpu_index"] == 1);
+    let is_settled = |process: &Value| {
+        process["state"] == "waiting"
+            && process["queues"].as_array().unwrap().iter().all(works_on_second)
+    };
+    let all = settled(stuck, is_settled).code(3).json();
+    let hung = held_queues(&all[0]).find(|queue| queue["gpu_index"] == 0).unwrap();
+    let page = Finished::run(stuck().args(["--for", "1s"])).code(3).stdout;
+    let opening = format!("No queue on GPU {} advanced in ", hung["gpu_id"]);
+    assert!(page.lines().last().unwrap().starts_with(&opening), "{page}");
+}
+
+#[test]
 fn a_barrier_leads_to_the_kernel_that_would_signal_it_without_root() {
     let machine = Machine::boot("");
     let workloads = stalled(

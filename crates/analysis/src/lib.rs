@@ -5,6 +5,8 @@
 //! job give a [`Report`](report::Report). Times and sizes are summed as `f64`, which no file can
 //! overflow.
 
+#[doc(hidden)]
+pub mod activity;
 mod collect;
 pub mod diff;
 mod findings;

@@ -1,19 +1,25 @@
-//! Who uses each GPU, and for what: what `ps` and `top` show.
+//! Who uses each GPU, and for what.
 //!
-//! A [`Monitor`] takes the records of a session without probes, and adds what the driver has
-//! charged to each process.
+//! A [`Tracker`] follows one process's busy time and hangs, for `ps`, `top` and the daemon. A
+//! [`Monitor`] has one for each process of a session, and adds what the driver has charged to it.
 
 mod load;
+mod spans;
+mod tracker;
+mod users;
 
 use std::collections::BTreeMap;
 
 use hsatrace_trace::{Agent, GpuSample, Process, Record, gaps::CoverageKind, ranks};
-pub use load::{GpuLoad, Loads};
+pub use load::GpuLoad;
 use serde::Serialize;
+pub use spans::Spans;
+pub use tracker::{BusyTime, Tracker};
+pub use users::UserNames;
 
 use crate::{
     Config, Targets, Trace,
-    host::{identity, processes, selector::Selector, topology, usage, users},
+    host::{identity, processes, selector::Selector, topology, usage},
     session::targets,
 };
 
@@ -29,10 +35,14 @@ pub struct Client {
     pub gpus: Vec<GpuLoad>,
 }
 
+#[derive(Default)]
 pub struct Monitor {
     selector: Option<Selector>,
-    loads: Loads,
-    user_names: BTreeMap<u32, Option<String>>,
+    /// The start of the next window.
+    from_ns: u64,
+    /// By their number in the session.
+    processes: BTreeMap<u32, (Process, Tracker)>,
+    user_names: UserNames,
     /// By `gpu_id`: each GPU, with its latest gauges.
     pub gpus: BTreeMap<u32, (Agent, GpuSample)>,
     /// Why some process is not watched.
@@ -49,14 +59,7 @@ pub fn config(targets: Targets, children: bool) -> Config {
 impl Monitor {
     /// Counts what happens from `from_ns` on.
     pub fn new(targets: &Targets, from_ns: u64) -> Self {
-        Self {
-            selector: targets::selector(targets).ok().flatten(),
-            loads: Loads::new(from_ns),
-            user_names: BTreeMap::new(),
-            gpus: BTreeMap::new(),
-            blind_spot: None,
-            earlier_blind_spot: None,
-        }
+        Self { selector: targets::selector(targets).ok().flatten(), from_ns, ..Self::default() }
     }
 
     pub fn add(&mut self, record: Record) {
@@ -73,13 +76,25 @@ impl Monitor {
                     false => self.earlier_blind_spot = self.blind_spot.replace(coverage.cause),
                 }
             }
-            other => self.loads.add(other),
+            Record::Process(process) => {
+                let number = process.owner.process;
+                self.processes.entry(number).or_default().0 = *process;
+            }
+            Record::Exit(exit) => _ = self.processes.remove(&exit.owner.process),
+            _ => {
+                let known = record.owner().and_then(|owner| self.processes.get_mut(&owner.process));
+                known.and_then(|(_, tracker)| tracker.add(&record));
+            }
         }
     }
 
     /// What each process did since the last call, up to a time whose records have all been added.
     pub fn clients(&mut self, until_ns: u64) -> Vec<Client> {
-        let watched = self.loads.take(until_ns).into_iter().map(|(p, gpus)| (p, gpus, true));
+        let window = self.from_ns..until_ns.max(self.from_ns + 1);
+        self.from_ns = window.end;
+        let watched = self.processes.values_mut();
+        let watched = watched
+            .map(|(process, tracker)| (process.clone(), load::loads(tracker, &window), true));
         let denied = self.selector.as_ref().and_then(crate::host::scan::denied).unwrap_or_default();
         let denied = denied.into_iter().flat_map(identity::describe).map(|p| (p, vec![], false));
         let indexes = self.gpus.iter().filter_map(|(&id, gpu)| Some((id, gpu.0.gpu_index?)));
@@ -92,9 +107,8 @@ impl Monitor {
             }
             gpus.iter_mut().for_each(|gpu| gpu.gpu_index = indexes.get(&gpu.gpu_id).copied());
             if !gpus.is_empty() || processes::uses_gpu(pid).unwrap_or(!permitted) {
-                let name =
-                    |uid| self.user_names.entry(uid).or_insert_with(|| users::name(uid)).clone();
-                clients.push(Client { user: process.uid.and_then(name), process, permitted, gpus });
+                let user = process.uid.and_then(|uid| self.user_names.get(uid));
+                clients.push(Client { user, process, permitted, gpus });
             }
         }
         // A forked worker holds its parent's `/dev/kfd`, and cannot use it.

@@ -6,13 +6,13 @@ use hsatrace_trace::{
     CodeObject, Dispatch, Exit, ExitReason, Kernel, Loss, Process, Record,
     gaps::{CoverageKind, LossKind},
 };
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
-use super::{
-    activity::Activity,
-    audit::{Code, Entry, State},
+use super::audit::{Code, Entry, State};
+use crate::{
+    activity::{BusyTime, Tracker},
+    host::usage::USED_VRAM_BYTES,
 };
-use crate::host::usage::{RUNTIME_RING_PACKETS, USED_VRAM_BYTES};
 
 /// A program that compiles kernels all day must not make its entry grow for ever.
 const MAX_SYMBOL_BYTES: usize = 4 << 20;
@@ -21,6 +21,7 @@ const MAX_URI_CHARS: usize = 512;
 /// In less time, a queue can come and go between two searches and leave no trace.
 const BRIEF_NS: u64 = 1_000_000_000;
 
+#[derive(Default)]
 pub struct Account {
     pub entry: Entry,
     pub opened_ns: u64,
@@ -29,16 +30,14 @@ pub struct Account {
     pub gpus: BTreeMap<u32, GpuUse>,
     /// Whether a packet has just been given unfinished, as they are when the process ends.
     pub had_work_in_flight: bool,
-    /// Its samples do not show the packet that runs.
-    pub is_distrusted: bool,
+    pub tracker: Tracker,
     /// Whether the event of its start has been sent.
     pub is_announced: bool,
     /// When its file is next written.
     pub save_at_ns: u64,
-    queues: FxHashMap<u64, u32>,
-    /// The queues that run the program's own kernels. ROCr's built-in ones have no names.
-    named_queues: FxHashSet<u64>,
-    has_had_queues: bool,
+    pub has_had_queues: bool,
+    /// Whether it has run a kernel of its own. ROCr's built-in ones have no names.
+    has_named_kernels: bool,
     /// No poll can see a queue's last instant, or a queue that comes and goes between two searches.
     has_polled_to_an_end: bool,
     has_lost_probes: bool,
@@ -50,7 +49,6 @@ pub struct Account {
 pub struct GpuUse {
     /// Whether the program has used it, and the runtime has not merely touched it.
     pub is_used: bool,
-    pub activity: Activity,
     pub vram_bytes: Option<u64>,
     pub is_hung: bool,
     /// The rate limit refused a snapshot of its hang.
@@ -63,34 +61,15 @@ pub struct GpuUse {
 pub struct Work {
     pub dispatches: u64,
     /// `None` if no queue was sampled.
-    pub busy_ns: Option<u64>,
-    pub sampled_ns: u64,
+    pub time: Option<BusyTime>,
     /// By `kernel_id`.
     pub kernels: FxHashMap<u32, (Arc<Kernel>, u64)>,
 }
 
 impl Account {
     pub fn new(entry: Entry, opened_ns: u64) -> Self {
-        Self {
-            symbol_bytes: entry.kernels.keys().map(String::len).sum(),
-            entry,
-            opened_ns,
-            partition: None,
-            gpus: BTreeMap::new(),
-            had_work_in_flight: false,
-            is_distrusted: false,
-            is_announced: false,
-            save_at_ns: 0,
-            queues: FxHashMap::default(),
-            named_queues: FxHashSet::default(),
-            has_had_queues: false,
-            has_polled_to_an_end: false,
-            has_lost_probes: false,
-        }
-    }
-
-    pub fn has_had_queues(&self) -> bool {
-        self.has_had_queues
+        let symbol_bytes = entry.kernels.keys().map(String::len).sum();
+        Self { entry, opened_ns, symbol_bytes, ..Self::default() }
     }
 
     fn gpu(&mut self, gpu_id: u32) -> &mut GpuUse {
@@ -104,42 +83,20 @@ impl Account {
         }
     }
 
-    fn gpu_of(&mut self, queue: u64) -> Option<&mut GpuUse> {
-        self.gpus.get_mut(self.queues.get(&queue)?)
-    }
-
     pub fn add(&mut self, record: &Record) {
+        if let Some(gpu_id) = self.tracker.add(record) {
+            self.note_use(gpu_id);
+        }
         match record {
             Record::Dispatch(dispatch) => self.dispatch(dispatch),
-            Record::Barrier(barrier) => {
-                if let Some(gpu) = self.gpu_of(barrier.packet.queue) {
-                    gpu.activity.retire(barrier.packet.queue, barrier.packet.end_ns);
-                }
-            }
-            Record::QueueSample(run) => {
-                if let Some(gpu) = self.gpu_of(run.queue) {
-                    let (busy_ns, sampled_ns) = gpu.activity.sample(run);
-                    *gpu.fresh.busy_ns.get_or_insert(0) += busy_ns;
-                    gpu.fresh.sampled_ns += sampled_ns;
-                }
-            }
             Record::Queue(queue) => {
                 self.has_had_queues = true;
-                if let Some(gpu_id) = queue.gpu_id {
-                    self.gpu(gpu_id);
-                    self.queues.insert(queue.queue, gpu_id);
-                    if queue.size > Some(RUNTIME_RING_PACKETS) {
-                        self.note_use(gpu_id);
-                    }
-                }
+                queue.gpu_id.map(|gpu_id| self.gpu(gpu_id));
             }
             Record::CodeObject(object) => self.code_object(object),
             Record::Loss(loss) => self.loss(loss),
-            Record::Coverage(coverage) => {
-                self.is_distrusted |= coverage.distrusted().is_some();
-                if CoverageKind::of(coverage) == CoverageKind::Hsa {
-                    self.has_lost_probes = !coverage.covered;
-                }
+            Record::Coverage(coverage) if CoverageKind::of(coverage) == CoverageKind::Hsa => {
+                self.has_lost_probes = !coverage.covered;
             }
             Record::Process(process) => {
                 // A rank that was found to be inherited stays nobody's.
@@ -157,17 +114,14 @@ impl Account {
             self.entry.likely_complete = false;
             return;
         };
-        let GpuUse { activity, fresh, .. } = self.gpu(gpu_id);
-        activity.retire(packet.queue, packet.end_ns);
+        let fresh = &mut self.gpu(gpu_id).fresh;
         fresh.dispatches += 1;
         match kernel {
             Some(kernel) => {
                 fresh.kernels.entry(kernel.kernel_id).or_insert_with(|| (kernel.clone(), 0)).1 += 1;
-                if self.named_queues.insert(packet.queue) {
-                    self.note_use(gpu_id);
-                }
+                self.has_named_kernels = true;
             }
-            None => self.entry.likely_complete &= !self.named_queues.contains(&packet.queue),
+            None => self.entry.likely_complete &= !self.tracker.has_named_kernel(packet.queue),
         }
     }
 
@@ -187,13 +141,10 @@ impl Account {
         let kind = LossKind::of(loss);
         let mut is_harmless = !kind.hides_dispatches();
         if let Some(queue) = loss.queue.filter(|_| kind == LossKind::QueueTail) {
-            let end_ns = loss.end_ns.unwrap_or(u64::MAX);
-            let is_at_rest =
-                self.gpu_of(queue).is_some_and(|gpu| gpu.activity.end_queue(queue, end_ns));
+            let is_at_rest = self.tracker.end_queue(queue, loss.end_ns.unwrap_or(u64::MAX));
             // A program may also do all its work in one burst, and leave.
-            is_harmless = is_at_rest && !self.named_queues.is_empty();
+            is_harmless = is_at_rest && self.has_named_kernels;
             self.has_polled_to_an_end = true;
-            self.queues.remove(&queue);
         }
         self.entry.likely_complete &= is_harmless;
     }
@@ -210,15 +161,21 @@ impl Account {
         self.entry.peak_vram_bytes = self.entry.peak_vram_bytes.max(total);
     }
 
+    /// Adds the busy time up to `until_ns` to the fresh work, once between two flushes.
+    pub fn advance(&mut self, until_ns: u64) {
+        for (gpu_id, time) in self.tracker.advance(until_ns) {
+            self.gpu(gpu_id).fresh.time = Some(time);
+        }
+    }
+
     /// Moves the fresh work into the entry. `boot_time` is by the wall clock as it is set now.
     pub fn settle(&mut self, now_ns: u64, boot_time: SystemTime) {
         let entry = &mut self.entry;
         entry.see(now_ns.max(self.opened_ns), boot_time);
         for work in self.gpus.values_mut().map(|gpu| std::mem::take(&mut gpu.fresh)) {
-            entry.busy_ns =
-                entry.busy_ns.into_iter().chain(work.busy_ns).reduce(u64::saturating_add);
-            if work.busy_ns.is_some() {
-                *entry.sampled_ns.get_or_insert(0) += work.sampled_ns;
+            if let Some(time) = work.time {
+                *entry.busy_ns.get_or_insert(0) += time.busy_ns;
+                *entry.sampled_ns.get_or_insert(0) += time.sampled_ns;
             }
             for (kernel, count) in work.kernels.into_values() {
                 if let Some(total) = entry.kernels.get_mut(&kernel.symbol) {

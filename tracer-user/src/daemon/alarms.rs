@@ -3,15 +3,18 @@
 
 use std::collections::BTreeSet;
 
+use hsatrace_analysis::{
+    UNNAMED,
+    activity::{Hang, Head},
+};
 use hsatrace_trace::{
-    Exit, GpuEvent, Operation, Owner, Record,
+    Exit, GpuEvent, Owner,
     text::{cut, duration, signal_name},
 };
 use serde_json::{Value, json};
 
 use super::{
     account::Account,
-    activity::Stall,
     incidents::{CRASHES, Class, Incident},
     sinks::Sinks,
 };
@@ -20,12 +23,8 @@ use crate::host::{
     identity::marked,
 };
 
-const SECOND: u64 = 1_000_000_000;
-/// A queue that has not been sampled for this long is gone.
-const SAMPLED_NS: u64 = 5 * SECOND;
-const FORGOTTEN_NS: u64 = 30 * SECOND;
 /// As long as the alert in `deploy/alerts.yml` waits.
-const LASTING_NS: u64 = 300 * SECOND;
+const LASTING_NS: u64 = 300_000_000_000;
 /// The fields of a process's line that say whose an event is.
 const WHOSE: &str = "id pid uid user label container pod namespace pod_verified job job_verified \
                      job_step job_array job_het rank gpu_ids";
@@ -43,7 +42,7 @@ impl Sinks {
     pub(super) fn note_death(&mut self, account: &Account, exit: &Exit) {
         // The kernel's out-of-memory killer is as sudden as a fault.
         let is_crash = |signal: &i32| {
-            account.has_had_queues() && CRASHES.contains(signal)
+            account.has_had_queues && CRASHES.contains(signal)
                 || account.had_work_in_flight && *signal == libc::SIGKILL
         };
         if let Some(signal) = exit.signal.filter(is_crash) {
@@ -77,24 +76,22 @@ impl Sinks {
         let (limit_ns, mut hangs) = (self.settings.watch.hang_after.as_nanos() as u64, Vec::new());
         for (&process, account) in &mut self.ledger.accounts {
             for (&gpu_id, gpu) in &mut account.gpus {
-                let stall = gpu.activity.stall(now_ns.saturating_sub(SAMPLED_NS));
-                gpu.activity.forget_before(now_ns.saturating_sub(FORGOTTEN_NS));
-                let stall = stall.filter(|stall| stall.length_ns >= limit_ns);
-                match (stall, std::mem::replace(&mut gpu.is_hung, stall.is_some())) {
-                    (Some(stall), false) => {
+                let hang = account.tracker.hang(gpu_id, now_ns, limit_ns);
+                match (hang, std::mem::replace(&mut gpu.is_hung, hang.is_some())) {
+                    (Some(hang), false) => {
                         account.entry.hangs += 1;
-                        hangs.push((process, gpu_id, stall, Class::Stall));
+                        hangs.push((process, gpu_id, hang, Class::Stall));
                     }
-                    (Some(stall), true) if gpu.is_hang_unsaved && stall.length_ns >= LASTING_NS => {
-                        hangs.push((process, gpu_id, stall, Class::LastingStall));
+                    (Some(hang), true) if gpu.is_hang_unsaved && hang.length_ns >= LASTING_NS => {
+                        hangs.push((process, gpu_id, hang, Class::LastingStall));
                     }
                     _ => {}
                 }
             }
         }
-        for (process, gpu_id, stall, class) in hangs {
+        for (process, gpu_id, hang, class) in hangs {
             let account = &self.ledger.accounts[&process];
-            let alarm = self.hang(account, gpu_id, stall, now_ns);
+            let alarm = self.hang(account, gpu_id, hang, now_ns);
             let is_unsaved = if class == Class::Stall {
                 self.metrics.lock().count_hang(account, gpu_id, now_ns);
                 !self.raise(&alarm, class)
@@ -109,22 +106,17 @@ impl Sinks {
         }
     }
 
-    fn hang(&self, account: &Account, gpu_id: u32, stall: Stall, now_ns: u64) -> Alarm {
+    fn hang(&self, account: &Account, gpu_id: u32, hang: Hang, now_ns: u64) -> Alarm {
         let owner = account.entry.process.owner;
-        let packet =
-            Operation::Packet { process: owner.process, queue: stall.queue, index: stall.index };
-        let oldest = match self.recorder.unfinished(packet).filter(|_| !account.is_distrusted) {
-            Some(Record::Dispatch(dispatch)) => {
-                dispatch.kernel.as_ref().map(|k| cut(&k.kernel, 200))
-            }
-            Some(_) => Some("a barrier".into()),
-            None => None,
+        let oldest = match account.tracker.head(hang.queue, hang.index) {
+            (Head::Barrier, _) => "a barrier".into(),
+            (_, UNNAMED) => "unknown".into(),
+            (_, kernel) => cut(kernel, 200),
         };
         let text = format!(
-            "pid {}: no packet has retired on GPU {gpu_id} for {}; oldest is {}",
+            "pid {}: no packet has retired on GPU {gpu_id} for {}; oldest is {oldest}",
             owner.pid,
-            duration(stall.length_ns),
-            oldest.as_deref().unwrap_or("unknown"),
+            duration(hang.length_ns),
         );
         Alarm { cause: "hang", owner: Some(owner), gpu_id: Some(gpu_id), time_ns: now_ns, text }
     }

@@ -9,15 +9,15 @@ use super::{
     account::Account,
     audit::{Entry, FORMAT_VERSION, State},
 };
-use crate::host::{
-    self,
-    clock::{boot_time, rfc3339},
-    identity, slurm, usage, users,
+use crate::{
+    activity::UserNames,
+    host::{
+        self,
+        clock::{boot_time, rfc3339},
+        identity, slurm, usage,
+    },
 };
 
-const MAX_USERS: usize = 4096;
-/// How long a user stays nameless after a look-up has failed. Their server may only be slow to start.
-const NAMELESS_NS: u64 = 60_000_000_000;
 const MAX_DEPARTED: usize = 64;
 
 #[derive(Default)]
@@ -30,8 +30,7 @@ pub struct Ledger {
     resumable: Vec<Entry>,
     /// The last to end, without their kernels. A fault ends a process before its event is read.
     departed: VecDeque<Entry>,
-    /// A name may have to come from a server. Each has the time at which it was asked for.
-    user_names: FxHashMap<u32, (Option<String>, u64)>,
+    user_names: UserNames,
     pub session: hsatrace_trace::Session,
     /// When the session's first search was over.
     pub attached_ns: u64,
@@ -81,7 +80,7 @@ impl Ledger {
                 id: format!("{}-{number}", self.session.id),
                 host: self.session.host.clone(),
                 boot_id: self.session.boot_id.clone(),
-                user: process.uid.and_then(|uid| self.user_name(uid)),
+                user: process.uid.and_then(|uid| self.user_names.get(uid)),
                 start_time: process.start_ns.map(rfc3339),
                 open_time: rfc3339(time_ns),
                 // One that was there before us may have done anything.
@@ -102,7 +101,7 @@ impl Ledger {
         let mut account = self.accounts.remove(&number)?;
         let entry = &mut account.entry;
         // Its user may have been learnt only at its end.
-        entry.user = entry.user.take().or_else(|| self.user_name(entry.process.uid?));
+        entry.user = entry.user.take().or_else(|| self.user_names.get(entry.process.uid?));
         let (id, user, gpu_ids) = (entry.id.clone(), entry.user.clone(), entry.gpu_ids.clone());
         self.departed.truncate(MAX_DEPARTED - 1);
         let process = entry.process.clone();
@@ -117,24 +116,8 @@ impl Ledger {
     }
 
     pub fn disown_ranks(&mut self) {
-        let workers = self.accounts.values_mut().filter(|account| account.has_had_queues());
+        let workers = self.accounts.values_mut().filter(|account| account.has_had_queues);
         ranks::disown(workers.map(|account| &mut account.entry.process));
-    }
-
-    fn user_name(&mut self, uid: u32) -> Option<String> {
-        let now_ns = host::clock::now_ns();
-        let holds = |(name, asked_ns): &&(Option<_>, u64)| {
-            name.is_some() || now_ns < asked_ns + NAMELESS_NS
-        };
-        if let Some((name, _)) = self.user_names.get(&uid).filter(holds) {
-            return name.clone();
-        }
-        if self.user_names.len() == MAX_USERS {
-            self.user_names.clear();
-        }
-        let name = users::name(uid);
-        self.user_names.insert(uid, (name.clone(), now_ns));
-        name
     }
 }
 

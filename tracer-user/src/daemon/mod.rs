@@ -2,7 +2,6 @@
 //! the flight recorder.
 
 mod account;
-mod activity;
 mod alarms;
 pub mod audit;
 mod directory;
@@ -15,7 +14,6 @@ mod recorder;
 mod service;
 pub mod settings;
 mod sinks;
-mod spans;
 
 use std::{
     path::{Path, PathBuf},

@@ -83,14 +83,6 @@ impl Recorder {
         self.keep(full);
     }
 
-    /// The packet or call, if it has been going on for a while.
-    pub fn unfinished(&self, operation: Operation) -> Option<&Record> {
-        match self.unfinished.get(&operation)? {
-            Record::Begun(record) => Some(record),
-            _ => None,
-        }
-    }
-
     fn keep(&mut self, sealed: io::Result<Option<Chunk>>) {
         match sealed {
             Ok(Some(chunk)) => {

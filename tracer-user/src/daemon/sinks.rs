@@ -32,6 +32,8 @@ const SAVE_SHARE: u64 = 10;
 const SAVE_NS: [u64; 2] = [SECOND / 2, 30 * SECOND];
 /// The event of a process's start waits this long to learn its GPU.
 const ANNOUNCE_NS: u64 = 3 * SECOND;
+/// By this long after a sample, the record of its packet has come, so its busy time is known.
+const BUSY_LAG_NS: u64 = SECOND / 2;
 /// How long the processes of an earlier run have to be found again.
 const RESUME_NS: u64 = 30 * SECOND;
 
@@ -201,6 +203,7 @@ impl Sinks {
     fn ended(&mut self, exit: &Exit) {
         self.ledger.disown_ranks();
         let Some(mut account) = self.ledger.close(exit.owner.process) else { return };
+        account.advance(u64::MAX);
         self.metrics.lock().count(&account, now_ns());
         announce(&mut account, &self.exporter);
         account.end(exit, boot_time());
@@ -223,6 +226,8 @@ impl Sinks {
     }
 
     fn save_running(&mut self, now_ns: u64, is_last: bool) {
+        let until_ns = if is_last { u64::MAX } else { now_ns.saturating_sub(BUSY_LAG_NS) };
+        self.ledger.accounts.values_mut().for_each(|account| account.advance(until_ns));
         self.metrics.lock().turn(self.ledger.accounts.values(), now_ns);
         let boot_time = boot_time();
         for account in self.ledger.accounts.values_mut() {

@@ -33,11 +33,11 @@ pub enum State {
     Progressing,
     #[default]
     Idle,
-    /// Work was pending all through the watch, and none was retired.
+    /// On one of its GPUs, work was pending all through the watch and none was retired.
     Waiting,
     /// Idle, while other ranks of its job wait in a collective.
     Absent,
-    /// Its queues look empty, and one of them has a [`Doubt`].
+    /// Its queues on one GPU look empty, and one of them has a [`Doubt`].
     Unknown,
     Unreadable,
 }
@@ -58,6 +58,8 @@ pub struct QueueState {
     pub pending: u64,
     /// Whether one packet headed it all through the watch.
     pub stalled: bool,
+    /// Whether the process made progress on its GPU, on this queue or another.
+    pub gpu_progressing: bool,
     /// How many compute units of its GPU run the process's kernels, where the driver tells.
     pub occupied_cus: Option<u32>,
     /// Why the packet that holds it up is not certain.
@@ -217,8 +219,10 @@ impl Observation {
     /// The queue that best explains why it is waiting. A barrier usually waits for another queue.
     pub fn blocker(&self) -> Option<&QueueState> {
         let held = self.queues.iter().filter(|queue| queue.pending > 0 || queue.doubt.is_some());
-        held.filter(|_| matches!(self.state, State::Waiting | State::Unknown))
-            .min_by_key(|queue| (!queue.stalled, queue.cause()))
+        held.filter(|queue| {
+            !queue.gpu_progressing && matches!(self.state, State::Waiting | State::Unknown)
+        })
+        .min_by_key(|queue| (!queue.stalled, queue.cause()))
     }
 
     pub fn cause(&self) -> Option<Cause> {

@@ -1,18 +1,19 @@
 //! Watches one process.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io,
     sync::{Arc, mpsc},
     thread,
     time::{Duration, Instant},
 };
 
+use hsatrace_analysis::activity::{self, Progress};
 use hsatrace_trace::{Owner, Process};
 
 use super::{
     calls::{self, Exports, ThreadState},
-    observation::{Observation, State},
+    observation::{Observation, QueueState, State},
     ring::{Kernels, Look, Ring},
 };
 use crate::{
@@ -90,12 +91,8 @@ fn watch(
         }
         queue
     };
-    let queues: Vec<_> = rings.iter().map(describe).collect();
-    let state = match state(&indexes(&before), &indexes(&after)) {
-        State::Idle if queues.iter().any(|queue| queue.doubt.is_some()) => State::Unknown,
-        State::Idle if queues.iter().any(|queue| queue.unpublished.is_some()) => State::Waiting,
-        state => state,
-    };
+    let mut queues: Vec<_> = rings.iter().map(describe).collect();
+    let state = judge(&positions(&before), &positions(&after), &mut queues);
     let threads = threads.recv_timeout((duration + NAMING).saturating_sub(began.elapsed()));
     let threads = threads.unwrap_or_else(|_| {
         let unknown = Some("its stack was not read in time; try a longer --for".into());
@@ -142,24 +139,64 @@ fn find_queues(
     looks
 }
 
-/// Each queue's front and write index, by its id.
-pub(super) type Indexes = BTreeMap<u64, (u64, u64)>;
-
-fn indexes(queues: &Queues) -> Indexes {
-    queues.iter().map(|(&id, queue)| (id, (queue.front, queue.found.head.write_index))).collect()
+/// Where a queue stood.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Position {
+    pub gpu_id: u32,
+    pub front: u64,
+    pub write_index: u64,
 }
 
-/// Work that was sent during the watch has not waited for all of it, and so counts as progress.
-pub(super) fn state(before: &Indexes, after: &Indexes) -> State {
-    let then = |id| before.get(id).copied().unwrap_or_default();
-    if after.iter().any(|(id, now)| now.0 != then(id).0) {
-        State::Progressing
-    } else if after.keys().any(|id| then(id).0 < then(id).1) {
-        State::Waiting
-    } else if before == after {
-        State::Idle
-    } else {
-        State::Progressing
+/// By queue id.
+pub(super) type Positions = BTreeMap<u64, Position>;
+
+fn positions(queues: &Queues) -> Positions {
+    let position = |&Look { found, front, .. }| Position {
+        gpu_id: found.gpu_id,
+        front,
+        write_index: found.head.write_index,
+    };
+    queues.iter().map(|(&id, look)| (id, position(look))).collect()
+}
+
+/// Judges each GPU apart, marks the queues of those that progress, and returns the worst state.
+pub(super) fn judge(before: &Positions, after: &Positions, queues: &mut [QueueState]) -> State {
+    let gpu_ids: BTreeSet<_> = before.values().chain(after.values()).map(|it| it.gpu_id).collect();
+    let states = gpu_ids.into_iter().map(|gpu_id| {
+        let [mut before, mut after] = [before.clone(), after.clone()];
+        for positions in [&mut before, &mut after] {
+            positions.retain(|_, it| it.gpu_id == gpu_id);
+        }
+        let own = Vec::from_iter(queues.iter_mut().filter(|queue| queue.gpu_id == Some(gpu_id)));
+        let state = match state(&before, &after) {
+            State::Idle if own.iter().any(|queue| queue.doubt.is_some()) => State::Unknown,
+            State::Idle if own.iter().any(|queue| queue.unpublished.is_some()) => State::Waiting,
+            state => state,
+        };
+        own.into_iter().for_each(|queue| queue.gpu_progressing = state == State::Progressing);
+        state
+    });
+    let states: Vec<_> = states.collect();
+    let worst_first = [State::Waiting, State::Unknown, State::Progressing];
+    worst_first.into_iter().find(|state| states.contains(state)).unwrap_or(State::Idle)
+}
+
+/// The state of one GPU. The watch runs from time 0 to time 1, and a hang must last for all of it.
+/// So work that was sent during the watch counts as progress.
+fn state(before: &Positions, after: &Positions) -> State {
+    let head = |at: Position| (at.front < at.write_index).then_some(at.front);
+    let queues = after.iter().map(|(&id, &now)| {
+        let (then, mut progress) =
+            (before.get(&id).copied().unwrap_or_default(), Progress::default());
+        progress.sample(head(then), 0, 0);
+        progress.sample(head(now), 1, 1);
+        progress.retire((now.front != then.front).into());
+        (id, progress)
+    });
+    match activity::hang(queues, 1) {
+        Some(_) => State::Waiting,
+        None if before == after => State::Idle,
+        None => State::Progressing,
     }
 }
 

@@ -201,6 +201,7 @@ impl Ring {
             gpu_index: None,
             pending: head.write_index - unpublished.unwrap_or(front),
             stalled: self.is_stalled || unpublished.is_some(),
+            gpu_progressing: false,
             occupied_cus,
             doubt,
             unpublished,

@@ -97,6 +97,15 @@ impl Job<'_> {
         job.map(|job| format!(" of job {job}")).unwrap_or_default()
     }
 
+    /// ` on GPU 42924` if a process hangs on one GPU and works on another, or else nothing.
+    fn gpus(&self) -> String {
+        let held = || self.members().filter(|seen| seen.blocker().is_some());
+        let works = held().any(|seen| seen.queues.iter().any(|queue| queue.gpu_progressing));
+        let ids: BTreeSet<_> = held().filter_map(|seen| seen.blocker()?.gpu_id).collect();
+        let plural = if ids.len() == 1 { "" } else { "s" };
+        if works { format!(" on GPU{plural} {}", ranges(ids)) } else { String::new() }
+    }
+
     fn missing(&self, of_job: &str) -> Option<String> {
         let missing = Some(self.missing_ranks()).filter(|missing| !missing.is_empty())?;
         let (ranks, was) = if missing.len() == 1 { ("rank", "was") } else { ("ranks", "were") };
@@ -115,7 +124,7 @@ impl Job<'_> {
             false => String::new(),
         };
         let time = watched(self.members());
-        let opening = format!("No queue{whose}{} advanced in {time}", self.name());
+        let opening = format!("No queue{whose}{}{} advanced in {time}", self.name(), self.gpus());
         let suspects: Vec<_> = odd.iter().flat_map(|group| group.members.iter().copied()).collect();
         let difference = match suspects.len() {
             0 if usual.members.len() == 1 || groups.len() < self.groups.len() => String::new(),

@@ -1,6 +1,9 @@
 use hsatrace_trace::{Owner, Process, testing::cases};
 
-use super::{observe::state, *};
+use super::{
+    observe::{Position, Positions, judge},
+    *,
+};
 
 const NCCL: &str = "ncclDevKernel_Generic_1";
 
@@ -50,11 +53,34 @@ fn states(all: Vec<Observation>) -> Vec<(u32, State)> {
     observations.iter().map(|seen| (seen.process.owner.pid, seen.state)).collect()
 }
 
+/// Queues with these fronts and write indexes, on `gpus` GPUs in turn.
+fn positions(queues: &[(u64, u64)], gpus: u64) -> Positions {
+    let position = |(id, &(front, write_index))| {
+        (id, Position { gpu_id: (id % gpus) as u32, front, write_index })
+    };
+    (0u64..).zip(queues).map(position).collect()
+}
+
+#[test]
+fn a_process_that_hangs_on_one_gpu_and_works_on_another_hangs() {
+    let mut seen = rank(0, Some("gemm"));
+    (seen.process.world_size, seen.queues[0].gpu_id) = (Some(1), Some(0));
+    // A collective waits on the GPU that works, and is not to blame.
+    for kernel in [Some(NCCL), None] {
+        seen.queues.push(QueueState { gpu_id: Some(1), ..rank(0, kernel).queues.remove(0) });
+    }
+    let [before, after] = [1, 9].map(|done| positions(&[(5, 8), (5, 8), (0, 0), (done, done)], 2));
+    seen.state = judge(&before, &after, &mut seen.queues);
+    assert_eq!(seen.state, State::Waiting);
+    let sentence = said(vec![seen]);
+    let expected = "No queue on GPU 0 advanced in 2.00 s: rank 0 waits for the kernel gemm;";
+    assert!(sentence.starts_with(expected), "{sentence}");
+}
+
 #[test]
 fn only_work_that_waited_all_through_the_watch_is_waiting() {
-    let of = |before: &[_], after: &[_]| {
-        state(&(0..).zip(before.to_vec()).collect(), &(0..).zip(after.to_vec()).collect())
-    };
+    let of =
+        |before: &[_], after: &[_]| judge(&positions(before, 1), &positions(after, 1), &mut []);
     assert_eq!(of(&[(5, 5)], &[(5, 5)]), State::Idle);
     assert_eq!(of(&[(5, 6)], &[(5, 9)]), State::Waiting);
     assert_eq!(of(&[(5, 5)], &[(5, 6)]), State::Progressing);

@@ -6,7 +6,13 @@ use hsatrace_trace::{Barrier, Dispatch, Packet, QueueSample, Timing};
 use rustc_hash::FxHashSet;
 
 use super::{Shared, kernels::Kernels};
-use crate::{registry::Registry, spill::Event, tally::Tally, timeline::cadence::Cadence};
+use crate::{
+    activity::{Head, Progress},
+    registry::Registry,
+    spill::Event,
+    tally::Tally,
+    timeline::cadence::Cadence,
+};
 
 /// How many packets wait for their samples, and samples for their packets, over all queues.
 const BACKLOG: usize = 1 << 19;
@@ -40,8 +46,10 @@ pub struct Queue {
     pub in_flight: Vec<usize>,
     /// The last kernels that ended, oldest first.
     pub retired: [Option<usize>; LISTED],
+    /// Up to the end of the selected time.
+    pub progress: Progress,
     /// The packet that the last sample saw, and the latest to head the queue and never end.
-    head: Option<u64>,
+    last_head: Option<u64>,
     stall: Option<Stall>,
     is_sampled: bool,
     /// In order of index, from the one that the last sample saw.
@@ -64,7 +72,7 @@ pub struct Stall {
 impl Queue {
     /// The packet that was never seen to end, and still headed the queue at the last sample.
     pub fn stall(&self) -> Option<Stall> {
-        self.stall.filter(|stall| Some(stall.index) == self.head)
+        self.stall.filter(|stall| Some(stall.index) == self.last_head)
     }
 }
 
@@ -110,7 +118,7 @@ impl Queues {
         let collective = correlation.filter(|_| self.kernels.names[kernel].communication);
         let (measured, ended) = (stamps.is_some(), end_ns.is_some());
         let seen = Seen { index, site: Some(site as u32), measured, ended, collective };
-        self.arrived(queue, seen, shared);
+        self.arrived(queue, seen, end_ns, shared);
 
         // The host may be far ahead, so the end of a window tells the GPU's pace best.
         let instant = end_ns.or(submit_ns).or(start_ns);
@@ -145,7 +153,7 @@ impl Queues {
         let queue = self.id(process, queue, gpu_id)?;
         let ended = end_ns.is_some();
         let seen = Seen { index, site: None, measured: false, ended, collective: None };
-        self.arrived(queue, seen, shared);
+        self.arrived(queue, seen, end_ns, shared);
         Some(())
     }
 
@@ -153,7 +161,11 @@ impl Queues {
         let id = self.id(process, of.queue, None)?;
         let backlog = self.backlog();
         let queue = &mut self.queues[id];
-        (queue.is_sampled, queue.head) = (true, of.index);
+        queue.is_sampled = true;
+        queue.last_head = of.index;
+        if !shared.clock.is_past_selection(of.start_ns) {
+            queue.progress.sample(of.index, of.start_ns, of.end_ns);
+        }
         let (time, Some(index)) = (shared.clock.clip(of.start_ns, of.end_ns), of.index) else {
             return Some(());
         };
@@ -198,7 +210,10 @@ impl Queues {
     }
 
     #[inline]
-    fn arrived(&mut self, id: usize, packet: Seen, shared: &mut Shared) {
+    fn arrived(&mut self, id: usize, packet: Seen, end_ns: Option<u64>, shared: &mut Shared) {
+        if let Some(end_ns) = end_ns.filter(|&time| !shared.clock.is_past_selection(time)) {
+            self.queues[id].progress.retire(end_ns);
+        }
         let backlog = self.backlog();
         while let Some(run) = self.queues[id].early.pop_front_if(|run| run.index <= packet.index) {
             match run.index == packet.index {
@@ -235,9 +250,13 @@ impl Queues {
 
     fn credit(&mut self, queue: usize, packet: Option<Seen>, run: Run, shared: &mut Shared) {
         let is_trusted = !self.distrusted.contains(&self.queues[queue].process);
-        let site = match packet.filter(|_| is_trusted) {
-            Some(packet) => packet.site.map(|site| site as usize),
-            None => self.kernels.id(None).and_then(|unnamed| self.site(queue, unnamed)),
+        // A file may lack the record of any packet, so a missing one is not taken as unpublished.
+        let (head, site) = match packet.filter(|_| is_trusted) {
+            Some(Seen { site: Some(site), .. }) => (Head::Kernel, Some(site as usize)),
+            Some(_) => (Head::Barrier, None),
+            None => {
+                (Head::Unknown, self.kernels.id(None).and_then(|unnamed| self.site(queue, unnamed)))
+            }
         };
         if packet.is_some_and(|packet| !packet.ended) {
             let stall = &mut self.queues[queue].stall;
@@ -246,7 +265,7 @@ impl Queues {
             let time = (start.min(run.time.0), end.max(run.time.1));
             *stall = Some(Stall { index: run.index, site, time });
         }
-        let Some(site) = site else {
+        let Some(site) = site.filter(|_| head.is_busy()) else {
             return shared.spill.push(Event::BLOCKED, queue, queue, run.time, 0);
         };
         let (ns, tally) = ((run.time.1 - run.time.0) as f64, &mut self.sites[site].tally);

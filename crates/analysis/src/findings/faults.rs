@@ -1,6 +1,6 @@
 //! What went wrong outright: crashes, hangs, the driver's events, and calls that failed.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use hsatrace_trace::{
     status_name,
@@ -8,15 +8,18 @@ use hsatrace_trace::{
 };
 
 use super::{CRASH, Evidence, Finding, GPU_FAULT, HANG, Subject};
-use crate::collect::{
-    calls::Failure,
-    context::Incident,
-    queues::{Queue, Stall},
+use crate::{
+    activity,
+    collect::{
+        calls::Failure,
+        context::Incident,
+        queues::{Queue, Stall},
+    },
 };
 
 /// The most crashes, and kinds of failed call, that are told.
 const MOST: usize = 8;
-/// A packet that still heads its queue after this long is taken to hang.
+/// The threshold of [`activity::hang`].
 const HANG_NS: u64 = 5_000_000_000;
 
 pub fn all(evidence: &Evidence) -> Vec<Finding> {
@@ -32,7 +35,7 @@ pub fn all(evidence: &Evidence) -> Vec<Finding> {
     failures.sort_by_key(|failure| Reverse(failure.count));
     let findings = crashes
         .take(MOST)
-        .chain(evidence.analysis.queues.queues.iter().filter_map(|queue| hang(evidence, queue)))
+        .chain(hangs(evidence))
         .chain(incidents.map(|(incident, &kernel)| gpu_event(evidence, incident, kernel)))
         .chain(failures.into_iter().take(MOST).map(|failure| failed_calls(evidence, failure)));
     findings.collect()
@@ -77,6 +80,18 @@ fn crash(
         weight: CRASH,
         ..Finding::default()
     })
+}
+
+/// A finding for each long wait on a GPU that hangs.
+fn hangs(evidence: &Evidence) -> Vec<Finding> {
+    let mut by_gpu = BTreeMap::<_, Vec<&Queue>>::new();
+    for queue in evidence.analysis.queues.queues.iter() {
+        by_gpu.entry((queue.process, queue.gpu_id)).or_default().push(queue);
+    }
+    let hung = by_gpu.into_values().filter(|queues| {
+        activity::hang((0..).zip(queues.iter().map(|queue| queue.progress)), HANG_NS).is_some()
+    });
+    hung.flatten().filter_map(|queue| hang(evidence, queue)).collect()
 }
 
 fn hang(evidence: &Evidence, queue: &Queue) -> Option<Finding> {

@@ -185,6 +185,24 @@ fn a_kernel_that_never_leaves_the_head_of_its_queue_is_a_hang() {
 }
 
 #[test]
+fn a_hang_is_judged_for_each_gpu() {
+    let hung_gpus = |working_gpu| {
+        let queues = [(0, 1), (1, working_gpu)].map(|(queue, id)| {
+            Record::Queue(Queue { queue, gpu_id: Some(id), ..Queue::default() })
+        });
+        let work = (0..9).map(|index| {
+            let (end_ns, timing) = (Some((index + 1) * 1_000_000_000), Timing::Bounded);
+            let packet = Packet { queue: 1, index, end_ns, timing, ..Packet::default() };
+            Record::Dispatch(Dispatch { packet, ..Dispatch::default() })
+        });
+        let hung = sampled(&[("gemm", None)], &[(Some(0), 9000)]);
+        let findings = report(queues.into_iter().chain(hung).chain(work)).findings.into_iter();
+        Vec::from_iter(findings.filter(|it| it.id == "hang").map(|it| it.subject.gpu_id))
+    };
+    assert_eq!([hung_gpus(2), hung_gpus(1)], [vec![Some(1)], vec![]]);
+}
+
+#[test]
 fn a_burst_between_two_samples_is_not_called_launch_bound() {
     let found = |count| {
         let kernels: Vec<_> = (1..=count).map(|place| ("k", Some(place * 200))).collect();

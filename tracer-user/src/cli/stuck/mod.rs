@@ -28,8 +28,8 @@ const MAX_FILE_BYTES: u64 = 512 << 20;
 #[derive(clap::Args)]
 #[command(mut_arg("command", |command| command.hide(true)))]
 #[command(after_help = "With no target, it looks at every process that uses a GPU.
-The status is 3 if a process had work pending all through the watch and finished none. Otherwise
-it is 1 if part of the job was not seen, and 0 if all of it was.
+The status is 3 if a process had work pending on a GPU all through the watch, and finished none
+there. Otherwise it is 1 if part of the job was not seen, and 0 if all of it was.
 
 Examples:
   sudo hsatrace stuck --job 81723

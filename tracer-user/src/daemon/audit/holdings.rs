@@ -8,7 +8,7 @@ use std::{
 use smallvec::SmallVec;
 
 use super::{Entry, Query};
-use crate::daemon::spans::Spans;
+use crate::activity::Spans;
 
 /// What GPU time is summed by.
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -86,7 +86,7 @@ impl Holdings {
     pub fn add(&mut self, holder: usize, hold: &Hold) -> Duration {
         let [start, end] = hold.span_ns;
         let cover =
-            |&gpu_id| self.held.entry((holder, hold.boot, gpu_id)).or_default().cover(start, end);
+            |&gpu_id| self.held.entry((holder, hold.boot, gpu_id)).or_default().cover(start..end);
         let added = hold.gpu_ids.iter().map(cover).map(Duration::from_nanos);
         added.fold(Duration::ZERO, Duration::saturating_add)
     }

@@ -109,10 +109,11 @@ impl Board {
         let has_work = |(_, gpu): &(_, &GpuUse)| gpu.is_used || gpu.fresh.dispatches > 0;
         for (&gpu_id, gpu) in account.gpus.iter().filter(has_work) {
             let of = self.use_of(account, gpu_id);
-            of.dispatches += gpu.fresh.dispatches;
-            of.busy_ns =
-                of.busy_ns.into_iter().chain(gpu.fresh.busy_ns).reduce(u64::saturating_add);
-            (of.sampled_ns, of.seen_ns) = (of.sampled_ns + gpu.fresh.sampled_ns, now_ns);
+            (of.dispatches, of.seen_ns) = (of.dispatches + gpu.fresh.dispatches, now_ns);
+            if let Some(time) = gpu.fresh.time {
+                *of.busy_ns.get_or_insert(0) += time.busy_ns;
+                of.sampled_ns += time.sampled_ns;
+            }
             for (kernel, count) in gpu.fresh.kernels.values() {
                 *of.kernels.entry(kernel_label(&kernel.kernel)).or_default() += count;
             }

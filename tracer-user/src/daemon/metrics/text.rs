@@ -74,9 +74,11 @@ impl Board {
         };
         family("processes", "Processes that use the GPU.", |of| Some(of.processes as f64));
         family("dispatches_total", "Kernels launched.", |of| Some(of.dispatches as f64));
-        family("busy_seconds_total", "Time with work pending, from samples.", |of| {
-            Some(of.busy_ns? as f64 / 1e9)
-        });
+        family(
+            "busy_seconds_total",
+            "Time in which a kernel headed a queue, from samples.",
+            |of| Some(of.busy_ns? as f64 / 1e9),
+        );
         family("sampled_seconds_total", "Time in which busy time was sampled.", |of| {
             Some(of.sampled_ns as f64 / 1e9)
         });
