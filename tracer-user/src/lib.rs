@@ -26,6 +26,7 @@ mod catalog;
 pub mod cli;
 mod correlate;
 mod daemon;
+mod doctor;
 mod host;
 mod poll;
 mod probe;
@@ -34,6 +35,7 @@ mod session;
 mod sites;
 mod stack;
 mod stuck;
+mod units;
 
 pub use catalog::Trace;
 #[doc(hidden)]

@@ -7,12 +7,12 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::ValueEnum;
 use hsatrace_trace::{
     Agent, AgentType, Record,
     text::{Table, bytes},
 };
 
+use super::Format;
 use crate::host;
 
 /// List the GPUs, and the kinds of timing that each offers
@@ -21,12 +21,6 @@ pub struct Args {
     /// What to print
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
     format: Format,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
 }
 
 /// What each word of [`Agent::timing`] means.

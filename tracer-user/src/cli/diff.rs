@@ -6,7 +6,7 @@ use anyhow::Context;
 use hsatrace_analysis::{Selection, diff::Diff};
 use hsatrace_trace::text::write_json_line;
 
-use super::{input, output, report::analyse};
+use super::{Format, input, output, report::analyse};
 
 /// The status of a regression.
 const REGRESSED: u8 = 3;
@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long, value_enum, ignore_case = true)]
     format: Option<Format>,
     /// Exit with status 3 if B takes this much longer than A, beyond noise
-    #[arg(long, value_name = "PERCENT", value_parser = super::units::percent)]
+    #[arg(long, value_name = "PERCENT", value_parser = crate::units::percent)]
     fail_over: Option<f64>,
     /// The most rows in each table of the text
     #[arg(long, default_value_t = 10, value_name = "ROWS")]
@@ -30,12 +30,6 @@ pub struct Args {
     /// Write to this file
     #[arg(short, long, value_name = "OUT", default_value = "-", hide_default_value = true)]
     output: PathBuf,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {

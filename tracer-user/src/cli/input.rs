@@ -38,7 +38,7 @@ impl Window {
 }
 
 fn offset(text: &str) -> anyhow::Result<u64> {
-    Ok(super::units::duration(text)?.as_nanos().try_into()?)
+    Ok(crate::units::duration(text)?.as_nanos().try_into()?)
 }
 
 /// A file for each run. Overlapping globs, or several files of one CSV set, would count it twice.

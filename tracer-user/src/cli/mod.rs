@@ -18,7 +18,6 @@ mod snapshot;
 mod stuck;
 mod top;
 mod trace;
-pub(crate) mod units;
 
 use std::process::ExitCode;
 
@@ -51,6 +50,13 @@ enum Command {
     Audit(audit::Args),
     Snapshot(snapshot::Args),
     Doctor(doctor::Args),
+}
+
+/// The `--format` of a command that prints either for people or for scripts.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
 }
 
 /// The commands and their options, for the man pages and shell completions.

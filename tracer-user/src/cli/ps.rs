@@ -13,16 +13,15 @@ use hsatrace_trace::{
 };
 
 use super::{
-    agents::Format,
+    Format,
     live::{self, TargetArgs},
-    units,
 };
 use crate::{
     Config,
     activity::{self, Client, GpuLoad, Monitor},
     host::identity,
     session::targets,
-    timestamp_ns,
+    timestamp_ns, units,
 };
 
 const NAME_WIDTH: usize = 32;

@@ -8,9 +8,9 @@ use serde::{Deserialize, Deserializer, de::Error};
 use wildmatch::WildMatch;
 
 use crate::{
-    cli::units,
     host::users,
     session::{MAX_SAMPLE_RATE, Policy, Rule},
+    units,
 };
 
 const MAX_FILE_BYTES: u64 = 1 << 20;

@@ -14,10 +14,13 @@ use clap::{ValueEnum, error::ErrorKind};
 use hsatrace_trace::text::write_json_line;
 use tables::{Listing, Sums};
 
-use super::{output, units};
-use crate::daemon::{
-    audit::{self, Group, Line, Query, Tables, Workload},
-    settings::anywhere,
+use super::output;
+use crate::{
+    daemon::{
+        audit::{self, Group, Line, Query, Tables, Workload},
+        settings::anywhere,
+    },
+    units,
 };
 
 /// Say who ran what on which GPU, from the daemon's audit log

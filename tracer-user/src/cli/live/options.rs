@@ -6,7 +6,7 @@ use super::{
     rocprofv3,
     target::{TargetArgs, items},
 };
-use crate::{Config, Error, Trace, cli::units};
+use crate::{Config, Error, Trace, units};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Tracing")]

@@ -13,12 +13,13 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use hsatrace_trace::text::{counted, write_json_line};
 
-use super::{agents::Format, live::TargetArgs, units};
+use super::{Format, live::TargetArgs};
 use crate::{
     Error, Targets,
     host::{identity, usage},
     session::targets,
     stuck::{self, Observation, Unseen, Verdict, Watched, merge},
+    units,
 };
 
 const HANG: u8 = 3;

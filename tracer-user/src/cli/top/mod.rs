@@ -14,14 +14,11 @@ use anyhow::Result;
 use screen::Screen;
 use view::View;
 
-use super::{
-    live::{self, TargetArgs},
-    units,
-};
+use super::live::{self, TargetArgs};
 use crate::{
     Error, Session, Targets, Trace,
     activity::{self, Monitor},
-    timestamp_ns,
+    timestamp_ns, units,
 };
 
 /// By this long after something happened, the session has given its records.

@@ -1,8 +1,7 @@
-//! What `doctor` has found, and how it is shown.
+//! The result of one check.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 
-use hsatrace_trace::text::printable;
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -59,31 +58,5 @@ impl Finding {
 
     pub fn about(self, subject: impl Display) -> Self {
         Self { subject: Some(subject.to_string()), ..self }
-    }
-}
-
-/// A line for each, under a heading for each subject.
-pub struct Text<'a>(pub &'a [Finding]);
-
-impl Display for Text<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let width = self.0.iter().map(|finding| finding.check.len()).max().unwrap_or(0);
-        for group in self.0.chunk_by(|a, b| a.subject == b.subject) {
-            writeln!(f, "{}", printable(group[0].subject.as_deref().unwrap_or("This machine")))?;
-            for Finding { check, status, detail, fix, .. } in group {
-                let status = match status {
-                    Status::Ok => "ok",
-                    Status::Limited => "limited",
-                    Status::Untested => "untested",
-                    Status::Failed => "FAILED",
-                };
-                writeln!(f, "  {status:8}  {check:width$}  {}", printable(detail))?;
-                if let Some(fix) = fix {
-                    writeln!(f, "  {:8}  {:width$}  fix: {}", "", "", printable(fix))?;
-                }
-            }
-            writeln!(f)?;
-        }
-        Ok(())
     }
 }

@@ -7,7 +7,7 @@ use super::{
     queue::WORKGROUP,
     workload::{Account, Gpu, LONG_BURST, Launch, is_most_of_burst},
 };
-use crate::cli::doctor::finding::{Finding, Status};
+use crate::doctor::{Finding, Status};
 
 /// The functions whose calls are compared. Not all are probed, since old kernels are slow at that.
 pub const COUNTED: [&str; 6] = [

@@ -1,20 +1,16 @@
 //! `hsatrace doctor`: what works here, what does not, and the fix.
 
-mod finding;
-mod machine;
-mod process;
-mod self_test;
-
 use std::{
+    fmt::{self, Display},
     io::{self, Write},
     process::ExitCode,
 };
 
 use anyhow::Result;
-use clap::ValueEnum;
+use hsatrace_trace::text::printable;
 
-use self::finding::{Finding, Status, Text};
-use super::live::TargetArgs;
+use super::{Format, live::TargetArgs};
+use crate::doctor::{Finding, Status, machine, process, self_test};
 
 /// Say what works on this machine, what does not, and the fix
 ///
@@ -34,12 +30,6 @@ pub struct Args {
     format: Format,
     #[command(flatten)]
     target: TargetArgs,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Text,
-    Json,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -75,5 +65,31 @@ fn verdict(findings: &[Finding], has_probes: bool) -> String {
         [] if has_probes => format!("hsatrace {}: tracing can work here.", crate::VERSION),
         [] => format!("hsatrace {}: tracing can work here, without probes.", crate::VERSION),
         _ => format!("hsatrace {}: failed: {}.", crate::VERSION, failed.join(", ")),
+    }
+}
+
+/// A line for each finding, under a heading for each subject.
+struct Text<'a>(&'a [Finding]);
+
+impl Display for Text<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let width = self.0.iter().map(|finding| finding.check.len()).max().unwrap_or(0);
+        for group in self.0.chunk_by(|a, b| a.subject == b.subject) {
+            writeln!(f, "{}", printable(group[0].subject.as_deref().unwrap_or("This machine")))?;
+            for Finding { check, status, detail, fix, .. } in group {
+                let status = match status {
+                    Status::Ok => "ok",
+                    Status::Limited => "limited",
+                    Status::Untested => "untested",
+                    Status::Failed => "FAILED",
+                };
+                writeln!(f, "  {status:8}  {check:width$}  {}", printable(detail))?;
+                if let Some(fix) = fix {
+                    writeln!(f, "  {:8}  {:width$}  fix: {}", "", "", printable(fix))?;
+                }
+            }
+            writeln!(f)?;
+        }
+        Ok(())
     }
 }
