@@ -28,6 +28,7 @@ mod hooked_tables;
 mod html_report;
 mod installing;
 mod ioctls;
+mod layout;
 mod leaving_alone;
 mod library;
 mod llama;

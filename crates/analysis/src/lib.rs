@@ -4,17 +4,22 @@
 //! needs an order, which `timeline` sweeps at the end. That gives a [`Part`], and the parts of a
 //! job give a [`Report`](report::Report). Times and sizes are summed as `f64`, which no file can
 //! overflow.
+//!
+//! Each of these uses only those before it: `rows`, `collect`, `timeline`, `evidence`, `profile`,
+//! `findings`, `report`, `part`, and then `diff` and `html`.
 
 #[doc(hidden)]
 pub mod activity;
 mod collect;
 pub mod diff;
+mod evidence;
 mod findings;
 pub mod html;
 mod part;
 mod profile;
 mod registry;
 pub mod report;
+mod rows;
 mod sampled;
 mod spill;
 #[doc(hidden)]
@@ -28,7 +33,8 @@ pub use collect::{
     Analysis, Selection,
     kernels::{UNNAMED, is_communication},
 };
-pub use findings::{Finding, Subject};
+pub use evidence::Subject;
+pub use findings::Finding;
 pub use part::Part;
 pub use sampled::{SampledKernel, SampledTimes};
 pub use tally::Basis;

@@ -1,5 +1,7 @@
 //! What one file says, as rows that a report can add up.
 
+use std::io;
+
 use hsatrace_trace::{
     Library, Loss,
     gaps::{LossKind, Lost},
@@ -7,12 +9,13 @@ use hsatrace_trace::{
 
 use crate::{
     Analysis, Finding,
-    findings::{self, Evidence},
+    evidence::Evidence,
+    findings,
     profile::Profile,
     report::{GpuRow, KernelRow, Load, LongGaps, LossRow, MemoryRow, ProcessRow, Report, Steps},
     tally::percent,
     timeline::{
-        Timeline,
+        self, Timeline,
         cadence::Anchor,
         occupancy::{LONG_NS, Shares},
     },
@@ -26,8 +29,32 @@ pub struct Part {
     pub(crate) libraries: Vec<Library>,
 }
 
+impl Analysis {
+    /// Ends the analysis. It fails only if the temporary file did.
+    pub fn finish(mut self) -> io::Result<Part> {
+        self.queues.finish(&mut self.shared);
+        self.gaps.finish(&self.shared.clock);
+        let timeline = timeline::sweep(&mut self)?;
+        self.context.disown_ranks(timeline.workers.iter().map(|worker| worker.process).collect());
+        Ok(Part::new(self, timeline))
+    }
+}
+
+impl Report {
+    /// The report of a job, from the analysis of each of its files.
+    pub fn new(parts: impl IntoIterator<Item = Part>) -> Self {
+        let (mut report, mut profiles) = (Self { complete: true, ..Self::default() }, Vec::new());
+        for part in parts {
+            report.add(part.rows);
+            profiles.extend(part.profiles);
+        }
+        report.finish(&profiles);
+        report
+    }
+}
+
 impl Part {
-    pub(crate) fn new(analysis: Analysis, timeline: Timeline) -> Self {
+    fn new(analysis: Analysis, timeline: Timeline) -> Self {
         let evidence = Evidence::new(&analysis, &timeline);
         let profiles = Profile::all(&evidence);
         let findings: Vec<Finding> = findings::of_file(&evidence, &profiles);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::{
     Analysis, Basis,
     collect::kernels::KernelName,
-    findings::{Evidence, Subject},
+    evidence::{Evidence, Subject},
     registry::merged,
     tally::Tally,
     timeline::occupancy::Shares,

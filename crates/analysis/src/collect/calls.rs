@@ -5,7 +5,7 @@ use hsatrace_trace::{Call, Domain, Function, State, Value, is_failure};
 use super::{Shared, context::kept};
 use crate::{
     registry::{AddressCache, Registry},
-    report::CallRow,
+    rows::CallRow,
     spill::Event,
 };
 

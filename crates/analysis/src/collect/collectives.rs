@@ -13,7 +13,7 @@ use super::{calls::Role, clock::Clock, context::kept};
 use crate::{
     Basis,
     registry::Registry,
-    report::{CollectiveRow, sum_all},
+    rows::{CollectiveRow, sum_all},
 };
 
 const MAX_UNSETTLED: usize = 1 << 16;

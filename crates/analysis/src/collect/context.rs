@@ -7,7 +7,7 @@ use hsatrace_trace::{
 };
 
 use super::{Shared, clock::Clock};
-use crate::{registry::Registry, report::ProcessRow, spill::Event};
+use crate::{registry::Registry, rows::ProcessRow, spill::Event};
 
 /// The most that we keep of any text that a record gives.
 pub const MAX_TEXT: usize = 200;

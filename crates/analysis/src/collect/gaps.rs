@@ -6,7 +6,7 @@ use hsatrace_trace::{
 };
 
 use super::{clock::Clock, context::kept};
-use crate::{registry::Registry, report::UnwatchedRow, windows::Windows};
+use crate::{registry::Registry, rows::UnwatchedRow, windows::Windows};
 
 const MAX_BLIND_INTERVALS: usize = 1024;
 

@@ -3,7 +3,7 @@
 use hsatrace_trace::{Marker, MarkerType, State};
 
 use super::{Shared, context::MAX_TEXT};
-use crate::{registry::Registry, report::MarkerRow, spill::Event};
+use crate::{registry::Registry, rows::MarkerRow, spill::Event};
 
 /// What people call a turn of their main loop.
 pub const STEP_WORDS: [&str; 4] = ["step", "iter", "iteration", "batch"];

@@ -6,7 +6,7 @@ use hsatrace_trace::{self as trace, Call, Direction, MemoryCopy, MemoryOp, Space
 use rustc_hash::FxHashMap;
 
 use super::{Shared, calls::Role, clock::Clock, context::kept};
-use crate::{registry::Registry, report::CopyRow, spill::Event};
+use crate::{registry::Registry, rows::CopyRow, spill::Event};
 
 const MAX_LIVE: usize = 400_000;
 /// How far apart an allocation and its call may stand among their kind.

@@ -1,5 +1,6 @@
 //! The one pass over a file's records, which may come in any order of time.
 
+pub mod cadence;
 pub mod calls;
 pub mod clock;
 pub mod collectives;
@@ -10,8 +11,6 @@ pub mod markers;
 pub mod memory;
 pub mod queues;
 
-use std::io;
-
 pub use clock::Selection;
 use hsatrace_trace::{Call, Dispatch, Record};
 
@@ -19,7 +18,7 @@ use self::{
     calls::Calls, clock::Clock, collectives::Collectives, context::Context, gaps::Gaps,
     markers::Markers, memory::Memory, queues::Queues,
 };
-use crate::{Part, spill::Spill, timeline};
+use crate::spill::Spill;
 
 /// Analyses the records of one file, or of one live session, in bounded memory.
 #[derive(Default)]
@@ -61,15 +60,6 @@ impl Analysis {
             rarer => self.take(rarer),
         };
         self.left_out += u64::from(taken.is_none());
-    }
-
-    /// Ends the analysis. It fails only if the temporary file did.
-    pub fn finish(mut self) -> io::Result<Part> {
-        self.queues.finish(&mut self.shared);
-        self.gaps.finish(&self.shared.clock);
-        let timeline = timeline::sweep(&mut self)?;
-        self.context.disown_ranks(timeline.workers.iter().map(|worker| worker.process).collect());
-        Ok(Part::new(self, timeline))
     }
 
     #[inline(never)]

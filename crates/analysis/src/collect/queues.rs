@@ -5,13 +5,12 @@ use std::{collections::VecDeque, mem};
 use hsatrace_trace::{Barrier, Dispatch, Packet, QueueSample, Timing};
 use rustc_hash::FxHashSet;
 
-use super::{Shared, kernels::Kernels};
+use super::{Shared, cadence::Cadence, kernels::Kernels};
 use crate::{
     activity::{Head, Progress},
     registry::Registry,
     spill::Event,
     tally::Tally,
-    timeline::cadence::Cadence,
 };
 
 /// How many packets wait for their samples, and samples for their packets, over all queues.

@@ -8,16 +8,15 @@ mod ranks;
 
 use std::fmt::{self, Write};
 
-use hsatrace_trace::text::{counted, duration, short_names};
+use hsatrace_trace::text::{counted, duration};
 pub use ranks::stragglers;
 use serde::Serialize;
 
 use crate::{
-    Analysis,
+    evidence::{Evidence, Subject},
     profile::Profile,
     registry::merged,
-    timeline::{Timeline, occupancy::Blame},
-    words::{NAME_IN_SENTENCE, paragraph},
+    words::paragraph,
 };
 
 /// Something that the user should know.
@@ -46,94 +45,11 @@ pub struct Finding {
     pub(crate) weight: f64,
 }
 
-/// A process, a GPU, or both.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-#[expect(missing_docs, reason = "the fields are those of the records")]
-pub struct Subject {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub rank: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pid: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub gpu_id: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub gpu_index: Option<u32>,
-}
-
-impl Subject {
-    /// Starts a sentence.
-    pub(crate) fn process(&self) -> String {
-        match (self.rank, self.pid) {
-            (Some(rank), Some(pid)) => format!("Rank {rank} (pid {pid})"),
-            (_, pid) => format!("Process {}", pid.unwrap_or_default()),
-        }
-    }
-
-    /// Starts a sentence.
-    fn gpu(&self) -> String {
-        let gpu = self.gpu_id.map_or("The GPU".into(), |id| format!("GPU {id}"));
-        match (self.gpu_index, self.rank) {
-            (Some(index), Some(rank)) => format!("{gpu} (index {index}, rank {rank})"),
-            (Some(index), None) => format!("{gpu} (index {index})"),
-            (None, Some(rank)) => format!("{gpu} (rank {rank})"),
-            (None, None) => gpu,
-        }
-    }
-}
-
 /// Weights above any share of the time: faults come first, and a straggler before its symptoms.
 const CRASH: f64 = 5.0;
 const GPU_FAULT: f64 = 4.0;
 const HANG: f64 = 3.0;
 const STRAGGLER: f64 = 2.0;
-
-/// All that is known of one file.
-pub struct Evidence<'a> {
-    pub analysis: &'a Analysis,
-    pub timeline: &'a Timeline,
-    short_names: Vec<String>,
-}
-
-impl<'a> Evidence<'a> {
-    pub fn new(analysis: &'a Analysis, timeline: &'a Timeline) -> Self {
-        let names: Vec<_> = analysis.queues.kernels.names.iter().map(|name| name.shown()).collect();
-        Self { analysis, timeline, short_names: short_names(&names, NAME_IN_SENTENCE) }
-    }
-
-    pub fn kernel(&self, id: usize) -> &str {
-        &self.short_names[id]
-    }
-
-    fn function(&self, id: usize) -> &str {
-        &self.analysis.calls.functions[id].row.name
-    }
-
-    pub fn subject(&self, process: usize, gpu_id: Option<u32>) -> Subject {
-        let row = &self.analysis.context.processes[process].row;
-        let gpu_index = self.analysis.context.gpu(gpu_id).and_then(|gpu| gpu.1);
-        Subject { rank: row.rank, pid: Some(row.pid), gpu_id, gpu_index }
-    }
-
-    /// Such as `in hipMalloc within "load"`, or nothing.
-    pub fn place(&self, Blame { function, marker }: Blame) -> String {
-        let function = function.map(|id| self.function(id as usize));
-        match (function, marker.map(|id| &self.analysis.markers.families[id as usize].row.text)) {
-            (Some(function), Some(marker)) => format!("in {function} within \"{marker}\""),
-            (Some(function), None) => format!("in {function}"),
-            (None, Some(marker)) => format!("in the marker \"{marker}\""),
-            (None, None) => String::new(),
-        }
-    }
-
-    fn moment(&self, time: u64, ns: u64) -> (u64, u64) {
-        (self.analysis.shared.clock.offset(time), ns)
-    }
-
-    /// A time as `--from` takes it.
-    fn when(&self, time: u64) -> String {
-        format!("{:.3} s", self.analysis.shared.clock.offset(time) as f64 / 1e9)
-    }
-}
 
 pub fn of_file(evidence: &Evidence, profiles: &[Profile]) -> Vec<Finding> {
     let mut findings = faults::all(evidence);

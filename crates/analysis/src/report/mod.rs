@@ -1,16 +1,14 @@
 //! The report: a value that is JSON as it stands, and text through [`Report::text`].
 
-mod rows;
 pub(crate) mod tables;
 pub(crate) mod text;
 
 use std::{cmp::Reverse, mem};
 
-pub(crate) use rows::sum_all;
-pub use rows::*;
 use serde::Serialize;
 
-use crate::{Basis, Finding, Part, findings, registry::merged, tally::percent};
+pub use crate::rows::*;
+use crate::{Basis, Finding, findings, profile::Profile, registry::merged, tally::percent};
 
 /// Shares of kernel time are given only if the untimed kernels have at most this many of the
 /// dispatches.
@@ -37,24 +35,19 @@ pub struct Report {
 }
 
 impl Report {
-    /// The report of a job, from the analysis of each of its files.
-    pub fn new(parts: impl IntoIterator<Item = Part>) -> Self {
-        let (mut report, mut profiles) = (Self { complete: true, ..Self::default() }, Vec::new());
-        for part in parts {
-            report.add(part.rows);
-            profiles.extend(part.profiles);
-        }
-        report.findings.extend(findings::stragglers(&profiles));
-        report.findings = findings::ranked(mem::take(&mut report.findings));
-        report.time_kernels();
-        report.sort();
-        let stepping = report.processes.iter().filter(|process| process.steps.count > 0);
+    /// Compares the ranks, and puts every table in order, once all files have been added.
+    pub(crate) fn finish(&mut self, profiles: &[Profile]) {
+        self.findings.extend(findings::stragglers(profiles));
+        self.findings = findings::ranked(mem::take(&mut self.findings));
+        self.time_kernels();
+        self.sort();
+        let stepping = self.processes.iter().filter(|process| process.steps.count > 0);
         let busiest = stepping.min_by_key(|process| Reverse(process.dispatches));
-        report.steps = busiest.map(|process| process.steps.clone()).unwrap_or_default();
-        report
+        self.steps = busiest.map(|process| process.steps.clone()).unwrap_or_default();
     }
 
-    fn add(&mut self, more: Self) {
+    /// Adds the rows of one file.
+    pub(crate) fn add(&mut self, more: Self) {
         fn merge<T, K: std::hash::Hash + Eq>(
             rows: &mut Vec<T>,
             more: Vec<T>,

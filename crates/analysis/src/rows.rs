@@ -5,7 +5,7 @@
 use hsatrace_trace::{Direction, Domain, MemoryCopy, Space};
 use serde::Serialize;
 
-use crate::{Basis, tally::Tally};
+use crate::tally::{Basis, Tally};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct ProcessRow {
