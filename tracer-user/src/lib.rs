@@ -32,6 +32,7 @@ mod poll;
 mod probe;
 mod process;
 mod session;
+mod signals;
 mod sites;
 mod stack;
 mod stuck;

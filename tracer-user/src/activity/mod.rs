@@ -51,7 +51,7 @@ pub struct Monitor {
     earlier_blind_spot: Option<String>,
 }
 
-/// A session that gives a monitor what it needs.
+/// The config of a session whose records a [`Monitor`] takes.
 pub fn config(targets: Targets, children: bool) -> Config {
     Config { children, probes: false, trace: [Trace::Dispatch].into(), ..Config::new(targets) }
 }

@@ -12,7 +12,6 @@ use hsatrace_formats::{
     Error, Records,
     export::{self, Request, Selection},
 };
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{input, output};
 
@@ -81,8 +80,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let runs = input::distinct(&args.files);
     let read = input::opened_by(&args.files);
 
-    let style = ProgressStyle::with_template("writing {wide_bar} {percent}%, {eta} left")?;
-    let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    let bar = input::progress_bar("writing")?;
     let progress = |written, total| {
         if written == 0 {
             bar.reset_eta();

@@ -30,8 +30,7 @@ impl Window {
     /// `--from` and `--to` in nanoseconds. If they are out of order, that is a usage error.
     pub fn offsets(&self) -> (Option<u64>, Option<u64>) {
         if self.to.is_some_and(|to| to <= self.from.unwrap_or(0)) {
-            let problem = "--to must be later than --from: both count from the trace's start\n";
-            clap::Error::raw(clap::error::ErrorKind::ValueValidation, problem).exit();
+            super::usage_error("--to must be later than --from: both count from the trace's start");
         }
         (self.from, self.to)
     }
@@ -56,9 +55,16 @@ pub fn opened_by(paths: &[PathBuf]) -> Vec<PathBuf> {
     runs.iter().flat_map(|run| import::files_of(run)).chain(paths.iter().cloned()).collect()
 }
 
+/// Shows on a terminal, until it is dropped, how far some work has got.
+pub fn progress_bar(work: &'static str) -> anyhow::Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}%, {eta} left")?;
+    let bar = ProgressBar::no_length().with_style(style).with_message(work);
+    Ok(bar.with_finish(ProgressFinish::AndClear))
+}
+
 /// Shows on a terminal, until it is dropped, that work of unknown length goes on.
 pub fn spinner(work: &'static str) -> anyhow::Result<ProgressBar> {
-    let progress = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
+    let progress = progress_bar(work)?;
     spin(&progress, work)?;
     Ok(progress)
 }
@@ -85,13 +91,12 @@ pub struct Input {
 struct Watch {
     path: PathBuf,
     progress: ProgressBar,
-    /// Whether the trace's `end` has come, or its absence has been told.
+    /// Whether the trace's `end` has come, or its absence has been warned of.
     ended: bool,
 }
 
 pub fn open(path: &Path) -> anyhow::Result<Input> {
-    let style = ProgressStyle::with_template("reading {wide_bar} {percent}%, {eta} left")?;
-    let progress = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    let progress = progress_bar("reading")?;
     let records = records(path, &progress).with_context(|| cannot_read(path))?;
     Ok(Input { records, watch: Watch { path: path.into(), progress, ended: false } })
 }

@@ -87,6 +87,11 @@ pub fn main() -> ExitCode {
     outcome.unwrap_or_else(|error| fail(&error, ExitCode::FAILURE))
 }
 
+/// Exits as clap does for arguments that do not go together.
+fn usage_error(problem: &str) -> ! {
+    clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{problem}\n")).exit()
+}
+
 /// Prints the error and returns `status`. A reader that closed our output is no failure.
 fn fail(error: &anyhow::Error, status: ExitCode) -> ExitCode {
     let closed = |cause: &std::io::Error| cause.kind() == std::io::ErrorKind::BrokenPipe;

@@ -83,7 +83,7 @@ fn table(rows: &[Row]) -> Table {
     table
 }
 
-/// Those of [`Row::cells`], and then the kernel's and the command's.
+/// The headings of [`Row::cells`], and then of the kernel and the command.
 pub const HEADINGS: [&str; 11] = [
     ">IDX",
     ">GPU",
@@ -139,7 +139,7 @@ impl Row<'_> {
         .map(Option::unwrap_or_default)
     }
 
-    /// The program's directory would crowd out its arguments.
+    /// The command line, without the program's directory, which would crowd out its arguments.
     pub fn command(&self) -> String {
         let Process { label, command, .. } = &self.client.process;
         let command = label.clone().unwrap_or_else(|| command.join(" "));
@@ -165,7 +165,7 @@ pub fn placement(process: &Process) -> String {
     identity::workload(process).map(identity::marked).unwrap_or_default()
 }
 
-/// Anything above nothing shows.
+/// A rate, which is never rounded down to 0.
 pub fn rate(per_second: f64) -> String {
     if per_second > 0.0 && per_second < 1.0 {
         "<1".into()

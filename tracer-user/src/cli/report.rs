@@ -47,8 +47,7 @@ impl Args {
         };
         let format = self.format.unwrap_or(implied);
         if format == Format::Html && self.output == Path::new("-") && io::stdout().is_terminal() {
-            let problem = "a page of HTML is not for a terminal: add -o report.html\n";
-            clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, problem).exit();
+            super::usage_error("a page of HTML is not for a terminal: add -o report.html");
         }
         format
     }

@@ -8,7 +8,7 @@ use hsatrace_trace::{
 };
 use rustc_hash::FxHashMap;
 
-use super::audit::{Code, Entry, State};
+use super::audit::{CodeEntry, Entry, State};
 use crate::{
     activity::{BusyTime, Tracker},
     host::usage::USED_VRAM_BYTES,
@@ -25,14 +25,14 @@ const BRIEF_NS: u64 = 1_000_000_000;
 pub struct Account {
     pub entry: Entry,
     pub opened_ns: u64,
-    /// Its Slurm job's, for the metrics.
+    /// The partition of its Slurm job, for the metrics.
     pub partition: Option<String>,
     pub gpus: BTreeMap<u32, GpuUse>,
-    /// Whether a packet has just been given unfinished, as they are when the process ends.
+    /// Whether a dispatch came unfinished since the last tick, which happens as the process ends.
     pub had_work_in_flight: bool,
     pub tracker: Tracker,
     /// Whether the event of its start has been sent.
-    pub is_announced: bool,
+    pub has_start_event: bool,
     /// When its file is next written.
     pub save_at_ns: u64,
     pub has_had_queues: bool,
@@ -53,12 +53,12 @@ pub struct GpuUse {
     pub is_hung: bool,
     /// The rate limit refused a snapshot of its hang.
     pub is_hang_unsaved: bool,
-    pub fresh: Work,
+    pub fresh: FreshWork,
 }
 
-/// What has been done since it was last taken.
+/// What has been done since the last flush.
 #[derive(Default)]
-pub struct Work {
+pub struct FreshWork {
     pub dispatches: u64,
     /// `None` if no queue was sampled.
     pub time: Option<BusyTime>,
@@ -127,9 +127,9 @@ impl Account {
 
     fn code_object(&mut self, object: &CodeObject) {
         let uri = object.uri.as_ref().map(|uri| hsatrace_trace::text::cut(uri, MAX_URI_CHARS));
-        let code = Code { hash: object.hash.clone(), uri, bytes: object.bytes };
+        let code = CodeEntry { hash: object.hash.clone(), uri, bytes: object.bytes };
         let known = &mut self.entry.code_objects;
-        let is_same = |old: &Code| *old == code || old.hash.is_some() && old.hash == code.hash;
+        let is_same = |old: &CodeEntry| *old == code || old.hash.is_some() && old.hash == code.hash;
         if known.len() == MAX_CODE_OBJECTS {
             self.entry.likely_complete = false;
         } else if !known.iter().any(is_same) {
@@ -169,7 +169,7 @@ impl Account {
     }
 
     /// Moves the fresh work into the entry. `boot_time` is by the wall clock as it is set now.
-    pub fn settle(&mut self, now_ns: u64, boot_time: SystemTime) {
+    pub fn flush(&mut self, now_ns: u64, boot_time: SystemTime) {
         let entry = &mut self.entry;
         entry.see(now_ns.max(self.opened_ns), boot_time);
         for work in self.gpus.values_mut().map(|gpu| std::mem::take(&mut gpu.fresh)) {
@@ -191,7 +191,7 @@ impl Account {
     }
 
     pub fn end(&mut self, exit: &Exit, boot_time: SystemTime) {
-        self.settle(exit.time_ns, boot_time);
+        self.flush(exit.time_ns, boot_time);
         let entry = &mut self.entry;
         entry.state = if exit.reason == ExitReason::Exec { State::Exec } else { State::Ended };
         (entry.code, entry.signal) = (exit.code, exit.signal);

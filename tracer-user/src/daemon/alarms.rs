@@ -1,5 +1,5 @@
-//! Notices hangs, crashes and the driver's faults, and tells of each: in the log, in an event and by
-//! a snapshot.
+//! Notices hangs, crashes and the driver's faults, and reports each in the log, in an event and
+//! by a snapshot.
 
 use std::collections::BTreeSet;
 
@@ -26,7 +26,7 @@ use crate::host::{
 /// As long as the alert in `deploy/alerts.yml` waits.
 const LASTING_NS: u64 = 300_000_000_000;
 /// The fields of a process's line that say whose an event is.
-const WHOSE: &str = "id pid uid user label container pod namespace pod_verified job job_verified \
+const OWNER_FIELDS: &str = "id pid uid user label container pod namespace pod_verified job job_verified \
                      job_step job_array job_het rank gpu_ids";
 
 struct Alarm {
@@ -40,7 +40,7 @@ struct Alarm {
 
 impl Sinks {
     pub(super) fn note_death(&mut self, account: &Account, exit: &Exit) {
-        // The kernel's out-of-memory killer is as sudden as a fault.
+        // Linux's out-of-memory killer is as sudden as a fault.
         let is_crash = |signal: &i32| {
             account.has_had_queues && CRASHES.contains(signal)
                 || account.had_work_in_flight && *signal == libc::SIGKILL
@@ -74,7 +74,7 @@ impl Sinks {
 
     pub(super) fn find_hangs(&mut self, now_ns: u64) {
         let (limit_ns, mut hangs) = (self.settings.watch.hang_after.as_nanos() as u64, Vec::new());
-        for (&process, account) in &mut self.ledger.accounts {
+        for (&process, account) in &mut self.accounts.running {
             for (&gpu_id, gpu) in &mut account.gpus {
                 let hang = account.tracker.hang(gpu_id, now_ns, limit_ns);
                 match (hang, std::mem::replace(&mut gpu.is_hung, hang.is_some())) {
@@ -90,7 +90,7 @@ impl Sinks {
             }
         }
         for (process, gpu_id, hang, class) in hangs {
-            let account = &self.ledger.accounts[&process];
+            let account = &self.accounts.running[&process];
             let alarm = self.hang(account, gpu_id, hang, now_ns);
             let is_unsaved = if class == Class::Stall {
                 self.metrics.lock().count_hang(account, gpu_id, now_ns);
@@ -99,7 +99,7 @@ impl Sinks {
                 self.ask_for_snapshot(&alarm, class);
                 false
             };
-            let account = self.ledger.accounts.get_mut(&process);
+            let account = self.accounts.running.get_mut(&process);
             if let Some(gpu) = account.and_then(|account| account.gpus.get_mut(&gpu_id)) {
                 gpu.is_hang_unsaved = is_unsaved;
             }
@@ -121,21 +121,21 @@ impl Sinks {
         Alarm { cause: "hang", owner: Some(owner), gpu_id: Some(gpu_id), time_ns: now_ns, text }
     }
 
-    /// Gives whether a snapshot will hold it.
+    /// Sends the alarm's event, and returns whether a snapshot will be saved.
     fn raise(&mut self, alarm: &Alarm, class: Class) -> bool {
         self.exporter.send(alarm.cause, Some(&rfc3339(alarm.time_ns)), || self.attributes(alarm));
         self.ask_for_snapshot(alarm, class)
     }
 
     fn attributes(&self, alarm: &Alarm) -> Value {
-        let entry = json!(alarm.owner.and_then(|owner| self.ledger.entry(owner.process)));
-        let whose = WHOSE.split(' ').map(|field| (field, entry[field].clone()));
+        let entry = json!(alarm.owner.and_then(|owner| self.accounts.entry(owner.process)));
+        let whose = OWNER_FIELDS.split(' ').map(|field| (field, entry[field].clone()));
         let mut about: Value = whose.collect();
         about["pid"] = json!(alarm.owner.map(|owner| owner.pid));
         (about["gpu_id"], about["text"]) = (json!(alarm.gpu_id), json!(alarm.text));
         // A reset is of no one process, and ends the work of all on its GPU.
         if let (None, Some(gpu_id)) = (alarm.owner, alarm.gpu_id) {
-            let entries = self.ledger.accounts.values().map(|account| &account.entry);
+            let entries = self.accounts.running.values().map(|account| &account.entry);
             let users = entries.filter(|entry| entry.gpu_ids.contains(&gpu_id));
             let names = users.filter_map(|entry| entry.workload().map(marked));
             about["workloads"] = json!(names.collect::<BTreeSet<_>>());
@@ -144,7 +144,7 @@ impl Sinks {
     }
 
     fn ask_for_snapshot(&mut self, alarm: &Alarm, class: Class) -> bool {
-        let entry = alarm.owner.and_then(|owner| self.ledger.entry(owner.process));
+        let entry = alarm.owner.and_then(|owner| self.accounts.entry(owner.process));
         let incident = Incident {
             cause: alarm.cause,
             class,

@@ -66,7 +66,7 @@ impl Directory {
         Ok(Self { file: File::options().read(true).custom_flags(flags).open(&name)?, name })
     }
 
-    /// It is also short enough for a socket's address.
+    /// A file's path through the open folder. That is short enough for a socket's address.
     pub fn path(&self, name: &str) -> PathBuf {
         place::path_of(&self.file).join(name)
     }

@@ -23,7 +23,7 @@ const WAITING_JOBS: usize = 1024;
 
 pub enum Job {
     Line(Line),
-    /// With its file's name.
+    /// A snapshot to save, with its file's name.
     Incident(String, Snapshot),
     Settings(Settings),
     Watching,
@@ -85,9 +85,9 @@ impl Writing {
                 self.store.tick();
                 tick_at = Instant::now() + TICK;
             }
-            let mut board = self.metrics.lock();
-            board.audit_failure = self.store.failure.as_ref().map(io::Error::to_string);
-            board.audit_dropped = self.store.dropped_lines;
+            let mut state = self.metrics.lock();
+            state.audit_failure = self.store.failure.as_ref().map(io::Error::to_string);
+            state.audit_dropped = self.store.dropped_lines;
         }
     }
 

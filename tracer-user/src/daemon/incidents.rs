@@ -19,10 +19,10 @@ pub const CRASHES: [i32; 7] = [
 /// A user who makes up names for their jobs has the limits of this many.
 const CLAIMED_WORKLOADS: usize = 4;
 
-/// Each has a rate limit of its own. They are in the order of their worth.
+/// Kinds of incident, the least important first. Each has a rate limit of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
-    /// Ranks that wait through a checkpoint look like this.
+    /// A hang that has just been found. It may only be ranks that wait through a checkpoint.
     Stall,
     /// A stall that has lasted as long as the alert waits.
     LastingStall,
@@ -49,14 +49,14 @@ impl Incident {
 
 #[derive(Default)]
 pub struct Incidents {
-    /// It is saved a little later, with whatever else happens until then.
+    /// The next incident to save. Its snapshot waits a little, to hold what follows too.
     next: Option<Incident>,
     last_hour: VecDeque<Incident>,
 }
 
 impl Incidents {
-    /// Gives false if the rate limit refuses it. Each workload has limits of its own, so that one's
-    /// crash loop cannot hide another's hang.
+    /// Returns false if the rate limit refuses it. Each workload has limits of its own, so that
+    /// one's crash loop cannot hide another's hang.
     pub fn report(&mut self, incident: Incident, limits: &settings::Recorder) -> bool {
         while self.last_hour.pop_front_if(|old| old.time_ns + HOUR_NS < incident.time_ns).is_some()
         {

@@ -2,12 +2,12 @@
 //! the flight recorder.
 
 mod account;
+mod accounts;
 mod alarms;
 pub mod audit;
 mod directory;
 mod disk;
 mod incidents;
-mod ledger;
 mod metrics;
 mod otlp;
 mod recorder;
@@ -27,7 +27,7 @@ use sinks::Sinks;
 
 use crate::{Config, Session, Targets, Trace, host::clock::now_ns};
 
-const TURN_NS: u64 = 1_000_000_000;
+const TICK_NS: u64 = 1_000_000_000;
 const FIRST_RECORDS: Duration = Duration::from_secs(1);
 /// Only probed processes fill it. It counts twice in resident memory, since it is mapped twice.
 const BUFFER_BYTES: u64 = 2 << 20;
@@ -61,33 +61,33 @@ pub fn run(top: &Path, config: Option<PathBuf>, listen: Option<&str>) -> anyhow:
         log::warn!("cannot tell systemd that the daemon is ready: {error}");
     }
 
-    let (mut turn_ns, mut askers) = (0, Vec::new());
+    let (mut tick_ns, mut snapshot_replies) = (0, Vec::new());
     while let Some(records) =
-        session.next(Duration::from_nanos(u64::saturating_sub(turn_ns, now_ns())))
+        session.next(Duration::from_nanos(u64::saturating_sub(tick_ns, now_ns())))
     {
         for request in requests.try_iter() {
             match request {
                 Request::Reload(Ok(settings)) => {
                     session.handle().follow(settings.policy());
-                    sinks.follow(settings);
+                    sinks.configure(settings);
                     log::info!("reloaded the config");
                 }
                 Request::Reload(Err(error)) => {
                     sinks.metrics.lock().is_config_stale = true;
                     log::warn!("{error:#}; the old config stays in force");
                 }
-                Request::Snapshot(asker) => askers.push(asker),
+                Request::Snapshot(reply) => snapshot_replies.push(reply),
                 Request::Stopping => sinks.is_stopping = true,
             }
         }
         // A flush follows each request, and shows as no records.
         if records.is_empty() {
-            askers.drain(..).for_each(|asker| _ = asker.send(sinks.snapshot("snapshot")));
+            snapshot_replies.drain(..).for_each(|reply| _ = reply.send(sinks.snapshot("snapshot")));
         }
         records.into_iter().for_each(|record| sinks.add(record));
-        if now_ns() >= turn_ns {
-            sinks.turn(now_ns());
-            turn_ns = now_ns() + TURN_NS;
+        if now_ns() >= tick_ns {
+            sinks.tick(now_ns());
+            tick_ns = now_ns() + TICK_NS;
         }
     }
     sinks.finish();

@@ -14,14 +14,14 @@ use rustc_hash::FxHashMap;
 use super::settings;
 use crate::host::clock;
 
-/// Of each process. Further ones go into the ring, and age with it.
+/// The limit for each process. Further records go into the ring, and age with it.
 const MAX_CONTEXT_RECORDS: usize = 8192;
 const MAX_UNFINISHED: usize = 16_384;
 
 #[derive(Default)]
 pub struct Recorder {
     encoder: Box<Encoder>,
-    /// Each with the time at which it was sealed.
+    /// The ring: each chunk, with the time at which it was sealed.
     chunks: VecDeque<(u64, Chunk)>,
     bytes: usize,
     /// The ring has all that came after this.
@@ -94,8 +94,8 @@ impl Recorder {
         }
     }
 
-    /// Seals what has come, and lets go of what is too old or too much.
-    pub fn turn(&mut self, now_ns: u64, limits: &settings::Recorder) {
+    /// Seals the open chunk, and drops those that are past the limit on age or on memory.
+    pub fn tick(&mut self, now_ns: u64, limits: &settings::Recorder) {
         let sealed = self.encoder.seal();
         self.keep(sealed);
         let old_ns = now_ns.saturating_sub(limits.window.as_nanos() as u64);
@@ -119,7 +119,7 @@ impl Recorder {
         self.keep(sealed);
         let (now, start_ns) = (clock::pair(), self.start_ns.max(session.start_ns));
         let session = Session {
-            // Each is a trace of its own to the tools that gather them.
+            // A new id, so that tools which gather snapshots take each as a trace of its own.
             id: format!("{}{:012x}", &session.id[..24], fastrand::u64(..1 << 48)),
             start_ns,
             start_time: Some(clock::rfc3339(start_ns)),
@@ -184,7 +184,7 @@ mod tests {
             records
         };
         assert_eq!(coverage(&mut recorder).len(), 7);
-        recorder.turn(u64::MAX, &settings::Recorder::default());
+        recorder.tick(u64::MAX, &settings::Recorder::default());
         assert_eq!(coverage(&mut recorder), [Record::Coverage(open)]);
     }
 
@@ -212,7 +212,7 @@ mod tests {
         for index in 1..=50_000 {
             recorder.add(dispatch(index));
             if index % 1000 == 0 {
-                recorder.turn(clock::now_ns(), &limits);
+                recorder.tick(clock::now_ns(), &limits);
                 assert!(recorder.bytes() <= 64 << 10);
             }
         }

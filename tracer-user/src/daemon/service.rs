@@ -1,4 +1,4 @@
-//! The thread that faces outward: signals, the metrics' listener, and the socket for snapshots.
+//! The thread that handles signals, the metrics' listener, and the socket for snapshots.
 
 use std::{
     collections::VecDeque,
@@ -13,11 +13,11 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use libc::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream, UnixListener, UnixStream},
     runtime::Runtime,
-    signal::unix::{Signal, SignalKind, signal},
     sync::oneshot,
     task::JoinHandle,
     time::{sleep, timeout},
@@ -29,7 +29,7 @@ use super::{
     recorder::Snapshot,
     settings::Settings,
 };
-use crate::{Handle, host::clock::now_ns};
+use crate::{Handle, host::clock::now_ns, signals::Signals};
 
 const SOCKET: &str = "socket";
 const MAX_CLIENTS: usize = 256;
@@ -48,11 +48,11 @@ pub enum Request {
     Stopping,
 }
 
-/// It is made before the attach, so that its errors come early and no signal is fatal meanwhile.
+/// The listeners and signal handlers. They are made before the attach, so that their errors come
+/// early and no signal is fatal meanwhile.
 pub struct Service {
     runtime: Runtime,
-    /// SIGINT, SIGTERM and SIGHUP.
-    signals: [Signal; 3],
+    signals: Signals,
     http: Option<TcpListener>,
     control: UnixListener,
     pub address: Option<net::SocketAddr>,
@@ -63,10 +63,8 @@ impl Service {
     pub fn new(top: &Path, listen: Option<&str>) -> anyhow::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let _context = runtime.enter();
-        let [a, b, c] =
-            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
-        // Caught, a limit on file size becomes an error from the write.
-        drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
+        // With SIGXFSZ caught, a limit on file size becomes an error from the write.
+        let signals = Signals::catch([SIGINT, SIGTERM, SIGHUP, SIGXFSZ])?;
         let bind = |address| {
             let listener = net::TcpListener::bind(address).with_context(|| {
                 format!("cannot listen on {address}; give a free address such as 127.0.0.1:9464")
@@ -80,7 +78,7 @@ impl Service {
         let _ = fs::remove_file(folder.path(SOCKET));
         let control = UnixListener::bind(folder.path(SOCKET))
             .with_context(|| format!("cannot make a socket in {}", folder.name.display()))?;
-        Ok(Self { signals: [a?, b?, c?], http, control, address, runtime })
+        Ok(Self { signals, http, control, address, runtime })
     }
 
     pub fn start(
@@ -89,29 +87,25 @@ impl Service {
         session: Handle,
         metrics: Metrics,
     ) -> io::Result<mpsc::Receiver<Request>> {
-        let Self {
-            runtime,
-            signals: [mut interrupt, mut terminate, mut hangup],
-            http,
-            control,
-            ..
-        } = self;
+        let Self { runtime, mut signals, http, control, .. } = self;
         let (requests, received) = mpsc::channel();
-        let ask = Asker { requests, session };
+        let requester = Requester { requests, session };
         if let Some(http) = http {
             runtime.spawn(serve_http(http, metrics));
         }
-        runtime.spawn(serve_snapshots(control, ask.clone()));
+        runtime.spawn(serve_snapshots(control, requester.clone()));
         let follow_signals = async move {
-            let reload = || ask.send(Request::Reload(Settings::load(config.as_deref())));
+            let reload = || requester.send(Request::Reload(Settings::load(config.as_deref())));
             // Kubernetes updates a ConfigMap by swapping a link, and sends no signal.
             let target = || fs::canonicalize(config.as_ref()?).ok();
             let mut last_target = target();
             loop {
                 tokio::select! {
-                    _ = interrupt.recv() => ask.stop(),
-                    _ = terminate.recv() => ask.stop(),
-                    _ = hangup.recv() => reload(),
+                    number = signals.next() => match number {
+                        SIGINT | SIGTERM => requester.stop(),
+                        SIGHUP => reload(),
+                        _ => {}
+                    },
                     _ = sleep(CONFIG_EVERY), if config.is_some() => {
                         if let Some(now) = target().filter(|now| Some(now) != last_target.as_ref()) {
                             last_target = Some(now);
@@ -129,12 +123,12 @@ impl Service {
 }
 
 #[derive(Clone)]
-struct Asker {
+struct Requester {
     requests: mpsc::Sender<Request>,
     session: Handle,
 }
 
-impl Asker {
+impl Requester {
     /// The flush wakes the thread that waits for records.
     fn send(&self, request: Request) {
         let _ = self.requests.send(request);
@@ -194,29 +188,29 @@ async fn answer(mut stream: TcpStream, metrics: &Metrics) -> io::Result<()> {
 fn page(method: &str, target: &str, metrics: &Metrics) -> (&'static str, String) {
     match (method, target.split('?').next()) {
         ("GET" | "HEAD", Some("/metrics")) => ("200 OK", metrics.lock().render()),
-        ("GET" | "HEAD", Some("/healthz")) => match metrics.lock().sickness(now_ns()) {
+        ("GET" | "HEAD", Some("/healthz")) => match metrics.lock().health_error(now_ns()) {
             None => ("200 OK", "ok\n".into()),
-            Some(sickness) => ("503 Service Unavailable", sickness + "\n"),
+            Some(error) => ("503 Service Unavailable", error + "\n"),
         },
         ("GET" | "HEAD", _) => ("404 Not Found", "there are /metrics and /healthz\n".into()),
         _ => ("405 Method Not Allowed", "nothing here can be changed\n".into()),
     }
 }
 
-/// To connect is to ask. The answer is the trace's length, and then the trace.
-async fn serve_snapshots(listener: UnixListener, ask: Asker) {
+/// A connection is a request for a snapshot. The answer is the trace's length, and then the trace.
+async fn serve_snapshots(listener: UnixListener, requester: Requester) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => _ = timeout(SNAPSHOT_TIME, give_snapshot(stream, &ask)).await,
+            Ok((stream, _)) => _ = timeout(SNAPSHOT_TIME, send_snapshot(stream, &requester)).await,
             Err(_) => sleep(AFTER_FAILURE).await,
         }
     }
 }
 
-async fn give_snapshot(mut stream: UnixStream, ask: &Asker) -> anyhow::Result<()> {
+async fn send_snapshot(mut stream: UnixStream, requester: &Requester) -> anyhow::Result<()> {
     ensure!(stream.peer_cred()?.uid() == 0);
     let (reply, snapshot) = oneshot::channel();
-    ask.send(Request::Snapshot(reply));
+    requester.send(Request::Snapshot(reply));
     let mut trace = Vec::new();
     snapshot.await?.write(&mut trace)?;
     stream.write_u64_le(trace.len() as u64).await?;

@@ -11,11 +11,11 @@ use serde_json::json;
 
 use super::{
     account::Account,
-    audit::{Entry, Gap, Line, Store},
+    accounts::{Accounts, read_vram},
+    audit::{Entry, Gap, LastRun, Line, Store},
     directory::{Directory, INCIDENTS, SPOOL},
     disk::{Disk, Job},
     incidents::Incidents,
-    ledger::{Ledger, read_vram},
     metrics::Metrics,
     otlp::Exporter,
     recorder::{Recorder, Snapshot},
@@ -29,9 +29,10 @@ use crate::{
 const SECOND: u64 = 1_000_000_000;
 /// A running process's file is written again after this share of its age, within these limits.
 const SAVE_SHARE: u64 = 10;
-const SAVE_NS: [u64; 2] = [SECOND / 2, 30 * SECOND];
-/// The event of a process's start waits this long to learn its GPU.
-const ANNOUNCE_NS: u64 = 3 * SECOND;
+const MIN_SAVE_NS: u64 = SECOND / 2;
+const MAX_SAVE_NS: u64 = 30 * SECOND;
+/// A process's start event waits this long for its GPU to be known.
+const START_EVENT_NS: u64 = 3 * SECOND;
 /// By this long after a sample, the record of its packet has come, so its busy time is known.
 const BUSY_LAG_NS: u64 = SECOND / 2;
 /// How long the processes of an earlier run have to be found again.
@@ -39,68 +40,68 @@ const RESUME_NS: u64 = 30 * SECOND;
 
 pub struct Sinks {
     pub(super) settings: Settings,
-    pub(super) ledger: Ledger,
+    pub(super) accounts: Accounts,
     pub(super) recorder: Recorder,
     pub(super) incidents: Incidents,
     pub metrics: Metrics,
     disk: Disk,
     pub(super) exporter: Exporter,
-    /// What the last run left, until this one is watching.
-    inheritance: (Vec<Entry>, Option<Gap>),
+    /// Held until this run is watching.
+    last_run: LastRun,
     pub is_stopping: bool,
 }
 
 impl Sinks {
     pub fn open(top: &Path, settings: Settings) -> anyhow::Result<Self> {
-        let (store, unfinished, gap) = Store::open(top, settings.audit.clone())?;
+        let (store, last_run) = Store::open(top, settings.audit.clone())?;
         let (incidents, metrics) = (Directory::create(top, INCIDENTS)?, Metrics::default());
         let mut sinks = Self {
             disk: Disk::start(store, incidents, settings.clone(), metrics.clone())?,
             settings: Settings::default(),
-            ledger: Ledger::default(),
+            accounts: Accounts::default(),
             recorder: Recorder::default(),
             incidents: Incidents::default(),
             exporter: Exporter::start(Directory::create(top, SPOOL)?, metrics.clone())?,
             metrics,
-            inheritance: (unfinished, gap),
+            last_run,
             is_stopping: false,
         };
-        sinks.follow(settings);
+        sinks.configure(settings);
         Ok(sinks)
     }
 
-    /// The session is watching.
+    /// Closes the gap since the last run, now that the session is watching.
     pub fn begin(&mut self, now_ns: u64) {
-        let (unfinished, gap) = std::mem::take(&mut self.inheritance);
+        let LastRun { unfinished, gap } = std::mem::take(&mut self.last_run);
         if let Some(gap) = gap {
             self.write_gap(Gap { end_time: Some(rfc3339(now_ns)), ..gap });
         }
         self.disk.send(Job::Watching);
-        self.ledger.attached_ns = now_ns;
-        self.ledger.resume(unfinished).into_iter().for_each(|entry| self.write_end(entry));
-        let mut board = self.metrics.lock();
-        board.host = crate::host::host_name().unwrap_or_default();
-        board.turned_ns = now_ns;
+        self.accounts.attached_ns = now_ns;
+        self.accounts.resume(unfinished).into_iter().for_each(|entry| self.write_end(entry));
+        let mut state = self.metrics.lock();
+        state.host = crate::host::host_name().unwrap_or_default();
+        state.last_poll_ns = now_ns;
     }
 
-    pub fn follow(&mut self, settings: Settings) {
-        self.exporter.follow(&settings.otlp.endpoint);
-        let mut board = self.metrics.lock();
-        (board.is_config_stale, board.hides_kernels) = (false, !settings.metrics.kernel_names);
-        drop(board);
+    pub fn configure(&mut self, settings: Settings) {
+        self.exporter.set_endpoint(&settings.otlp.endpoint);
+        let mut state = self.metrics.lock();
+        (state.is_config_stale, state.hides_kernels) = (false, !settings.metrics.kernel_names);
+        drop(state);
         self.disk.send(Job::Settings(settings.clone()));
         self.settings = settings;
     }
 
     pub fn add(&mut self, mut record: Record) {
         match &mut record {
-            Record::Session(session) => return self.ledger.session = (**session).clone(),
+            Record::Session(session) => return self.accounts.session = (**session).clone(),
             Record::End(_) => return,
             // The next run finds an unfinished packet again, and it must not count twice.
             Record::Dispatch(dispatch) if self.is_stopping && dispatch.packet.end_ns.is_none() => {
-                if let Some(account) = self.ledger.accounts.get_mut(&dispatch.packet.owner.process)
+                if let Some(account) = self.accounts.running.get_mut(&dispatch.packet.owner.process)
                 {
-                    // It may end before the next run.
+                    // The process may end before the next run.
                     (account.entry.likely_complete, account.had_work_in_flight) = (false, true);
                 }
                 return self.recorder.add(record);
@@ -125,7 +126,7 @@ impl Sinks {
                     _ => {}
                 }
             }
-            Record::Clock(clock) => self.heard_from_collector(clock.time_ns),
+            Record::Clock(clock) => self.note_collector_time(clock.time_ns),
             Record::Agent(agent) if agent.agent_type == AgentType::Gpu => self.add_gpu(agent),
             Record::GpuSample(sample) => {
                 _ = self.metrics.lock().gauges.insert(sample.gpu_id, sample.clone())
@@ -142,10 +143,10 @@ impl Sinks {
             _ => {}
         }
         if let Some(owner) = record.owner() {
-            self.ledger.add(owner.process, &record);
-            // A brief process is gone by the next turn.
+            self.accounts.add(owner.process, &record);
+            // A brief process is gone by the next tick.
             if let Record::Queue(_) = record
-                && let Some(account) = self.ledger.accounts.get_mut(&owner.process)
+                && let Some(account) = self.accounts.running.get_mut(&owner.process)
             {
                 read_vram(account);
             }
@@ -154,26 +155,26 @@ impl Sinks {
     }
 
     fn add_gpu(&mut self, agent: &hsatrace_trace::Agent) {
-        let mut board = self.metrics.lock();
+        let mut state = self.metrics.lock();
         // After a change of the topology, its nodes come again, in order.
-        if board.gpus.iter().any(|known| known.node == agent.node) {
-            board.gpus.retain(|known| known.node < agent.node);
-            board.gauges.clear();
+        if state.gpus.iter().any(|known| known.node == agent.node) {
+            state.gpus.retain(|known| known.node < agent.node);
+            state.gauges.clear();
         }
         // An alert on a counter's increase cannot see its first value.
         for event in ["fault", "reset"] {
             if let Some(gpu_id) = agent.gpu_id {
-                board.gpu_events.entry((gpu_id, event.into())).or_default();
+                state.gpu_events.entry((gpu_id, event.into())).or_default();
             }
         }
-        board.gpus.push(agent.clone());
+        state.gpus.push(agent.clone());
     }
 
-    fn heard_from_collector(&mut self, time_ns: u64) {
-        let mut board = self.metrics.lock();
-        let (last_ns, was_held_up) = (board.turned_ns, board.is_held_up(time_ns));
-        board.turned_ns = time_ns.max(last_ns);
-        drop(board);
+    fn note_collector_time(&mut self, time_ns: u64) {
+        let mut state = self.metrics.lock();
+        let (last_ns, was_held_up) = (state.last_poll_ns, state.is_held_up(time_ns));
+        state.last_poll_ns = time_ns.max(last_ns);
+        drop(state);
         if was_held_up {
             let [start, end] = [last_ns, time_ns].map(|ns| Some(rfc3339(ns)));
             self.write_gap(Gap::new(start, end, "the daemon was held up"));
@@ -195,51 +196,51 @@ impl Sinks {
     }
 
     fn opened(&mut self, number: u32, time_ns: u64) {
-        let Some(account) = self.ledger.open(number, time_ns) else { return };
+        let Some(account) = self.accounts.open(number, time_ns) else { return };
         self.disk.send(Job::Line(Line::Process(Box::new(account.entry.clone()))));
         self.metrics.lock().processes_opened += 1;
     }
 
     fn ended(&mut self, exit: &Exit) {
-        self.ledger.disown_ranks();
-        let Some(mut account) = self.ledger.close(exit.owner.process) else { return };
+        self.accounts.disown_ranks();
+        let Some(mut account) = self.accounts.close(exit.owner.process) else { return };
         account.advance(u64::MAX);
         self.metrics.lock().count(&account, now_ns());
-        announce(&mut account, &self.exporter);
+        send_start_event(&mut account, &self.exporter);
         account.end(exit, boot_time());
         self.note_death(&account, exit);
         self.write_end(account.entry);
     }
 
-    /// Once a second.
-    pub fn turn(&mut self, now_ns: u64) {
-        self.ledger.accounts.values_mut().for_each(read_vram);
-        self.ledger.disown_ranks();
+    /// The periodic work: hangs, metrics, and the files of running processes.
+    pub fn tick(&mut self, now_ns: u64) {
+        self.accounts.running.values_mut().for_each(read_vram);
+        self.accounts.disown_ranks();
         self.find_hangs(now_ns);
         self.save_running(now_ns, false);
-        if now_ns > self.ledger.attached_ns + RESUME_NS {
-            self.ledger.give_up_resuming().into_iter().for_each(|entry| self.write_end(entry));
+        if now_ns > self.accounts.attached_ns + RESUME_NS {
+            self.accounts.abandon_resumable().into_iter().for_each(|entry| self.write_end(entry));
         }
         self.save_incident(now_ns);
-        self.recorder.turn(now_ns, &self.settings.recorder);
+        self.recorder.tick(now_ns, &self.settings.recorder);
         self.metrics.lock().recorder_bytes = self.recorder.bytes();
     }
 
     fn save_running(&mut self, now_ns: u64, is_last: bool) {
         let until_ns = if is_last { u64::MAX } else { now_ns.saturating_sub(BUSY_LAG_NS) };
-        self.ledger.accounts.values_mut().for_each(|account| account.advance(until_ns));
-        self.metrics.lock().turn(self.ledger.accounts.values(), now_ns);
+        self.accounts.running.values_mut().for_each(|account| account.advance(until_ns));
+        self.metrics.lock().tick(self.accounts.running.values(), now_ns);
         let boot_time = boot_time();
-        for account in self.ledger.accounts.values_mut() {
-            account.settle(now_ns, boot_time);
-            let is_due = now_ns > account.opened_ns + ANNOUNCE_NS;
+        for account in self.accounts.running.values_mut() {
+            account.flush(now_ns, boot_time);
+            let is_due = now_ns > account.opened_ns + START_EVENT_NS;
             if is_last || is_due || !account.entry.gpu_ids.is_empty() {
-                announce(account, &self.exporter);
+                send_start_event(account, &self.exporter);
             }
             account.had_work_in_flight = false;
             if is_last || now_ns >= account.save_at_ns {
                 let rest_ns = now_ns.saturating_sub(account.opened_ns) / SAVE_SHARE;
-                account.save_at_ns = now_ns + rest_ns.clamp(SAVE_NS[0], SAVE_NS[1]);
+                account.save_at_ns = now_ns + rest_ns.clamp(MIN_SAVE_NS, MAX_SAVE_NS);
 
                 self.disk.send(Job::Line(Line::Process(Box::new(account.entry.clone()))));
             }
@@ -247,7 +248,7 @@ impl Sinks {
     }
 
     pub fn snapshot(&mut self, reason: &str) -> Snapshot {
-        self.recorder.snapshot(&self.ledger.session, reason)
+        self.recorder.snapshot(&self.accounts.session, reason)
     }
 
     fn save_incident(&mut self, now_ns: u64) {
@@ -269,8 +270,8 @@ impl Sinks {
 }
 
 /// Sends the event of a process's start, unless that has been done.
-fn announce(account: &mut Account, exporter: &Exporter) {
-    if !std::mem::replace(&mut account.is_announced, true) {
+fn send_start_event(account: &mut Account, exporter: &Exporter) {
+    if !std::mem::replace(&mut account.has_start_event, true) {
         let line = || json!(Line::Process(account.entry.clone().into()));
         exporter.send("process.start", Some(&account.entry.open_time), line);
     }

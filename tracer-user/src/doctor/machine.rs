@@ -16,7 +16,7 @@ use crate::{
 const POLLING: &str = "until then, dispatches are polled and no library's calls are traced";
 const HOOK_THE_DRIVER: &str = "load amdgpu, on a kernel that allows fentry or kprobes";
 
-/// Also gives whether the probes load.
+/// Returns the findings, and whether the probes load.
 pub fn examine() -> (Vec<Finding>, bool) {
     let system = rustix::system::uname();
     let mut findings = vec![
@@ -33,7 +33,7 @@ pub fn examine() -> (Vec<Finding>, bool) {
     let has_probes = if findings.iter().any(|finding| finding.status == Status::Failed) {
         findings.push(Finding::new("probes", Status::Untested, "because of what failed above"));
         false
-    } else if !crate::host::has_privileges() {
+    } else if !host::has_privileges() {
         findings.push(Finding::new("probes", Status::Untested, "only root can load them"));
         false
     } else {
@@ -49,7 +49,7 @@ pub fn examine() -> (Vec<Finding>, bool) {
 }
 
 fn privileges() -> Finding {
-    match crate::host::has_privileges() {
+    match host::has_privileges() {
         true => Finding::ok("privileges", "CAP_SYS_ADMIN, which probes need"),
         false => Finding::limited(
             "privileges",
@@ -96,7 +96,7 @@ fn lockdown() -> Finding {
     }
 }
 
-/// Loads every program, and has no target for them.
+/// Loads every BPF program, with no process to trace. Returns whether the probes loaded.
 fn probes(findings: &mut Vec<Finding>) -> bool {
     let selection = Selection { trace: Trace::ALL.into(), ..Selection::default() };
     let options = probe::Options {

@@ -87,7 +87,7 @@ fn of_command(words: &[OsString]) -> Vec<Finding> {
     findings.into_iter().map(|finding| finding.about(&program)).collect()
 }
 
-/// Nothing, if it has no ROCm.
+/// Returns no findings for a process that has not loaded ROCm.
 fn of_process(target: &Arc<Target>) -> Vec<Finding> {
     let maps = maps::read(target).unwrap_or_default();
     let mut mapped = libraries::all(target, &maps);

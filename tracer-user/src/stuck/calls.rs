@@ -63,7 +63,7 @@ pub fn of_threads(
     deadline: Instant,
 ) -> Vec<ThreadState> {
     let mut unwinder = Unwinder::new(target.clone());
-    let code = Code { target, maps, libraries, exports };
+    let code = Libraries { target, maps, libraries, exports };
     let place = |Snapshot { tid, name, state, syscall, stack }| {
         let call = stack.map_err(|error| why_unseen(&error)).and_then(|(registers, stack)| {
             let unwound = unwinder.unwind(registers, &stack);
@@ -85,8 +85,8 @@ pub fn of_threads(
     threads::snapshots(target, deadline).into_iter().map(place).collect()
 }
 
-/// A wait before any other call, since a watchdog thread may be polling beside it.
-pub fn most_telling(threads: &[ThreadState]) -> Option<String> {
+/// The call to report for a process. A wait comes first, since a watchdog may poll beside it.
+pub fn main_call(threads: &[ThreadState]) -> Option<String> {
     let calls = threads.iter().filter_map(|thread| thread.call.as_ref());
     calls.min_by_key(|call| !(call.contains("Synchronize") || call.contains("_wait"))).cloned()
 }
@@ -100,14 +100,14 @@ fn why_unseen(error: &io::Error) -> String {
 }
 
 /// The ROCm libraries of one process.
-struct Code<'a> {
+struct Libraries<'a> {
     target: &'a Target,
     maps: &'a [Mapping],
     libraries: &'a [Mapped],
     exports: &'a Exports,
 }
 
-impl Code<'_> {
+impl Libraries<'_> {
     /// `frames` are innermost first. The runtimes' own threads make calls too, which do not count.
     fn call_in(&self, frames: &[u64], is_cut: bool) -> Result<Option<String>, String> {
         let library = |place: usize| self.library_at(frames[place]);

@@ -85,7 +85,7 @@ fn machine(label: &str) -> Result<u16, &str> {
     label.parse().or(Err(label))
 }
 
-/// Those of a line such as `srun: error: n2: tasks 0-1,3: Killed`.
+/// The tasks that a line names, such as `srun: error: n2: tasks 0-1,3: Killed`.
 fn failed_tasks(line: &str) -> impl Iterator<Item = u16> {
     let rest = line.strip_prefix("srun: error: ").and_then(|rest| rest.split_once(": task"));
     let list = rest.and_then(|(_, rest)| rest.trim_start_matches(['s', ' ']).split(':').next());

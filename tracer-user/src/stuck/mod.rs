@@ -29,7 +29,7 @@ pub use verdict::{Group, Unseen, Verdict};
 use crate::stuck::calls::Exports;
 
 /// Reading a process waits for its address space's lock, which a hung driver may hold for ever.
-const PATIENCE: Duration = Duration::from_secs(10);
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What became of the processes that were watched.
 #[derive(Default)]
@@ -49,7 +49,7 @@ pub fn watch(pids: &[u32], duration: Duration) -> io::Result<Watched> {
         thread::Builder::new().name("watch".into()).spawn(observe)?;
     }
     drop(sender);
-    let (mut watched, give_up_at) = (Watched::default(), Instant::now() + duration + PATIENCE);
+    let (mut watched, give_up_at) = (Watched::default(), Instant::now() + duration + READ_TIMEOUT);
     while let Ok((owner, result)) =
         results.recv_timeout(give_up_at.saturating_duration_since(Instant::now()))
     {
@@ -59,7 +59,7 @@ pub fn watch(pids: &[u32], duration: Duration) -> io::Result<Watched> {
             None => watched.exited.push(owner.pid),
         }
     }
-    // Their command lines and environments are behind the same lock.
+    // The command lines and environments of the silent processes are behind the same lock.
     let error = io::Error::other("its memory does not answer; see `dmesg` for a GPU reset");
     let unreadable =
         |owner| Observation::unreadable(Process { owner, ..Process::default() }, &error);

@@ -19,7 +19,7 @@ pub struct Observation {
     pub error: Option<String>,
     /// The rank and size that it shares with other workers. They are its launcher's.
     pub inherited: Option<(u32, Option<u32>)>,
-    /// The most telling of the ROCm calls that its threads are in.
+    /// The ROCm call that one of its threads is in, a wait before any other.
     pub waiting_in: Option<String>,
     pub watched_ns: Option<u64>,
     #[serde(default)]
@@ -60,7 +60,7 @@ pub struct QueueState {
     pub stalled: bool,
     /// Whether the process made progress on its GPU, on this queue or another.
     pub gpu_progressing: bool,
-    /// How many compute units of its GPU run the process's kernels, where the driver tells.
+    /// How many compute units of its GPU run the process's kernels, if the driver reports it.
     pub occupied_cus: Option<u32>,
     /// Why the packet that holds it up is not certain.
     pub doubt: Option<Doubt>,
@@ -118,7 +118,7 @@ pub struct Awaited {
     pub signalled_by: Option<Work>,
 }
 
-/// What a waiting process is held up by, the most telling first.
+/// What a waiting process is held up by, the likeliest root cause first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cause {
     Collective,
@@ -161,7 +161,7 @@ impl QueueState {
 
     /// After an unload, a retired packet's address may be that of another kernel.
     pub fn forget_retired_names(&mut self) {
-        // One that is in doubt may run still, and so its code is loaded.
+        // A packet that is in doubt may still run, and so its code is loaded.
         let certain =
             self.recent.len().saturating_sub((self.doubt == Some(Doubt::EarlyIndex)).into());
         for work in &mut self.recent[..certain] {

@@ -33,7 +33,7 @@ const NAMING: Duration = Duration::from_millis(600);
 
 type Queues = BTreeMap<u64, Look>;
 
-/// Gives `None` if the process ends first.
+/// Returns `None` if the process ends first.
 pub fn observe(owner: Owner, duration: Duration, exports: Arc<Exports>) -> Option<Observation> {
     let observation = Target::open(owner.pid).map(Arc::new).and_then(|target| {
         let observation = watch(&target, owner, duration, exports);
@@ -102,7 +102,7 @@ fn watch(
         process,
         host: host::host_name(),
         state,
-        waiting_in: calls::most_telling(&threads),
+        waiting_in: calls::main_call(&threads),
         watched_ns: Some(watched.as_nanos() as u64),
         threads,
         queues,

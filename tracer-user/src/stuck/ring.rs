@@ -41,9 +41,11 @@ pub struct Ring {
     is_still: bool,
     /// Whether the GPU ran the process's kernels, if both ends of the watch agree.
     is_occupied: Option<bool>,
-    /// Those below the read index, those from there to the front, and the valid ones from there.
+    /// The slots below the read index.
     retired: Vec<(u64, Packet)>,
+    /// The slots from the read index to the front.
     invalid: Vec<(u64, Packet)>,
+    /// The valid slots from the front on.
     waiting: Vec<(u64, Packet)>,
 }
 
@@ -118,7 +120,7 @@ impl Ring {
     fn is_early(&self, memory: &impl Memory, all: &[Self], last: &Packet) -> bool {
         let signal = Signal::address(last.completion_signal);
         let mut waiting = all.iter().flat_map(|ring| &ring.waiting);
-        // A signal that is in use again tells nothing.
+        // A signal that is in use again is no evidence.
         let is_unsignalled = is_unsignalled(memory, signal)
             && !self.awaited().any(|awaited| awaited == signal)
             && !waiting.any(|(_, packet)| Signal::address(packet.completion_signal) == signal);

@@ -9,14 +9,14 @@ use hsatrace_trace::{
 
 use super::{
     Cause, Observation, State, Verdict,
-    verdict::{Group, Job, Likeness},
+    verdict::{Group, GroupKey, Job},
 };
 use crate::{host::scan::listed, host::slurm::whole_job};
 
 const NAME_WIDTH: usize = 56;
 /// Further groups are only in the table.
-const MAX_GROUPS_TOLD: usize = 4;
-const MAX_PIDS_TOLD: usize = 8;
+const MAX_GROUPS_LISTED: usize = 4;
+const MAX_PIDS_LISTED: usize = 8;
 
 impl Verdict {
     /// What was not seen, and then a sentence for each job that hangs, or else one for everything.
@@ -49,7 +49,7 @@ impl Verdict {
         Vec::from_iter((!pids.is_empty()).then_some(sentence))
     }
 
-    /// Each thing that is missing, with what to do. A job that hangs tells of its own ranks.
+    /// Each thing that is missing, with what to do. A hung job's sentence names its own ranks.
     pub fn gaps(&self) -> Vec<String> {
         let mut gaps = self.unseen.gaps.clone();
         let unreadable = || self.observations.iter().filter(|seen| seen.state == State::Unreadable);
@@ -116,7 +116,7 @@ impl Job<'_> {
     }
 
     fn sentence(&self) -> String {
-        let is_read = |group: &&Group| group.likeness.state != State::Unreadable;
+        let is_read = |group: &&Group| group.key.state != State::Unreadable;
         let groups: Vec<_> = self.groups.iter().filter(is_read).collect();
         let (usual, odd) = (groups[0], &groups[1..]);
         let whose = match self.members().any(|seen| seen.state == State::Progressing) {
@@ -132,12 +132,12 @@ impl Job<'_> {
             1 => format!(", and {} differs", who(suspects)),
             _ => format!(", and {} differ", who(suspects)),
         };
-        let told = &groups[..groups.len().min(MAX_GROUPS_TOLD)];
+        let described = &groups[..groups.len().min(MAX_GROUPS_LISTED)];
         let names: Vec<_> =
-            told.iter().map(|group| group.likeness.kernel.unwrap_or_default().0).collect();
+            described.iter().map(|group| group.key.kernel.unwrap_or_default().0).collect();
         let names = short_names(&names, NAME_WIDTH);
         let mut doings =
-            told.iter().zip(&names).map(|(group, name)| doing(group, name, &usual.likeness));
+            described.iter().zip(&names).map(|(group, name)| doing(group, name, &usual.key));
         let first = doings.next().unwrap_or_default();
         let others: Vec<_> = doings.collect();
         let contrast = if others.is_empty() { "" } else { ", while " };
@@ -150,7 +150,7 @@ impl Job<'_> {
 
     /// What else could explain it.
     fn doubt(&self) -> String {
-        let has = |cause| self.groups.iter().any(|group| group.likeness.cause == Some(cause));
+        let has = |cause| self.groups.iter().any(|group| group.key.cause == Some(cause));
         if let Some(missing) = self.missing("") {
             format!("; {missing}")
         } else if has(Cause::Kernel) || has(Cause::Collective) && self.groups.len() == 1 {
@@ -162,8 +162,8 @@ impl Job<'_> {
 }
 
 /// What a group does, as it differs from what is `usual` in its job.
-fn doing(group: &Group, kernel: &str, usual: &Likeness) -> String {
-    let own = &group.likeness;
+fn doing(group: &Group, kernel: &str, usual: &GroupKey) -> String {
+    let own = &group.key;
     let (is, has, waits) =
         if group.members.len() == 1 { ("is", "has", "waits") } else { ("are", "have", "wait") };
     let what = match (own.state, own.cause) {
@@ -186,7 +186,7 @@ fn doing(group: &Group, kernel: &str, usual: &Likeness) -> String {
     format!("{} {what}", who(group.members.iter().copied()))
 }
 
-fn collective(own: &Likeness, kernel: &str, usual: &Likeness) -> String {
+fn collective(own: &GroupKey, kernel: &str, usual: &GroupKey) -> String {
     let ((name, grid), (usual_name, usual_grid)) =
         (own.kernel.unwrap_or_default(), usual.kernel.unwrap_or_default());
     match own.collectives.zip(usual.collectives) {
@@ -214,7 +214,7 @@ pub fn who<'a>(members: impl IntoIterator<Item = &'a Observation>) -> String {
         format!("rank{plural} {}", ranges(ranks))
     } else if let [Process { label: Some(label), owner, .. }] = members[..] {
         format!("pid {} ({label})", owner.pid)
-    } else if members.len() > MAX_PIDS_TOLD {
+    } else if members.len() > MAX_PIDS_LISTED {
         counted(members.len() as u64, "process", "processes")
     } else {
         let pids: Vec<_> = members.iter().map(|process| process.owner.pid.to_string()).collect();

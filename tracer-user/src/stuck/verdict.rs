@@ -22,7 +22,7 @@ pub struct Verdict {
 #[derive(Default)]
 pub struct Unseen {
     pub exited: Vec<u32>,
-    /// Each says of something that it could not be looked at. There is then no verdict.
+    /// A phrase for each thing that could not be read. With any, there is no verdict.
     pub gaps: Vec<String>,
 }
 
@@ -38,14 +38,15 @@ pub struct Job<'a> {
 /// Processes that are doing the same. There is at least one.
 pub struct Group<'a> {
     pub members: Vec<&'a Observation>,
-    pub likeness: Likeness<'a>,
+    pub key: GroupKey<'a>,
 }
 
 /// A kernel's name and grid.
 pub type Shape<'a> = (&'a str, Option<[u32; 3]>);
 
+/// What the members of a [`Group`] have in common.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Likeness<'a> {
+pub struct GroupKey<'a> {
     pub state: State,
     pub cause: Option<Cause>,
     /// What it waits in. Only a collective's grid is compared, since each rank has its own data.
@@ -93,7 +94,7 @@ impl Verdict {
             && self.jobs().iter().all(|job| job.missing_ranks().is_empty())
     }
 
-    /// Those that hang come last.
+    /// The jobs, with those that hang last.
     pub fn jobs(&self) -> Vec<Job<'_>> {
         let members = |job: &[usize]| job.iter().map(|&place| &self.observations[place]).collect();
         let mut jobs: Vec<_> =
@@ -112,25 +113,23 @@ impl<'a> Job<'a> {
         let is_counted = members.iter().all(|seen| seen.collectives_retired().is_some());
         let mut alike = BTreeMap::<_, Vec<_>>::new();
         for &seen in &members {
-            alike.entry(Likeness::of(seen, depth.unwrap_or(0), is_counted)).or_default().push(seen);
+            alike.entry(GroupKey::of(seen, depth.unwrap_or(0), is_counted)).or_default().push(seen);
         }
         let mut groups: Vec<_> =
-            alike.into_iter().map(|(likeness, members)| Group { members, likeness }).collect();
+            alike.into_iter().map(|(key, members)| Group { members, key }).collect();
         // Of two groups of one size, the one that is behind is the suspect.
-        groups.sort_by_key(|Group { members, likeness }| {
-            let is_in_collective = likeness.cause == Some(Cause::Collective);
+        groups.sort_by_key(|Group { members, key }| {
+            let is_in_collective = key.cause == Some(Cause::Collective);
             let rank = members[0].process.rank;
-            let is_read = likeness.state != State::Unreadable;
-            let weight = (is_in_collective, is_read, members.len(), likeness.collectives);
-            (Reverse(weight), likeness.state, rank)
+            let is_read = key.state != State::Unreadable;
+            let weight = (is_in_collective, is_read, members.len(), key.collectives);
+            (Reverse(weight), key.state, rank)
         });
         Self { groups, is_whole }
     }
 
     pub fn hangs(&self) -> bool {
-        self.groups
-            .iter()
-            .any(|group| matches!(group.likeness.state, State::Waiting | State::Unknown))
+        self.groups.iter().any(|group| matches!(group.key.state, State::Waiting | State::Unknown))
     }
 
     /// The ranks below its `world_size` that no process has.
@@ -152,7 +151,7 @@ impl<'a> Job<'a> {
     }
 }
 
-impl<'a> Likeness<'a> {
+impl<'a> GroupKey<'a> {
     fn of(seen: &'a Observation, depth: usize, is_counted: bool) -> Self {
         let (state, cause, blocker) = (seen.state, seen.cause(), seen.blocker());
         let is_in_collective = cause == Some(Cause::Collective);

@@ -73,9 +73,9 @@ impl Report {
         for loss in heading(f, "Lost", &self.lost, rows)? {
             paragraph(f, "- ", &format!("{}: {}", lost(&loss.what, loss.count), loss.cause))?;
         }
-        for spell in heading(f, "Not watched", &self.not_watched, rows)? {
-            let time = duration(spell.longest_ns);
-            paragraph(f, "- ", &format!("{}, for up to {time}: {}", spell.what, spell.cause))?;
+        for gap in heading(f, "Not watched", &self.not_watched, rows)? {
+            let time = duration(gap.longest_ns);
+            paragraph(f, "- ", &format!("{}, for up to {time}: {}", gap.what, gap.cause))?;
         }
         Ok(())
     }

@@ -10,11 +10,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use clap::{ValueEnum, error::ErrorKind};
+use clap::ValueEnum;
 use hsatrace_trace::text::write_json_line;
 use tables::{Listing, Sums};
 
-use super::output;
+use super::{output, usage_error};
 use crate::{
     daemon::{
         audit::{self, Group, Line, Query, Tables, Workload},
@@ -94,7 +94,7 @@ fn instant(text: &str) -> Result<SystemTime> {
 }
 
 impl Args {
-    /// Gives `take` each line that is wanted.
+    /// Calls `take` with each line that matches the options.
     fn read(&self, mut take: impl FnMut(Line, &Query) -> Result<()>) -> Result<()> {
         let mut query = Query {
             since: self.since,
@@ -139,14 +139,15 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let refuse = |problem| clap::Error::raw(ErrorKind::ArgumentConflict, problem).exit();
     if args.since.zip(args.until).is_some_and(|(since, until)| until < since) {
-        refuse("--until must be later than --since\n");
+        usage_error("--until must be later than --since");
     }
     let path = args.output.clone().unwrap_or("-".into());
     match args.format {
-        Format::Parquet if args.by.is_some() => refuse("--by gives text or jsonl, not parquet\n"),
-        // Its locks are let go only once the files are in place.
+        Format::Parquet if args.by.is_some() => {
+            usage_error("--by gives text or jsonl, not parquet")
+        }
+        // The locks that `finish` returns are released only once the files are in place.
         Format::Parquet => output::write_directory(&path, &[], |directory| {
             let mut tables = Tables::new(directory, &path);
             args.read(|line, _| tables.push(line))?;

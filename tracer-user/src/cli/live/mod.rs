@@ -2,7 +2,6 @@
 
 mod options;
 mod rocprofv3;
-mod signals;
 mod tally;
 mod target;
 
@@ -16,19 +15,20 @@ use std::{
     time::{Duration, Instant},
 };
 
+use libc::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 pub use options::Options;
 pub use tally::Tally;
 pub use target::TargetArgs;
 
-use crate::{Config, Error, Handle, Session, Targets, session::Sink};
+use crate::{Config, Error, Handle, Session, Targets, session::Sink, signals};
 
 const USAGE: u8 = 2;
 /// As `env` and `timeout` do, since any lower status could be the command's own.
 const OWN_FAILURE: u8 = 125;
-/// Ctrl-C reaches the command too, so it is given this long to end by it.
+/// Ctrl-C reaches the command too, so we wait this long for it to end.
 const COMMAND_GRACE: Duration = Duration::from_secs(2);
 
-/// Attaches, has `body` take the records, and gives the status to exit with.
+/// Attaches, has `body` take the records, and returns the status to exit with.
 pub fn run(
     config: Result<Config, Error>,
     body: impl FnOnce(&mut Session) -> anyhow::Result<()>,
@@ -36,7 +36,7 @@ pub fn run(
     run_into(config, None, body)
 }
 
-/// The same, but a `sink` takes the records if there is one.
+/// Like [`run`], but a `sink` takes the records if there is one.
 pub fn run_into(
     config: Result<Config, Error>,
     sink: Option<Sink>,
@@ -53,7 +53,13 @@ pub fn run_into(
         }
     };
     let trace = || {
-        signals::on_stop(stop.clone())?;
+        let (hangup, on_signal) = (Some(SIGHUP).filter(signals::is_fatal), stop.clone());
+        // With SIGXFSZ caught, a limit on file size becomes an error from the write.
+        signals::on([SIGINT, SIGTERM, SIGXFSZ].into_iter().chain(hangup), move |number| {
+            if number != SIGXFSZ {
+                on_signal();
+            }
+        })?;
         let mut session = Session::start_into(config?, sink)?;
         handle.get_or_init(|| session.handle());
         if is_signalled.load(Ordering::SeqCst) {
@@ -84,7 +90,7 @@ pub fn run_into(
     }
 }
 
-/// Gives wrong options their own status.
+/// Turns an error in the options into the usage status.
 pub fn refuse_usage(error: anyhow::Error) -> anyhow::Result<ExitCode> {
     match error.downcast_ref() {
         Some(Error::Config(_)) => Ok(super::fail(&error, USAGE.into())),

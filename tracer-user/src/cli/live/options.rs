@@ -17,10 +17,10 @@ pub struct Options {
     /// What to trace, of dispatch, hsa, hip, kfd, marker, rccl, memory and gpu [default: all]
     #[arg(long, value_name = "LIST", value_parser = traces)]
     trace: Vec<Vec<Trace>>,
-    /// Only these functions, hot or not, such as 'hipMemcpy*,hipMalloc'
+    /// Only these functions, with no need for --hot, such as 'hipMemcpy*,hipMalloc'
     #[arg(long, value_name = "GLOB[,…]")]
     calls: Vec<String>,
-    /// Also the functions that programs poll with, which are dear to trace
+    /// Also the functions that programs poll with, which are expensive to trace
     #[arg(long)]
     hot: bool,
     /// Dispatches by polling alone: nothing runs in the target, and root is not needed
@@ -38,10 +38,10 @@ pub struct Options {
     /// Samples of each queue in a second, which give GPU time by kernel; 0 for none
     #[arg(long, value_name = "HZ", default_value_t = 1000)]
     sample_rate: u32,
-    /// Shed probes, dearest first, to keep each thread's estimated cost under this
+    /// Remove probes, the most expensive first, to keep each thread's estimated cost under this
     #[arg(long, value_name = "PERCENT", value_parser = units::percent)]
     max_overhead: Option<f64>,
-    /// The kernel's ring buffer, rounded up to a power of two
+    /// The buffer for events from probes, rounded up to a power of two
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = units::size)]
     buffer_size: u64,
     #[command(flatten)]

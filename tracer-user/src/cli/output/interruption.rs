@@ -1,14 +1,14 @@
 //! Removes a half-written output when a signal ends the command.
 
 use std::{
-    fs, io, mem,
+    fs, io,
     path::{Path, PathBuf},
-    ptr,
     sync::{Mutex, MutexGuard, PoisonError},
-    thread,
 };
 
-use tokio::signal::unix::{SignalKind, signal};
+use libc::{SIGHUP, SIGINT, SIGTERM};
+
+use crate::signals;
 
 /// `None` until the signals are watched.
 static STAGED: Mutex<Option<Vec<PathBuf>>> = Mutex::new(None);
@@ -22,7 +22,7 @@ impl Unfinished {
     ) -> anyhow::Result<(Self, T)> {
         let mut staged = defer();
         if staged.is_none() {
-            watch()?;
+            signals::on([SIGINT, SIGTERM, SIGHUP].into_iter().filter(signals::is_fatal), die_of)?;
         }
         let (paths, made) = (staged.get_or_insert_default(), make()?);
         paths.push(made.as_ref().into());
@@ -40,30 +40,6 @@ impl Drop for Unfinished {
 /// A signal waits until this is dropped.
 pub fn defer() -> MutexGuard<'static, Option<Vec<PathBuf>>> {
     STAGED.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn watch() -> io::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    let _context = runtime.enter();
-    for number in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].into_iter().filter(is_fatal) {
-        let mut arrivals = signal(SignalKind::from_raw(number))?;
-        runtime.spawn(async move {
-            arrivals.recv().await;
-            die_of(number);
-        });
-    }
-    let wait = move || runtime.block_on(std::future::pending::<()>());
-    thread::Builder::new().name("signals".into()).spawn(wait).map(drop)
-}
-
-/// Under `nohup`, or in the background of a script, some are ignored.
-fn is_fatal(&number: &i32) -> bool {
-    // SAFETY: zeros are a valid action, and the call only fills it in.
-    unsafe {
-        let mut action = mem::zeroed();
-        libc::sigaction(number, ptr::null(), &mut action) == 0
-            && action.sa_sigaction == libc::SIG_DFL
-    }
 }
 
 /// A shell stops its script only if the command died of the signal.

@@ -111,7 +111,7 @@ pub fn write_directory<T>(
         hand_over(&staged)?;
         let _whole = interruption::defer();
         if place.found == Found::Nothing {
-            give_to_invoker(&pinned);
+            chown_to_invoker(&pinned);
             return Ok(fs::rename(staging.path(), place.path())?);
         }
         merge(&staged, &place, inputs, Merge::Rehearse)?;
@@ -128,11 +128,11 @@ fn stage_file(place: &Place) -> anyhow::Result<tempfile::NamedTempFile> {
     let directory = place::path_of(&place.directory);
     let create = |path: &Path| File::options().write(true).create_new(true).mode(0o600).open(path);
     let staged = tempfile::Builder::new().prefix(STAGING_PREFIX).make_in(directory, create)?;
-    give_to_invoker(staged.as_file());
+    chown_to_invoker(staged.as_file());
     Ok(staged)
 }
 
-fn give_to_invoker(file: &File) {
+fn chown_to_invoker(file: &File) {
     // A file system may have no owners, or squash root. The output is still worth having.
     if let Some((uid, gid)) = invoking_user()
         && let Err(error) = fchown(file, Some(uid), Some(gid))
@@ -148,7 +148,7 @@ fn hand_over(directory: &Path) -> io::Result<()> {
         let mode = if path.is_dir() { hand_over(&path).map(|()| 0o700)? } else { 0o600 };
         fs::set_permissions(&path, Permissions::from_mode(mode))?;
         let file = File::open(&path)?;
-        give_to_invoker(&file);
+        chown_to_invoker(&file);
         if mode == 0o600 {
             file.sync_all()?;
         }

@@ -58,7 +58,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Format::Json => write_json_line(&mut out, &verdict.observations),
         Format::Text => out.write_all(text::page(&verdict).as_bytes()),
     };
-    // These are no warnings: one machine's output lacks the other machines' ranks, and --merge
+    // Notices, not warnings: one machine's output lacks the other machines' ranks, and --merge
     // takes a warning for a gap.
     if matches!(args.format, Format::Json) && (!is_whole || !verdict.unseen.exited.is_empty()) {
         verdict.sentences().iter().for_each(|sentence| log::info!("{sentence}"));

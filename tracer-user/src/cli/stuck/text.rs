@@ -24,7 +24,7 @@ pub fn page(verdict: &Verdict) -> String {
     let groups: Vec<_> = jobs.iter().flat_map(|job| &job.groups).collect();
     let mut lines = Vec::new();
     for job in &jobs {
-        for group in job.groups.iter().filter(|group| group.likeness.state != State::Unreadable) {
+        for group in job.groups.iter().filter(|group| group.key.state != State::Unreadable) {
             let has_stall = |seen: &&&Observation| seen.queues.iter().any(|queue| queue.stalled);
             let example = group.members.iter().find(has_stall);
             if let Some(seen) = example.or(group.members.first().filter(|_| job.hangs())) {
@@ -56,8 +56,8 @@ fn table(groups: &[&Group], names: &Names) -> Table {
             .map(|seen| seen.queues.iter().fold(0, |sum: u64, q| sum.saturating_add(q.pending)))
             .collect();
         let pending: BTreeSet<_> = pending.first().into_iter().chain(pending.last()).collect();
-        let is_read = group.likeness.state != State::Unreadable;
-        let is_still = is_read && group.likeness.state != State::Progressing;
+        let is_read = group.key.state != State::Unreadable;
+        let is_still = is_read && group.key.state != State::Progressing;
         let pending = pending.into_iter().filter(|_| is_read);
         let cells = [
             one_or_count(each().map(|seen| placement(&seen.process)), "pods"),
@@ -69,7 +69,7 @@ fn table(groups: &[&Group], names: &Names) -> Table {
             },
             ranges(each().flat_map(|seen| used(seen)).filter_map(|queue| queue.gpu_index)),
             gpus(group),
-            group.likeness.state.to_string(),
+            group.key.state.to_string(),
             one_or_count(each().filter(|_| is_still).map(|seen| waiting_in(seen)), "places"),
             pending.map(|&number| count(number)).collect::<Vec<_>>().join("-"),
             group.members[0].blocker().map(|queue| head(queue, names)).unwrap_or_default(),
@@ -146,11 +146,11 @@ fn evidence(seen: &Observation, group: &Group, names: &Names, lines: &mut Vec<St
     };
     let label = seen.process.label.as_ref().map(|label| format!("{label}, ")).unwrap_or_default();
     lines.push(format!("{rank}{label}pid {pid}{host}{like}"));
-    let telling = seen.threads.iter().filter(|thread| thread.tid == pid || thread.call.is_some());
-    let telling: Vec<_> = telling.collect();
-    lines.extend(telling.iter().take(THREADS_SHOWN).map(|thread| thread_line(thread)));
-    if telling.len() > THREADS_SHOWN {
-        lines.push(format!("  and {} more threads in ROCm calls", telling.len() - THREADS_SHOWN));
+    let relevant = seen.threads.iter().filter(|thread| thread.tid == pid || thread.call.is_some());
+    let relevant: Vec<_> = relevant.collect();
+    lines.extend(relevant.iter().take(THREADS_SHOWN).map(|thread| thread_line(thread)));
+    if relevant.len() > THREADS_SHOWN {
+        lines.push(format!("  and {} more threads in ROCm calls", relevant.len() - THREADS_SHOWN));
     }
     for queue in used(seen) {
         queue_lines(queue, names, lines);

@@ -21,7 +21,7 @@ use crate::{
     timestamp_ns, units,
 };
 
-/// By this long after something happened, the session has given its records.
+/// By this long after something happened, its records have come.
 const LAG: Duration = Duration::from_millis(350);
 const KEYS_EVERY: Duration = Duration::from_millis(40);
 
@@ -61,7 +61,7 @@ fn show(session: &mut Session, targets: &Targets, interval: Duration) -> Result<
             (update_at, is_stale) = (Instant::now() + interval, true);
         }
         for event in screen.events() {
-            if view.obey(&event).is_break() {
+            if view.handle(&event).is_break() {
                 return Ok(());
             }
             is_stale = true;

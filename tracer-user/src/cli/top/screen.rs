@@ -8,7 +8,7 @@ use ratatui::{
     crossterm::event::{self, Event},
 };
 
-/// Dropping it gives the terminal back as it was. So does a panic.
+/// The terminal in raw mode. It is restored on a drop, or a panic.
 pub struct Screen {
     terminal: DefaultTerminal,
     events: mpsc::Receiver<Event>,

@@ -36,7 +36,7 @@ pub struct View {
     pub of_rows: BTreeMap<Key, History>,
     /// The process whose queues and kernels are shown, and how many lines those are scrolled by.
     pub opened: Option<(u32, usize)>,
-    /// It follows its row through updates and sorts.
+    /// A key and not a place, so that the selection follows its row through updates and sorts.
     selected: Option<Key>,
     sort: usize,
     is_reversed: bool,
@@ -85,7 +85,7 @@ impl View {
     }
 
     /// Breaks if the user quits.
-    pub fn obey(&mut self, event: &Event) -> ControlFlow<()> {
+    pub fn handle(&mut self, event: &Event) -> ControlFlow<()> {
         let Event::Key(key) = event else { return ControlFlow::Continue(()) };
         let has_control = key.modifiers.contains(KeyModifiers::CONTROL);
         match key.code {

@@ -38,7 +38,7 @@ impl Summary {
         }
     }
 
-    /// Those are of library functions, and the records were of ioctls.
+    /// Adds the counts of library functions, which BPF kept. Only ioctls come as `call` records.
     pub fn add_counts(&mut self, counts: Counts) {
         self.counts.0.extend(counts.0);
     }

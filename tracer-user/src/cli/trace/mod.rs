@@ -6,7 +6,7 @@ mod lines;
 use std::{
     fs::File,
     io::{self, BufWriter, Write},
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::ExitCode,
     time::Duration,
 };
@@ -58,18 +58,13 @@ pub fn run(args: Args) -> ExitCode {
         let mut out = BufWriter::new(output::create(&args.output)?);
         live::begin(session, if args.counts { "counting calls" } else { "tracing" })?;
         let print = if args.counts { print_counts } else { print_events };
-        print(session, &mut out, args.format)
-            .and_then(|()| out.flush())
-            .map_err(|error| explain(error, &args.output))
+        print(session, &mut out, args.format).and_then(|()| out.flush()).map_err(
+            |error| match error.kind() {
+                io::ErrorKind::BrokenPipe => error.into(),
+                _ => output::explain(error.into(), &args.output),
+            },
+        )
     })
-}
-
-fn explain(error: io::Error, path: &Path) -> anyhow::Error {
-    if error.kind() == io::ErrorKind::BrokenPipe {
-        error.into()
-    } else {
-        output::explain(error.into(), path)
-    }
 }
 
 fn counting(mut config: Config) -> Result<Config, Error> {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    ops::Range,
     time::{Duration, SystemTime},
 };
 
@@ -18,7 +19,8 @@ pub enum Group {
     Namespace,
 }
 
-/// A name, and whether its user could have chosen it. Such a one is never summed with the real one.
+/// A name, and whether its user could have chosen it. A claimed name is never summed with the
+/// verified one.
 pub type Holder = Option<(String, bool)>;
 
 impl Group {
@@ -35,19 +37,19 @@ impl Group {
 /// When a process held which GPUs, on a clock of its boot that never steps.
 pub struct Hold {
     boot: usize,
-    pub span_ns: [u64; 2],
+    pub span_ns: Range<u64>,
     gpu_ids: SmallVec<[u32; 4]>,
 }
 
 impl Hold {
     /// Summed over its GPUs.
     pub fn time(&self) -> Duration {
-        Duration::from_nanos(self.span_ns[1] - self.span_ns[0])
+        Duration::from_nanos(self.span_ns.end - self.span_ns.start)
             .saturating_mul(self.gpu_ids.len() as u32)
     }
 }
 
-/// For each host and boot: its number, and when it booted by the first line that tells.
+/// For each host and boot: its number, and its boot time in the first line that has one.
 #[derive(Default)]
 pub struct Timelines(HashMap<[Option<String>; 2], (usize, Option<SystemTime>)>);
 
@@ -61,7 +63,7 @@ impl Timelines {
         // Lines from before and after a step of the wall clock are put on one clock.
         let step = boot_time.zip(*first).map_or(0, |(own, first)| unix_ns(own) - unix_ns(first));
         let place = |time| (unix_ns(time) - step).clamp(0, u64::MAX.into()) as u64;
-        let span_ns = query.held(entry).map_or([0; 2], |span| span.map(place));
+        let span_ns = query.held(entry).map_or(0..0, |span| place(span.start)..place(span.end));
         Hold { boot: *boot, span_ns, gpu_ids: query.gpus(entry).collect() }
     }
 }
@@ -82,11 +84,11 @@ impl Holdings {
         *self.numbers.entry((holder, user)).or_insert(count)
     }
 
-    /// Gives the time that this adds to its holder's.
+    /// Returns the time that this adds to its holder's.
     pub fn add(&mut self, holder: usize, hold: &Hold) -> Duration {
-        let [start, end] = hold.span_ns;
-        let cover =
-            |&gpu_id| self.held.entry((holder, hold.boot, gpu_id)).or_default().cover(start..end);
+        let cover = |&gpu_id| {
+            self.held.entry((holder, hold.boot, gpu_id)).or_default().cover(hold.span_ns.clone())
+        };
         let added = hold.gpu_ids.iter().map(cover).map(Duration::from_nanos);
         added.fold(Duration::ZERO, Duration::saturating_add)
     }

@@ -22,11 +22,11 @@ pub use parquet::Tables;
 pub use query::{Query, Workload};
 pub use read::read;
 use serde::{Deserialize, Serialize};
-pub use store::Store;
+pub use store::{LastRun, Store};
 
 use crate::host::{cgroup, identity};
 
-/// It changes only if a reader of the last version would misread a line.
+/// The log's version, which changes only if a reader of the last version would misread a line.
 pub const FORMAT_VERSION: u32 = 1;
 
 const SEGMENT_ENDING: &str = ".jsonl";
@@ -44,7 +44,7 @@ const STEP: Duration = Duration::from_millis(10);
 pub enum Line {
     Process(Box<Entry>),
     Gap(Gap),
-    /// Of a later release.
+    /// A kind of line that a later release writes.
     #[serde(other)]
     Unknown,
 }
@@ -77,7 +77,7 @@ pub struct Entry {
     #[serde(default)]
     pub likely_complete: bool,
     pub kernels: BTreeMap<String, u64>,
-    pub code_objects: Vec<Code>,
+    pub code_objects: Vec<CodeEntry>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,7 +93,7 @@ pub enum State {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Code {
+pub struct CodeEntry {
     pub hash: Option<String>,
     pub uri: Option<String>,
     pub bytes: Option<u64>,

@@ -84,7 +84,7 @@ impl Tables {
         Ok(self.hosts.get_mut(&file).expect("it was just added"))
     }
 
-    /// Gives the locks that keep another export from replacing the same files.
+    /// Returns the locks that keep another export from replacing the same files.
     pub fn finish(mut self) -> Result<Vec<Option<File>>> {
         // A query needs a file of each table, even an empty one.
         if self.hosts.is_empty() {
@@ -101,7 +101,7 @@ struct Host {
     tables: [Table<File>; 4],
     earlier: [PathBuf; 4],
     lock: Option<File>,
-    /// That of each earlier process, by id.
+    /// The progress of each process in the earlier files, by id.
     progress: HashMap<String, Progress>,
     /// The ids of the processes that this export has.
     new: HashSet<String>,
@@ -109,7 +109,7 @@ struct Host {
     gaps: BTreeMap<[String; 2], Value>,
     /// The processes' rows wait here for their shares, which need all the others.
     rows: BufWriter<File>,
-    /// For each of those: what it held, and its holders.
+    /// For each of those rows: what the process held, and its holders.
     holds: Vec<(Hold, [usize; 3])>,
     timelines: Timelines,
     holdings: [Holdings; 3],
@@ -147,7 +147,7 @@ impl Host {
     }
 
     fn add_gap(&mut self, gap: Value) {
-        // One that has no start is told from others by its end.
+        // A gap that has no start is identified by its end.
         let start = gap["start_time"].as_str().or(gap["end_time"].as_str()).unwrap_or_default();
         let known = self.gaps.entry([start.into(), gap["cause"].to_string()]).or_default();
         if known["end_time"].is_null() {
@@ -189,9 +189,11 @@ impl Host {
                 _ => Ok(self.tables[place].push_object(&row)?),
             })?;
         }
-        // Shared time goes to the process that came first, so that each export gives it to the same.
+        // Shared time goes to the process that came first, so that all exports agree.
         let mut order: Vec<_> = (0..self.holds.len()).collect();
-        order.sort_by_key(|&place| self.holds[place].0.span_ns);
+        order.sort_by_key(|&place| {
+            (self.holds[place].0.span_ns.start, self.holds[place].0.span_ns.end)
+        });
         let mut shares = vec![[0.0; 3]; order.len()];
         for place in order {
             let (hold, holders) = &self.holds[place];
@@ -219,7 +221,7 @@ fn progress(entry: &Entry) -> Progress {
 
 fn entry_of(mut row: Value) -> Result<Entry> {
     row["libraries"] = serde_json::from_str(row["libraries"].as_str().unwrap_or("[]"))?;
-    // These are in no column, or in a table of their own.
+    // These fields are in no column, or in a table of their own.
     [row["format_version"], row["process"]] = [0.into(), 0.into()];
     [row["kernels"], row["code_objects"]] = [json!({}), json!([])];
     let mut entry: Entry = serde_json::from_value(row)?;

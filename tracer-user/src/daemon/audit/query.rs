@@ -1,6 +1,6 @@
 //! Which lines of the audit log are wanted.
 
-use std::{collections::HashMap, time::SystemTime};
+use std::{collections::HashMap, ops::Range, time::SystemTime};
 
 use wildmatch::WildMatch;
 
@@ -28,15 +28,18 @@ pub struct Query {
 
 /// A name of a job or a pod. A number may be either.
 #[derive(Clone)]
-pub struct Workload(Option<JobName>, Option<PodName>);
+pub struct Workload {
+    job: Option<JobName>,
+    pod: Option<PodName>,
+}
 
 impl Workload {
     pub fn parse(text: &str) -> anyhow::Result<Self> {
         match JobName::parse(text) {
-            Ok(job) => Ok(Self(Some(job), PodName::parse(text).ok())),
+            Ok(job) => Ok(Self { job: Some(job), pod: PodName::parse(text).ok() }),
             // No pod has these in its name.
             Err(error) if text.contains(['_', '+', '[']) => Err(error),
-            Err(_) => Ok(Self(None, Some(PodName::parse(text)?))),
+            Err(_) => Ok(Self { job: None, pod: Some(PodName::parse(text)?) }),
         }
     }
 }
@@ -66,7 +69,7 @@ impl Query {
         let is_user = |user: &String| {
             entry.user.as_ref() == Some(user) || user.parse().is_ok_and(|u| process.uid == Some(u))
         };
-        let is_workload = |Workload(job, pod): &Workload| {
+        let is_workload = |Workload { job, pod }: &Workload| {
             job.iter().any(|job| job.holds(process)) || pod.iter().any(|pod| pod.holds(process))
         };
         self.user.as_ref().is_none_or(is_user)
@@ -90,11 +93,11 @@ impl Query {
     }
 
     /// From when to when the process held its GPUs, within the query's times.
-    pub fn held(&self, entry: &Entry) -> Option<[SystemTime; 2]> {
+    pub fn held(&self, entry: &Entry) -> Option<Range<SystemTime>> {
         let start = time(&entry.open_time)?.max(self.since.unwrap_or(SystemTime::UNIX_EPOCH));
         let end =
             time(&entry.last_seen_time).map(|last| self.until.map_or(last, |u| u.min(last)))?;
-        (start <= end).then_some([start, end])
+        (start <= end).then_some(start..end)
     }
 
     pub fn gpus(&self, entry: &Entry) -> impl Iterator<Item = u32> {

@@ -22,8 +22,8 @@ const MAX_LINE_BYTES: u64 = 64 << 20;
 /// How far the wall clock may have been set back between a segment's lines.
 const SET_BACK: Duration = Duration::from_secs(3600);
 
-/// Gives `take` each line in the order written, then the processes that have not ended, and then a
-/// gap if no daemon runs. Segments that were last written before `since` are not read.
+/// Calls `take` with each line in the order written, then the processes that have not ended, and
+/// then a gap if no daemon runs. Segments that were last written before `since` are not read.
 pub fn read(
     top: &Path,
     since: Option<SystemTime>,

@@ -30,7 +30,7 @@ pub struct Store {
     running: Directory,
     lock: File,
     limits: settings::Audit,
-    /// Each run starts its own, so that nothing is ever added to a torn line.
+    /// Each run starts a new segment, so that nothing is ever added to a torn line.
     segment: Option<Segment>,
     /// Lines for the log, each with the file that it replaces.
     waiting: VecDeque<(Vec<u8>, Option<String>)>,
@@ -41,7 +41,7 @@ pub struct Store {
     /// When a line was first dropped, until a gap says so.
     dropping_since: Option<SystemTime>,
     pruned: Option<Instant>,
-    /// Until it is, the gap since the last run goes on, even if this run fails to start.
+    /// Until this is set, the gap since the last run goes on, so a failed start is a gap too.
     pub is_watching: bool,
     /// Why the last write failed, until one succeeds.
     pub failure: Option<io::Error>,
@@ -55,24 +55,29 @@ struct Segment {
     is_synced: bool,
 }
 
+/// What the daemon's last run left.
+#[derive(Default)]
+pub struct LastRun {
+    /// The processes that it did not see end.
+    pub unfinished: Vec<Entry>,
+    /// The time since it stopped.
+    pub gap: Option<Gap>,
+}
+
 impl Store {
-    /// Also gives the processes that an earlier run did not see end, and the gap since that run.
-    pub fn open(
-        top: &Path,
-        limits: settings::Audit,
-    ) -> anyhow::Result<(Self, Vec<Entry>, Option<Gap>)> {
+    pub fn open(top: &Path, limits: settings::Audit) -> anyhow::Result<(Self, LastRun)> {
         let (log, running) = (Directory::create(top, LOG)?, Directory::create(top, RUNNING)?);
         let last_alive = fs::metadata(running.path(LOCK)).and_then(|about| about.modified()).ok();
         let lock =
             running.append(LOCK).with_context(|| format!("cannot write in {}", top.display()))?;
-        // `hsatrace audit` holds it for an instant.
+        // `hsatrace audit` holds the lock for an instant.
         let is_locked = (0..20).any(|_| {
             lock.try_lock().inspect_err(|_| thread::sleep(Duration::from_millis(25))).is_ok()
         });
         ensure!(is_locked, "another daemon uses {}; stop it, or give another --dir", top.display());
 
         let host = crate::host::host_name().unwrap_or_default();
-        // A full disk is told of at the first line.
+        // A full disk is reported when the first line is written.
         let _ = running.replace(HOST, |out| out.write_all(host.as_bytes()));
         let mut unfinished = read::running(&running)?;
         // The last run may have died between adding a line and removing its file.
@@ -106,7 +111,8 @@ impl Store {
             dropped_lines: 0,
         };
         let gap = last_alive.map(|since| Gap::new(Some(rfc3339(since)), None, NOT_RUNNING));
-        Ok((store, unfinished.into_values().map(|entry| *entry).collect(), gap))
+        let unfinished = unfinished.into_values().map(|entry| *entry).collect();
+        Ok((store, LastRun { unfinished, gap }))
     }
 
     pub fn set_limits(&mut self, limits: settings::Audit) {
@@ -126,7 +132,7 @@ impl Store {
             if !is_running {
                 self.dropped_lines += 1;
                 self.dropping_since.get_or_insert_with(SystemTime::now);
-                // Or it would seem to run for ever.
+                // Without its line, its file would show it running for ever.
                 name.iter().for_each(|name| _ = fs::remove_file(self.running.path(name)));
             }
             return;
@@ -137,13 +143,13 @@ impl Store {
             name => self.waiting.push_back((bytes, name)),
         }
         if self.failure.is_none() {
-            self.catch_up();
+            self.flush();
         }
     }
 
     /// Retries what failed, makes all survive a power cut, and notes that we are still here.
     pub fn tick(&mut self) {
-        self.catch_up();
+        self.flush();
         if self.failure.is_none()
             && let Some(since) = self.dropping_since.take()
         {
@@ -182,7 +188,7 @@ impl Store {
         self.pruned = Some(Instant::now());
     }
 
-    fn catch_up(&mut self) {
+    fn flush(&mut self) {
         let (failure, name) = (self.write_waiting().err(), self.log.name.display());
         match (&self.failure, &failure) {
             (None, Some(error)) => log::warn!(

@@ -46,7 +46,8 @@ fn property_each_process_is_read_once_wherever_the_daemon_dies() {
         let (mut random, top) = (fastrand::Rng::with_seed(seed), TempDir::new().unwrap());
         let (top, mut started) = (top.path(), 0);
         for _ in 0..4 {
-            let (mut store, unfinished, gap) = Store::open(top, Audit::default()).unwrap();
+            let (mut store, LastRun { unfinished, gap }) =
+                Store::open(top, Audit::default()).unwrap();
             assert_eq!(gap.is_some(), started > 0);
             for entry in unfinished {
                 write(&mut store, Entry { state: State::Vanished, ..entry });

@@ -1,4 +1,4 @@
-//! What `/metrics` and `/healthz` tell, in a bounded number of series.
+//! What `/metrics` and `/healthz` report, in a bounded number of series.
 
 mod text;
 
@@ -12,36 +12,36 @@ use sha2::{Digest, Sha256};
 
 use super::account::{Account, GpuUse};
 
-/// Of a workload on a GPU. Further ones share a series, but for the first few of each tenant, so
-/// that one tenant cannot push out the others.
+/// How many pairs of a workload and a GPU have series of their own. Further ones share a series,
+/// except each tenant's first few, so that one tenant cannot push out the others.
 const MAX_USES: usize = 256;
 const TENANTS_USES: usize = 16;
 const MAX_USES_OF_ALL_TENANTS: usize = 1024;
-/// Of each of those: how many kernels are counted, and how many shown.
+/// For each such pair: how many kernels are counted, and how many shown.
 const MAX_KERNELS: usize = 256;
 const TOP_KERNELS: usize = 5;
 const MAX_LABEL_CHARS: usize = 160;
 /// How long a series outlives its last process, so that its last values are scraped.
 const LINGER_NS: u64 = 300_000_000_000;
-/// The collector turns once a second.
-const STUCK_NS: u64 = 30_000_000_000;
+/// The collector sends a `clock` record every second, so this long a silence is a fault.
+const HELD_UP_NS: u64 = 30_000_000_000;
 
 #[derive(Clone, Default)]
-pub struct Metrics(Arc<Mutex<Board>>);
+pub struct Metrics(Arc<Mutex<MetricsState>>);
 
 impl Metrics {
-    pub fn lock(&self) -> MutexGuard<'_, Board> {
+    pub fn lock(&self) -> MutexGuard<'_, MetricsState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 #[derive(Default)]
-pub struct Board {
+pub struct MetricsState {
     pub host: String,
     pub gpus: Vec<Agent>,
     pub gauges: BTreeMap<u32, GpuSample>,
     pub gpu_events: BTreeMap<(u32, String), u64>,
-    uses: BTreeMap<(u32, Workload), Use>,
+    uses: BTreeMap<(u32, Workload), Usage>,
     pub processes_opened: u64,
     pub crashes: u64,
     pub gaps: GapTally,
@@ -56,8 +56,8 @@ pub struct Board {
     pub hides_kernels: bool,
     pub is_watching_events: bool,
     pub is_seeing_opens: bool,
-    /// When the collector last turned, as far as the daemon's own thread has heard.
-    pub turned_ns: u64,
+    /// The time of the collector's last `clock` record.
+    pub last_poll_ns: u64,
 }
 
 /// The values of [`WORKLOAD_LABELS`]. An empty one is not known.
@@ -68,7 +68,7 @@ const WORKLOAD_LABELS: [&str; 7] =
 
 /// One workload on one GPU.
 #[derive(Default)]
-struct Use {
+struct Usage {
     dispatches: u64,
     /// `None` until a queue has been sampled.
     busy_ns: Option<u64>,
@@ -83,8 +83,8 @@ struct Use {
     seen_ns: u64,
 }
 
-impl Board {
-    fn use_of(&mut self, account: &Account, gpu_id: u32) -> &mut Use {
+impl MetricsState {
+    fn use_of(&mut self, account: &Account, gpu_id: u32) -> &mut Usage {
         let (process, user) = (&account.entry.process, account.entry.user());
         let container = process.container.as_ref().map(|id| id.chars().take(12).collect());
         let is_claimed = [process.job_verified, process.pod_verified].contains(&Some(false));
@@ -101,7 +101,7 @@ impl Board {
         if self.uses.len() >= MAX_USES && !self.uses.contains_key(&key) && !has_room() {
             key.1 = ["", "", "", "(other)", "", "", ""].map(String::from);
         }
-        self.uses.entry(key).or_insert_with(|| Use { tenant, ..Use::default() })
+        self.uses.entry(key).or_insert_with(|| Usage { tenant, ..Usage::default() })
     }
 
     /// Counts a process's fresh work.
@@ -125,7 +125,7 @@ impl Board {
     }
 
     /// Counts the fresh work of all that run, and sets the gauges by them.
-    pub fn turn<'a>(&mut self, accounts: impl Iterator<Item = &'a Account>, now_ns: u64) {
+    pub fn tick<'a>(&mut self, accounts: impl Iterator<Item = &'a Account>, now_ns: u64) {
         self.uses.retain(|_, of| {
             (of.processes, of.hung, of.vram_bytes) = (0, 0, of.vram_bytes.and(Some(0)));
             now_ns < of.seen_ns + LINGER_NS
@@ -154,11 +154,11 @@ impl Board {
 
     /// Whether the collector has been silent for so long that it may have missed processes.
     pub fn is_held_up(&self, now_ns: u64) -> bool {
-        now_ns > self.turned_ns + STUCK_NS
+        now_ns > self.last_poll_ns + HELD_UP_NS
     }
 
     /// Why the daemon is not doing its job, if it is not.
-    pub fn sickness(&self, now_ns: u64) -> Option<String> {
+    pub fn health_error(&self, now_ns: u64) -> Option<String> {
         if self.is_held_up(now_ns) {
             return Some("the daemon is not taking records".into());
         }
@@ -166,7 +166,7 @@ impl Board {
     }
 }
 
-/// Most real names are long, and differ only near their ends.
+/// A cut name ends in a hash, since most real names are long and differ only near their ends.
 fn kernel_label(name: &str) -> String {
     let label = cut(name, MAX_LABEL_CHARS);
     if label == name {
@@ -176,7 +176,7 @@ fn kernel_label(name: &str) -> String {
     format!("{label}#{:08x}", u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]]))
 }
 
-impl Use {
+impl Usage {
     fn top_kernels(&self, most: usize) -> Vec<(&str, u64)> {
         let mut all: Vec<_> = self.kernels.iter().map(|(name, &count)| (&**name, count)).collect();
         all.sort_unstable_by_key(|&(name, count)| (std::cmp::Reverse(count), name));
@@ -194,7 +194,7 @@ mod tests {
 
     #[test]
     fn series_are_bounded_and_expire_and_no_dispatch_is_left_out() {
-        let mut board = Board::default();
+        let mut state = MetricsState::default();
         for job in 0..400 {
             let mut account = Account::new(Entry::default(), 0);
             account.entry.process.job = Some(job.to_string());
@@ -204,9 +204,9 @@ mod tests {
                 let packet = Packet { gpu_id: Some(7), ..Packet::default() };
                 account.add(&Record::Dispatch(Dispatch { packet, kernel, ..Dispatch::default() }));
             }
-            board.count(&account, 0);
+            state.count(&account, 0);
         }
-        let text = board.render();
+        let text = state.render();
         let values = |name: &str| -> Vec<u64> {
             let lines = text.lines().filter(|line| line.starts_with(name));
             lines.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect()
@@ -218,12 +218,12 @@ mod tests {
         assert!(values("hsatrace_busy_seconds_total{").is_empty());
         let mut newcomer = Account::new(Entry { user: Some("bo".into()), ..Entry::default() }, 0);
         newcomer.note_vram(&[(7, 1 << 30)]);
-        board.count(&newcomer, 0);
+        state.count(&newcomer, 0);
         assert!(
-            board.render().contains(r#"pod="",namespace="",container="",job_id="",job_user="bo""#)
+            state.render().contains(r#"pod="",namespace="",container="",job_id="",job_user="bo""#)
         );
-        board.turn([].into_iter(), LINGER_NS);
-        assert!(!board.render().contains("job_id"));
+        state.tick([].into_iter(), LINGER_NS);
+        assert!(!state.render().contains("job_id"));
     }
 
     #[test]

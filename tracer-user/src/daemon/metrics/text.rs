@@ -8,14 +8,14 @@ use hsatrace_trace::{
 };
 use rustix::time::{ClockId, clock_gettime};
 
-use super::{Board, TOP_KERNELS, Use, WORKLOAD_LABELS, Workload};
+use super::{MetricsState, TOP_KERNELS, Usage, WORKLOAD_LABELS, Workload};
 use crate::host::clock::now_ns;
 
 /// A series: its labels, as [`labels`] writes them, and its value.
 type Series = (String, f64);
 
-/// Each with a comma in front. An empty one is written too, or a scrape would fill `pod` and
-/// `namespace` with the daemon's own.
+/// Writes each label with a comma in front. An empty one is written too, or a scrape would fill
+/// `pod` and `namespace` with the daemon's own.
 fn labels<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
     let escaped = |value| printable(value).replace('\\', r"\\").replace('"', "\\\"");
     pairs.into_iter().map(|(name, value)| format!(",{name}=\"{}\"", escaped(value))).collect()
@@ -43,7 +43,7 @@ impl Page {
     }
 }
 
-impl Board {
+impl MetricsState {
     fn of_gpu(&self, gpu_id: u32) -> String {
         let index = self.gpus.iter().find(|gpu| gpu.gpu_id == Some(gpu_id));
         let index = index.and_then(|gpu| Some(gpu.gpu_index?.to_string())).unwrap_or_default();
@@ -59,13 +59,13 @@ impl Board {
         let mut page = Page { text: String::new(), host: labels([("hostname", &*self.host)]) };
         self.workloads(&mut page);
         self.devices(&mut page);
-        self.troubles(&mut page);
+        self.health(&mut page);
         self.costs(&mut page);
         page.text
     }
 
     fn workloads(&self, page: &mut Page) {
-        let mut family = |name, help, value: fn(&Use) -> Option<f64>| {
+        let mut family = |name, help, value: fn(&Usage) -> Option<f64>| {
             page.family(
                 name,
                 help,
@@ -119,7 +119,7 @@ impl Board {
         page.family("gpu_events_total", "Events that the driver has reported.", events);
     }
 
-    fn troubles(&self, page: &mut Page) {
+    fn health(&self, page: &mut Page) {
         let by_kind = |count: fn(&Lost) -> u64| {
             let mut sums = BTreeMap::new();
             // Every polled queue ends with a `QueueTail`, so an alert on those would always fire.
@@ -155,7 +155,7 @@ impl Board {
         ] {
             page.single(name, help, Some(value as f64));
         }
-        let age = now_ns().saturating_sub(self.turned_ns) as f64 / 1e9;
+        let age = now_ns().saturating_sub(self.last_poll_ns) as f64 / 1e9;
         page.single("last_turn_age_seconds", "Time since the daemon last polled.", Some(age));
     }
 

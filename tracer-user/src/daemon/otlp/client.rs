@@ -20,13 +20,13 @@ const MAX_REPLY_BYTES: u64 = 1 << 16;
 const MAX_REASON_CHARS: usize = 300;
 
 pub enum Reply {
-    /// It is not to be sent again. The text is the receiver's reason, or its warning.
+    /// The batch is not to be sent again. The text is the receiver's reason, or its warning.
     Final {
         rejected: usize,
         text: String,
     },
     TooLarge,
-    /// With the wait that the receiver asked for.
+    /// The batch is to be sent again: the wait that the receiver asked for, and its reason.
     Later(Option<Duration>, String),
 }
 

@@ -8,11 +8,10 @@ use opentelemetry_proto::tonic::{
 };
 use serde_json::{Value, json};
 
-/// An event has only the most launched, since receivers limit a request's size.
+/// An event lists only the most launched kernels, since receivers limit a request's size.
 const MAX_KERNELS: usize = 20;
 
-/// Its name is `hsatrace.NAME`, and its attributes are the fields of `about`. It happened at `time`,
-/// which is in RFC 3339, if that is known.
+/// The event `hsatrace.NAME`, with the fields of `about` as attributes. `time` is in RFC 3339.
 pub fn record(name: &str, time: Option<&str>, mut about: Value) -> LogRecord {
     // A list, since a receiver may make a field of each key of a map.
     if let Some(Value::Object(kernels)) = about.get("kernels") {

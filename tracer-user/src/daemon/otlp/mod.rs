@@ -21,14 +21,15 @@ use super::{directory::Directory, metrics::Metrics};
 
 /// Half of what a proxy commonly allows. It is halved for a receiver that allows less.
 const MAX_REQUEST_BYTES: usize = 512 << 10;
-const RETRY: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(30)];
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const MAX_PAUSE: Duration = Duration::from_secs(30);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 /// How long the last events may hold up our exit. A request takes at most 5 s of that.
-const PARTING: Duration = Duration::from_secs(7);
-/// A receiver that keeps failing for one reason is told of this often.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(7);
+/// A receiver that keeps failing for one reason is warned of this often.
 const WARN_EVERY: Duration = Duration::from_secs(600);
-/// What may come while a request is under way.
-const INBOX_JOBS: usize = 2048;
+/// How many events may queue up while a request is under way.
+const MAX_WAITING_JOBS: usize = 2048;
 
 enum Job {
     Send(Box<LogRecord>),
@@ -45,7 +46,7 @@ pub struct Exporter {
 impl Exporter {
     pub fn start(spool: Directory, metrics: Metrics) -> io::Result<Self> {
         let ((jobs, received), (running, ended)) =
-            (mpsc::sync_channel(INBOX_JOBS), mpsc::channel());
+            (mpsc::sync_channel(MAX_WAITING_JOBS), mpsc::channel());
         let sending = Sending {
             client: None,
             spool: Spool::open(spool)?,
@@ -61,8 +62,8 @@ impl Exporter {
         Ok(Self { endpoint: None, jobs, ended, metrics })
     }
 
-    /// What is waiting goes to the new receiver.
-    pub fn follow(&mut self, endpoint: &Option<String>) {
+    /// Changes the receiver. Events that are waiting go to the new one.
+    pub fn set_endpoint(&mut self, endpoint: &Option<String>) {
         if self.endpoint != *endpoint {
             self.endpoint = endpoint.clone();
             let _ = self.jobs.send(Job::Endpoint(endpoint.clone()));
@@ -80,7 +81,7 @@ impl Exporter {
 
     pub fn finish(self) {
         drop(self.jobs);
-        let _ = self.ended.recv_timeout(PARTING);
+        let _ = self.ended.recv_timeout(EXIT_TIMEOUT);
     }
 }
 
@@ -105,13 +106,13 @@ impl Sending {
             let is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
             first
                 .into_iter()
-                .chain(jobs.try_iter().take(INBOX_JOBS))
+                .chain(jobs.try_iter().take(MAX_WAITING_JOBS))
                 .for_each(|job| self.take(job));
             if is_last || self.retry.is_some() || self.spool.has_backlog() {
                 self.save();
             }
             if is_last {
-                return self.part();
+                return self.finish();
             }
             if self.retry.is_none_or(|(at, _)| Instant::now() >= at) {
                 self.post();
@@ -129,8 +130,8 @@ impl Sending {
         }
     }
 
-    /// What is not sent now is sent by the next run.
-    fn part(mut self) {
+    /// Sends what it can in a second. The next run sends the rest.
+    fn finish(mut self) {
         let began = Instant::now();
         while self.retry.is_none() && began.elapsed() < Duration::from_secs(1) && self.post() {}
         if self.spool.unsaved() > 0 {
@@ -168,19 +169,19 @@ impl Sending {
         } else if !text.is_empty() {
             self.warn(format!("{name} warns: {text}"));
         }
-        let mut board = self.metrics.lock();
-        board.otlp_sent += (count - rejected) as u64;
-        board.otlp_dropped += rejected as u64;
-        board.otlp_failures += u64::from(rejected == count);
+        let mut state = self.metrics.lock();
+        state.otlp_sent += (count - rejected) as u64;
+        state.otlp_dropped += rejected as u64;
+        state.otlp_failures += u64::from(rejected == count);
         true
     }
 
     /// The jitter keeps a fleet from coming back in step.
     fn back_off(&mut self, asked: Option<Duration>) {
-        let pause = self.retry.map_or(RETRY[0], |(_, pause)| pause);
+        let pause = self.retry.map_or(FIRST_PAUSE, |(_, pause)| pause);
         let least = asked.unwrap_or_default().min(MAX_RETRY_AFTER).max(pause / 2);
         let wait = least + pause.mul_f64(fastrand::f64());
-        self.retry = Some((Instant::now() + wait, RETRY[1].min(pause * 2)));
+        self.retry = Some((Instant::now() + wait, MAX_PAUSE.min(pause * 2)));
         self.save();
         self.metrics.lock().otlp_failures += 1;
     }

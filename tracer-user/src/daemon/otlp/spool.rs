@@ -16,7 +16,7 @@ const ENDING: &str = ".pb";
 const FILE_BYTES: usize = 512 << 10;
 /// Beyond 64 MiB on disk, the oldest events go.
 const MAX_FILES: usize = 128;
-/// The same for a disk that takes none.
+/// While the disk takes nothing, the oldest events beyond this go.
 const MAX_MEMORY_BYTES: usize = 2 << 20;
 
 /// A record with its length in front, which is also how a file holds it.
@@ -26,11 +26,11 @@ pub struct Spool {
     folder: Directory,
     /// The numbers of the files, oldest first.
     files: VecDeque<u64>,
-    /// The size of the last, if more may be added to it.
+    /// The size of the last file, if more may be added to it.
     room: Option<usize>,
-    /// What is left to send of the first, once that has been read.
+    /// What is left to send of the first file, once that has been read.
     front: VecDeque<Event>,
-    /// These come after all that the files hold.
+    /// Events that are newer than all those in the files.
     memory: VecDeque<Event>,
 }
 
@@ -83,7 +83,7 @@ impl Spool {
         }
     }
 
-    /// Moves what is in memory to disk. Gives how many events there was no room for.
+    /// Moves what is in memory to disk. Returns how many events there was no room for.
     pub fn save(&mut self) -> usize {
         let mut dropped = 0;
         while let Some(event) = self.memory.pop_front() {

@@ -81,7 +81,7 @@ impl Bytes {
         self.pad(self.0.len().next_multiple_of(to))
     }
 
-    /// Gives the offset of what it adds.
+    /// Returns the offset of what it adds.
     fn add(&mut self, alignment: usize, bytes: &[u8]) -> u64 {
         let offset = self.align(alignment).end();
         self.0.extend(bytes);

@@ -4,6 +4,7 @@
 use hsatrace_trace::{Agent, Dispatch, Record, Source, Timing, text::duration};
 
 use super::{
+    passing::Times,
     queue::WORKGROUP,
     workload::{Account, Gpu, LONG_BURST, Launch, is_most_of_burst},
 };
@@ -119,7 +120,7 @@ fn of_gpu(gpu: &Gpu, probed: Option<&[Record]>, polled: &[Record]) -> Vec<Findin
     findings.extend(probed.map_or_else(untested, |it| of_trace(PROBED, Source::Probe, gpu, it)));
     findings.extend(of_trace(POLLED, Source::Poll, gpu, polled));
 
-    let timed = gpu.launches.iter().filter(|launch| launch.times_ns.is_some()).count();
+    let timed = gpu.launches.iter().filter(|launch| launch.times.is_some()).count();
     let [waited, watched, stalled, retired, reset, kept] = [
         gpu.singles.waited,
         gpu.singles.total(),
@@ -238,7 +239,7 @@ fn names(check: &'static str, source: Source, right: usize, unnamed: usize, all:
 fn times(check: &'static str, pairs: &[(&Launch, &Dispatch)]) -> Finding {
     let (mut timed, mut measured, mut worst_ns) = (0, 0, 0);
     for (launch, Dispatch { packet, .. }) in pairs {
-        let Some([start_ns, end_ns]) = launch.times_ns else { continue };
+        let Some(Times { start_ns, end_ns }) = launch.times else { continue };
         timed += 1;
         let (from_ns, to_ns) = (packet.start_ns.unwrap_or(0), packet.end_ns.unwrap_or(u64::MAX));
         measured += usize::from(packet.timing == Timing::Measured);

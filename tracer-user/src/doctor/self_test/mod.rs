@@ -27,7 +27,7 @@ use self::workload::{Account, Line, PREFIX};
 use super::finding::{Finding, Status};
 use crate::{Config, Handle, Session, Targets, Trace, session::targets};
 
-const PATIENCE: Duration = Duration::from_secs(100);
+const TIMEOUT: Duration = Duration::from_secs(100);
 /// How long polling may take to find a queue, before the test goes on without it.
 const SEARCH: Duration = Duration::from_secs(20);
 
@@ -100,7 +100,7 @@ impl Workload {
     }
 
     fn next_line(&mut self) -> Result<Line> {
-        match self.lines.recv_timeout(PATIENCE) {
+        match self.lines.recv_timeout(TIMEOUT) {
             Ok(Line::Failed(cause)) => bail!(cause),
             Ok(line) => Ok(line),
             Err(mpsc::RecvTimeoutError::Timeout) => bail!("the workload hangs; see `dmesg`"),
@@ -110,7 +110,7 @@ impl Workload {
 }
 
 impl Drop for Workload {
-    /// It ends by itself once its input is closed, unless it hangs.
+    /// The workload ends by itself once its input is closed, unless it hangs.
     fn drop(&mut self) {
         self.child.stdin = None;
         let _ = self.lines.recv_timeout(Duration::from_secs(5));
@@ -144,7 +144,7 @@ impl Tracer {
         Ok(Self { handle, records })
     }
 
-    /// Gives its records, once it has found the account's queues.
+    /// Returns its records, once it has found the account's queues.
     fn stop(self, account: &Account) -> Vec<Record> {
         let launches = account.gpus.iter().flat_map(|gpu| &gpu.launches);
         let mut unseen: BTreeSet<_> = launches.map(|launch| launch.queue).collect();

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Result, ensure};
 
 use super::{
-    passing::Passing,
+    passing::{Passing, Times},
     runtime::{Runtime, address},
 };
 use crate::host::clock::now_ns;
@@ -20,8 +20,8 @@ const SLOTS: u64 = 1024;
 /// A one-dimensional kernel dispatch, with the barrier bit and system-wide fences.
 const HEADER_AND_SETUP: u32 = 2 | 1 << 8 | 2 << 9 | 2 << 11 | 1 << 16;
 pub const WORKGROUP: u32 = 64;
-const PATIENCE: Duration = Duration::from_secs(20);
-/// How long the read index may follow a signal.
+const TIMEOUT: Duration = Duration::from_secs(20);
+/// How long the read index may watch_burst a signal.
 const LAG: Duration = Duration::from_millis(50);
 const PAUSE: Duration = Duration::from_micros(50);
 
@@ -52,7 +52,7 @@ pub struct Sent {
 
 /// What was seen of a burst.
 #[derive(Default)]
-pub struct Followed {
+pub struct BurstSeen {
     /// How many of its packets were seen to head the queue.
     pub heads: usize,
     /// How far the read index was behind them at most.
@@ -113,7 +113,7 @@ impl<'a> Queue<'a> {
     /// Whether hsatrace would take a packet to be over: by the read index, or by its header.
     pub fn has_passed(&self, sent: &Sent, passing: &mut Passing) -> Result<bool> {
         let before_ns = now_ns();
-        let has_passed = self.remains(sent).0 || self.read_index()? > sent.index;
+        let has_passed = self.is_header_reset(sent) || self.read_index()? > sent.index;
         match has_passed {
             true => _ = passing.first_past_ns.get_or_insert_with(now_ns),
             false => passing.last_behind_ns = before_ns,
@@ -122,18 +122,18 @@ impl<'a> Queue<'a> {
     }
 
     /// Watches a burst to its end.
-    pub fn follow(&self, burst: &[Sent]) -> Result<Followed> {
-        let (began, mut followed) = (Instant::now(), Followed::default());
+    pub fn watch_burst(&self, burst: &[Sent]) -> Result<BurstSeen> {
+        let (began, mut seen) = (Instant::now(), BurstSeen::default());
         for front in burst {
-            followed.last = Passing::default();
-            while !self.has_passed(front, &mut followed.last)? {
-                ensure!(began.elapsed() < PATIENCE, "a burst of kernels did not end; see `dmesg`");
-                followed.lag = followed.lag.max(front.index.saturating_sub(self.read_index()?));
+            seen.last = Passing::default();
+            while !self.has_passed(front, &mut seen.last)? {
+                ensure!(began.elapsed() < TIMEOUT, "a burst of kernels did not end; see `dmesg`");
+                seen.lag = seen.lag.max(front.index.saturating_sub(self.read_index()?));
                 thread::sleep(PAUSE);
             }
-            followed.heads += usize::from(followed.last.last_behind_ns > 0);
+            seen.heads += usize::from(seen.last.last_behind_ns > 0);
         }
-        Ok(followed)
+        Ok(seen)
     }
 
     /// Whether the runtime has put its ring in the GPU's own memory.
@@ -148,22 +148,23 @@ impl<'a> Queue<'a> {
         Ok(info[5] == self.agent)
     }
 
-    /// Calls `watch` until the packet's signal drops, and gives the runtime's times for it.
-    pub fn wait(&self, signal: u64, mut watch: impl FnMut() -> Result<()>) -> Result<[u64; 2]> {
+    /// Calls `watch` until the packet's signal drops, and returns the runtime's times for it.
+    pub fn wait(&self, signal: u64, mut watch: impl FnMut() -> Result<()>) -> Result<Times> {
         const FREQUENCY: u64 = 3;
         let began = Instant::now();
         // SAFETY: as in hsa.h and hsa_ext_amd.h. The signal is never destroyed.
         unsafe {
             while self.runtime.value("hsa_signal_load_scacquire", &[signal])? != 0 {
-                ensure!(began.elapsed() < PATIENCE, "a kernel did not end; see `dmesg`");
+                ensure!(began.elapsed() < TIMEOUT, "a kernel did not end; see `dmesg`");
                 watch()?;
                 thread::sleep(PAUSE);
             }
             let ticks: [u64; 2] =
                 self.runtime.get("hsa_amd_profiling_get_dispatch_time", &[self.agent, signal])?;
             let hertz: u64 = self.runtime.get("hsa_system_get_info", &[FREQUENCY])?;
-            Ok(ticks
-                .map(|ticks| (u128::from(ticks) * 1_000_000_000 / u128::from(hertz.max(1))) as u64))
+            let [start_ns, end_ns] = ticks
+                .map(|ticks| (u128::from(ticks) * 1_000_000_000 / u128::from(hertz.max(1))) as u64);
+            Ok(Times { start_ns, end_ns })
         }
     }
 
@@ -176,10 +177,16 @@ impl<'a> Queue<'a> {
         Ok(self.read_index()? > sent.index)
     }
 
-    /// Whether a retired packet's header is now invalid, and whether the rest is as it was.
-    pub fn remains(&self, sent: &Sent) -> (bool, bool) {
+    pub fn is_header_reset(&self, sent: &Sent) -> bool {
+        self.read_slot(sent)[0] & 0xff == 1
+    }
+
+    pub fn is_body_kept(&self, sent: &Sent) -> bool {
+        self.read_slot(sent)[1..] == sent.words[1..]
+    }
+
+    fn read_slot(&self, sent: &Sent) -> [u32; 16] {
         // SAFETY: the slot is in the ring.
-        let now = unsafe { self.slot(sent.index).read_volatile() };
-        (now[0] & 0xff == 1, now[1..] == sent.words[1..])
+        unsafe { self.slot(sent.index).read_volatile() }
     }
 }

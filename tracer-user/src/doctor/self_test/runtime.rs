@@ -44,7 +44,7 @@ impl Runtime {
     ///
     /// # Safety
     ///
-    /// They must be right for it.
+    /// The arguments must be right for the function.
     pub unsafe fn value(&self, name: &str, arguments: &[u64]) -> Result<u64> {
         type Function = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, u64, u64) -> u64;
         // SAFETY: the name ends in NUL, and the library stays loaded.
@@ -56,7 +56,7 @@ impl Runtime {
         Ok(unsafe { std::mem::transmute::<*mut c_void, Function>(found)(a, b, c, d, e, f, g, h) })
     }
 
-    /// The same, for a function that returns a status.
+    /// Like [`Self::value`], for a function that returns a status.
     ///
     /// # Safety
     ///
@@ -73,7 +73,7 @@ impl Runtime {
         Ok(())
     }
 
-    /// The same, for one that fills in a `T` through its last argument.
+    /// Like [`Self::call`], for a function that fills in a `T` through its last argument.
     ///
     /// # Safety
     ///
@@ -104,7 +104,7 @@ impl Runtime {
         Ok(std::array::from_fn(|index| words[index]))
     }
 
-    /// Loads a code object, and gives the address of each kernel's descriptor.
+    /// Loads a code object, and returns the address of each kernel's descriptor.
     pub fn load_kernels(
         &self,
         agent: u64,

@@ -11,7 +11,7 @@ use tracer_common::aql::{Packet, PacketKind};
 
 use super::{
     code_object::{self, Isa, LONG},
-    passing::{Passing, Passings},
+    passing::{Passing, Passings, Times},
     queue::{Queue, Sent, WORKGROUP},
     runtime::Runtime,
 };
@@ -44,7 +44,7 @@ pub enum Line {
 #[derive(Serialize, Deserialize)]
 pub struct Account {
     pub gpus: Vec<Gpu>,
-    /// Those that were made after `Ready`.
+    /// How often each function was called after `Ready`.
     pub calls: BTreeMap<String, u64>,
 }
 
@@ -57,7 +57,7 @@ pub struct Gpu {
     pub launches: Vec<Launch>,
     /// Long kernels that were sent singly.
     pub singles: Passings,
-    /// Those that had ended, and that it did not pass by itself.
+    /// How many of those had ended, and were not passed by the read index until another came.
     pub index_stalled: u32,
     /// How many kernels of a burst without signals were seen to head the queue, and how far the read
     /// index was behind them at most.
@@ -80,7 +80,7 @@ pub struct Launch {
     pub symbol: String,
     pub grid: u32,
     /// From `hsa_amd_profiling_get_dispatch_time`, if it had a signal.
-    pub times_ns: Option<[u64; 2]>,
+    pub times: Option<Times>,
 }
 
 pub fn run() -> Result<()> {
@@ -141,7 +141,7 @@ impl<'a> Rig<'a> {
     fn work(mut self) -> Result<Gpu> {
         let Some((isa, queue, kernels)) = self.early.take() else { return Ok(self.gpu) };
         self.exercise(&queue, &kernels, EARLY)?;
-        self.follow_bursts(&queue, &kernels, EARLY)?;
+        self.watch_bursts(&queue, &kernels, EARLY)?;
         let (before, kernels) = (pm4_packets()?, self.load(isa, LATE)?);
         self.gpu.load_packets = pm4_packets()?.saturating_sub(before);
         self.exercise(&Queue::new(self.runtime, self.agent)?, &kernels, LATE)?;
@@ -157,10 +157,9 @@ impl<'a> Rig<'a> {
             let (which, grid) =
                 (usize::from(is_long), if is_long { 1 } else { number + 1 } * WORKGROUP);
             let sent = queue.send(kernels[which], grid, is_long)?;
-            let times_ns =
-                sent.signal.map(|signal| self.watch(queue, &sent, signal)).transpose()?;
+            let times = sent.signal.map(|signal| self.watch(queue, &sent, signal)).transpose()?;
             let (index, symbol) = (sent.index, names[which].to_owned());
-            self.gpu.launches.push(Launch { queue: queue.id(), index, symbol, grid, times_ns });
+            self.gpu.launches.push(Launch { queue: queue.id(), index, symbol, grid, times });
             all.push(sent);
             if self.gpu.singles.total() >= enough {
                 break;
@@ -168,22 +167,21 @@ impl<'a> Rig<'a> {
         }
         let read_index = queue.read_index()?;
         for sent in all.iter().filter(|sent| sent.index < read_index) {
-            let (is_reset, is_kept) = queue.remains(sent);
             self.gpu.retired += 1;
-            self.gpu.headers_reset += u32::from(is_reset);
-            self.gpu.bodies_kept += u32::from(is_kept);
+            self.gpu.headers_reset += u32::from(queue.is_header_reset(sent));
+            self.gpu.bodies_kept += u32::from(queue.is_body_kept(sent));
         }
         Ok(())
     }
 
     /// Long kernels with no signals, each of which must head the queue while it runs.
-    fn follow_bursts(&mut self, queue: &Queue, kernels: &[u64], names: [&str; 2]) -> Result<()> {
+    fn watch_bursts(&mut self, queue: &Queue, kernels: &[u64], names: [&str; 2]) -> Result<()> {
         let long_ns = self
             .gpu
             .launches
             .iter()
-            .flat_map(|it| it.times_ns)
-            .map(|[start, end]| end.saturating_sub(start))
+            .flat_map(|it| it.times)
+            .map(|it| it.end_ns.saturating_sub(it.start_ns))
             .min()
             .unwrap_or(0);
         for _ in 0..MAX_BURSTS {
@@ -194,19 +192,21 @@ impl<'a> Rig<'a> {
                 index: sent.index,
                 symbol: name.into(),
                 grid: WORKGROUP,
-                times_ns: None,
+                times: None,
             };
             self.gpu.launches.extend(burst.iter().map(|sent| launch(sent, names[1])));
-            // The start of one more, which has a signal, tells when the last of them ended.
+            // One more kernel has a signal, and its start is when the burst ended.
             let next = queue.send(kernels[0], WORKGROUP, true)?;
             self.gpu.launches.push(launch(&next, names[0]));
-            let followed = queue.follow(&burst)?;
-            let [end_ns, _] = queue.wait(next.signal.unwrap_or(0), || Ok(()))?;
-            self.gpu.burst_heads = self.gpu.burst_heads.max(followed.heads);
-            self.gpu.burst_lag = self.gpu.burst_lag.max(followed.lag);
+            let seen = queue.watch_burst(&burst)?;
+            let end_ns = queue.wait(next.signal.unwrap_or(0), || Ok(()))?.start_ns;
+            self.gpu.burst_heads = self.gpu.burst_heads.max(seen.heads);
+            self.gpu.burst_lag = self.gpu.burst_lag.max(seen.lag);
             // Otherwise `next` may have been sent after the end.
-            if is_most_of_burst(followed.heads) {
-                self.gpu.burst_ends.add(followed.last, [end_ns.saturating_sub(long_ns), end_ns]);
+            if is_most_of_burst(seen.heads) {
+                self.gpu
+                    .burst_ends
+                    .add(seen.last, Times { start_ns: end_ns.saturating_sub(long_ns), end_ns });
             }
             if self.gpu.burst_ends.total() >= WATCHED {
                 break;
@@ -215,13 +215,13 @@ impl<'a> Rig<'a> {
         Ok(())
     }
 
-    /// Compares the moves of the read index with the GPU's own stamps, which it gives.
-    fn watch(&mut self, queue: &Queue, sent: &Sent, signal: u64) -> Result<[u64; 2]> {
+    /// Compares the moves of the read index with the GPU's own stamps, and returns those.
+    fn watch(&mut self, queue: &Queue, sent: &Sent, signal: u64) -> Result<Times> {
         let mut passing = Passing::default();
-        let times_ns = queue.wait(signal, || queue.has_passed(sent, &mut passing).map(drop))?;
-        self.gpu.singles.add(passing, times_ns);
+        let times = queue.wait(signal, || queue.has_passed(sent, &mut passing).map(drop))?;
+        self.gpu.singles.add(passing, times);
         self.gpu.index_stalled += u32::from(!queue.passes(sent)?);
-        Ok(times_ns)
+        Ok(times)
     }
 }
 

@@ -18,26 +18,26 @@ use crate::{
     },
 };
 
-const MAX_DEPARTED: usize = 64;
+const MAX_RECENTLY_ENDED: usize = 64;
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct Accounts {
     /// By `process`.
-    pub accounts: FxHashMap<u32, Account>,
-    /// Those of the session that have opened no GPU so far.
-    strangers: FxHashMap<u32, Process>,
+    pub running: FxHashMap<u32, Account>,
+    /// The session's processes that have opened no GPU so far.
+    non_gpu_processes: FxHashMap<u32, Process>,
     /// What an earlier run knew of processes that are still there.
     resumable: Vec<Entry>,
-    /// The last to end, without their kernels. A fault ends a process before its event is read.
-    departed: VecDeque<Entry>,
+    /// Kept, without their kernels, since a fault ends a process before its event is read.
+    recently_ended: VecDeque<Entry>,
     user_names: UserNames,
     pub session: hsatrace_trace::Session,
     /// When the session's first search was over.
     pub attached_ns: u64,
 }
 
-impl Ledger {
-    /// Takes what an earlier run left unfinished, and gives those that have ended since.
+impl Accounts {
+    /// Takes what an earlier run left unfinished, and returns those that have ended since.
     pub fn resume(&mut self, unfinished: Vec<Entry>) -> Vec<Entry> {
         let boot_id = host::boot_id();
         let is_alive = |entry: &Entry| {
@@ -49,17 +49,17 @@ impl Ledger {
         gone.into_iter().map(vanished).collect()
     }
 
-    /// Gives those that were there at the start, and were not found on a GPU after all.
-    pub fn give_up_resuming(&mut self) -> Vec<Entry> {
+    /// Returns the resumable processes that were not found on a GPU after all.
+    pub fn abandon_resumable(&mut self) -> Vec<Entry> {
         self.resumable.drain(..).map(vanished).collect()
     }
 
     #[inline]
     pub fn add(&mut self, number: u32, record: &Record) {
-        match (self.accounts.get_mut(&number), record) {
+        match (self.running.get_mut(&number), record) {
             (Some(account), record) => account.add(record),
             (None, Record::Process(process)) => {
-                _ = self.strangers.insert(number, (**process).clone())
+                _ = self.non_gpu_processes.insert(number, (**process).clone())
             }
             (None, _) => {}
         }
@@ -67,7 +67,7 @@ impl Ledger {
 
     /// Opens the account of a process that has opened a GPU.
     pub fn open(&mut self, number: u32, time_ns: u64) -> Option<&mut Account> {
-        let process = self.strangers.remove(&number)?;
+        let process = self.non_gpu_processes.remove(&number)?;
         let entry = match self.resumable.iter().position(|old| is_same(&old.process, &process)) {
             Some(place) => Entry {
                 process,
@@ -83,7 +83,7 @@ impl Ledger {
                 user: process.uid.and_then(|uid| self.user_names.get(uid)),
                 start_time: process.start_ns.map(rfc3339),
                 open_time: rfc3339(time_ns),
-                // One that was there before us may have done anything.
+                // A process that opened its GPU before the attach may have run kernels unseen.
                 likely_complete: time_ns > self.attached_ns,
                 process,
                 ..Entry::default()
@@ -92,31 +92,32 @@ impl Ledger {
         let mut account = Account::new(entry, time_ns);
         let Process { job, owner, .. } = &account.entry.process;
         account.partition = job.as_ref().and_then(|_| slurm::partition(owner.pid));
-        account.settle(time_ns, boot_time());
-        Some(self.accounts.entry(number).insert_entry(account).into_mut())
+        account.flush(time_ns, boot_time());
+        Some(self.running.entry(number).insert_entry(account).into_mut())
     }
 
     pub fn close(&mut self, number: u32) -> Option<Account> {
-        self.strangers.remove(&number);
-        let mut account = self.accounts.remove(&number)?;
+        self.non_gpu_processes.remove(&number);
+        let mut account = self.running.remove(&number)?;
         let entry = &mut account.entry;
         // Its user may have been learnt only at its end.
         entry.user = entry.user.take().or_else(|| self.user_names.get(entry.process.uid?));
         let (id, user, gpu_ids) = (entry.id.clone(), entry.user.clone(), entry.gpu_ids.clone());
-        self.departed.truncate(MAX_DEPARTED - 1);
+        self.recently_ended.truncate(MAX_RECENTLY_ENDED - 1);
         let process = entry.process.clone();
-        self.departed.push_front(Entry { id, user, gpu_ids, process, ..Entry::default() });
+        self.recently_ended.push_front(Entry { id, user, gpu_ids, process, ..Entry::default() });
         Some(account)
     }
 
-    /// That of a process that runs, or has just ended.
+    /// The entry of a process that runs, or has just ended.
     pub fn entry(&self, number: u32) -> Option<&Entry> {
-        let departed = || self.departed.iter().find(|it| it.process.owner.process == number);
-        self.accounts.get(&number).map(|account| &account.entry).or_else(departed)
+        let recently_ended =
+            || self.recently_ended.iter().find(|it| it.process.owner.process == number);
+        self.running.get(&number).map(|account| &account.entry).or_else(recently_ended)
     }
 
     pub fn disown_ranks(&mut self) {
-        let workers = self.accounts.values_mut().filter(|account| account.has_had_queues);
+        let workers = self.running.values_mut().filter(|account| account.has_had_queues);
         ranks::disown(workers.map(|account| &mut account.entry.process));
     }
 }
