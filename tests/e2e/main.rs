@@ -35,6 +35,7 @@ mod llama;
 mod long_runs;
 mod manual;
 mod monitoring;
+mod neighbours;
 mod offline;
 mod old_kernel;
 mod overhead;

@@ -15,6 +15,8 @@ CODE_OBJECT_VERSION ?= 4
 HIPCC = $(CLANG) -x hip -std=c++17 -O2 --offload-arch=gfx90a -nogpulib -nogpuinc $(WARNINGS) \
 	-mcode-object-version=$(CODE_OBJECT_VERSION) --no-offload-new-driver $(INCLUDES) -c
 DEVICE_CC = $(HIPCC) --offload-device-only --no-gpu-bundle-output
+DEVICE_AS = $(CLANG) -x assembler --target=amdgcn-amd-amdhsa -mcpu=gfx90a \
+	-mcode-object-version=$(CODE_OBJECT_VERSION)
 
 OBJ = $(OUT)/obj
 HEADERS = $(wildcard src/*.h workloads/*/*.h) Makefile
@@ -28,7 +30,7 @@ LINK = $(CC) $(CFLAGS) -pthread -Wl,--as-needed,-rpath,$(RUNPATH) -o $@ $^ -lhsa
 LINKED = $(OBJ)/libworkload.a $(LIBRARIES) $(OBJ)/libamdhip64.so
 
 all: $(addprefix $(OUT)/,softgpu-run libsoftgpu-shim.so $(WORKLOADS) hsa-load.so hip-load.so \
-	hip-ctypes hook.so no-gpu lone-queue replay-plan librocprofiler-sdk-roctx.so.1 \
+	hip-ctypes hook.so no-gpu lone-queue replay-plan named-kernels librocprofiler-sdk-roctx.so.1 \
 	kernels.hsaco twin-a.hsaco twin-b.hsaco hostile.hsaco)
 
 check: all
@@ -73,6 +75,10 @@ $(OUT)/%.hsaco: tools/code_object.py $(HEADERS) | $(OBJ)
 
 $(OUT)/replay-plan: Makefile | $(OBJ)
 	printf '#!/bin/sh\nexec python3 -B %s "$$1" "$$2" %s\n' $(CURDIR)/tools/replay_plan.py '$(DEVICE_CC)' >$@
+	chmod +x $@
+
+$(OUT)/named-kernels: Makefile | $(OBJ)
+	printf '#!/bin/sh\nexec python3 -B %s "$$1" "$$2" "$$3" %s\n' $(CURDIR)/tools/named_kernels.py '$(DEVICE_AS)' >$@
 	chmod +x $@
 
 # Libraries

@@ -27,18 +27,22 @@ pub fn run(rig: &Rig) -> Result<()> {
     for workload in ["hsa-load --no-signal", "hip-load"] {
         println!(
             "following {workload} at 20,000 a second, % of a core: {:.1}",
-            cpu_percent(rig, workload)?
+            cpu_percent(rig, &format!("{workload} --kernel-us 0 --rate 20000 --duration 5"))?
         );
     }
+    println!(
+        "following 1,000 code objects, and 10 more a second that are launched at once, % of a core \
+         (goal: under 5): {:.1}",
+        cpu_percent(rig, "hsa-modules --before 1000 --rate 10 --duration 5")?
+    );
     println!("stuck on four ranks, ms beyond its watch of 2 s: {:.0}", stuck_ms(rig)?);
     Ok(())
 }
 
-fn cpu_percent(rig: &Rig, workload: &str) -> Result<Rounds> {
+fn cpu_percent(rig: &Rig, line: &str) -> Result<Rounds> {
     let mut percent = Rounds::default();
     for _ in 0..rounds::count() {
-        let mut workload =
-            rig.workload(&format!("{workload} --kernel-us 0 --rate 20000 --duration 5"))?;
+        let mut workload = rig.workload(line)?;
         let tracer = rig.record(&workload, "--no-probes")?;
         workload.give_own_core(Some(&tracer))?;
         let (began, before_ns) = (Instant::now(), tracer.cpu_ns()?);
