@@ -11,6 +11,8 @@ pub mod ranks;
 mod record;
 #[doc(hidden)]
 pub mod secrets;
+#[doc(hidden)]
+pub mod sort;
 mod status;
 #[doc(hidden)]
 pub mod testing;

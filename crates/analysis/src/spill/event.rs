@@ -1,5 +1,7 @@
 //! An event, and its short form in the temporary file.
 
+use hsatrace_trace::sort::Entry;
+
 /// Something that happened. What `id` and `detail` mean depends on `kind`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Event {
@@ -29,38 +31,46 @@ impl Event {
     pub const FREE: u32 = 7;
     /// The first of a row of incidents.
     pub const INCIDENT: u32 = 8;
+}
 
-    /// The most words that [`Event::pack`] gives.
-    pub(super) const MAX_WORDS: usize = 7;
+impl Entry for Event {
+    type Key = u64;
+
+    #[inline(always)]
+    fn key(&self) -> u64 {
+        self.start
+    }
 
     /// Appends a word of id, kind and three sizes, and then each number in as many words as its
     /// size says. Most numbers are zero or small.
-    #[inline]
-    pub(super) fn pack(&self, previous_start: u64, words: &mut Vec<u32>) {
+    #[inline(always)]
+    fn pack(&self, previous: &Self, out: &mut Vec<u8>) {
         debug_assert!(self.id < 1 << 22, "no table has that many rows");
-        let numbers = [self.start - previous_start, self.end - self.start, self.detail];
+        let numbers = [self.start - previous.start, self.end - self.start, self.detail];
         let sizes = numbers.map(|number| u32::from(number > 0) + u32::from(number >> 32 > 0));
-        words.push(self.id << 10 | self.kind << 6 | sizes[2] << 4 | sizes[1] << 2 | sizes[0]);
+        let head = self.id << 10 | self.kind << 6 | sizes[2] << 4 | sizes[1] << 2 | sizes[0];
+        out.extend_from_slice(&head.to_le_bytes());
         for (number, size) in numbers.into_iter().zip(sizes) {
-            words.extend([number as u32, (number >> 32) as u32]);
-            words.truncate(words.len() + size as usize - 2);
+            out.extend_from_slice(&number.to_le_bytes());
+            out.truncate(out.len() + 4 * size as usize - 8);
         }
     }
 
-    /// Becomes the event after itself, which `words` starts with. Gives how many that took.
     #[inline(always)]
-    pub(super) fn unpack_next(&mut self, words: &[u32]) -> usize {
-        let (head, mut used) = (words[0], 1);
-        let mut next = |shift: u32| {
-            let size = (head >> shift) as usize & 3;
-            let word = |place| if place < size { u64::from(words[used + place]) } else { 0 };
-            let number = word(0) | word(1) << 32;
-            used += size;
-            number
+    fn unpack(previous: &Self, bytes: &mut &[u8]) -> Option<Self> {
+        let mut word = || {
+            let (word, rest) = bytes.split_first_chunk()?;
+            *bytes = rest;
+            Some(u32::from_le_bytes(*word))
         };
-        let (distance, length, detail) = (next(0), next(2), next(4));
-        let start = self.start + distance;
-        *self = Self { start, end: start + length, detail, id: head >> 10, kind: head >> 6 & 15 };
-        used
+        let head = word()?;
+        let mut number = |shift: u32| match head >> shift & 3 {
+            0 => Some(0),
+            1 => word().map(u64::from),
+            _ => Some(u64::from(word()?) | u64::from(word()?) << 32),
+        };
+        let (distance, length, detail) = (number(0)?, number(2)?, number(4)?);
+        let start = previous.start + distance;
+        Some(Self { start, end: start + length, detail, id: head >> 10, kind: head >> 6 & 15 })
     }
 }

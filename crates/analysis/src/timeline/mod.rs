@@ -55,7 +55,7 @@ pub struct Gpu {
 }
 
 pub fn sweep(analysis: &mut Analysis) -> io::Result<Timeline> {
-    let mut spill = mem::take(&mut analysis.shared.spill);
+    let mut spill = mem::take(&mut analysis.shared.spill).finish()?;
     let mut timeline = plan::plan(analysis, &mut spill)?;
     spill.for_each(|event| match event.kind {
         Event::MEASURED | Event::UNMEASURED | Event::SAMPLED => timeline.kernel(event, analysis),

@@ -13,13 +13,13 @@ use super::{
 use crate::{
     Analysis,
     registry::Registry,
-    spill::{Event, Spill},
+    spill::{Event, Events},
 };
 
 /// How many starts of steps are kept, over all processes.
 const MAX_STARTS: u64 = 1 << 19;
 
-pub fn plan(analysis: &Analysis, spill: &mut Spill) -> io::Result<Timeline> {
+pub fn plan(analysis: &Analysis, spill: &mut Events) -> io::Result<Timeline> {
     let (pools, (start, end)) = (analysis.memory.pools.len(), analysis.shared.clock.extent());
     let mut timeline = Timeline {
         hosts: hosts(analysis, spill)?,
@@ -60,7 +60,7 @@ fn assign_workers(analysis: &Analysis, timeline: &mut Timeline) {
     (timeline.workers, timeline.gpus) = (workers.into_rows(), gpus.into_rows());
 }
 
-fn hosts(analysis: &Analysis, spill: &mut Spill) -> io::Result<Vec<Host>> {
+fn hosts(analysis: &Analysis, spill: &mut Events) -> io::Result<Vec<Host>> {
     let Analysis { queues, markers, context, gaps, .. } = analysis;
     let mut starts = anchors(analysis);
     if starts.iter().any(Option::is_some) {
