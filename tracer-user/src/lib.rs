@@ -19,6 +19,7 @@
 //! limit. Probes need root; see [`Config::probes`].
 
 mod activity;
+#[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod bench;
 mod catalog;

@@ -22,6 +22,7 @@ pub mod report;
 mod rows;
 mod sampled;
 mod spill;
+#[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod synthetic;
 mod tally;

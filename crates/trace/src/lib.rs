@@ -14,6 +14,7 @@ pub mod secrets;
 #[doc(hidden)]
 pub mod sort;
 mod status;
+#[cfg(any(test, feature = "testing"))]
 #[doc(hidden)]
 pub mod testing;
 #[doc(hidden)]
