@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs, thread,
+    fs,
     time::{Duration, Instant},
 };
 
@@ -65,10 +65,10 @@ fn a_long_process_has_exact_counts_and_can_be_looked_up() {
     daemon.entry(pid, |entry| entry["gpu_ids"] != json!([]));
     let began = Instant::now();
     workload.run();
-    // Its queue must rest for longer than it ever paused.
-    thread::sleep(began.elapsed() * 2 + Duration::from_millis(500));
+    // The daemon must see its queue rest for twice as long as it can ever have paused.
+    let rest_ns = (began.elapsed() * 2 + Duration::from_millis(500)).as_nanos() as u64;
     let seen = daemon.entry(pid, |entry| entry.number("dispatches") >= 1000);
-    daemon.entry(pid, |entry| entry["last_seen_time"] != seen["last_seen_time"]);
+    daemon.entry(pid, |entry| entry.number("sampled_ns") >= seen.number("sampled_ns") + rest_ns);
     workload.finish();
     let entry = daemon.entry(pid, has_ended);
 
@@ -177,7 +177,9 @@ fn counts_that_may_be_short_are_not_called_complete() {
     let hasty = Running::spawn(&mut machine.command("hsa-load --quiet --rate 200 --duration 99"));
     daemon.entry(hasty.pid(), |entry| entry.number("dispatches") > 250);
     daemon.freeze();
-    thread::sleep(Duration::from_millis(300));
+    let launched = || machine.truth().of("packet").filter(|it| it["pid"] == hasty.pid()).count();
+    let before = launched();
+    hasty.until("launches that the daemon cannot see", |_| launched() >= before + 60);
     hasty.signal(Signal::TERM);
     let pids = [lapping.pid(), hasty.pid()];
     hasty.wait();

@@ -35,7 +35,7 @@ fn share_with(timing: &str, pairs: &[(Value, Value)]) -> f64 {
                 // A window starts at the doorbell, and a busy GPU may have taken the packet before that.
                 let was_taken_early = real["rung"] == false
                     && seen["start_ns"] == seen["submit_ns"]
-                    && (seen["correlation"].is_null() || seen.number("start_ns") <= start + 20_000);
+                    && seen.number("start_ns") <= start + 20_000;
                 (seen.number("start_ns") <= start || was_taken_early)
                     && end <= seen.number("end_ns")
             }

@@ -58,9 +58,10 @@ fn a_small_ring_is_polled_faster_and_what_is_missed_is_counted() {
 
 #[test]
 fn code_that_is_replaced_at_the_same_address_never_gives_a_wrong_name() {
+    // Code that lasts a few milliseconds is named only if a poll falls within its life.
     for (options, least_named) in [
-        ("--count 600 --every 3", 0),
-        ("--count 600 --every 3 --from memory", 0),
+        ("--count 600 --every 3", 10),
+        ("--count 600 --every 3 --from memory", 10),
         ("--count 600 --every 100 --rate 500 --from memory", 500),
     ] {
         let machine = Machine::boot("");
@@ -101,7 +102,7 @@ fn queues_that_come_and_go_are_followed_or_said_to_be_missed() {
 #[test]
 fn a_user_without_root_follows_a_command_and_its_children_with_no_bpf() {
     let machine = Machine::boot("");
-    fs::write(machine.path("job"), "hsa-load --count 1000 --rate 500 --quiet; exit 7")
+    fs::write(machine.path("job"), "hsa-load --count 1000 --rate 2000 --quiet; exit 7")
         .expect("a script");
     let trace = Recording::start(machine.unprivileged("hsatrace"), "--no-probes -- sh job").wait();
     assert_eq!(trace.tracer.status.code(), Some(7), "{}", trace.tracer.stderr);
