@@ -80,6 +80,16 @@ impl QueueHead {
     }
 }
 
+/// When a GPU began and ended a packet, in its own ticks.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Stamps {
+    /// 0 if it was never written.
+    pub start: u64,
+    /// The same.
+    pub end: u64,
+}
+
 /// `amd_signal_t`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -89,7 +99,7 @@ pub struct Signal {
     pub value: i64,
     _event: [u64; 2],
     /// When the last packet that named it started and ended, in GPU ticks.
-    pub stamps: [u64; 2],
+    pub stamps: Stamps,
     /// On a doorbell, the address of its queue.
     pub queue: u64,
 }
@@ -226,6 +236,12 @@ impl Packet {
     #[inline]
     pub fn is_barrier(&self) -> bool {
         matches!(self.kind(), PacketKind::Barrier | PacketKind::BarrierValue)
+    }
+
+    /// Whether it is a dispatch, of any kind.
+    #[inline(always)]
+    pub fn has_kernel(&self) -> bool {
+        matches!(self.kind(), PacketKind::Dispatch | PacketKind::ExtendedDispatch)
     }
 
     /// The signals that a barrier waits on.

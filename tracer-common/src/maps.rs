@@ -151,8 +151,8 @@ pub enum Lost {
     Stack,
     /// A packet whose queue could not be followed.
     Queue,
-    /// Something on the ring of rare events.
-    Rare,
+    /// Something on the control ring.
+    Control,
     /// The return of an ioctl, which a kretprobe passed over.
     IoctlReturn,
 }
@@ -165,7 +165,7 @@ impl Lost {
         Self::Packet,
         Self::Stack,
         Self::Queue,
-        Self::Rare,
+        Self::Control,
         Self::IoctlReturn,
     ];
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::aql::Packet;
+use crate::aql::{Packet, Stamps};
 
 /// The most argument words that an [`Entry`] carries.
 pub const MAX_SLOTS: usize = 12;
@@ -12,43 +12,41 @@ pub const MAX_TEXT_BYTES: usize = 4096;
 pub const MAX_IOCTL_BYTES: usize = 96;
 /// The longest URI that a [`Load`] carries, with its NUL.
 pub const MAX_URI_BYTES: usize = 1024;
-/// The most that a [`Piece`] carries: a page.
-pub const PIECE_BYTES: usize = 4096;
+/// The most that a [`Chunk`] carries: a page.
+pub const CHUNK_BYTES: usize = 4096;
 
-/// The values of [`Header::kind`].
+/// The values of [`Header::kind`]. Those from `LOAD` on come on the control ring.
 pub mod kind {
     /// An [`Entry`](super::Entry).
     pub const ENTRY: u8 = 1;
     /// An [`Exit`](super::Exit).
     pub const EXIT: u8 = 2;
-    /// A [`Rung`](super::Rung).
-    pub const RUNG: u8 = 3;
-    /// A [`Words`](super::Words): a thread's name, before its first record.
+    /// A [`PacketEvent`](super::PacketEvent).
+    pub const PACKET: u8 = 3;
+    /// A [`TaskName`](super::TaskName), before its thread's first record.
     pub const THREAD: u8 = 4;
-    /// A [`Words`](super::Words): a signal's address and stamps, as it is destroyed.
+    /// A [`SignalEnd`](super::SignalEnd).
     pub const SIGNAL_END: u8 = 5;
-    /// A [`Words`](super::Words): a queue's id, write index and read index, as it is destroyed.
+    /// A [`QueueEnd`](super::QueueEnd).
     pub const QUEUE_END: u8 = 6;
-    /// A [`Words`](super::Words): the return address, `rsp` and `rbp` of the next entry's caller.
-    /// The stack follows in pieces.
+    /// A [`StackStart`](super::StackStart).
     pub const STACK: u8 = 7;
-    /// A [`Piece`](super::Piece) of that stack, or on the rare ring of the next load's file.
-    pub const PIECE: u8 = 8;
-    /// Rare, a [`Load`](super::Load).
+    /// A [`Chunk`](super::Chunk) of that stack, or on the control ring of the next load's file.
+    pub const CHUNK: u8 = 8;
+    /// A [`Load`](super::Load).
     pub const LOAD: u8 = 9;
-    /// Rare, a [`Words`](super::Words): a new process's pid, and its parent's number.
+    /// A [`NewProgram`](super::NewProgram), from its parent.
     pub const FORK: u8 = 10;
-    /// Rare, a [`Words`](super::Words): the pid, the old number, and whether the leader called it.
+    /// A [`NewProgram`](super::NewProgram), from the program that it replaces.
     pub const EXEC: u8 = 11;
-    /// Rare, a [`Words`](super::Words): the pid and the wait status.
+    /// A [`ProcessEnd`](super::ProcessEnd), of a target.
     pub const PROCESS_END: u8 = 12;
-    /// Rare, a [`Words`](super::Words) with nothing in it.
+    /// A header alone.
     pub const THREAD_END: u8 = 13;
-    /// Rare, a [`Words`](super::Words): the pid of a process that opened `/dev/kfd`.
+    /// A header alone, whose `tid` is the pid of a process that opened `/dev/kfd`.
     pub const KFD_OPEN: u8 = 14;
-    /// Rare, a [`Words`](super::Words) for the end of any process: its wait status with its parent's
-    /// pid above it, and then its name. The header's `tid` is its pid, and `count` its user.
-    pub const OBITUARY: u8 = 32;
+    /// An [`AnyExit`](super::AnyExit).
+    pub const ANY_EXIT: u8 = 15;
 }
 
 /// Who, when and what.
@@ -67,7 +65,7 @@ pub struct Header {
     pub flags: u8,
     /// For a call, its index in the table of functions.
     pub function: u16,
-    /// For an entry the number of argument words, and for a piece or a load its bytes.
+    /// For an entry the number of argument words, and for a chunk or a load its bytes.
     pub count: u32,
 }
 
@@ -104,7 +102,7 @@ pub struct Exit {
 /// A doorbell revealed a packet.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Rung {
+pub struct PacketEvent {
     /// Its time is after the indexes were read and the packet was published.
     pub header: Header,
     /// `hsa_queue_t.id`.
@@ -120,12 +118,12 @@ pub struct Rung {
     /// That call's stream.
     pub stream: u64,
     /// What the completion signal held, which is of its previous use.
-    pub stamps: [u64; 2],
+    pub stamps: Stamps,
     /// The slot.
     pub packet: Packet,
 }
 
-impl Rung {
+impl PacketEvent {
     /// The doorbell was rung with this index.
     pub const OWN: u8 = 1;
     /// This is the one time that a walk takes this index.
@@ -140,24 +138,90 @@ impl Rung {
     pub const HELD_UP: u8 = 1 << 5;
 }
 
-/// A record that is a few numbers, which its [`kind`] explains.
+/// A header, and one of the small structs below. Their sizes are whole words, so it has no padding.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Words {
+pub struct Message<T> {
     /// Who, when and what.
     pub header: Header,
-    /// Unused ones are 0.
-    pub words: [u64; 3],
+    /// What its kind says.
+    pub body: T,
+}
+
+/// The name of a thread or process, padded with NULs.
+pub type TaskName = [u64; 2];
+
+/// A signal is being destroyed.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct SignalEnd {
+    /// Its address.
+    pub address: u64,
+    /// What it held.
+    pub stamps: Stamps,
+}
+
+/// A queue is being destroyed.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct QueueEnd {
+    /// `hsa_queue_t.id`.
+    pub id: u64,
+    /// Its last write index.
+    pub write_index: u64,
+    /// Its last read index.
+    pub read_index: u64,
+}
+
+/// The registers of the next entry's caller. Its stack follows in chunks.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct StackStart {
+    /// The return address.
+    pub ip: u64,
+    /// `rsp`.
+    pub sp: u64,
+    /// `rbp`.
+    pub bp: u64,
+}
+
+/// A target has forked or called exec. The header's `tid` is the new program's pid.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct NewProgram {
+    /// The number of the program that it came from.
+    pub from: u32,
+    /// For an exec, 1 if the first thread called it.
+    pub by_leader: u32,
+}
+
+/// A process has ended. The header's `tid` is its pid.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct ProcessEnd {
+    /// As `wait` gives it.
+    pub status: u32,
+    /// 0 if it is outside our pid namespace, or was not read.
+    pub parent_pid: u32,
+}
+
+/// The same for any process of the machine. The header's `count` is its user.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct AnyExit {
+    /// How it ended.
+    pub end: ProcessEnd,
+    /// Its name.
+    pub name: TaskName,
 }
 
 /// Some of the target's memory.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Piece {
+pub struct Chunk {
     /// Who, when and what.
     pub header: Header,
-    /// It goes on where the last piece ended.
-    pub bytes: [u8; PIECE_BYTES],
+    /// It goes on where the last chunk ended.
+    pub bytes: [u8; CHUNK_BYTES],
 }
 
 /// The loader added a code object.

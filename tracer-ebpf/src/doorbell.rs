@@ -15,12 +15,12 @@ use tracer_common::{
     aql::{Packet, PacketKind, QueueHead, Signal},
     cookie::{Cookie, SiteKind},
     maps::{Lost, QueueKey, QueueState},
-    wire::{Rung, kind},
+    wire::{PacketEvent, QueueEnd, SignalEnd, kind},
 };
 
 use crate::{
     helpers::{Flow, compare_exchange, fetch_add, member, now_ns, read, read_into, repeat},
-    maps::{EVENTS, QUEUES, QUIETLY, count_loss, send_words, setting, shared},
+    maps::{EVENTS, QUEUES, QUIETLY, count_loss, send_message, setting, shared},
     thread::Thread,
 };
 
@@ -49,16 +49,16 @@ pub fn ring(thread: &mut Thread, registers: &pt_regs, cookie: Cookie) {
     let state = is_readable.then(|| state_of(thread, &signal, value)).flatten();
     let Some(state) = state else { return count_loss(thread.process, Lost::Queue, 0) };
 
-    thread.rung.header = thread.header(kind::RUNG, time_ns);
-    let (queue, rung) = (&thread.queue, &mut thread.rung);
-    (rung.queue, rung.write_index, rung.read_index) =
+    thread.event.header = thread.header(kind::PACKET, time_ns);
+    let (queue, event) = (&thread.queue, &mut thread.event);
+    (event.queue, event.write_index, event.read_index) =
         (queue.id, queue.write_index, queue.read_index);
-    (rung.correlation, rung.stream) = (0, 0);
+    (event.correlation, event.stream) = (0, 0);
     if let Some(call) = thread.frames.outermost(registers.rsp) {
-        (rung.correlation, rung.stream) = (call.correlation, call.stream);
+        (event.correlation, event.stream) = (call.correlation, call.stream);
         let is_held_up = call.is_hip && time_ns - call.start_ns.max(thread.rung_ns) > PROMPT_NS;
-        rung.header.flags = if call.has_stream { Rung::STREAM } else { 0 }
-            | if is_held_up { Rung::HELD_UP } else { 0 };
+        event.header.flags = if call.has_stream { PacketEvent::STREAM } else { 0 }
+            | if is_held_up { PacketEvent::HELD_UP } else { 0 };
     }
 
     thread.rung_ns = time_ns;
@@ -68,7 +68,7 @@ pub fn ring(thread: &mut Thread, registers: &pt_regs, cookie: Cookie) {
     // Some tools ring with an index that they have yet to reserve.
     if !walk.has_sent_own && value < walk.thread.queue.write_index {
         let flags = read_slot(walk.thread, walk.state.address, value, value);
-        send(walk.thread, walk.state, flags | Rung::OWN);
+        send(walk.thread, walk.state, flags | PacketEvent::OWN);
     }
 }
 
@@ -121,10 +121,10 @@ extern "C" fn step(_: u64, walk: &mut Walk) -> Flow {
         return Flow::Continue;
     }
     if index == walk.value {
-        flags |= Rung::OWN;
+        flags |= PacketEvent::OWN;
         walk.has_sent_own = true;
     }
-    send(walk.thread, walk.state, flags | Rung::WALKED);
+    send(walk.thread, walk.state, flags | PacketEvent::WALKED);
     if index + 1 < end { Flow::Continue } else { Flow::Stop }
 }
 
@@ -134,9 +134,9 @@ const UNPUBLISHED: u8 = 1 << 7;
 /// Reads packet `index` into the thread's record, and gives the flags that describe it.
 #[inline(never)]
 fn read_slot(thread: &mut Thread, queue_address: u64, index: u64, value: u64) -> u8 {
-    let (queue, rung) = (&thread.queue, &mut thread.rung);
+    let (queue, event) = (&thread.queue, &mut thread.event);
     let slot = queue.slot(index);
-    rung.index = index;
+    event.index = index;
     // Another thread's body is whole only once its header has been seen, or it has been consumed.
     // The slot that was rung is published for certain.
     let index_at = |offset| read::<u64>(queue_address + offset);
@@ -148,17 +148,17 @@ fn read_slot(thread: &mut Thread, queue_address: u64, index: u64, value: u64) ->
         return UNPUBLISHED;
     }
     let mut flags = 0;
-    if !read_into(&mut rung.packet, slot) {
-        return Rung::NO_BODY;
+    if !read_into(&mut event.packet, slot) {
+        return PacketEvent::NO_BODY;
     }
     if index != value {
         // Another thread may have published it since this doorbell's time was taken.
-        rung.header.time_ns = now_ns();
+        event.header.time_ns = now_ns();
     }
-    if queue.is_profiled() && rung.packet.completion_signal != 0 {
-        let signal = read::<Signal>(Signal::address(rung.packet.completion_signal));
+    if queue.is_profiled() && event.packet.completion_signal != 0 {
+        let signal = read::<Signal>(Signal::address(event.packet.completion_signal));
         if let Some(signal) = signal.filter(|signal| signal.is_user() && signal.value > 0) {
-            (rung.stamps, flags) = (signal.stamps, Rung::STAMPS);
+            (event.stamps, flags) = (signal.stamps, PacketEvent::STAMPS);
         }
     }
     // This program can be preempted, so what it read counts only if the ring has not lapped since.
@@ -166,20 +166,20 @@ fn read_slot(thread: &mut Thread, queue_address: u64, index: u64, value: u64) ->
     if index_at(QueueHead::WRITE_INDEX) > index + u64::from(queue.size)
         && index_at(QueueHead::READ_INDEX) > index
     {
-        return Rung::NO_BODY;
+        return PacketEvent::NO_BODY;
     }
-    if Packet::is_invalid(rung.packet.header) { 0 } else { flags }
+    if Packet::is_invalid(event.packet.header) { 0 } else { flags }
 }
 
 #[inline(never)]
 fn send(thread: &mut Thread, state: &mut QueueState, flags: u8) {
-    let rung = &mut thread.rung;
-    rung.header.flags = rung.header.flags & (Rung::STREAM | Rung::HELD_UP) | flags;
-    if EVENTS.output::<Rung>(&*rung, QUIETLY).is_ok() {
+    let event = &mut thread.event;
+    event.header.flags = event.header.flags & (PacketEvent::STREAM | PacketEvent::HELD_UP) | flags;
+    if EVENTS.output::<PacketEvent>(&*event, QUIETLY).is_ok() {
         return;
     }
-    if flags & (Rung::WALKED | Rung::NO_BODY) == Rung::WALKED {
-        match rung.packet.kind() {
+    if flags & (PacketEvent::WALKED | PacketEvent::NO_BODY) == PacketEvent::WALKED {
+        match event.packet.kind() {
             PacketKind::Dispatch | PacketKind::ExtendedDispatch => 0,
             PacketKind::Barrier | PacketKind::BarrierValue => {
                 fetch_add(&mut state.lost_barriers, 1)
@@ -193,9 +193,9 @@ fn send(thread: &mut Thread, state: &mut QueueState, flags: u8) {
 /// The last chance to read a signal's stamps. Without them its packet is bounded instead.
 #[inline(never)]
 pub fn end_signal(thread: &Thread, handle: u64) {
-    let Some(Signal { stamps: [start, end], .. }) = read(handle) else { return };
-    if end != 0 {
-        send_words(thread.header(kind::SIGNAL_END, now_ns()), [handle, start, end]);
+    let Some(Signal { stamps, .. }) = read(handle) else { return };
+    if stamps.end != 0 {
+        send_message(thread.header(kind::SIGNAL_END, now_ns()), SignalEnd { address: handle, stamps });
     }
 }
 
@@ -204,6 +204,6 @@ pub fn end_signal(thread: &Thread, handle: u64) {
 pub fn end_queue(thread: &mut Thread, address: u64) {
     if read_into(&mut thread.queue, address) && thread.queue.is_plausible() {
         let QueueHead { id, write_index, read_index, .. } = thread.queue;
-        send_words(thread.header(kind::QUEUE_END, now_ns()), [id, write_index, read_index]);
+        send_message(thread.header(kind::QUEUE_END, now_ns()), QueueEnd { id, write_index, read_index });
     }
 }

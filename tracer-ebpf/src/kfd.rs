@@ -14,7 +14,7 @@ use tracer_common::{
 
 use crate::{
     helpers::{member, now_ns, read_bytes, user_stack_pointer},
-    maps::{count_loss, send, send_rare, setting},
+    maps::{count_loss, send, send_control, setting},
     task::Task,
     thread::Thread,
 };
@@ -43,7 +43,7 @@ fn kprobe_open(_: ProbeContext) -> u32 {
 
 #[inline(always)]
 fn report_open() -> u32 {
-    send_rare(kind::KFD_OPEN, 0, 0, [Task::current().pid().into(), 0, 0]);
+    send_control(kind::KFD_OPEN, 0, Task::current().pid(), ());
     0
 }
 

@@ -7,13 +7,13 @@ use aya_ebpf::{
 use aya_log_ebpf::debug;
 use tracer_common::{
     maps::{Counter, Lost},
-    wire::{Header, Words, kind},
+    wire::{AnyExit, Header, Message, NewProgram, ProcessEnd, kind},
 };
 
 use crate::{
     helpers::{member, now_ns},
     kfd::count_missed_return,
-    maps::{QUIETLY, RARE, TARGETS, advance, count_loss, send_rare, setting, shared},
+    maps::{QUIETLY, CONTROL, TARGETS, advance, count_loss, send_control, setting, shared},
     task::Task,
     thread::Thread,
 };
@@ -27,13 +27,13 @@ fn number_of(pid: u32) -> Option<u32> {
 
 /// Gives `pid` a new number, and says so.
 #[inline(always)]
-fn begin(context: &RawTracePointContext, kind: u8, pid: u32, details: [u64; 2]) {
+fn begin(context: &RawTracePointContext, kind: u8, pid: u32, program: NewProgram) {
     let process = advance(Counter::Processes, 1) as u32 + 1;
     if let Err(error) = TARGETS.insert(pid, process, BPF_ANY.into()) {
         debug!(context, "pid {} could not be added to the targets: error {}", pid, error);
-        return count_loss(0, Lost::Rare, 0);
+        return count_loss(0, Lost::Control, 0);
     }
-    send_rare(kind, process, pid, [pid.into(), details[0], details[1]]);
+    send_control(kind, process, pid, program);
 }
 
 #[raw_tracepoint]
@@ -43,7 +43,7 @@ fn forked(context: RawTracePointContext) -> i32 {
         && child.leader().0 == child.0
         && let Some(parent) = number_of(parent.pid())
     {
-        begin(&context, kind::FORK, child.pid(), [parent.into(), 0]);
+        begin(&context, kind::FORK, child.pid(), NewProgram { from: parent, by_leader: 0 });
     }
     0
 }
@@ -57,7 +57,7 @@ fn executed(context: RawTracePointContext) -> i32 {
             thread.process = 0;
         }
         let was_leader = context.arg::<u64>(1) as u32 == task.global_tid();
-        begin(&context, kind::EXEC, pid, [old.into(), was_leader.into()]);
+        begin(&context, kind::EXEC, pid, NewProgram { from: old, by_leader: was_leader.into() });
     }
     0
 }
@@ -71,7 +71,7 @@ fn exited(_: RawTracePointContext) -> i32 {
     let signal = member(task.0, setting(|s| &s.layout.task_signal));
     if member::<u32>(signal, setting(|s| &s.layout.signal_live)) != 0 {
         if let Some(thread) = Thread::known() {
-            send_rare(kind::THREAD_END, thread.process, thread.tid, [0; 3]);
+            send_control(kind::THREAD_END, thread.process, thread.tid, ());
         }
         return 0;
     }
@@ -86,10 +86,10 @@ fn exited(_: RawTracePointContext) -> i32 {
             member(task.leader().0, setting(|s| &s.layout.task_exit_code))
         };
         if setting(|s| &s.all_exits) != 0 && pid != 0 {
-            send_obituary(task, process.unwrap_or(0), pid, status);
+            send_any_exit(task, process.unwrap_or(0), pid, status);
         }
         if let Some(process) = process {
-            send_rare(kind::PROCESS_END, process, pid, [pid.into(), status.into(), 0]);
+            send_control(kind::PROCESS_END, process, pid, ProcessEnd { status, parent_pid: 0 });
         }
     }
     0
@@ -97,14 +97,14 @@ fn exited(_: RawTracePointContext) -> i32 {
 
 /// Few of these are of any use, so they wake nobody.
 #[inline(always)]
-fn send_obituary(task: Task, process: u32, pid: u32, status: u32) {
-    let parent = Task(member(task.0, setting(|s| &s.layout.task_real_parent))).pid();
-    let [name, rest]: [u64; 2] = member(task.leader().0, setting(|s| &s.layout.task_comm));
+fn send_any_exit(task: Task, process: u32, pid: u32, status: u32) {
+    let parent_pid = Task(member(task.0, setting(|s| &s.layout.task_real_parent))).pid();
+    let name = member(task.leader().0, setting(|s| &s.layout.task_comm));
     let (time_ns, count) = (now_ns(), bpf_get_current_uid_gid() as u32);
     let header =
-        Header { time_ns, process, tid: pid, kind: kind::OBITUARY, count, ..Header::default() };
-    let words = [u64::from(parent) << 32 | u64::from(status), name, rest];
-    if RARE.output::<Words>(Words { header, words }, QUIETLY).is_err() {
-        count_loss(0, Lost::Rare, 0);
+        Header { time_ns, process, tid: pid, kind: kind::ANY_EXIT, count, ..Header::default() };
+    let body = AnyExit { end: ProcessEnd { status, parent_pid }, name };
+    if CONTROL.output::<Message<AnyExit>>(Message { header, body }, QUIETLY).is_err() {
+        count_loss(0, Lost::Control, 0);
     }
 }

@@ -4,12 +4,12 @@ use aya_ebpf::bindings::{BPF_ANY, BPF_RB_AVAIL_DATA};
 use tracer_common::{
     aql::{LinkNode, LoaderState},
     maps::Lost,
-    wire::{Header, Load, PIECE_BYTES, Piece, kind},
+    wire::{Header, Load, CHUNK_BYTES, Chunk, kind},
 };
 
 use crate::{
     helpers::{Flow, at_most, now_ns, read, read_bytes, read_text, repeat},
-    maps::{AT_ONCE, QUIETLY, RARE, RARE_BYTES, UNLOADS, count_loss},
+    maps::{AT_ONCE, QUIETLY, CONTROL, CONTROL_BYTES, UNLOADS, count_loss},
     thread::Thread,
 };
 
@@ -25,7 +25,7 @@ pub fn changed(thread: &mut Thread, state_address: u64) {
         LoaderState::DELETING => {
             let noted = UNLOADS.insert(thread.process, now_ns(), BPF_ANY.into());
             if noted.is_err() {
-                count_loss(0, Lost::Rare, 0);
+                count_loss(0, Lost::Control, 0);
             }
         }
         LoaderState::ADDING => {
@@ -57,14 +57,14 @@ extern "C" fn send_node(_: u64, thread: &mut &mut Thread) -> Flow {
     if send_load(thread, address) {
         return Flow::Continue;
     }
-    count_loss(0, Lost::Rare, 0);
+    count_loss(0, Lost::Control, 0);
     Flow::Stop
 }
 
 #[inline(always)]
 fn send_load(thread: &mut Thread, node_address: u64) -> bool {
     let Some(node) = read::<LinkNode>(node_address) else { return false };
-    let header = thread.header(kind::PIECE, now_ns());
+    let header = thread.header(kind::CHUNK, now_ns());
     let text = &mut thread.entry_draft().tail[..URI_PREFIX_BYTES];
     read_text(text, node.uri);
     // The other scheme is `file`.
@@ -72,13 +72,13 @@ fn send_load(thread: &mut Thread, node_address: u64) -> bool {
         thread.code = HostCode { header, address: 0, size: 0, fields: 0 };
         repeat(URI_PREFIX_BYTES as u32, &mut &mut *thread, parse_character);
         if thread.code.size <= MAX_COPY_BYTES
-            && RARE.query(BPF_RB_AVAIL_DATA.into()) < (RARE_BYTES / 2).into()
+            && CONTROL.query(BPF_RB_AVAIL_DATA.into()) < (CONTROL_BYTES / 2).into()
         {
-            repeat(MAX_COPY_BYTES as u32 / PIECE_BYTES as u32, &mut &mut *thread, send_piece);
+            repeat(MAX_COPY_BYTES as u32 / CHUNK_BYTES as u32, &mut &mut *thread, send_chunk);
         }
     }
 
-    let Some(mut room) = RARE.reserve::<Load>(0) else { return false };
+    let Some(mut room) = CONTROL.reserve::<Load>(0) else { return false };
     // SAFETY: any bytes are a load.
     let load = unsafe { room.assume_init_mut() };
     let count = read_text(&mut load.uri, node.uri) as u32;
@@ -121,14 +121,14 @@ extern "C" fn parse_character(index: u64, thread: &mut &mut Thread) -> Flow {
     Flow::Continue
 }
 
-extern "C" fn send_piece(_: u64, thread: &mut &mut Thread) -> Flow {
+extern "C" fn send_chunk(_: u64, thread: &mut &mut Thread) -> Flow {
     let code = &mut thread.code;
-    let bytes = code.size.min(PIECE_BYTES as u64);
-    let Some(mut room) = RARE.reserve::<Piece>(0) else { return Flow::Stop };
-    // SAFETY: any bytes are a piece.
-    let piece = unsafe { room.assume_init_mut() };
-    piece.header = Header { count: bytes as u32, ..code.header };
-    if bytes == 0 || !read_bytes(&mut piece.bytes, bytes as usize, code.address) {
+    let bytes = code.size.min(CHUNK_BYTES as u64);
+    let Some(mut room) = CONTROL.reserve::<Chunk>(0) else { return Flow::Stop };
+    // SAFETY: any bytes are a chunk.
+    let chunk = unsafe { room.assume_init_mut() };
+    chunk.header = Header { count: bytes as u32, ..code.header };
+    if bytes == 0 || !read_bytes(&mut chunk.bytes, bytes as usize, code.address) {
         room.discard(QUIETLY);
         return Flow::Stop;
     }

@@ -8,7 +8,7 @@ use aya_ebpf::{
 };
 use tracer_common::{
     maps::*,
-    wire::{Header, Words},
+    wire::{Header, Message},
 };
 
 use crate::helpers::{at_most, fetch_add, now_ns};
@@ -21,8 +21,8 @@ static SETTINGS: Global<Settings> = Global::new(bytemuck::zeroed());
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(64 << 20, 0);
 /// Processes and code loads. They need the collector at once, and must outlast a full `EVENTS`.
 #[map]
-pub static RARE: RingBuf = RingBuf::with_byte_size(RARE_BYTES, 0);
-pub const RARE_BYTES: u32 = 4 << 20;
+pub static CONTROL: RingBuf = RingBuf::with_byte_size(CONTROL_BYTES, 0);
+pub const CONTROL_BYTES: u32 = 4 << 20;
 
 /// The number of each target, by pid.
 #[map]
@@ -95,14 +95,14 @@ pub fn send<T>(record: &T, size: usize) -> bool {
 }
 
 #[inline(always)]
-pub fn send_words(header: Header, words: [u64; 3]) -> bool {
-    EVENTS.output::<Words>(Words { header, words }, QUIETLY).is_ok()
+pub fn send_message<T: 'static>(header: Header, body: T) -> bool {
+    EVENTS.output::<Message<T>>(Message { header, body }, QUIETLY).is_ok()
 }
 
 #[inline(always)]
-pub fn send_rare(kind: u8, process: u32, tid: u32, words: [u64; 3]) {
+pub fn send_control<T: 'static>(kind: u8, process: u32, tid: u32, body: T) {
     let header = Header { time_ns: now_ns(), process, tid, kind, ..Header::default() };
-    if RARE.output::<Words>(Words { header, words }, AT_ONCE).is_err() {
-        count_loss(0, Lost::Rare, 0);
+    if CONTROL.output::<Message<T>>(Message { header, body }, AT_ONCE).is_err() {
+        count_loss(0, Lost::Control, 0);
     }
 }

@@ -6,7 +6,7 @@ use aya_ebpf::{bindings::BPF_LOCAL_STORAGE_GET_F_CREATE, helpers::generated as k
 use tracer_common::{
     aql::QueueHead,
     maps::{Counter, Lost},
-    wire::{Entry, Exit, Header, MAX_SLOTS, MAX_TEXT_BYTES, Rung, kind},
+    wire::{Entry, Exit, Header, MAX_SLOTS, MAX_TEXT_BYTES, PacketEvent, TaskName, kind},
 };
 
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
     helpers::now_ns,
     kfd::Ioctl,
     loader::HostCode,
-    maps::{TARGETS, advance, count_loss, send_words, shared},
+    maps::{TARGETS, advance, count_loss, send_message, shared},
     task::Task,
 };
 
@@ -46,7 +46,7 @@ pub struct Thread {
     pub frames: Frames,
     /// The next fields are room to work in, since a program's stack has 512 bytes.
     pub queue: QueueHead,
-    pub rung: Rung,
+    pub event: PacketEvent,
     pub code: HostCode,
     pub arguments: [u64; MAX_SLOTS],
     draft: Draft<Entry>,
@@ -115,10 +115,10 @@ impl Thread {
 
     #[inline(never)]
     fn announce(&mut self) {
-        let mut words = [0; 3];
+        let mut name = TaskName::default();
         // SAFETY: a name has 16 bytes.
-        unsafe { kernel::bpf_get_current_comm(words.as_mut_ptr().cast(), 16) };
-        self.is_announced = send_words(self.header(kind::THREAD, now_ns()), words);
+        unsafe { kernel::bpf_get_current_comm(name.as_mut_ptr().cast(), 16) };
+        self.is_announced = send_message(self.header(kind::THREAD, now_ns()), name);
     }
 
     #[inline(always)]

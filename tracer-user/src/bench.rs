@@ -4,7 +4,7 @@ use std::{any::Any, io, sync::Arc};
 
 use crate::{
     Config, Targets,
-    probe::{Options, Probes},
+    probe::{Bpf, Options},
     process::{Target, libraries, maps},
 };
 
@@ -14,7 +14,7 @@ pub fn floor(pid: u32) -> io::Result<impl Any> {
     let mut selection = Config::new(Targets::All).selection();
     selection.trace.remove(&crate::Trace::Kfd);
     let options = Options { selection, buffer_bytes: 4096, is_empty: true, ..Options::default() };
-    let (attacher, target) = (Probes::load(&options)?.attacher?, Arc::new(Target::open(pid)?));
+    let (attacher, target) = (Bpf::load(&options)?.1?, Arc::new(Target::open(pid)?));
     let (maps, mut attachments) = (maps::read(&target)?, Vec::new());
     for library in libraries::all(&target, &maps) {
         if let libraries::Mapped { file: Some(file), families, .. } = library {

@@ -1,8 +1,15 @@
-//! Other tools' trace files, in and out. Not a stable interface.
+//! Other tools' trace files, in and out, and hsatrace's audit log and lines of text. Not a stable
+//! interface.
 
+#[doc(hidden)]
+pub mod audit;
 mod error;
 pub mod export;
 pub mod import;
+#[doc(hidden)]
+pub mod input;
+#[doc(hidden)]
+pub mod lines;
 pub mod names;
 mod rocprofv3;
 mod spill;

@@ -82,10 +82,8 @@ pub struct BusyTime {
 impl Tracker {
     /// Returns the GPU's id, if the record is the first to show that a queue is the program's.
     pub fn add(&mut self, record: &Record) -> Option<u32> {
-        let (record, is_final) = match record {
-            Record::Begun(so_far) => (&**so_far, false),
-            _ => (record, true),
-        };
+        let is_final = !matches!(record, Record::Begun(_));
+        let record = if let Record::Begun(so_far) = record { so_far } else { record };
         match record {
             Record::Dispatch(dispatch) => {
                 let (packet, kernel) = (&dispatch.packet, dispatch.kernel.clone());
@@ -98,9 +96,8 @@ impl Tracker {
                 self.queue(packet.queue, packet.gpu_id)?.add(packet, Head::Barrier, None, is_final);
             }
             Record::Queue(new) => {
-                return self
-                    .queue(new.queue, new.gpu_id)?
-                    .note_use(new.size > Some(RUNTIME_RING_PACKETS));
+                let is_large = new.size > Some(RUNTIME_RING_PACKETS);
+                return self.queue(new.queue, new.gpu_id)?.note_use(is_large);
             }
             Record::QueueSample(sample) => {
                 let queue = self.queues.get_mut(&sample.queue)?;

@@ -12,7 +12,7 @@ const MAX_USERS: usize = 4096;
 /// How long a user stays nameless after a failed look-up. The server may only be slow to start.
 const RETRY_NS: u64 = 60_000_000_000;
 /// All look-ups share one source, under a pid that no process has.
-const USER_DATABASE: Source = Source::Process(0);
+const USER_DATABASE: Source = Source::Users;
 
 /// By uid: the name, or else the time of the next look-up.
 #[derive(Default)]

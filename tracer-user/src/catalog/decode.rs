@@ -72,13 +72,15 @@ pub enum Kind {
 }
 
 /// What is in `rax` at a function's exit.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Returns {
     #[default]
     Void,
     Status,
     I32,
     U32,
+    #[serde(rename = "ptr", alias = "i64", alias = "u64")]
     Word,
     /// Perhaps a status. What is too large for one is dropped.
     Unknown,
@@ -100,7 +102,11 @@ impl Spec {
     /// The slot of a collective's communicator.
     pub fn communicator_slot(&self) -> Option<u8> {
         let Role::Collective { comm, .. } = self.role else { return None };
-        match self.params[comm] {
+        self.slot_of(comm)
+    }
+
+    pub(super) fn slot_of(&self, param: usize) -> Option<u8> {
+        match self.params[param] {
             Param::Field(Field { source: Source::Slots, offset, .. }) => Some((offset / 8) as u8),
             _ => None,
         }
@@ -129,10 +135,10 @@ impl Param {
     fn value(&self, raw: &Raw, result: Option<i64>) -> Option<Value> {
         match self {
             Self::Field(field) => field.value(raw),
-            Self::Product(factors) => factors
-                .iter()
-                .try_fold(1u64, |product, factor| product.checked_mul(factor.value(raw)?))
-                .map(Value::Unsigned),
+            Self::Product(factors) => {
+                let times = |product: u64, factor: &Factor| product.checked_mul(factor.value(raw)?);
+                factors.iter().try_fold(1, times).map(Value::Unsigned)
+            }
             Self::Blank => None,
             Self::AsStatus(domain) => {
                 Some(Value::Text(Arc::new(status_name(*domain, result?)?.into())))

@@ -22,10 +22,10 @@ use decode::{Param, Returns};
 pub use family::Family;
 pub use gaps::catalog_gaps;
 use hsatrace_trace::{Domain, Function};
-pub use role::{Marker, Role};
+pub use role::{CopyArgs, Marker, Role};
 use rustc_hash::FxHashMap;
 pub use selection::Selection;
-pub use tier::{Probed, Tier};
+pub use tier::{Probed, Tier, Traps};
 pub use trace::Trace;
 
 /// How to capture and decode the calls of one function or ioctl.
@@ -35,10 +35,14 @@ pub struct Spec {
     pub function: Arc<Function>,
     /// Whether programs call it so often that it is traced only on request.
     pub hot: bool,
+    /// Whether it is probed by default even where each site is expensive.
+    pub essential: bool,
     /// What to copy at entry and exit. An ioctl needs only its argument struct.
     pub capture: Capture,
     /// What it does, beyond being called.
     pub role: Role,
+    /// Whether its `function` is an address in the program, and not a handle of HIP's.
+    has_host_function: bool,
     params: Vec<Param>,
     returns: Returns,
 }
@@ -105,6 +109,12 @@ fn unknown(family: Family, name: String) -> Arc<Spec> {
         Function { domain, name, params: vec!["as_status".into()], ..Default::default() };
     let (params, returns) = (vec![Param::AsStatus(domain)], Returns::Unknown);
     Arc::new(Spec { function: Arc::new(function), params, returns, ..Default::default() })
+}
+
+/// The slot in which a launch is passed the address of its kernel's host function.
+pub fn host_function_slot(function: &str) -> Option<usize> {
+    let spec = LIBRARIES[Family::Hip as usize].get(function).filter(|it| it.has_host_function)?;
+    spec.slot_of(spec.function.params.iter().position(|name| name == "function")?).map(usize::from)
 }
 
 /// The KFD ioctl of this number.

@@ -1,8 +1,9 @@
 //! Reads the tables, and places each argument as the x86-64 System V ABI does.
 //!
-//! A row is `NAME[,ALIAS...] RESULT PARAM... [| hot] [| ROLE KEY[=PARAM]...]`. RESULT is `status`,
-//! `void`, `ptr`, or an integer type. Parameters come in the prototype's order, and the last ones
-//! may be left out. One whose name starts with `_` is not shown.
+//! A row is `NAME[,ALIAS...] RESULT PARAM... [| FLAG]... [| ROLE KEY[=PARAM]...]`. RESULT is
+//! `status`, `void`, `ptr`, or an integer type. The flags are `hot`, `essential` and
+//! `host-function`, in that order: see [`Spec`]. Parameters come in the prototype's order, and the
+//! last ones may be left out. One whose name starts with `_` is not shown.
 //!
 //! | PARAM | Meaning |
 //! |---|---|
@@ -26,6 +27,7 @@ use tracer_common::maps::IN_INPUT;
 use super::{
     Capture, Input, Role, Spec, Table,
     decode::{Factor, Field, Kind, Param, Returns, Source},
+    role::from_word,
     words::{Words, with_number},
 };
 
@@ -50,18 +52,12 @@ fn row(domain: Domain, line: &'static str) -> Option<(&'static str, Arc<Spec>)> 
     let mut parts = line.split(" | ").peekable();
     let mut columns = parts.next()?.split_whitespace();
     let names = columns.next()?;
-    let returns = match columns.next()? {
-        "void" => Returns::Void,
-        "status" => Returns::Status,
-        "i32" => Returns::I32,
-        "u32" => Returns::U32,
-        "i64" | "u64" | "ptr" => Returns::Word,
-        _ => return None,
-    };
+    let returns = from_word(columns.next()?)?;
     let mut prototype = Prototype::default();
     columns.try_for_each(|column| prototype.add(column))?;
     let Prototype { capture, names: param_names, params, .. } = prototype;
-    let hot = parts.next_if_eq(&"hot").is_some();
+    let [hot, essential, has_host_function] =
+        ["hot", "essential", "host-function"].map(|flag| parts.next_if_eq(&flag).is_some());
     let role = parts.next().map_or(Some(Role::Plain), |text| Role::parse(text, &param_names))?;
     let function = Arc::new(Function {
         domain,
@@ -69,7 +65,7 @@ fn row(domain: Domain, line: &'static str) -> Option<(&'static str, Arc<Spec>)> 
         params: param_names,
         returns_status: matches!(returns, Returns::Status),
     });
-    let spec = Spec { function, hot, capture, role, params, returns };
+    let spec = Spec { function, hot, essential, capture, role, has_host_function, params, returns };
     (capture.slots <= Capture::MAX_SLOTS).then(|| (names, Arc::new(spec)))
 }
 
@@ -90,11 +86,10 @@ struct Prototype {
 impl Prototype {
     fn add(&mut self, column: &'static str) -> Option<()> {
         if let Some((name, product)) = column.split_once('=') {
+            let factors = product.split('*').map(|term| self.factor(term));
             let param = match product {
                 "?" => Param::Blank,
-                _ => Param::Product(
-                    product.split('*').map(|term| self.factor(term)).collect::<Option<_>>()?,
-                ),
+                _ => Param::Product(factors.collect::<Option<_>>()?),
             };
             self.show(name, param);
             return Some(());

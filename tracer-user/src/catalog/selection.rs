@@ -5,10 +5,7 @@ use std::collections::BTreeSet;
 use hsatrace_trace::Domain;
 use wildmatch::WildMatch;
 
-use crate::{
-    Trace,
-    catalog::{self, Family, Role, Spec},
-};
+use super::{Family, Role, Spec, Trace};
 
 /// What `--trace`, `--calls`, `--hot` and `--stacks` ask for.
 #[derive(Clone, Debug, Default)]
@@ -19,7 +16,7 @@ pub struct Selection {
     pub stacks: bool,
     /// roctx's pause and resume are needed, whether or not markers are recorded.
     pub regions: bool,
-    /// Without uprobe_multi, each site takes about 80 ms to remove, so the default is a few.
+    /// Without uprobe_multi, each site takes about 80 ms to remove, so only essentials are probed.
     pub is_minimal: bool,
 }
 
@@ -43,9 +40,8 @@ impl Selection {
         if !self.calls.is_empty() {
             return self.calls.iter().any(|glob| glob.matches(&spec.function.name));
         }
-        let name = spec.function.name.as_str();
-        let is_one_of_few = spec.function.domain == Domain::Kfd || FEW.contains(&name);
-        (self.hot || !spec.hot) && (is_one_of_few || !self.is_minimal)
+        let is_essential = spec.essential || spec.function.domain == Domain::Kfd;
+        (self.hot || !spec.hot) && (is_essential || !self.is_minimal)
     }
 
     /// Whether its calls are needed, for their own records or for others.
@@ -70,7 +66,7 @@ impl Selection {
     }
 
     pub fn wants_ioctls(&self) -> bool {
-        (0..=u8::MAX).any(|number| self.probes(&catalog::ioctl(number)))
+        (0..=u8::MAX).any(|number| self.probes(&super::ioctl(number)))
     }
 
     /// What the probes of libc's `ioctl` chiefly serve.
@@ -89,21 +85,3 @@ impl Selection {
         traces.iter().copied().filter(|&trace| self.has(trace)).collect()
     }
 }
-
-/// What is probed where sites are dear.
-const FEW: [&str; 14] = [
-    "hipLaunchKernel",
-    "hipModuleLaunchKernel",
-    "hipExtModuleLaunchKernel",
-    "hipGraphLaunch",
-    "hipMalloc",
-    "hipFree",
-    "hipMemcpyAsync",
-    "hipStreamSynchronize",
-    "hipDeviceSynchronize",
-    "hsa_init",
-    "hsa_shut_down",
-    "hsa_queue_create",
-    "hsa_queue_destroy",
-    "ncclAllReduce",
-];

@@ -134,6 +134,22 @@ fn every_export_of_rccl_and_roctx_of_the_newest_rocm_is_in_the_tables() {
 }
 
 #[test]
+fn a_role_with_a_misspelt_key_or_parameter_is_refused() {
+    let parse = |text| Role::parse(text, &["ptr".into()]);
+    assert_eq!(parse("free address=ptr"), Some(Role::Free { address: Some(0), handle: None }));
+    for text in ["free adress=ptr", "free address=p", "copy dst", "copy direction=up", "launch ptr"]
+    {
+        assert_eq!(parse(text), None, "{text}");
+    }
+}
+
+#[test]
+fn only_launches_by_address_have_a_host_function() {
+    let launches = ["hipLaunchKernel", "hipLaunchKernelExC", "hipModuleLaunchKernel"];
+    assert_eq!(launches.map(host_function_slot), [Some(0), Some(1), None]);
+}
+
+#[test]
 fn the_newer_collectives_have_their_communicator_and_size() {
     let args = |name, slots: &[u64]| {
         let spec = spec(name);
@@ -240,7 +256,7 @@ fn outputs_are_known_only_after_success() {
 fn narrow_values_ignore_the_rest_of_their_register() {
     let junk = 0xdead_beef << 32;
     let copy = spec("hipMemcpy");
-    let Role::Copy { direction, .. } = copy.role else { panic!() };
+    let Role::Copy(CopyArgs { direction, .. }) = copy.role else { panic!() };
     let direction = |kind| {
         direction.of(&copy.args(&Raw { slots: &[1, 2, 3, junk | kind], ..Raw::default() }, None))
     };

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use hsatrace_trace::Domain;
+use hsatrace_trace::{Domain, gaps::CoverageKind};
 
-use super::{Role, Spec};
+use super::{Role, Spec, Trace};
 
 /// Sites that are attached and removed together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,7 +23,25 @@ impl Tier {
         [Self::Doorbells, Self::Launches, Self::OtherCalls, Self::HotCalls, Self::Ioctls];
 
     pub fn name(self) -> &'static str {
-        ["doorbells", "launch calls", "other calls", "hot calls", "ioctls"][self as usize]
+        self.coverage().what()
+    }
+
+    pub fn coverage(self) -> CoverageKind {
+        use CoverageKind::*;
+        [Doorbells, LaunchCalls, OtherCalls, HotCalls, Ioctls][self as usize]
+    }
+
+    /// What is incomplete without it.
+    pub fn serves(self) -> &'static [Trace] {
+        match self {
+            Self::Doorbells => &[],
+            Self::Launches => &[Trace::Hip],
+            Self::OtherCalls => {
+                &[Trace::Hsa, Trace::Hip, Trace::Rccl, Trace::Marker, Trace::Memory]
+            }
+            Self::HotCalls => &[Trace::Hsa, Trace::Hip, Trace::Rccl],
+            Self::Ioctls => &[Trace::Kfd, Trace::Memory],
+        }
     }
 
     pub fn of(spec: &Spec) -> Self {
@@ -44,6 +62,13 @@ pub struct Probed {
     pub is_recorded: bool,
     /// A process can have both roctx libraries, and each has its own ranges.
     pub is_sdk_roctx: bool,
-    /// How many of a call's traps the kernel emulates, and how many it single-steps.
-    pub traps: [u8; 2],
+    /// Those of one call.
+    pub traps: Traps<u64>,
+}
+
+/// A count or a cost, for the traps that the kernel emulates and for those that it single-steps.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traps<T> {
+    pub emulated: T,
+    pub stepped: T,
 }

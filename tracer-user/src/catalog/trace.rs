@@ -28,16 +28,10 @@ pub enum Trace {
 }
 
 impl Trace {
-    pub(crate) const ALL: [Self; 8] = [
-        Self::Dispatch,
-        Self::Hsa,
-        Self::Hip,
-        Self::Kfd,
-        Self::Marker,
-        Self::Rccl,
-        Self::Memory,
-        Self::Gpu,
-    ];
+    pub(crate) const ALL: [Self; 8] = {
+        use Trace::*;
+        [Dispatch, Hsa, Hip, Kfd, Marker, Rccl, Memory, Gpu]
+    };
 }
 
 impl fmt::Display for Trace {

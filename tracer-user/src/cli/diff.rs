@@ -33,10 +33,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let [a, b] = [&args.a, &args.b];
-    let diff = Diff::new(analyse(a, Selection::default())?, analyse(b, Selection::default())?);
+    let whole = |file| analyse(file, Selection::default(), |_| {});
+    let diff = Diff::new(whole(&args.a)?, whole(&args.b)?);
     let implied = if output::ending(&args.output) == "json" { Format::Json } else { Format::Text };
-    let inputs = input::opened_by(&[a.clone(), b.clone()]);
+    let inputs = input::opened_by(&[args.a, args.b]);
     let written = output::write_file(&args.output, &inputs, |mut out| {
         match args.format.unwrap_or(implied) {
             Format::Text => write!(out, "{}", diff.text(args.top))?,

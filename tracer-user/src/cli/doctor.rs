@@ -1,7 +1,6 @@
 //! `hsatrace doctor`: what works here, what does not, and the fix.
 
 use std::{
-    fmt::{self, Display},
     io::{self, Write},
     process::ExitCode,
 };
@@ -51,7 +50,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 serde_json::json!({"version": crate::VERSION, "ok": is_ok, "checks": findings});
             writeln!(out, "{all:#}")?;
         }
-        Format::Text => writeln!(out, "{}{}", Text(&findings), verdict(&findings, has_probes))?,
+        Format::Text => {
+            write_findings(&mut out, &findings)?;
+            writeln!(out, "{}", verdict(&findings, has_probes))?;
+        }
     }
     Ok(if is_ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -69,27 +71,23 @@ fn verdict(findings: &[Finding], has_probes: bool) -> String {
 }
 
 /// A line for each finding, under a heading for each subject.
-struct Text<'a>(&'a [Finding]);
-
-impl Display for Text<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let width = self.0.iter().map(|finding| finding.check.len()).max().unwrap_or(0);
-        for group in self.0.chunk_by(|a, b| a.subject == b.subject) {
-            writeln!(f, "{}", printable(group[0].subject.as_deref().unwrap_or("This machine")))?;
-            for Finding { check, status, detail, fix, .. } in group {
-                let status = match status {
-                    Status::Ok => "ok",
-                    Status::Limited => "limited",
-                    Status::Untested => "untested",
-                    Status::Failed => "FAILED",
-                };
-                writeln!(f, "  {status:8}  {check:width$}  {}", printable(detail))?;
-                if let Some(fix) = fix {
-                    writeln!(f, "  {:8}  {:width$}  fix: {}", "", "", printable(fix))?;
-                }
+fn write_findings(out: &mut impl Write, findings: &[Finding]) -> io::Result<()> {
+    let width = findings.iter().map(|finding| finding.check.len()).max().unwrap_or(0);
+    for group in findings.chunk_by(|a, b| a.subject == b.subject) {
+        writeln!(out, "{}", printable(group[0].subject.as_deref().unwrap_or("This machine")))?;
+        for Finding { check, status, detail, fix, .. } in group {
+            let status = match status {
+                Status::Ok => "ok",
+                Status::Limited => "limited",
+                Status::Untested => "untested",
+                Status::Failed => "FAILED",
+            };
+            writeln!(out, "  {status:8}  {check:width$}  {}", printable(detail))?;
+            if let Some(fix) = fix {
+                writeln!(out, "  {:8}  {:width$}  fix: {}", "", "", printable(fix))?;
             }
-            writeln!(f)?;
         }
-        Ok(())
+        writeln!(out)?;
     }
+    Ok(())
 }

@@ -18,12 +18,12 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let mut records = input::open(&args.file)?;
+    let records = input::open(&args.file)?;
     if io::stdout().is_terminal() {
-        records.hide_progress();
+        records.observer().hide_progress();
     }
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-    records.visit(|record| write_json_line(&mut out, record))?;
+    records.visit(|record| anyhow::Ok(write_json_line(&mut out, record)?))?;
     out.flush()?;
     Ok(ExitCode::SUCCESS)
 }

@@ -10,7 +10,7 @@ use std::{
 use clap::ValueEnum;
 use hsatrace_formats::{
     Error, Records,
-    export::{self, Request, Selection},
+    export::{self, Request},
 };
 
 use super::{input, output};
@@ -75,12 +75,11 @@ impl Format {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (from_ns, to_ns) = args.window.offsets();
-    let window = Selection { from_ns, to_ns };
+    let window = args.window.selection();
     let runs = input::distinct(&args.files);
     let read = input::opened_by(&args.files);
 
-    let bar = input::progress_bar("writing")?;
+    let bar = input::progress_bar("writing");
     let progress = |written, total| {
         if written == 0 {
             bar.reset_eta();
@@ -88,8 +87,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         bar.set_length(total);
         bar.set_position(written);
     };
-    let request =
-        Request { inputs: &mut runs.iter().map(|run| open(run)), window, progress: &progress };
+    let inputs = &mut runs.iter().map(|run| Ok(Box::new(input::open(run)?) as Records));
+    let request = Request { inputs, window, progress: &progress };
     let warnings = match args.format.writer(&args.output) {
         Writer::File(write) => {
             output::write_file(&args.output, &read, |out| Ok(write(request, out)?))
@@ -115,9 +114,4 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     bar.finish_and_clear();
     warnings?.iter().for_each(|warning| log::warn!("{warning}"));
     Ok(ExitCode::SUCCESS)
-}
-
-fn open(path: &Path) -> Result<Records, Error> {
-    let failed = |error: anyhow::Error| Error::Input(error.into());
-    Ok(Box::new(input::open(path).map_err(failed)?.map(move |record| record.map_err(failed))))
 }

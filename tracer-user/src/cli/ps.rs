@@ -51,7 +51,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     let config =
         Config { duration: Some(args.watch), ..activity::config(targets.clone(), children) };
-    Ok(live::run(Ok(config), |session| {
+    Ok(live::run(Ok(config), None, |session| {
         let mut monitor = Monitor::new(&targets, timestamp_ns());
         while let Some(records) = session.next(args.watch) {
             for record in records {

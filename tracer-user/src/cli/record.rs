@@ -38,9 +38,8 @@ pub struct Args {
 pub fn run(args: Args) -> ExitCode {
     let path = args.output.unwrap_or_else(default_path);
     let (pieces, encoded) = mpsc::sync_channel(WAITING_PIECES);
-    live::run_into(args.options.config(), Some(encode(pieces)), |session| {
-        record(session, encoded, &path)
-    })
+    let config = args.options.config();
+    live::run(config, Some(encode(pieces)), |session| record(session, encoded, &path))
 }
 
 /// Two sessions that start in one second get different names.
@@ -118,7 +117,7 @@ fn record(session: &mut Session, pieces: mpsc::Receiver<Piece>, path: &Path) -> 
     let size =
         size.map(|bytes| format!(" ({})", hsatrace_trace::text::bytes(bytes))).unwrap_or_default();
     log::info!("wrote {}{size}: {}", path.display(), tally.totals());
-    tally.close(session.finish().estimate);
+    tally.close(&session.finish());
     log::info!("next: hsatrace report {}", shell_word(path));
     Ok(())
 }

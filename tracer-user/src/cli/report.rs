@@ -54,30 +54,29 @@ impl Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (from_ns, to_ns) = args.window.offsets();
-    let (selection, format) = (Selection { from_ns, to_ns }, args.format());
+    let (selection, format) = (args.window.selection(), args.format());
     let files = input::distinct(&args.files);
     output::write_file(&args.output, &input::opened_by(&args.files), |mut out| {
         let mut failure = Ok(());
         let mut page = Page::new(selection);
         let parts = files.iter().map(|file| {
             if format != Format::Html {
-                return analyse(file, selection);
+                return analyse(file, selection, |_| {});
             }
             page.begin_file(&file.file_name().unwrap_or(file.as_os_str()).to_string_lossy());
-            analyse_and(file, selection, |record| page.push(record))
+            analyse(file, selection, |record| page.push(record))
         });
         let report = Report::new(parts.map_while(|part| part.map_err(|e| failure = Err(e)).ok()));
         failure?;
         ensure!(
-            report.duration_ns > 0 || from_ns.is_none_or(|from| from == 0),
+            report.duration_ns > 0 || selection.from_ns.is_none_or(|from| from == 0),
             "--from is past the end of the trace: it counts from the trace's start"
         );
         match format {
             Format::Text => write!(out, "{}", report.text(args.top))?,
             Format::Json => write_json_line(&mut out, &report)?,
             Format::Html => {
-                let _spinner = input::spinner("drawing")?;
+                let _spinner = input::spinner("drawing");
                 page.write(&report, out)?;
             }
         }
@@ -85,11 +84,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-pub fn analyse(file: &Path, selection: Selection) -> anyhow::Result<Part> {
-    analyse_and(file, selection, |_| {})
-}
-
-fn analyse_and(
+/// Analyses a file, and lends each of its records to `also`.
+pub fn analyse(
     file: &Path,
     selection: Selection,
     mut also: impl FnMut(&Record),
@@ -98,9 +94,9 @@ fn analyse_and(
     input::open(file)?.visit(|record| {
         analysis.push(record);
         also(record);
-        Ok(())
+        anyhow::Ok(())
     })?;
-    let _spinner = input::spinner("analysing")?;
+    let _spinner = input::spinner("analysing");
     analysis.finish().with_context(|| {
         let directory = std::env::temp_dir();
         format!("cannot use {} for sorting; set TMPDIR to a place with room", directory.display())

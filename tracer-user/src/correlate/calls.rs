@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tracer_common::wire::{MAX_SLOTS, MAX_TEXT_BYTES};
 
-use super::{MILLISECOND, effects::Effects};
+use super::{MILLISECOND, Span, effects::Effects};
 use crate::{
     catalog::Probed,
     catalog::{Input, Marker, Raw, Role},
@@ -158,10 +158,10 @@ impl Calls {
         }
     }
 
-    pub fn note_lost_exits(&mut self, span_ns: [u64; 2]) {
-        self.exit_lost_ns = self.exit_lost_ns.max(span_ns[1]);
+    pub fn note_lost_exits(&mut self, span: Span) {
+        self.exit_lost_ns = self.exit_lost_ns.max(span.end_ns);
         // A started range's id is in its exit.
-        self.effects.markers.note_lost(Marker::Start, span_ns);
+        self.effects.markers.note_lost(Marker::Start, span);
     }
 
     /// Announces the calls that began before `began_ns`, and gives up on those left long ago.

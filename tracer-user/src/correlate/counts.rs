@@ -6,7 +6,7 @@ use hsatrace_trace::{Call, Domain, Function};
 use tracer_common::maps::{Count, CountKey, bucket_limit_ns, duration_bucket};
 
 use crate::{
-    catalog::Tier,
+    catalog::{Tier, Traps},
     correlate::{Estimate, Overhead},
 };
 
@@ -18,7 +18,7 @@ pub struct FunctionCount {
     /// Of the calls that returned.
     pub time_ns: u64,
     /// The traps of each call, and their tier.
-    pub traps: Option<([u8; 2], Tier)>,
+    pub traps: Option<(Traps<u64>, Tier)>,
     by_duration: BTreeMap<u16, u64>,
 }
 
@@ -54,12 +54,16 @@ impl Counts {
     }
 
     /// What the traps cost if one thread made every call, since the kernel counts by function only.
-    pub fn estimate(&self, trap_ns: [f64; 2], span_ns: u64) -> Option<Estimate> {
+    pub fn estimate(&self, trap_ns: Traps<f64>, span_ns: u64) -> Option<Estimate> {
         let mut overhead = Overhead::default();
         for (calls, (traps, tier)) in
             self.0.values().filter_map(|count| Some((count.calls, count.traps?)))
         {
-            overhead.count(0, tier, traps.map(|traps| u64::from(traps) * calls));
+            overhead.count(
+                0,
+                tier,
+                Traps { emulated: traps.emulated * calls, stepped: traps.stepped * calls },
+            );
         }
         overhead.review(span_ns, trap_ns);
         overhead.estimate()

@@ -3,20 +3,136 @@
 
 mod calls;
 pub mod counts;
+mod dispatches;
 mod effects;
-mod names;
+mod gpus;
+mod naming;
 mod overhead;
 mod queue;
-mod registers;
-mod signals;
-mod work;
+mod readings;
+mod regions;
+mod shedding;
 
 pub use calls::{Calls, Entered};
-pub use effects::{Communicator, CopySignal, Handles, Place};
-pub use names::{Change, CodeImage, CodeObject, KernelSymbol, Names};
+pub use dispatches::Dispatches;
+pub use effects::Communicator;
+pub use gpus::Gpus;
+use hsatrace_trace::{Owner, Record};
+pub use naming::*;
 pub use overhead::{Activity, Estimate, Overhead};
-pub use queue::{Doorbell, Ending, Pace, Producer, Sighting, Tracker, UNSEEN_TAIL};
-pub use signals::SignalReading;
-pub use work::{TickConverter, Work};
+pub use queue::{
+    Backlog, Doorbell, Horizon, MAX_INDEX, Producer, Queue, SampleTime, Sighting, Tracker,
+};
+pub use readings::*;
+pub use regions::Regions;
+pub use shedding::{Review, Shedding};
+use tracer_common::maps::QueueState;
 
 pub const MILLISECOND: u64 = 1_000_000;
+/// The cause of a loss on the BPF ring.
+pub const BUFFER_FULL: &str = "the buffer was full; raise --buffer-size";
+/// How far a stamp may be off on the host's clock. A bound that rests on one is this much wider.
+const CLOCK_ERROR_NS: u64 = 50_000;
+/// How long the stamps of a finished packet or copy are waited for.
+const STAMPS_NS: u64 = 100 * MILLISECOND;
+
+/// Gives what the doorbell probe knew of the queue with this id, which is ending.
+pub type TakeState<'a> = dyn FnMut(u64) -> Option<QueueState> + 'a;
+
+/// Puts a GPU's ticks on the host's clock.
+pub trait TickConverter {
+    fn to_host_ns(&self, gpu_id: u32, ticks: u64) -> Option<u64>;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Span {
+    pub start_ns: u64,
+    pub end_ns: u64,
+}
+
+impl Span {
+    pub fn at(time_ns: u64) -> Self {
+        Self { start_ns: time_ns, end_ns: time_ns }
+    }
+
+    /// The shortest span that holds both.
+    pub fn join(self, other: Option<Self>) -> Self {
+        let other = other.unwrap_or(self);
+        Self { start_ns: self.start_ns.min(other.start_ns), end_ns: self.end_ns.max(other.end_ns) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PacketId {
+    pub queue: u64,
+    pub index: u64,
+}
+
+/// The GPU of a queue.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Gpu {
+    pub id: Option<u32>,
+    /// Its `gfx_target_version`.
+    pub gfx_version: Option<u64>,
+}
+
+/// All that is being put together for one program.
+#[derive(Default)]
+pub struct Correlator {
+    pub calls: Calls,
+    pub dispatches: Dispatches,
+    pub shedding: Shedding,
+}
+
+impl Correlator {
+    /// `is_new` unless the process is older than the session.
+    pub fn new(owner: Owner, since_ns: u64, is_new: bool) -> Self {
+        let dispatches = Dispatches::new(owner, since_ns, is_new);
+        Self { calls: Calls::new(owner), dispatches, shedding: Shedding::default() }
+    }
+
+    /// Emits what is settled by `now_ns`, and announces what has gone on since before `announce_ns`.
+    pub fn settle(&mut self, now_ns: u64, announce_ns: u64, out: &mut Vec<Record>) {
+        self.calls.settle(now_ns, announce_ns, out);
+        self.emit_packets(out, |dispatches, out| dispatches.settle(now_ns, announce_ns, out));
+    }
+
+    /// Emits all that is left.
+    pub fn end(
+        &mut self,
+        is_detach: bool,
+        now_ns: u64,
+        take_state: &mut TakeState,
+        out: &mut Vec<Record>,
+    ) {
+        self.emit_packets(out, |dispatches, out| {
+            dispatches.end(is_detach, now_ns, take_state, out)
+        });
+        self.calls.end(out);
+    }
+
+    /// Emits all that is left of the queues that have gone, and gives whether any has.
+    pub fn end_gone_queues(
+        &mut self,
+        now_ns: u64,
+        take: &mut TakeState,
+        out: &mut Vec<Record>,
+    ) -> bool {
+        let gone = self.dispatches.gone();
+        for &id in &gone {
+            self.emit_packets(out, |it, out| it.end_queue(id, take(id), false, now_ns, out));
+        }
+        !gone.is_empty()
+    }
+
+    /// Runs `emit`, and times the copies that its dispatches were parts of.
+    fn emit_packets(
+        &mut self,
+        out: &mut Vec<Record>,
+        emit: impl FnOnce(&mut Dispatches, &mut Vec<Record>),
+    ) {
+        let first = out.len();
+        emit(&mut self.dispatches, out);
+        self.calls.effects.copies.dispatched(&out[first..]);
+    }
+}

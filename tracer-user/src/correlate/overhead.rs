@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use super::MILLISECOND;
-use crate::catalog::Tier;
+use crate::catalog::{Tier, Traps};
 
 const SECOND: u64 = 1000 * MILLISECOND;
 /// A thread's cost is spread over at least this long, so that a short burst is no alarm.
@@ -16,8 +16,7 @@ const RESTORE_SHARE: f64 = 0.7;
 const FIRST_HOLD_NS: u64 = SECOND / 2;
 const LONGEST_HOLD_NS: u64 = 32 * SECOND;
 
-/// Of each tier, the traps that the kernel emulates and those that it single-steps.
-type Traps = [[u64; 2]; Tier::ALL.len()];
+type TrapCounts = [Traps<u64>; Tier::ALL.len()];
 /// Nanoseconds or shares of time, by tier.
 type ByTier = [f64; Tier::ALL.len()];
 
@@ -44,7 +43,7 @@ struct Shed {
 #[derive(Default)]
 pub struct Overhead {
     /// By thread, since the last review.
-    recent: FxHashMap<u32, Traps>,
+    recent: FxHashMap<u32, TrapCounts>,
     /// By thread: its cost, and the length of the windows in which it had any.
     totals: FxHashMap<u32, (ByTier, u64)>,
     worst_ended: Option<Estimate>,
@@ -55,27 +54,28 @@ pub struct Overhead {
 
 impl Overhead {
     #[inline]
-    pub fn count(&mut self, tid: u32, tier: Tier, traps: [u64; 2]) {
+    pub fn count(&mut self, tid: u32, tier: Tier, traps: Traps<u64>) {
         let counts = &mut self.recent.entry(tid).or_default()[tier as usize];
-        *counts = [0, 1].map(|kind| counts[kind] + traps[kind]);
+        (counts.emulated, counts.stepped) =
+            (counts.emulated + traps.emulated, counts.stepped + traps.stepped);
     }
 
     /// Ends a window, and gives each thread's cost in it as a share of its time.
-    pub fn review(&mut self, window_ns: u64, trap_ns: [f64; 2]) -> Vec<ByTier> {
+    pub fn review(&mut self, window_ns: u64, trap_ns: Traps<f64>) -> Vec<ByTier> {
         let recent: Vec<_> = self.recent.drain().collect();
         recent.into_iter().map(|(tid, traps)| self.add(tid, traps, window_ns, trap_ns)).collect()
     }
 
-    fn add(&mut self, tid: u32, traps: Traps, window_ns: u64, trap_ns: [f64; 2]) -> ByTier {
+    fn add(&mut self, tid: u32, traps: TrapCounts, window_ns: u64, trap_ns: Traps<f64>) -> ByTier {
         let costs = traps
-            .map(|[emulated, stepped]| emulated as f64 * trap_ns[0] + stepped as f64 * trap_ns[1]);
+            .map(|it| it.emulated as f64 * trap_ns.emulated + it.stepped as f64 * trap_ns.stepped);
         let (total, span_ns) = self.totals.entry(tid).or_default();
         total.iter_mut().zip(costs).for_each(|(total, cost)| *total += cost);
         *span_ns += window_ns;
         costs.map(|cost| cost / window_ns as f64)
     }
 
-    pub fn end_thread(&mut self, tid: u32, window_ns: u64, trap_ns: [f64; 2]) {
+    pub fn end_thread(&mut self, tid: u32, window_ns: u64, trap_ns: Traps<f64>) {
         self.recent.remove(&tid).map(|traps| self.add(tid, traps, window_ns, trap_ns));
         self.worst_ended =
             Estimate::worst(self.totals.remove(&tid).iter().map(estimate).chain(self.worst_ended));
@@ -85,7 +85,7 @@ impl Overhead {
         Estimate::worst(self.totals.values().map(estimate).chain(self.worst_ended))
     }
 
-    /// Sheds tiers, dearest first, until every thread is under `limit`, or else restores one that
+    /// Sheds tiers, the most expensive first, until every thread is under `limit`, or else restores one that
     /// now seems to fit. Gives the tiers that are to be off, if that has changed.
     pub fn govern(
         &mut self,
@@ -171,16 +171,16 @@ mod tests {
     /// A second of launches, at 1 µs a trap: one for the doorbell, and two for the call.
     fn second(overhead: &mut Overhead, launches: u32, at_s: u64) -> Option<Vec<Tier>> {
         for _ in 0..launches {
-            overhead.count(7, Tier::Doorbells, [1, 0]);
-            overhead.count(7, Tier::Launches, [2, 0]);
+            overhead.count(7, Tier::Doorbells, Traps { emulated: 1, stepped: 0 });
+            overhead.count(7, Tier::Launches, Traps { emulated: 2, stepped: 0 });
         }
-        let shares = overhead.review(SECOND, [1000.0, 5000.0]);
+        let shares = overhead.review(SECOND, Traps { emulated: 1000.0, stepped: 5000.0 });
         let activity = Activity { packets_per_s: launches.into(), cores: 1.0 };
         overhead.govern(&shares, 0.02, activity, at_s * SECOND).map(Vec::from_iter)
     }
 
     #[test]
-    fn the_dearest_goes_first_and_comes_back_when_the_rate_falls() {
+    fn the_most_expensive_goes_first_and_comes_back_when_the_rate_falls() {
         let mut overhead = Overhead::default();
         assert_eq!(second(&mut overhead, 6000, 1), None);
         assert_eq!(second(&mut overhead, 10_000, 2), Some(vec![Tier::Launches]));
@@ -191,11 +191,11 @@ mod tests {
     }
 
     #[test]
-    fn the_estimate_is_the_dearest_threads_even_after_it_has_ended() {
+    fn the_estimate_is_the_busiest_threads_even_after_it_has_ended() {
         let mut overhead = Overhead::default();
-        overhead.count(8, Tier::OtherCalls, [1, 1]);
+        overhead.count(8, Tier::OtherCalls, Traps { emulated: 1, stepped: 1 });
         second(&mut overhead, 10_000, 1);
-        overhead.end_thread(7, SECOND, [0.0; 2]);
+        overhead.end_thread(7, SECOND, Traps::default());
         assert_eq!(
             overhead.estimate(),
             Some(Estimate { percent: 3.0, most_expensive: Tier::Launches })

@@ -69,12 +69,7 @@ impl Accounts {
     pub fn open(&mut self, number: u32, time_ns: u64) -> Option<&mut Account> {
         let process = self.non_gpu_processes.remove(&number)?;
         let entry = match self.resumable.iter().position(|old| is_same(&old.process, &process)) {
-            Some(place) => Entry {
-                process,
-                complete: false,
-                likely_complete: false,
-                ..self.resumable.swap_remove(place)
-            },
+            Some(place) => Entry { process, ..incomplete(self.resumable.swap_remove(place)) },
             None => Entry {
                 format_version: FORMAT_VERSION,
                 id: format!("{}-{number}", self.session.id),
@@ -130,7 +125,11 @@ fn is_same(a: &Process, b: &Process) -> bool {
 }
 
 fn vanished(entry: Entry) -> Entry {
-    Entry { state: State::Vanished, complete: false, likely_complete: false, ..entry }
+    Entry { state: State::Vanished, ..incomplete(entry) }
+}
+
+fn incomplete(entry: Entry) -> Entry {
+    Entry { complete: false, likely_complete: false, ..entry }
 }
 
 /// Reads what the driver has charged to the process now.

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::host::{
     clock::{now_ns, rfc3339},
-    identity::marked,
+    identity::{marked, workload},
 };
 
 /// As long as the alert in `deploy/alerts.yml` waits.
@@ -32,6 +32,7 @@ const OWNER_FIELDS: &str = "id pid uid user label container pod namespace pod_ve
 struct Alarm {
     /// `hang`, `crash`, `fault` or `reset`.
     cause: &'static str,
+    class: Class,
     owner: Option<Owner>,
     gpu_id: Option<u32>,
     time_ns: u64,
@@ -48,11 +49,8 @@ impl Sinks {
         if let Some(signal) = exit.signal.filter(is_crash) {
             self.metrics.lock().crashes += 1;
             let text = format!("pid {} died of {}", exit.owner.pid, signal_name(signal));
-            let (owner, time_ns) = (Some(exit.owner), exit.time_ns);
-            self.raise(
-                &Alarm { cause: "crash", owner, gpu_id: None, time_ns, text },
-                Class::Failure,
-            );
+            let (class, owner, time_ns) = (Class::Failure, Some(exit.owner), exit.time_ns);
+            self.raise(&Alarm { cause: "crash", class, owner, gpu_id: None, time_ns, text });
         }
     }
 
@@ -65,10 +63,8 @@ impl Sinks {
         if let Some(cause) = ["fault", "reset"].into_iter().find(|&cause| event.event == cause) {
             let whose = owner.map(|owner| format!("pid {}: ", owner.pid)).unwrap_or_default();
             let text = format!("{whose}GPU {gpu_id} reported a {cause}");
-            self.raise(
-                &Alarm { cause, owner, gpu_id: Some(gpu_id), time_ns, text },
-                Class::Failure,
-            );
+            let (class, gpu_id) = (Class::Failure, Some(gpu_id));
+            self.raise(&Alarm { cause, class, owner, gpu_id, time_ns, text });
         }
     }
 
@@ -91,12 +87,12 @@ impl Sinks {
         }
         for (process, gpu_id, hang, class) in hangs {
             let account = &self.accounts.running[&process];
-            let alarm = self.hang(account, gpu_id, hang, now_ns);
+            let alarm = hang_alarm(account, gpu_id, hang, class, now_ns);
             let is_unsaved = if class == Class::Stall {
                 self.metrics.lock().count_hang(account, gpu_id, now_ns);
-                !self.raise(&alarm, class)
+                !self.raise(&alarm)
             } else {
-                self.ask_for_snapshot(&alarm, class);
+                self.ask_for_snapshot(&alarm);
                 false
             };
             let account = self.accounts.running.get_mut(&process);
@@ -106,25 +102,10 @@ impl Sinks {
         }
     }
 
-    fn hang(&self, account: &Account, gpu_id: u32, hang: Hang, now_ns: u64) -> Alarm {
-        let owner = account.entry.process.owner;
-        let oldest = match account.tracker.head(hang.queue, hang.index) {
-            (Head::Barrier, _) => "a barrier".into(),
-            (_, UNNAMED) => "unknown".into(),
-            (_, kernel) => cut(kernel, 200),
-        };
-        let text = format!(
-            "pid {}: no packet has retired on GPU {gpu_id} for {}; oldest is {oldest}",
-            owner.pid,
-            duration(hang.length_ns),
-        );
-        Alarm { cause: "hang", owner: Some(owner), gpu_id: Some(gpu_id), time_ns: now_ns, text }
-    }
-
     /// Sends the alarm's event, and returns whether a snapshot will be saved.
-    fn raise(&mut self, alarm: &Alarm, class: Class) -> bool {
+    fn raise(&mut self, alarm: &Alarm) -> bool {
         self.exporter.send(alarm.cause, Some(&rfc3339(alarm.time_ns)), || self.attributes(alarm));
-        self.ask_for_snapshot(alarm, class)
+        self.ask_for_snapshot(alarm)
     }
 
     fn attributes(&self, alarm: &Alarm) -> Value {
@@ -137,20 +118,20 @@ impl Sinks {
         if let (None, Some(gpu_id)) = (alarm.owner, alarm.gpu_id) {
             let entries = self.accounts.running.values().map(|account| &account.entry);
             let users = entries.filter(|entry| entry.gpu_ids.contains(&gpu_id));
-            let names = users.filter_map(|entry| entry.workload().map(marked));
+            let names = users.filter_map(|entry| workload(&entry.process).map(marked));
             about["workloads"] = json!(names.collect::<BTreeSet<_>>());
         }
         about
     }
 
-    fn ask_for_snapshot(&mut self, alarm: &Alarm, class: Class) -> bool {
+    fn ask_for_snapshot(&mut self, alarm: &Alarm) -> bool {
         let entry = alarm.owner.and_then(|owner| self.accounts.entry(owner.process));
         let incident = Incident {
             cause: alarm.cause,
-            class,
+            class: alarm.class,
             pid: alarm.owner.map(|owner| owner.pid),
             uid: entry.and_then(|entry| entry.process.uid),
-            workload: entry.and_then(|entry| entry.workload()),
+            workload: entry.and_then(|entry| workload(&entry.process)),
             time_ns: now_ns(),
         };
         let is_saved = self.incidents.report(incident, &self.settings.recorder);
@@ -162,4 +143,16 @@ impl Sinks {
         }
         is_saved
     }
+}
+
+fn hang_alarm(account: &Account, gpu_id: u32, hang: Hang, class: Class, time_ns: u64) -> Alarm {
+    let owner = account.entry.process.owner;
+    let oldest = match account.tracker.head(hang.queue, hang.index) {
+        (Head::Barrier, _) => "a barrier".into(),
+        (_, UNNAMED) => "unknown".into(),
+        (_, kernel) => cut(kernel, 200),
+    };
+    let stall = format!("no packet has retired on GPU {gpu_id} for {}", duration(hang.length_ns));
+    let text = format!("pid {}: {stall}; oldest is {oldest}", owner.pid);
+    Alarm { cause: "hang", class, owner: Some(owner), gpu_id: Some(gpu_id), time_ns, text }
 }

@@ -35,16 +35,10 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn start(
-        store: Store,
-        incidents: Directory,
-        settings: Settings,
-        metrics: Metrics,
-    ) -> io::Result<Self> {
+    pub fn start(writer: Writer) -> io::Result<Self> {
         let (jobs, received) = mpsc::sync_channel(WAITING_JOBS);
-        let writing = Writing { store, incidents, settings, metrics };
         let thread =
-            thread::Builder::new().name("disk".into()).spawn(move || writing.run(&received))?;
+            thread::Builder::new().name("disk".into()).spawn(move || writer.run(&received))?;
         Ok(Self { jobs, thread })
     }
 
@@ -59,14 +53,14 @@ impl Disk {
     }
 }
 
-struct Writing {
-    store: Store,
-    incidents: Directory,
-    settings: Settings,
-    metrics: Metrics,
+pub struct Writer {
+    pub store: Store,
+    pub incidents: Directory,
+    pub settings: Settings,
+    pub metrics: Metrics,
 }
 
-impl Writing {
+impl Writer {
     fn run(mut self, jobs: &mpsc::Receiver<Job>) {
         let mut tick_at = Instant::now() + TICK;
         loop {

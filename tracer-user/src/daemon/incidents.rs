@@ -58,16 +58,15 @@ impl Incidents {
     /// Returns false if the rate limit refuses it. Each workload has limits of its own, so that
     /// one's crash loop cannot hide another's hang.
     pub fn report(&mut self, incident: Incident, limits: &settings::Recorder) -> bool {
-        while self.last_hour.pop_front_if(|old| old.time_ns + HOUR_NS < incident.time_ns).is_some()
-        {
-        }
+        let is_old = |old: &mut Incident| old.time_ns + HOUR_NS < incident.time_ns;
+        while self.last_hour.pop_front_if(is_old).is_some() {}
         let most = limits.snapshots_per_hour as usize;
         let alike =
             self.last_hour.iter().filter(|it| (it.class, it.uid) == (incident.class, incident.uid));
-        let is_allowed = alike.clone().filter(|old| old.workload == incident.workload).count()
-            < most
-            && (!incident.is_claimed()
-                || alike.filter(|old| old.is_claimed()).count() < most * CLAIMED_WORKLOADS);
+        let own = alike.clone().filter(|old| old.workload == incident.workload).count();
+        let claimed = alike.filter(|old| old.is_claimed()).count();
+        let is_allowed =
+            own < most && (!incident.is_claimed() || claimed < most * CLAIMED_WORKLOADS);
         // A file that several share is named for the first of the worst, and counts as theirs.
         if is_allowed && self.next.as_ref().is_none_or(|next| next.class < incident.class) {
             self.next = Some(incident.clone());

@@ -10,6 +10,7 @@ mod disk;
 mod incidents;
 mod metrics;
 mod otlp;
+mod policy;
 mod recorder;
 mod service;
 pub mod settings;
@@ -25,12 +26,51 @@ use service::{Request, Service};
 use settings::Settings;
 use sinks::Sinks;
 
-use crate::{Config, Session, Targets, Trace, host::clock::now_ns};
+use crate::{
+    Config, Session, Targets, Trace,
+    correlate::MILLISECOND,
+    host::clock::now_ns,
+    inspect::{CheckIntervals, scanner::ScanIntervals},
+    session::Intervals,
+};
 
 const TICK_NS: u64 = 1_000_000_000;
 const FIRST_RECORDS: Duration = Duration::from_secs(1);
 /// Only probed processes fill it. It counts twice in resident memory, since it is mapped twice.
 const BUFFER_BYTES: u64 = 2 << 20;
+
+/// The daemon is always on, so idle processes must cost next to nothing.
+const INTERVALS: Intervals = Intervals {
+    idle_poll_ns: 100 * MILLISECOND,
+    asleep_ns: 250 * MILLISECOND,
+    // By these records the daemon knows that the collector is not held up.
+    clock_ns: TICK_NS,
+    mmaps_rest_ns: 25 * MILLISECOND,
+    gpus_slower: 5,
+    // Opens are reported, so scans only find what could not be.
+    scans: ScanIntervals { period: Duration::from_secs(2), rest: 2000 },
+    checks: CheckIntervals {
+        period: Duration::from_millis(10),
+        // A busy queue does not yet lap its ring in this.
+        calm_period: Duration::from_millis(250),
+        calm_full_period: Duration::from_secs(10),
+        // Some programs change their mappings all day.
+        calm_rest: 200,
+    },
+};
+
+fn session_config(settings: &Settings) -> Config {
+    Config {
+        // Ioctls cannot be hooked for some targets only.
+        trace: Trace::ALL.into_iter().filter(|&trace| trace != Trace::Kfd).collect(),
+        buffer_bytes: BUFFER_BYTES,
+        sample_rate: settings.watch.sample_rate,
+        watches_opens: true,
+        tuning: settings.tuning(),
+        intervals: INTERVALS,
+        ..Config::new(Targets::All)
+    }
+}
 
 /// Runs until SIGINT or SIGTERM.
 pub fn run(top: &Path, config: Option<PathBuf>, listen: Option<&str>) -> anyhow::Result<()> {
@@ -39,12 +79,7 @@ pub fn run(top: &Path, config: Option<PathBuf>, listen: Option<&str>) -> anyhow:
         crate::host::has_privileges(),
         "the daemon watches every user's processes, which needs root; run it with sudo"
     );
-    let mut options = Config::new(Targets::All);
-    // Ioctls cannot be hooked for some targets only.
-    options.trace.remove(&Trace::Kfd);
-    (options.buffer_bytes, options.sample_rate) = (BUFFER_BYTES, settings.watch.sample_rate);
-    options.policy = Some(settings.policy());
-
+    let options = session_config(&settings);
     let mut sinks = Sinks::open(top, settings)?;
     let service = Service::new(top, listen)?;
     let serving = service.address.map(|address| format!("; serving http://{address}/metrics"));
@@ -68,7 +103,7 @@ pub fn run(top: &Path, config: Option<PathBuf>, listen: Option<&str>) -> anyhow:
         for request in requests.try_iter() {
             match request {
                 Request::Reload(Ok(settings)) => {
-                    session.handle().follow(settings.policy());
+                    session.handle().reconfigure(session_config(&settings));
                     sinks.configure(settings);
                     log::info!("reloaded the config");
                 }

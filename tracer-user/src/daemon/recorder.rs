@@ -79,12 +79,12 @@ impl Recorder {
             _ if self.unfinished.is_empty() => {}
             _ => _ = record.operation().map(|operation| self.unfinished.remove(&operation)),
         }
-        let full = self.encoder.push(&record);
-        self.keep(full);
+        self.encode(|encoder| encoder.push(&record));
     }
 
-    fn keep(&mut self, sealed: io::Result<Option<Chunk>>) {
-        match sealed {
+    /// Keeps the chunk that `step` seals, if it seals one.
+    fn encode(&mut self, step: impl FnOnce(&mut Encoder) -> io::Result<Option<Chunk>>) {
+        match step(&mut self.encoder) {
             Ok(Some(chunk)) => {
                 self.bytes += chunk.bytes();
                 self.chunks.push_back((clock::now_ns(), chunk));
@@ -96,8 +96,7 @@ impl Recorder {
 
     /// Seals the open chunk, and drops those that are past the limit on age or on memory.
     pub fn tick(&mut self, now_ns: u64, limits: &settings::Recorder) {
-        let sealed = self.encoder.seal();
-        self.keep(sealed);
+        self.encode(Encoder::seal);
         let old_ns = now_ns.saturating_sub(limits.window.as_nanos() as u64);
         while let Some((sealed_ns, chunk)) =
             self.chunks.pop_front_if(|first| first.0 < old_ns || self.bytes as u64 > limits.memory)
@@ -115,8 +114,7 @@ impl Recorder {
     }
 
     pub fn snapshot(&mut self, session: &Session, reason: &str) -> Snapshot {
-        let sealed = self.encoder.seal();
-        self.keep(sealed);
+        self.encode(Encoder::seal);
         let (now, start_ns) = (clock::pair(), self.start_ns.max(session.start_ns));
         let session = Session {
             // A new id, so that tools which gather snapshots take each as a trace of its own.
@@ -125,19 +123,19 @@ impl Recorder {
             start_time: Some(clock::rfc3339(start_ns)),
             ..session.clone()
         };
-        let head = [Record::Session(Box::new(session))].into_iter();
+        let mut head = vec![Record::Session(Box::new(session))];
+        head.extend(self.context.values().flatten().cloned());
         let old_gaps = self.gaps.open_gaps().into_iter().filter(|gap| gap.time_ns <= self.start_ns);
+        head.extend(old_gaps.map(Record::Coverage));
         let mut unfinished: Vec<_> = self.unfinished.iter().collect();
         unfinished.sort_unstable_by_key(|(operation, _)| **operation);
         let end = End { time_ns: now.time_ns, reason: reason.into() };
         let tail = unfinished.into_iter().map(|(_, record)| record.clone());
+        let tail = tail.chain([Record::Clock(now), Record::End(end)]).collect();
         Snapshot {
-            head: head
-                .chain(self.context.values().flatten().cloned())
-                .chain(old_gaps.map(Record::Coverage))
-                .collect(),
+            head,
             chunks: self.chunks.iter().map(|(_, chunk)| chunk.clone()).collect(),
-            tail: tail.chain([Record::Clock(now), Record::End(end)]).collect(),
+            tail,
         }
     }
 }

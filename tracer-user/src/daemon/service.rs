@@ -115,9 +115,8 @@ impl Service {
                 }
             }
         };
-        thread::Builder::new()
-            .name("service".into())
-            .spawn(move || runtime.block_on(follow_signals))?;
+        let serve = move || runtime.block_on(follow_signals);
+        thread::Builder::new().name("service".into()).spawn(serve)?;
         Ok(received)
     }
 }
@@ -239,15 +238,10 @@ pub fn fetch_snapshot(top: &Path) -> anyhow::Result<Vec<u8>> {
     })?;
     stream.set_read_timeout(Some(SNAPSHOT_TIME))?;
     let mut bytes = Vec::new();
-    stream
-        .read_to_end(&mut bytes)
-        .context("the daemon does not answer; see whether it is stopped")?;
-    let is_whole =
-        |(length, rest): (&[u8; 8], &[u8])| u64::from_le_bytes(*length) == rest.len() as u64;
-    ensure!(
-        bytes.split_first_chunk().is_some_and(is_whole),
-        "the daemon ended before it had answered"
-    );
+    let read = stream.read_to_end(&mut bytes);
+    read.context("the daemon does not answer; see whether it is stopped")?;
+    let is_whole = bytes.starts_with(&(bytes.len() as u64).wrapping_sub(8).to_le_bytes());
+    ensure!(is_whole, "the daemon ended before it had answered");
     bytes.drain(..8);
     Ok(bytes)
 }

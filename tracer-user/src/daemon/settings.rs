@@ -1,17 +1,14 @@
 //! The configuration file.
 
-use std::{fmt, fs::File, io::Read, path::Path, time::Duration};
+use std::{fmt, fs::File, io::Read, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use hsatrace_trace::{secrets::mask, text::cut};
 use serde::{Deserialize, Deserializer, de::Error};
 use wildmatch::WildMatch;
 
-use crate::{
-    host::users,
-    session::{MAX_SAMPLE_RATE, Policy, Rule},
-    units,
-};
+use super::policy::Rule;
+use crate::{host::users, inspect::Tuning, session::MAX_SAMPLE_RATE, units};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MIN_BYTES: u64 = 64 << 10;
@@ -27,7 +24,7 @@ pub struct Settings {
     pub recorder: Recorder,
     pub metrics: Metrics,
     pub otlp: Otlp,
-    probe: Vec<Probe>,
+    probe: Vec<Rule>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -104,35 +101,28 @@ impl Default for Recorder {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "WrittenProbe")]
-struct Probe(Rule);
-
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct WrittenProbe {
+pub struct WrittenProbe {
     #[serde(deserialize_with = "user")]
     user: Option<u32>,
     cgroup: Option<String>,
     command: Option<String>,
 }
 
-impl TryFrom<WrittenProbe> for Probe {
+impl TryFrom<WrittenProbe> for Rule {
     type Error = &'static str;
 
     fn try_from(written: WrittenProbe) -> Result<Self, Self::Error> {
         if [&written.cgroup, &written.command].into_iter().flatten().any(|t| t.trim().is_empty()) {
             return Err("a [[probe]] has an empty value; fill it in, or remove its line");
         }
-        let cgroup = written.cgroup.as_deref().map(str::trim);
-        let rule = Rule {
-            uid: written.user,
-            cgroup: cgroup
-                .map(|path| Path::new("/").join(path.trim_start_matches("/sys/fs/cgroup"))),
-            command: written.command.as_deref().map(anywhere),
-        };
+        let from_root = |path: &str| Path::new("/").join(path.trim_start_matches("/sys/fs/cgroup"));
+        let cgroup = written.cgroup.as_deref().map(str::trim).map(from_root);
+        let command = written.command.as_deref().map(anywhere);
+        let rule = Rule { uid: written.user, cgroup, command };
         let empty = "a [[probe]] needs a user, a cgroup or a command; command = \"*\" picks all";
-        if rule == Rule::default() { Err(empty) } else { Ok(Self(rule)) }
+        if rule == Rule::default() { Err(empty) } else { Ok(rule) }
     }
 }
 
@@ -168,10 +158,9 @@ impl Settings {
         })
     }
 
-    pub fn policy(&self) -> Policy {
-        Policy {
-            rules: self.probe.iter().map(|probe| probe.0.clone()).collect(),
-            sample_rate: self.watch.sample_rate,
+    pub fn tuning(&self) -> Tuning {
+        Tuning {
+            probe_filter: Some(Arc::new(self.probe.clone())),
             hashes_code: self.audit.hash_code,
         }
     }
@@ -194,7 +183,7 @@ impl fmt::Display for Settings {
         writeln!(f, "recorder.max_size: {}", size(recorder.max_size))?;
         writeln!(f, "metrics.kernel_names: {}", metrics.kernel_names)?;
         writeln!(f, "otlp.endpoint: {}", mask(otlp.endpoint.as_deref().unwrap_or("none")))?;
-        for Probe(Rule { uid, cgroup, command }) in probe {
+        for Rule { uid, cgroup, command } in probe {
             let parts = [
                 uid.map(|uid| format!(" uid {uid}")),
                 cgroup.as_ref().map(|cgroup| format!(" cgroup {cgroup:?}")),
@@ -315,10 +304,10 @@ mod tests {
     #[test]
     fn a_rule_needs_all_of_its_parts_and_any_rule_will_do() {
         let text = "[[probe]]\nuser = 'root'\ncommand = 'train.py'\n[[probe]]\ncgroup = '/sys/fs/cgroup/ml'";
-        let policy = Settings::parse(text).unwrap().policy();
+        let filter = Settings::parse(text).unwrap().tuning().probe_filter.unwrap();
         let probes = |uid, cgroup: &str, script: &str| {
             let (cgroup, command) = (Some(cgroup.into()), vec!["python".into(), script.into()]);
-            policy.probes(&Process { uid: Some(uid), cgroup, command, ..Process::default() })
+            filter.picks(&Process { uid: Some(uid), cgroup, command, ..Process::default() })
         };
         assert!(probes(0, "/", "train.py") && probes(7, "/ml/a", "eval.py"));
         assert!(!probes(7, "/", "train.py") && !probes(0, "/mlx", "eval.py"));

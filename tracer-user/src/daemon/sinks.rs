@@ -12,19 +12,16 @@ use serde_json::json;
 use super::{
     account::Account,
     accounts::{Accounts, read_vram},
-    audit::{Entry, Gap, LastRun, Line, Store},
+    audit::{self, Entry, Gap, LastRun, Line, Store},
     directory::{Directory, INCIDENTS, SPOOL},
-    disk::{Disk, Job},
+    disk::{Disk, Job, Writer},
     incidents::Incidents,
     metrics::Metrics,
     otlp::Exporter,
     recorder::{Recorder, Snapshot},
     settings::Settings,
 };
-use crate::{
-    host::clock::{boot_time, now_ns, rfc3339},
-    session::openers::OPENED,
-};
+use crate::host::clock::{boot_time, now_ns, rfc3339};
 
 const SECOND: u64 = 1_000_000_000;
 /// A running process's file is written again after this share of its age, within these limits.
@@ -55,8 +52,10 @@ impl Sinks {
     pub fn open(top: &Path, settings: Settings) -> anyhow::Result<Self> {
         let (store, last_run) = Store::open(top, settings.audit.clone())?;
         let (incidents, metrics) = (Directory::create(top, INCIDENTS)?, Metrics::default());
+        let writer =
+            Writer { store, incidents, settings: settings.clone(), metrics: metrics.clone() };
         let mut sinks = Self {
-            disk: Disk::start(store, incidents, settings.clone(), metrics.clone())?,
+            disk: Disk::start(writer)?,
             settings: Settings::default(),
             accounts: Accounts::default(),
             recorder: Recorder::default(),
@@ -112,17 +111,17 @@ impl Sinks {
                 process.command = process.command.first().and_then(first).into_iter().collect();
                 process.label = process.label.as_ref().and_then(first);
             }
-            Record::Coverage(Coverage { owner: Some(owner), what, time_ns, .. })
-                if what == OPENED =>
+            Record::Coverage(coverage)
+                if let Some(owner) = coverage.owner
+                    && CoverageKind::of(coverage) == CoverageKind::GpuUse =>
             {
-                return self.opened(owner.process, *time_ns);
+                return self.opened(owner.process, coverage.time_ns);
             }
             Record::Coverage(coverage @ Coverage { owner: None, .. }) => {
+                let mut state = self.metrics.lock();
                 match CoverageKind::of(coverage) {
-                    CoverageKind::GpuUse => self.metrics.lock().is_seeing_opens = coverage.covered,
-                    CoverageKind::GpuEvent => {
-                        self.metrics.lock().is_watching_events = coverage.covered
-                    }
+                    CoverageKind::GpuUse => state.is_seeing_opens = coverage.covered,
+                    CoverageKind::GpuEvent => state.is_watching_events = coverage.covered,
                     _ => {}
                 }
             }
@@ -136,7 +135,7 @@ impl Sinks {
                 self.metrics.lock().gaps.add_loss(loss);
                 if LossKind::of(loss) == LossKind::Process {
                     let [start, end] = [loss.start_ns, loss.end_ns].map(|ns| ns.map(rfc3339));
-                    self.write_gap(Gap::new(start, end, &loss.cause));
+                    self.write_gap(audit::gap(start, end, &loss.cause));
                 }
             }
             Record::Exit(exit) => self.ended(exit),
@@ -162,10 +161,9 @@ impl Sinks {
             state.gauges.clear();
         }
         // An alert on a counter's increase cannot see its first value.
-        for event in ["fault", "reset"] {
-            if let Some(gpu_id) = agent.gpu_id {
-                state.gpu_events.entry((gpu_id, event.into())).or_default();
-            }
+        for key in ["fault", "reset"].into_iter().filter_map(|it| Some((agent.gpu_id?, it.into())))
+        {
+            state.gpu_events.entry(key).or_default();
         }
         state.gpus.push(agent.clone());
     }
@@ -177,7 +175,7 @@ impl Sinks {
         drop(state);
         if was_held_up {
             let [start, end] = [last_ns, time_ns].map(|ns| Some(rfc3339(ns)));
-            self.write_gap(Gap::new(start, end, "the daemon was held up"));
+            self.write_gap(audit::gap(start, end, "the daemon was held up"));
         }
     }
 
@@ -241,7 +239,6 @@ impl Sinks {
             if is_last || now_ns >= account.save_at_ns {
                 let rest_ns = now_ns.saturating_sub(account.opened_ns) / SAVE_SHARE;
                 account.save_at_ns = now_ns + rest_ns.clamp(MIN_SAVE_NS, MAX_SAVE_NS);
-
                 self.disk.send(Job::Line(Line::Process(Box::new(account.entry.clone()))));
             }
         }

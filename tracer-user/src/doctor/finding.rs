@@ -27,12 +27,16 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn new(check: &'static str, status: Status, detail: impl Display) -> Self {
+    fn new(check: &'static str, status: Status, detail: impl Display) -> Self {
         Self { check, subject: None, status, detail: detail.to_string(), fix: None }
     }
 
     pub fn ok(check: &'static str, detail: impl Display) -> Self {
         Self::new(check, Status::Ok, detail)
+    }
+
+    pub fn untested(check: &'static str, detail: impl Display) -> Self {
+        Self::new(check, Status::Untested, detail)
     }
 
     pub fn limited(check: &'static str, detail: impl Display, fix: &str) -> Self {

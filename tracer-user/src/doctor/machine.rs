@@ -1,6 +1,6 @@
 //! The kernel, our privileges and the GPUs. Features are found by trying them.
 
-use std::{fs, path::Path};
+use std::{fs, io::ErrorKind, path::Path};
 
 use hsatrace_trace::{Agent, AgentType};
 
@@ -9,7 +9,7 @@ use crate::{
     Error, Trace,
     catalog::Selection,
     host::{self, gpu_clock::GpuClock},
-    probe::{self, DriverHook, Hooks, Links, Mmaps, Probes},
+    probe::{self, Bpf, DriverHook, Hooks, Links, Mmaps},
     session::targets,
 };
 
@@ -31,10 +31,10 @@ pub fn examine() -> (Vec<Finding>, bool) {
         lockdown(),
     ];
     let has_probes = if findings.iter().any(|finding| finding.status == Status::Failed) {
-        findings.push(Finding::new("probes", Status::Untested, "because of what failed above"));
+        findings.push(Finding::untested("probes", "because of what failed above"));
         false
     } else if !host::has_privileges() {
-        findings.push(Finding::new("probes", Status::Untested, "only root can load them"));
+        findings.push(Finding::untested("probes", "only root can load them"));
         false
     } else {
         probes(&mut findings)
@@ -92,21 +92,18 @@ fn lockdown() -> Finding {
             "boot with lockdown=integrity",
         ),
         Some(mode) => Finding::ok("lockdown", format!("{mode}, which allows probes")),
-        None => Finding::new("lockdown", Status::Untested, "securityfs does not show it"),
+        None => Finding::untested("lockdown", "securityfs does not show it"),
     }
 }
 
 /// Loads every BPF program, with no process to trace. Returns whether the probes loaded.
 fn probes(findings: &mut Vec<Finding>) -> bool {
     let selection = Selection { trace: Trace::ALL.into(), ..Selection::default() };
-    let options = probe::Options {
-        selection,
-        buffer_bytes: 64 << 10,
-        reports_opens: true,
-        ..Default::default()
-    };
-    let (attacher, hooks) = match Probes::load(&options) {
-        Ok(probes) => (probes.attacher, Some(probes.hooks)),
+    let buffer_bytes = 64 << 10;
+    let options =
+        probe::Options { selection, buffer_bytes, reports_opens: true, ..Default::default() };
+    let (attacher, hooks) = match Bpf::load(&options) {
+        Ok((bpf, attacher)) => (attacher, Some(bpf.hooks)),
         Err(error) => (Err(error), None),
     };
     let links = attacher.as_ref().ok().map(|attacher| attacher.links);
@@ -114,9 +111,7 @@ fn probes(findings: &mut Vec<Finding>) -> bool {
         Ok(_) => Finding::ok("probes", "the kernel has loaded them"),
         Err(error) => {
             let fix = match error.kind() {
-                std::io::ErrorKind::PermissionDenied => {
-                    "run on the host or in a privileged container"
-                }
+                ErrorKind::PermissionDenied => "run on the host or in a privileged container",
                 _ => "they need Linux 5.17 or later with BTF",
             };
             let detail = format!("they do not load: {error}");

@@ -12,14 +12,15 @@ use super::finding::{Finding, Status};
 use crate::{
     Targets,
     catalog::Family,
-    host::{identity, processes},
+    host::{identity, processes, scan::Scan},
+    inspect::command,
     probe,
     process::{
         Memory, Target, libraries,
         maps::{self, Mapping},
         queues,
     },
-    session::{command, targets},
+    session::targets,
     sites::{Function, Library, Limit, Live},
 };
 
@@ -29,9 +30,7 @@ pub fn examine(targets: &Targets, with_children: bool) -> Vec<Finding> {
         (_, Err(error)) => return of_target(Finding::refused("target", error)),
         (Targets::Command(words), _) => return of_command(words),
         (Targets::Pids(pids), _) => pids.clone(),
-        (_, Ok(selector)) => {
-            selector.iter().flat_map(|it| crate::host::scan::Scan::of(it).pids).collect()
-        }
+        (_, Ok(selector)) => selector.iter().flat_map(|it| Scan::of(it).pids).collect(),
     };
     if pids.is_empty() {
         return of_target(Finding::ok("target", "no such process uses a GPU yet"));
@@ -103,7 +102,7 @@ fn of_process(target: &Arc<Target>) -> Vec<Finding> {
         match &library.file {
             Some(file) => findings.extend(of_library(file, &library.families, Some(&live))),
             None => findings.push(
-                Finding::new("sites", Status::Untested, "only root may open a mapped file")
+                Finding::untested("sites", "only root may open a mapped file")
                     .with_fix("run it with sudo"),
             ),
         }
@@ -151,18 +150,15 @@ fn sites(functions: &[Function]) -> Finding {
     let cheap = functions.iter().filter(|function| function.entry.emulated).count();
     let exits = functions.iter().filter(|function| !function.exits.is_empty()).count();
     let all = functions.len();
-    Finding::ok(
-        "sites",
-        format!("{all} functions: {cheap} have a cheap entry, {exits} a seen exit"),
-    )
+    let detail = format!("{all} functions: {cheap} have a cheap entry, {exits} a seen exit");
+    Finding::ok("sites", detail)
 }
 
 /// `None` for a library with no API table.
 fn api_table(functions: &[Function]) -> Option<Finding> {
     let detail = match functions.iter().filter(|function| function.is_hooked).count() {
-        0 => {
-            functions.iter().find_map(|it| it.slot).map(|_| "no other tool has hooked it".into())?
-        }
+        0 if functions.iter().all(|function| function.slot.is_none()) => return None,
+        0 => "no other tool has hooked it".into(),
         count => format!("a tool has hooked {count} functions, so the originals are probed"),
     };
     Some(Finding::ok("api-table", detail))

@@ -2,6 +2,8 @@
 
 use std::{fs, io};
 
+const USERS_SLICE: &str = "user.slice";
+
 /// A line of `/proc/PID/cgroup`.
 pub struct Membership {
     /// The controllers of a version 1 hierarchy. Empty for version 2.
@@ -27,7 +29,7 @@ pub fn parse(text: &str) -> Vec<Membership> {
 /// Where a container runtime or a scheduler has put a process.
 #[derive(Debug, Default, PartialEq)]
 pub struct Placement<'a> {
-    /// The most telling of its cgroups.
+    /// The cgroup that names its job or container, or else any but the root.
     pub path: Option<&'a str>,
     pub container: Option<&'a str>,
     pub pod_uid: Option<Named<String>>,
@@ -40,7 +42,7 @@ pub struct Placement<'a> {
 #[derive(Debug, PartialEq)]
 pub struct Named<T> {
     pub id: T,
-    /// It lies in a container, a pod or a job, whose owner may have made it.
+    /// The cgroup lies in a container, a pod or a job, whose owner may have made it.
     pub is_nested: bool,
 }
 
@@ -48,10 +50,10 @@ impl<'a> Placement<'a> {
     /// Reads each path from the top, since a process may name the cgroups below its own.
     pub fn of(cgroups: &'a [Membership]) -> Self {
         let paths = || cgroups.iter().map(|member| member.path.as_str());
-        let telling = paths().find(|path| job(path).is_some() || container(path).is_some());
+        let workload = paths().find(|path| job(path).is_some() || container(path).is_some());
         let job = paths().filter_map(job).min_by_key(|(job, step)| (job.is_nested, step.is_none()));
         Self {
-            path: telling.or_else(|| paths().find(|&path| path != "/")).or_else(|| paths().next()),
+            path: workload.or_else(|| paths().find(|&path| path != "/")).or_else(|| paths().next()),
             container: paths().find_map(container),
             pod_uid: paths().find_map(pod),
             step: job.as_ref().and_then(|job| job.1),
@@ -62,11 +64,7 @@ impl<'a> Placement<'a> {
 
 /// Whether a login user may have named this cgroup, as one does who runs a rootless container.
 pub fn is_users(path: &str) -> bool {
-    parts(path).any(is_users_slice)
-}
-
-fn is_users_slice(part: &str) -> bool {
-    part == "user.slice"
+    parts(path).any(|part| part == USERS_SLICE)
 }
 
 /// The job that a path names, unless a user could have made that cgroup.
@@ -82,11 +80,9 @@ fn parts(path: &str) -> impl Iterator<Item = &str> {
 /// `ID`, or `RUNTIME-ID.scope`. In a cluster whose nodes are containers, the one inside the pod.
 fn container(path: &str) -> Option<&str> {
     let pod = parts(path).position(|part| pod_uid(part).is_some());
+    let in_pod = parts(path).skip(pod.unwrap_or(0));
     // conmon watches a container from outside it.
-    parts(path)
-        .skip(pod.unwrap_or(0))
-        .filter(|part| !part.contains("conmon-"))
-        .find_map(container_id)
+    in_pod.filter(|part| !part.contains("conmon-")).find_map(container_id)
 }
 
 fn container_id(part: &str) -> Option<&str> {
@@ -96,7 +92,7 @@ fn container_id(part: &str) -> Option<&str> {
 
 /// The parts of a path down to a user's slice, in which anyone can make any name.
 fn trusted(path: &str) -> Vec<&str> {
-    parts(path).take_while(|part| !is_users_slice(part)).collect()
+    parts(path).take_while(|&part| part != USERS_SLICE).collect()
 }
 
 fn is_delegated(above: &[&str]) -> bool {

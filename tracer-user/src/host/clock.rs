@@ -12,8 +12,8 @@ pub fn now_ns() -> u64 {
 }
 
 /// The CPU time that this thread has used. Unlike the time that has passed, load does not swell it.
-pub fn thread_time() -> std::time::Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+pub fn thread_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 /// This instant on both clocks.

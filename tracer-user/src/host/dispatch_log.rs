@@ -4,16 +4,15 @@ use std::{
     fs::File,
     io,
     path::Path,
-    ptr,
     sync::atomic::{Ordering, fence},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytemuck::{Pod, Zeroable};
 use hsatrace_trace::Agent;
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::ProtFlags;
 
-use super::device;
+use super::{device, shared_memory::SharedMemory};
 
 const AMDKFD_IOC_PROFILER: u32 = 0xC028_4B28;
 const OP_VERSION: u32 = 2;
@@ -47,7 +46,7 @@ pub struct Stamp {
 pub struct DispatchLog {
     _stream: File,
     info: Info,
-    memory: Mapping,
+    memory: SharedMemory,
     /// How far each region has been read.
     cursors: Vec<u32>,
 }
@@ -89,8 +88,8 @@ impl DispatchLog {
         open().with_context(|| format!("cannot use the dispatch log of GPU {gpu_id}"))
     }
 
-    /// Gives the stamps since the last call. Call it often: the firmware overwrites unread ones,
-    /// and nothing shows that it has.
+    /// Visits the stamps since the last call. Call this often: the firmware overwrites unread
+    /// ones, and leaves no sign of that.
     pub fn drain(&mut self, mut each: impl FnMut(Stamp)) {
         let records = self.info.region_records;
         for region in 0..self.cursors.len() {
@@ -98,7 +97,7 @@ impl DispatchLog {
             while self.cursors[region] != end {
                 let slot = region * records as usize + self.cursors[region] as usize;
                 let at = self.info.records_offset as usize + slot * RECORD_BYTES;
-                let [low, high, kind, index_low, doorbell] = self.memory.words(at);
+                let [low, high, kind, index_low, doorbell] = self.memory.read::<[u32; 5]>(at);
                 // The rest is padding.
                 if matches!(kind, 1 | 2) && doorbell != 0 {
                     let ticks = u64::from(high) << 32 | u64::from(low);
@@ -116,15 +115,15 @@ impl DispatchLog {
             info.abi
         );
         ensure!(info.is_sound(), "its layout is not that of version {STREAM_ABI}");
-        let memory = Mapping::new(&stream, info.mmap_bytes as usize)?;
+        let memory = SharedMemory::map(&stream, info.mmap_bytes as usize, ProtFlags::READ)?;
         let mut log = Self { _stream: stream, info, memory, cursors: Vec::new() };
         log.cursors = (0..info.regions as usize).map(|region| log.write_position(region)).collect();
         Ok(log)
     }
 
-    /// Some firmware wraps it, and some counts on.
+    /// The next record that the firmware will write. Some firmware wraps the count, and some not.
     fn write_position(&self, region: usize) -> u32 {
-        let [position] = self.memory.words(self.info.wptr_offset as usize + 8 * region);
+        let position: u32 = self.memory.read(self.info.wptr_offset as usize + 8 * region);
         fence(Ordering::Acquire);
         position % self.info.region_records
     }
@@ -163,37 +162,6 @@ fn open_stream(kfd: &File, gpu_id: u32, pid: u32) -> Result<File> {
         io::ErrorKind::PermissionDenied => anyhow!("process {pid} is another user's: use sudo"),
         _ => anyhow!("the driver refused it for process {pid}: {error}"),
     })
-}
-
-/// Read-only memory that a device writes.
-struct Mapping {
-    start: *const u32,
-    bytes: usize,
-}
-
-// SAFETY: it belongs to no thread.
-unsafe impl Send for Mapping {}
-
-impl Mapping {
-    fn new(file: &File, bytes: usize) -> io::Result<Self> {
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start =
-            unsafe { mmap(ptr::null_mut(), bytes, ProtFlags::READ, MapFlags::SHARED, file, 0) };
-        Ok(Self { start: start?.cast_const().cast(), bytes })
-    }
-
-    fn words<const N: usize>(&self, offset: usize) -> [u32; N] {
-        assert!(offset + 4 * N <= self.bytes);
-        // SAFETY: it is aligned and in the mapping, and any bytes are valid.
-        unsafe { self.start.add(offset / 4).cast::<[u32; N]>().read_volatile() }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: this is the whole mapping, and nothing refers into it.
-        let _ = unsafe { munmap(self.start.cast_mut().cast(), self.bytes) };
-    }
 }
 
 #[cfg(test)]

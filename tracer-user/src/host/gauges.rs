@@ -8,8 +8,8 @@ use super::{clock::now_ns, root::Root, topology::device_dirs, usage};
 
 /// Reads a GPU's gauges, unless it has none. Those of a partition are its whole card's.
 ///
-/// On many kernels, to ask for its load or a sensor wakes a GPU, or keeps it awake. So one that may
-/// sleep, and that no process uses, gives only its memory.
+/// On many kernels, to ask for its load or a sensor wakes a GPU, or keeps it awake. So only the
+/// memory is read of a GPU that may sleep, and that no process uses.
 pub fn sample(root: &Path, agent: &Agent) -> Option<GpuSample> {
     let (gpu_id, files) = (agent.gpu_id?, Root::open(root).ok()?);
     device_dirs(agent).find_map(|dir| {
@@ -21,19 +21,18 @@ pub fn sample(root: &Path, agent: &Agent) -> Option<GpuSample> {
             return Some(GpuSample { vram_used_bytes, ..nothing });
         }
         let monitors = files.list(&format!("{dir}/hwmon")).unwrap_or_default();
-        let sensor = |names: [&str; 2]| {
-            let monitor = monitors.first()?;
-            names
-                .iter()
-                .find_map(|name| files.value::<i64>(&format!("{dir}/hwmon/{monitor}/{name}")))
+        let sensor = |names: [&str; 2], per_unit: f64| {
+            let hwmon = format!("{dir}/hwmon/{}", monitors.first()?);
+            let value =
+                names.iter().find_map(|name| files.value::<i64>(&format!("{hwmon}/{name}")));
+            Some(value? as f64 / per_unit)
         };
         let sample = GpuSample {
             busy_percent: files.value::<u8>(&format!("{dir}/gpu_busy_percent")).map(f64::from),
             vram_used_bytes,
             // MI300 has no average, and no sensor at the edge: its first is at the junction.
-            power_watts: sensor(["power1_average", "power1_input"]).map(|micro| micro as f64 / 1e6),
-            temperature_celsius: sensor(["temp1_input", "temp2_input"])
-                .map(|milli| milli as f64 / 1e3),
+            power_watts: sensor(["power1_average", "power1_input"], 1e6),
+            temperature_celsius: sensor(["temp1_input", "temp2_input"], 1e3),
             ..nothing
         };
         (sample != nothing).then_some(sample)

@@ -11,7 +11,7 @@ const DRM_IOCTL_AMDGPU_INFO: u32 = 0x4020_6445;
 const QUERY_TIMESTAMP: u64 = 0x05;
 const QUERY_DEVICE: u64 = 0x16;
 
-/// Each read of it keeps the GPU awake for some seconds.
+/// Each read of the counter keeps the GPU awake for some seconds.
 pub struct GpuClock {
     node: File,
     pub timeline: Timeline,
@@ -27,7 +27,7 @@ impl GpuClock {
         Ok(Self { node, timeline: Timeline::new(1e6 / khz as f64) })
     }
 
-    /// Reads it again. Call this several times a second.
+    /// Reads the counter again. Call this several times a second.
     pub fn refresh(&mut self) {
         self.timeline.refresh(|| {
             let (before, answer, after) = (now_ns(), query(&self.node, QUERY_TIMESTAMP), now_ns());

@@ -21,33 +21,34 @@ use rustix::{
     process::{Pid, WaitOptions, waitpid},
 };
 
-use super::{Stat, Status, device};
+use super::{Status, device};
 
 const NAME: &CStr = c"hsatrace-kfd";
 
 /// Whether a process has the name of such a child, of any hsatrace.
 pub fn is_named_so(pid: u32) -> bool {
-    Stat::of(pid, "stat")
-        .is_some_and(|stat| stat.name().map(str::as_bytes) == Some(NAME.to_bytes()))
+    let name = std::fs::read(format!("/proc/{pid}/comm"));
+    name.is_ok_and(|name| name.trim_ascii_end() == NAME.to_bytes())
 }
 
-/// Whether it is one for certain. Anyone can take the name, so only root outside a container is
-/// believed.
+/// Whether a process is such a child for certain. Anyone can take the name, so only root outside a
+/// container is believed.
 pub fn is_one(pid: u32) -> bool {
     let is_hosts_root = |it: Status| it.uid() == Some(0) && it.numbers("NStgid:").count() == 1;
     is_named_so(pid) && Status::of(pid).is_ok_and(is_hosts_root)
 }
 
-/// It is reaped when this is dropped. Until then, whoever saw its open can tell what it was.
+/// The child is reaped when this is dropped. Until then, a tracer that saw it open `/dev/kfd` can
+/// recognise it by its name.
 pub struct KfdChild {
     pid: Pid,
     socket: OwnedFd,
 }
 
 impl KfdChild {
-    /// Opens `/dev/kfd` in a child, which calls `ioctl` for each request. That gives the number of
-    /// a descriptor, and must not allocate. The child then ends, or with `stays` does so when this
-    /// is dropped.
+    /// Opens `/dev/kfd` in a child, which calls `ioctl` for each request. `ioctl` returns the
+    /// number of a descriptor, and must not allocate. The child then ends, or with `stays` does so
+    /// when this is dropped.
     pub fn start<T>(
         root: &Path,
         requests: &[T],
@@ -76,8 +77,8 @@ impl KfdChild {
             // SAFETY: it runs no handlers.
             unsafe { libc::_exit(0) }
         }
-        let child =
-            Self { pid: Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?, socket };
+        let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
+        let child = Self { pid, socket };
         drop(its_socket);
         child.receive().map_err(|error| device::cannot_open(device::KFD, error))?;
         Ok(child)
@@ -92,8 +93,8 @@ impl KfdChild {
 
     fn receive(&self) -> io::Result<Option<OwnedFd>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, mut error) =
-            (RecvAncillaryBuffer::new(&mut space), libc::EPIPE.to_ne_bytes());
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut error = libc::EPIPE.to_ne_bytes();
         rustix::io::retry_on_intr(|| {
             let data = &mut [IoSliceMut::new(&mut error)];
             recvmsg(&self.socket, data, &mut control, RecvFlags::CMSG_CLOEXEC)
@@ -134,9 +135,8 @@ fn answer(socket: &OwnedFd, outcome: io::Result<Option<u32>>) {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
-    if sendmsg(socket, &[IoSlice::new(&error.to_ne_bytes())], &mut control, SendFlags::NOSIGNAL)
-        .is_err()
-    {
+    let error = error.to_ne_bytes();
+    if sendmsg(socket, &[IoSlice::new(&error)], &mut control, SendFlags::NOSIGNAL).is_err() {
         // SAFETY: it runs no handlers.
         unsafe { libc::_exit(1) }
     }
@@ -147,6 +147,7 @@ mod tests {
     use std::{io::Read, os::fd::IntoRawFd};
 
     use super::*;
+    use crate::host::Stat;
     use crate::host::scratch::tree;
 
     #[test]

@@ -11,6 +11,8 @@ pub mod gauges;
 pub mod gpu_clock;
 pub mod identity;
 pub mod kfd_child;
+pub mod monitor;
+pub mod perf;
 pub mod place;
 pub mod pod;
 mod proc_files;
@@ -21,6 +23,7 @@ pub mod scan;
 #[cfg(test)]
 mod scratch;
 pub mod selector;
+mod shared_memory;
 pub mod slurm;
 pub mod smi;
 mod smi_line;
@@ -29,6 +32,7 @@ pub mod timeout;
 pub mod topology;
 pub mod usage;
 pub mod users;
+pub mod watchdog;
 
 pub use proc_files::{Stat, Status};
 pub use root::Root;
@@ -62,4 +66,12 @@ pub fn boot_id() -> Option<String> {
 pub fn has_privileges() -> bool {
     use rustix::thread::{CapabilitySet, capabilities};
     capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
+}
+
+/// Starts a thread with a name, which `top -H` shows.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    run: impl FnOnce() -> T + Send + 'static,
+) -> std::io::Result<std::thread::JoinHandle<T>> {
+    std::thread::Builder::new().name(name.into()).spawn(run)
 }

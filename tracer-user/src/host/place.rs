@@ -45,13 +45,9 @@ impl Place {
     pub fn of(path: &Path, inputs: &[PathBuf]) -> anyhow::Result<Self> {
         ensure!(!path.as_os_str().is_empty(), "the name is empty: give a file's name");
         if path == "-" {
-            let found = classify(&stdout()?, path.as_ref(), true, inputs)?;
-            return Ok(Self {
-                directory: stdout()?,
-                name: path.into(),
-                found,
-                entry: Some(stdout()?),
-            });
+            let (directory, entry) = (stdout()?, stdout()?);
+            let found = classify(&entry, path.as_ref(), true, inputs)?;
+            return Ok(Self { directory, name: path.into(), found, entry: Some(entry) });
         }
         // We may have no right to the working directory.
         Self::walk(pin(Path::new(if path.is_absolute() { "/" } else { "." }), 0)?, path, inputs)
@@ -139,7 +135,7 @@ fn classify(
     Ok(Found::Stream)
 }
 
-/// Anyone may have given a second name to a thing, so it must have only one.
+/// Anyone may have made a hard link to a trusted user's file, so the file must have only one name.
 fn ensure_trusted(metadata: &Metadata, name: &OsStr, what: &str) -> anyhow::Result<()> {
     let invoker = super::users::invoking_user().map(|(uid, _)| uid);
     let trusted = [Some(0), Some(geteuid().as_raw()), invoker].contains(&Some(metadata.uid()));
@@ -165,7 +161,7 @@ fn pin(path: &Path, flags: i32) -> io::Result<File> {
 }
 
 /// A path that leads to this file for as long as it is open, whatever is renamed meanwhile.
-pub fn path_of(file: &File) -> PathBuf {
+pub fn path_of(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 

@@ -11,16 +11,20 @@ use super::proc_files::stat_field;
 
 /// Linux's own default limit on a process's descriptors, and far above that on its mappings.
 const MAX_ENTRIES: usize = 1 << 20;
+const MAX_THREADS: usize = 1024;
 
-/// The CPU time that a process has used.
+/// The CPU time that a process has used. Its clock, unlike its files, takes none of its locks.
 pub fn cpu_ns(pid: u32) -> Option<u64> {
-    Some(
-        (stat_field(pid, 14)? + stat_field(pid, 15)?) * 1_000_000_000
-            / rustix::param::clock_ticks_per_second(),
-    )
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: both outlive the calls.
+    let is_read = unsafe {
+        libc::clock_getcpuclockid(pid as i32, &mut clock) == 0
+            && libc::clock_gettime(clock, &mut time) == 0
+    };
+    is_read.then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 
-/// When a process was forked, which tells it from others that have had its pid.
+/// When a process was forked, which distinguishes it from others that have had its pid.
 pub fn start_ns(pid: u32) -> Option<u64> {
     Some(stat_field(pid, 22)? * (1_000_000_000 / rustix::param::clock_ticks_per_second()))
 }
@@ -28,7 +32,22 @@ pub fn start_ns(pid: u32) -> Option<u64> {
 /// Whether every thread of a process has begun to exit. It may still have its memory and files.
 pub fn is_ending(pid: u32) -> bool {
     let runs = |tid| stat_field(tid, 9).is_some_and(|flags| flags & libc::PF_EXITING as u64 == 0);
-    !runs(pid) && !numbered(&format!("/proc/{pid}/task")).into_iter().any(runs)
+    !runs(pid) && !threads(pid).into_iter().any(runs)
+}
+
+/// A thread's id in our pid namespace, from that in its own.
+pub fn our_tid(process: &hsatrace_trace::Process, own: u32) -> Option<u32> {
+    let pid = process.owner.pid;
+    if own == 0 || process.ns_pid.is_none_or(|ns_pid| ns_pid == pid) {
+        return Some(own).filter(|&own| own != 0);
+    }
+    let inner = |tid| super::Status::of(tid).ok()?.numbers("NSpid:").next_back();
+    threads(pid).into_iter().take(MAX_THREADS).find(|&tid| inner(tid) == Some(own))
+}
+
+/// A process's threads, in order.
+pub fn threads(pid: u32) -> Vec<u32> {
+    numbered(&format!("/proc/{pid}/task"))
 }
 
 /// Every process, in order.
@@ -43,7 +62,7 @@ pub fn children(pid: u32) -> Vec<u32> {
         return children_by_search(pid);
     }
     let mut children = Vec::new();
-    for tid in numbered(&format!("/proc/{pid}/task")) {
+    for tid in threads(pid) {
         let list = fs::read_to_string(format!("/proc/{pid}/task/{tid}/children"));
         children.extend(list.unwrap_or_default().split_whitespace().flat_map(str::parse::<u32>));
     }
@@ -52,19 +71,16 @@ pub fn children(pid: u32) -> Vec<u32> {
     children
 }
 
-/// Whether a process holds or maps `/dev/kfd`. The error is `PermissionDenied` if we may not look,
-/// and `NotFound` if it has gone.
+/// Whether a process holds or maps `/dev/kfd`. The error is `PermissionDenied` if we may not
+/// inspect it, and `NotFound` if it has gone.
 pub fn uses_gpu(pid: u32) -> io::Result<bool> {
+    let is_listed =
+        || Path::new(&format!("/proc/{pid}/root/sys/class/kfd/kfd/proc/{pid}")).exists();
+    let is_denied = |error: &io::Error| error.kind() == ErrorKind::PermissionDenied;
     match holds_kfd(pid) {
         // Reading the maps is slow and takes the process's lock, so ask the driver first.
-        Ok(false)
-            if Path::new(&format!("/proc/{pid}/root/sys/class/kfd/kfd/proc/{pid}")).exists() =>
-        {
-            maps_kfd(BufReader::new(File::open(format!("/proc/{pid}/maps"))?))
-        }
-        Err(error) if error.kind() == ErrorKind::PermissionDenied && is_kernel_thread(pid) => {
-            Ok(false)
-        }
+        Ok(false) if is_listed() => maps_kfd(open_maps(pid)?),
+        Err(error) if is_denied(&error) && is_kernel_thread(pid) => Ok(false),
         held => held,
     }
 }
@@ -79,9 +95,12 @@ pub fn has_opened_gpu(pid: u32) -> bool {
 /// Whether it is hsatrace, this one or another, which opens `/dev/kfd` and never maps it.
 pub fn is_tracer(pid: u32) -> bool {
     let program = |pid| fs::read_link(format!("/proc/{pid}/exe")).ok();
-    let maps = || maps_kfd(BufReader::new(File::open(format!("/proc/{pid}/maps"))?));
-    pid == std::process::id()
-        || program(pid) == program(std::process::id()) && maps().is_ok_and(|is_mapped| !is_mapped)
+    let lacks_kfd = || open_maps(pid).and_then(maps_kfd).is_ok_and(|is_mapped| !is_mapped);
+    pid == std::process::id() || program(pid) == program(std::process::id()) && lacks_kfd()
+}
+
+fn open_maps(pid: u32) -> io::Result<impl BufRead> {
+    File::open(format!("/proc/{pid}/maps")).map(BufReader::new)
 }
 
 pub(super) fn numbered(dir: &str) -> Vec<u32> {

@@ -6,15 +6,7 @@ use std::{fs, sync::LazyLock};
 const LISTS: [&str; 2] = ["/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids"];
 
 /// Servers often have no libdrm outside their containers, or one older than their GPUs.
-const INSTINCT: &str = "\
-    738C, 01, AMD Instinct MI100
-    740F, 02, AMD Instinct MI210
-    74A0, 00, AMD Instinct MI300A
-    74A1, 00, AMD Instinct MI300X
-    74A2, 00, AMD Instinct MI308X
-    74A5, 00, AMD Instinct MI325X
-    75A0, 00, AMD Instinct MI350X
-    75A3, 00, AMD Instinct MI355X";
+const INSTINCT: &str = include_str!("instinct.ids");
 
 /// The product with this PCI device id and revision.
 pub fn name(device_id: u64, revision: Option<u64>) -> Option<String> {

@@ -3,8 +3,8 @@
 use std::{
     fs::{self, File},
     io::{self, Read},
-    os::fd::{AsRawFd, OwnedFd},
-    path::{Path, PathBuf},
+    os::fd::OwnedFd,
+    path::Path,
     str::FromStr,
 };
 
@@ -13,7 +13,9 @@ use rustix::{
     io::Errno,
 };
 
-/// sysfs gives at most a page.
+use super::place::path_of;
+
+/// A file of sysfs has at most a page.
 const MAX_FILE_BYTES: u64 = 4096;
 const MAX_ENTRIES: usize = 4096;
 
@@ -54,7 +56,7 @@ impl Root {
     /// The names in a directory, sorted.
     pub fn list(&self, path: &str) -> io::Result<Vec<String>> {
         let found = self.find(path)?;
-        let entries = fs::read_dir(by_descriptor(&found))?.take(MAX_ENTRIES);
+        let entries = fs::read_dir(path_of(&found))?.take(MAX_ENTRIES);
         let mut names: Vec<_> =
             entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect();
         names.sort();
@@ -74,14 +76,10 @@ impl Root {
     }
 }
 
-fn by_descriptor(fd: &OwnedFd) -> PathBuf {
-    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
-}
-
 /// Opens what [`Root::find`] found.
 pub fn reopen(found: &OwnedFd, access: OFlags) -> io::Result<File> {
     let flags = access | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    Ok(open(by_descriptor(found), flags, Mode::empty())?.into())
+    Ok(open(path_of(found), flags, Mode::empty())?.into())
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Which of some targets use a GPU now, and which of them we may not look at.
+//! Which of some targets use a GPU now, and which of them we may not inspect.
 
 use std::io::ErrorKind;
 
@@ -15,24 +15,24 @@ const MAX_PIDS_LISTED: usize = 16;
 #[derive(Default)]
 pub struct Scan {
     pub pids: Vec<u32>,
-    /// What says that those, and the claimants, are targets.
+    /// Why each of `pids` and `claimants` counts as a target.
     pub proofs: Vec<Proof>,
-    /// Those that only claim a job or a pod which is really here.
+    /// Processes that only claim a job or a pod which is really here.
     claimants: Vec<u32>,
-    /// Those that the driver lists or the user named, and that we may not look at.
+    /// Processes that the driver lists or the user named, and that we may not inspect.
     pub denied: Vec<u32>,
-    /// Where the driver lists none: how many processes we may not look at.
+    /// Where the driver lists none: how many processes we may not inspect.
     pub hidden: usize,
-    /// Those that the user named, and that do not exist.
+    /// Pids that the user named, and that do not exist.
     pub gone: Vec<u32>,
-    /// Those that the user named, and in whose trees nothing uses a GPU.
+    /// Pids that the user named, and in whose trees nothing uses a GPU.
     pub without_gpu: Vec<u32>,
 }
 
-/// We may not look at a process's descriptors.
+/// We may not inspect a process's descriptors.
 pub struct Denied;
 
-/// The processes that the driver lists and that we may not look at, if it lists them to us.
+/// The processes that the driver lists and that we may not inspect, if it lists them to us.
 pub fn denied(selector: &Selector) -> Option<Vec<u32>> {
     let is_denied = |&pid: &u32| {
         processes::uses_gpu(pid).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
@@ -42,7 +42,7 @@ pub fn denied(selector: &Selector) -> Option<Vec<u32>> {
 }
 
 impl Scan {
-    /// Looks at every process.
+    /// Considers every process.
     pub fn of(selector: &Selector) -> Scan {
         let (mut scan, denied) = (Scan::default(), denied(selector));
         for pid in processes::all() {
@@ -59,22 +59,21 @@ impl Scan {
     pub fn consider(&mut self, pid: u32, selector: &Selector) -> Result<(), Denied> {
         match processes::uses_gpu(pid) {
             Ok(true) if !processes::is_tracer(pid) => {
-                if let Some(proof) = selector.proof(pid) {
-                    self.pids.push(pid);
-                    self.proofs.push(proof);
-                }
-                Ok(())
+                let proof = selector.proof(pid);
+                self.pids.extend(proof.and(Some(pid)));
+                self.proofs.extend(proof);
             }
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(Denied),
-            _ => Ok(()),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(Denied),
+            _ => {}
         }
+        Ok(())
     }
 
     /// What we may not see, and the fix.
     pub fn blind_spot(&self) -> Option<String> {
         let whom = if !self.denied.is_empty() {
-            let number =
-                counted(self.denied.len() as u64, "process that uses", "processes that use");
+            let count = self.denied.len() as u64;
+            let number = counted(count, "process that uses", "processes that use");
             format!("{number} a GPU (pid {})", listed(&self.denied))
         } else if self.hidden > 0 && !has_privileges() {
             let number = counted(self.hidden as u64, "process", "processes");
@@ -94,7 +93,7 @@ impl Scan {
         }
     }
 
-    /// Tells "not permitted" from "none".
+    /// Logs what was left out, so that "not permitted" is not taken for "none".
     pub fn log(&self) {
         self.log_claimants();
         match self.blind_spot() {

@@ -42,7 +42,7 @@ pub enum Proof {
 }
 
 impl Proof {
-    /// Whether it is believed beside the others. A claim is not, where the real job or pod is there.
+    /// Whether this proof is believed beside `all`. A mere claim yields to the real job or pod.
     pub fn holds_among(self, all: &[Self]) -> bool {
         match self {
             Self::Verified(_) => true,
@@ -70,7 +70,7 @@ impl Selector {
         self.proof(pid).is_some()
     }
 
-    /// Why it is, if it is.
+    /// Why a process is in the set, or `None` if it is not.
     pub fn proof(&self, pid: u32) -> Option<Proof> {
         let cgroups = || cgroup::of(pid).unwrap_or_default();
         let uid = || Status::of(pid).ok()?.uid();

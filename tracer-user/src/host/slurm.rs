@@ -5,7 +5,7 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use hsatrace_trace::Process;
 
 use super::{
@@ -39,7 +39,7 @@ pub fn describe(process: &mut Process, placement: &Placement, own: &Environment)
     process.job_sluid = sluid.map(String::from);
     process.job_step = placement.step.and_then(step);
     process.job_het = component(variables, number.or(claimed));
-    // Those of another job say nothing of this one.
+    // The variables of another job say nothing of this one.
     if claimed.is_some() && (number.is_none() || number == claimed || process.job_het.is_some()) {
         let is_batch = variables.text("ENVIRONMENT") == Some("BATCH");
         let its_step = variables.text("SLURM_STEP_ID").or(is_batch.then_some("batch"));
@@ -139,12 +139,13 @@ impl JobName {
             }),
         };
         let its_step = its_step.map_or(Some(None), |text| step(text).map(Some));
-        id.zip(its_step).map(|(id, step)| Self { id, step }).with_context(|| {
-            format!(
+        let Some((id, step)) = id.zip(its_step) else {
+            bail!(
                 "`{text}` is not a Slurm job: give it as `squeue` shows it, such as 1234, 1234_5, \
                  1234+1 or 1234.0"
             )
-        })
+        };
+        Ok(Self { id, step })
     }
 
     /// An array's id names all its tasks, and a heterogeneous job's all its components.
@@ -156,8 +157,7 @@ impl JobName {
             && (self.step.is_none() || self.step == process.job_step)
     }
 
-    /// Whether it is the id that the process's cgroup could tell, and not one that only its
-    /// environment can.
+    /// Whether the process's cgroup can prove this id, unlike an array's or a component's.
     pub fn is_own_id(&self, process: &Process) -> bool {
         [&process.job, &process.job_sluid].iter().any(|id| id.as_ref() == Some(&self.id))
     }

@@ -31,7 +31,7 @@ const CHILD_KEPT: Duration = Duration::from_secs(5);
 pub struct Events {
     streams: Vec<Stream>,
     overflowed: Vec<u32>,
-    /// With when to reap it. It comes last, so that it outlasts the streams.
+    /// The child, and when to reap it. This field comes last, so that it outlasts the streams.
     child: Option<(KfdChild, Option<Instant>)>,
 }
 
@@ -62,9 +62,8 @@ impl Events {
         // A program that traces itself is KFD's already, and a fork would stall its queues.
         if processes::uses_gpu(std::process::id())? {
             let kfd = device::open_kfd(root)?;
-            return Self::of(&wanted, |request| {
-                device::new_descriptor(|| subscribe(&kfd, request))
-            });
+            let open = |request: &Request| device::new_descriptor(|| subscribe(&kfd, request));
+            return Self::of(&wanted, open);
         }
         let child = KfdChild::start(root, &wanted, bars_partitioning, subscribe)?;
         let events = Self::of(&wanted, |_| child.descriptor())?;
@@ -83,10 +82,8 @@ impl Events {
             })?;
             Ok(Stream { gpu_id, ids, file, partial: Vec::new() })
         };
-        Ok(Self {
-            streams: wanted.iter().map(stream).collect::<io::Result<_>>()?,
-            ..Self::default()
-        })
+        let streams = wanted.iter().map(stream).collect::<io::Result<_>>()?;
+        Ok(Self { streams, ..Self::default() })
     }
 
     /// The events so far, in time order, each with the process that it concerns. Never waits.
@@ -117,7 +114,7 @@ impl Events {
 /// A GPU, and the ids of a stream.
 type Request = (u32, &'static [u8]);
 
-/// Gives the number of a new stream's descriptor.
+/// Returns the number of a new stream's descriptor.
 fn subscribe(kfd: &File, &(gpu_id, _): &Request) -> io::Result<u32> {
     let mut args = [gpu_id, u32::MAX];
     // SAFETY: the struct holds no address.

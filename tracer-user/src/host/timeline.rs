@@ -67,7 +67,7 @@ impl Timeline {
         Self { nominal_tick_ns: tick_ns, tick_ns, anchors: VecDeque::new() }
     }
 
-    /// `read` gives the host's time, the counter, and the host's time again.
+    /// `read` returns the host's time, the counter, and the host's time again.
     pub fn refresh(&mut self, mut read: impl FnMut() -> Option<(u64, u64, u64)>) {
         let mut best: Option<Anchor> = None;
         for reads in 1..=MAX_READS {

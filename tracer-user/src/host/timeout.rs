@@ -19,6 +19,8 @@ pub enum Source {
     Process(u32),
     /// The same for all the processes of a pod, by a hash of its uid.
     Pod(u64),
+    /// The service that names users.
+    Users,
 }
 
 /// The reads that have been left.

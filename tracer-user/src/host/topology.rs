@@ -54,9 +54,8 @@ fn number(agents: &mut [Agent]) {
 
 /// amd-smi's number for each `gpu_id`, by our own sysfs or else by that of a process.
 pub fn indexes(pid: u32) -> BTreeMap<u32, u32> {
-    let root =
-        if super::usage::is_listed_here() { "/".into() } else { format!("/proc/{pid}/root") };
-    let read = move || agents(Path::new(&root));
+    let root = super::usage::sysfs_root(pid);
+    let read = move || agents(&root);
     let agents = read_with_timeout(Source::Process(pid), read).ok().and_then(Result::ok);
     agents.into_iter().flatten().filter_map(|gpu| gpu.gpu_id.zip(gpu.gpu_index)).collect()
 }
@@ -94,14 +93,9 @@ fn describe(files: &Root, node: u32, properties: BTreeMap<String, u64>) -> Agent
     let known = |name: &str| properties.get(name).copied().filter(|&value| value != 0);
     let small = |name: &str| known(name).and_then(|value| u32::try_from(value).ok());
     if known("simd_count").is_none() {
-        return Agent {
-            node,
-            agent_type: AgentType::Cpu,
-            product: cpu_model(files),
-            compute_units: small("cpu_cores_count"),
-            properties,
-            ..Default::default()
-        };
+        let (product, compute_units) = (cpu_model(files), small("cpu_cores_count"));
+        let cpu = Agent { node, agent_type: AgentType::Cpu, ..Default::default() };
+        return Agent { product, compute_units, properties, ..cpu };
     }
     let dir = format!("{NODES}/{node}");
     let bank = files.text(&format!("{dir}/mem_banks/0/properties")).unwrap_or_default();

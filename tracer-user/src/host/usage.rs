@@ -8,7 +8,7 @@ const PROCESSES: &str = "/sys/class/kfd/kfd/proc";
 
 /// ROCr takes a little memory on every GPU that it can see, so less than this is not a use.
 pub const USED_VRAM_BYTES: u64 = 16 << 20;
-/// Nor are ROCr's own queues, which load code and copy. They have the smallest ring that it allows.
+/// ROCr's own queues, which load code and copy, are not a use either. They have this smallest ring.
 pub const RUNTIME_RING_PACKETS: u32 = 64;
 
 /// Whether the driver lists its processes under our own root.
@@ -56,11 +56,15 @@ pub fn is_unused(root: &Path, gpu_id: u32) -> bool {
     listed(root).is_some_and(|mut pids| !pids.any(holds))
 }
 
-/// Where to ask about a process: our own sysfs, unless only the process has the devices. Nowhere
-/// in a pid namespace, since the driver would take the pid for another process's.
+/// Our own root, unless only the process has the devices.
+pub fn sysfs_root(pid: u32) -> PathBuf {
+    if is_listed_here() { "/".into() } else { format!("/proc/{pid}/root").into() }
+}
+
+/// Where to ask about a process. Nowhere in a pid namespace, since the driver would take the pid
+/// for another process's.
 fn root_for(pid: u32) -> Option<PathBuf> {
-    let root = if is_listed_here() { "/".into() } else { format!("/proc/{pid}/root") };
-    super::has_host_pids().then(|| root.into())
+    super::has_host_pids().then(|| sysfs_root(pid))
 }
 
 /// The VRAM that a process holds, by `gpu_id`, in order. The driver lists every GPU that the
@@ -69,7 +73,7 @@ pub fn vram_bytes(pid: u32) -> Vec<(u32, u64)> {
     root_for(pid).map(|root| vram_under(&root, pid)).unwrap_or_default()
 }
 
-/// How many compute units of a GPU run a process's kernels right now. Only gfx9 tells.
+/// How many compute units of a GPU run a process's kernels right now. Only gfx9 reports it.
 pub fn occupied_cus(pid: u32, gpu_id: u32) -> Option<u32> {
     let file = format!("{}/{pid}/stats_{gpu_id}/cu_occupancy", &PROCESSES[1..]);
     Root::open(&root_for(pid)?).ok()?.value(&file)

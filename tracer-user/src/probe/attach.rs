@@ -5,19 +5,18 @@ use std::{
     fs::File,
     io,
     num::NonZero,
-    os::{
-        fd::{AsRawFd, OwnedFd},
-        unix::fs::MetadataExt,
-    },
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    path::Path,
     sync::{Arc, Mutex, OnceLock, PoisonError},
     thread,
+    time::SystemTime,
 };
 
 use aya::{
     Ebpf,
     programs::{
         UProbe,
-        uprobe::{UProbeAttachPoint, UProbeLink, UProbeScope},
+        uprobe::{UProbeAttachPoint, UProbeScope},
     },
 };
 
@@ -26,25 +25,25 @@ use super::{
     plan::{Plan, Planner},
     sys::{self, Hook, Loader},
 };
-use crate::{catalog::Family, sites::Live};
+use crate::{catalog::Family, host::place::path_of, sites::Live};
 
 /// How many analysed files are remembered. Each container has its own.
 const MAX_PLANS: usize = 256;
 
-/// Tells a file from any other, and from itself after a change.
+/// Distinguishes a file from any other, and from itself after a change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct FileId([u64; 5]);
+pub struct FileId {
+    device: u64,
+    inode: u64,
+    bytes: u64,
+    modified: SystemTime,
+}
 
 impl FileId {
     pub fn of(file: &File) -> io::Result<Self> {
         let about = file.metadata()?;
-        Ok(Self([
-            about.dev(),
-            about.ino(),
-            about.size(),
-            about.mtime() as u64,
-            about.mtime_nsec() as u64,
-        ]))
+        let modified = about.modified()?;
+        Ok(Self { device: about.dev(), inode: about.ino(), bytes: about.size(), modified })
     }
 }
 
@@ -59,8 +58,9 @@ pub enum Links {
     Perf,
 }
 
-/// The first thread that needs it makes it, and the others wait.
-type SharedPlan = Arc<OnceLock<Result<Arc<Plan>, String>>>;
+/// The first thread that needs a plan makes it, and the others wait.
+type SharedPlan = Arc<OnceLock<Planned>>;
+type Planned = Result<Arc<Plan>, String>;
 
 #[derive(Default)]
 struct Plans(Mutex<HashMap<FileId, SharedPlan>>);
@@ -102,8 +102,9 @@ impl Attacher {
     ) -> io::Result<Self> {
         let multi =
             loader.load(if options.is_empty { "empty" } else { "site" }, Hook::UprobeMulti)?;
+        let root = Path::new("/");
         // No link is made: what counts is which of the wrong arguments the kernel objects to.
-        let objection = |pid| sys::link_uprobes(&multi, "/", &[(0, 0)], pid).err()?.raw_os_error();
+        let objection = |pid| sys::link_uprobes(&multi, root, &[(0, 0)], pid).err()?.raw_os_error();
         let links = match (objection(0), objection(u32::MAX)) {
             (Some(libc::EBADF), Some(libc::EINVAL)) => Links::ByProcess,
             (Some(libc::EBADF), _) => Links::ForAll,
@@ -140,30 +141,14 @@ impl Attacher {
             Ok(shared) if !holds(shared) => plan(),
             shared => shared.clone(),
         };
-        let for_all = for_all || self.links == Links::ForAll;
-        Ok(Attachment {
-            plan: plan.map_err(io::Error::other)?,
-            file,
-            pid,
-            for_all,
-            links: BTreeMap::new(),
-            placed_ns: u64::MAX,
-        })
+        Attachment::new(plan, file, pid, for_all || self.links == Links::ForAll)
     }
 
     /// Plans the probes of the `ioctl` that `file` exports, for `pid`.
     pub fn prepare_ioctl(&self, file: File, pid: u32) -> io::Result<Attachment> {
         let plan = || Plan::of_ioctl(&file).map(Arc::new).map_err(|error| error.to_string());
-        let plan =
-            self.ioctl_plans.of(&file)?.get_or_init(plan).clone().map_err(io::Error::other)?;
-        Ok(Attachment {
-            plan,
-            file,
-            pid,
-            for_all: false,
-            links: BTreeMap::new(),
-            placed_ns: u64::MAX,
-        })
+        let plan = self.ioctl_plans.of(&file)?.get_or_init(plan).clone();
+        Attachment::new(plan, file, pid, false)
     }
 
     /// Attaches the tiers that `wanted` accepts, and removes the others.
@@ -173,25 +158,21 @@ impl Attacher {
         wanted: impl Fn(Tier) -> bool,
     ) -> io::Result<()> {
         close(attachment.links.extract_if(.., |&tier, _| !wanted(tier)).map(|(_, link)| link));
-        let path = format!("/proc/self/fd/{}", attachment.file.as_raw_fd());
-        let filter = if attachment.for_all { 0 } else { attachment.pid };
+        let (path, pid) = (path_of(&attachment.file), attachment.pid);
+        let filter = if attachment.for_all { 0 } else { pid };
         for (&tier, sites) in &attachment.plan.tiers {
             if wanted(tier) && !sites.is_empty() && !attachment.links.contains_key(&tier) {
-                let sites: Vec<_> = sites
-                    .iter()
-                    .map(|(offset, cookie)| (*offset, cookie.for_process(attachment.pid).0))
-                    .collect();
-                attachment.links.insert(tier, self.link(&path, &sites, filter)?);
+                let sites =
+                    sites.iter().map(|(offset, cookie)| (*offset, cookie.for_process(pid).0));
+                attachment.links.insert(tier, self.link(&path, &Vec::from_iter(sites), filter)?);
             }
         }
         Ok(())
     }
 
-    pub(super) fn link(&self, path: &str, sites: &[(u64, u64)], pid: u32) -> io::Result<Link> {
+    pub(super) fn link(&self, path: &Path, sites: &[(u64, u64)], pid: u32) -> io::Result<Link> {
         match &self.program {
-            Program::Multi(program) => {
-                Ok(Link::Multi { _link: sys::link_uprobes(program, path, sites, pid)? })
-            }
+            Program::Multi(program) => Ok(Box::new(sys::link_uprobes(program, path, sites, pid)?)),
             Program::Perf(ebpf) => {
                 let mut ebpf = ebpf.lock().unwrap_or_else(PoisonError::into_inner);
                 let program = uprobe(&mut ebpf)?;
@@ -202,9 +183,7 @@ impl Attacher {
                     let id = program.attach(point, path, scope)?;
                     program.take_link(id)
                 });
-                Ok(Link::Perf {
-                    _links: links.collect::<Result<_, _>>().map_err(io::Error::other)?,
-                })
+                Ok(Box::new(links.collect::<Result<Vec<_>, _>>().map_err(io::Error::other)?))
             }
         }
     }
@@ -214,10 +193,8 @@ fn uprobe(ebpf: &mut Ebpf) -> io::Result<&mut UProbe> {
     ebpf.program_mut("site").ok_or(io::ErrorKind::NotFound)?.try_into().map_err(io::Error::other)
 }
 
-pub(super) enum Link {
-    Multi { _link: OwnedFd },
-    Perf { _links: Vec<UProbeLink> },
-}
+/// Keeps uprobes in place until it is dropped.
+type Link = Box<dyn Send>;
 
 /// The probes on one library in one process. They are removed when this is dropped.
 pub struct Attachment {
@@ -231,6 +208,11 @@ pub struct Attachment {
 }
 
 impl Attachment {
+    fn new(plan: Planned, file: File, pid: u32, for_all: bool) -> io::Result<Self> {
+        let plan = plan.map_err(io::Error::other)?;
+        Ok(Self { plan, file, pid, for_all, links: BTreeMap::new(), placed_ns: u64::MAX })
+    }
+
     pub fn has_sites(&self) -> bool {
         !self.plan.tiers.is_empty()
     }

@@ -2,11 +2,8 @@
 
 use std::{fs, io};
 
+use aya_obj::generated::*;
 use tracer_common::maps::KernelLayout;
-
-const STRUCT: u32 = 4;
-const UNION: u32 = 5;
-const FUNCTION: u32 = 12;
 
 /// The BTF of the kernel, or of a module, whose ids and names continue the kernel's.
 pub struct Btf<'a> {
@@ -33,14 +30,16 @@ impl<'a> Btf<'a> {
         while at < end {
             btf.types.push(at);
             let members = btf.members(at);
-            at += 12
-                + match btf.kind(at) {
-                    1 | 14 | 17 => 4,
-                    3 => 12,
-                    STRUCT | UNION | 15 | 19 => 12 * members,
-                    6 | 13 => 8 * members,
-                    _ => 0,
-                };
+            let extra_bytes = match btf.kind(at) {
+                BTF_KIND_INT | BTF_KIND_VAR | BTF_KIND_DECL_TAG => 4,
+                BTF_KIND_ARRAY => 12,
+                BTF_KIND_STRUCT | BTF_KIND_UNION | BTF_KIND_DATASEC | BTF_KIND_ENUM64 => {
+                    12 * members
+                }
+                BTF_KIND_ENUM | BTF_KIND_FUNC_PROTO => 8 * members,
+                _ => 0,
+            };
+            at += 12 + extra_bytes;
         }
         Ok(btf)
     }
@@ -68,23 +67,20 @@ impl<'a> Btf<'a> {
     }
 
     fn position(&self, kind: u32, name: &str) -> Option<usize> {
-        self.types
-            .iter()
-            .position(|&at| self.kind(at) == kind && self.is_string(self.word(at), name))
+        let is_wanted = |&at: &usize| self.kind(at) == kind && self.is_string(self.word(at), name);
+        self.types.iter().position(is_wanted)
     }
 
-    fn id(&self, kind: u32, name: &str) -> Option<u32> {
-        Some((self.base.map_or(0, |base| base.types.len()) + self.position(kind, name)? + 1) as u32)
-    }
-
+    /// The type id of a function.
     pub fn function(&self, name: &str) -> Option<u32> {
-        self.id(FUNCTION, name)
+        let inherited = self.base.map_or(0, |base| base.types.len());
+        Some((inherited + self.position(BTF_KIND_FUNC, name)? + 1) as u32)
     }
 
     /// The byte offset of a member, which may be inside an anonymous struct or union.
     fn offset_in(&self, at: usize, name: &str) -> Option<u32> {
-        let count = if matches!(self.kind(at), STRUCT | UNION) { self.members(at) } else { 0 };
-        (1..=count).map(|index| at + 12 * index).find_map(|member| {
+        matches!(self.kind(at), BTF_KIND_STRUCT | BTF_KIND_UNION).then_some(())?;
+        (1..=self.members(at)).map(|index| at + 12 * index).find_map(|member| {
             let offset = (self.word(member + 8) & 0xff_ffff) / 8;
             if self.word(member) != 0 {
                 return self.is_string(self.word(member), name).then_some(offset);
@@ -96,8 +92,8 @@ impl<'a> Btf<'a> {
 
     pub fn layout(&self) -> io::Result<KernelLayout> {
         let offset = |of: &str, member: &str| {
-            let found =
-                self.position(STRUCT, of).and_then(|at| self.offset_in(self.types[at], member));
+            let position = self.position(BTF_KIND_STRUCT, of);
+            let found = position.and_then(|at| self.offset_in(self.types[at], member));
             found.ok_or_else(|| io::Error::other(format!("this kernel has no {of}.{member}")))
         };
         Ok(KernelLayout {

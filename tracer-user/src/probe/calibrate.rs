@@ -1,8 +1,10 @@
 //! Measures what a trap costs on this machine, on two functions of our own.
 
-use std::{io, os::fd::AsRawFd, time::Instant};
+use std::{io, time::Instant};
 
 use super::Attacher;
+use crate::catalog::Traps;
+use crate::host::place::path_of;
 use crate::process::{Target, maps};
 
 #[cfg(target_arch = "x86_64")]
@@ -33,13 +35,15 @@ fn functions() -> Option<[extern "C" fn(); 2]> {
     None
 }
 
+/// A trap in a real call finds colder caches than the calibration's, and runs the whole program.
+const IN_REAL_USE: f64 = 1.5;
 const ROUNDS: usize = 9;
 const CALLS: u32 = 32;
 
 impl Attacher {
-    /// Gives `done` the nanoseconds of a trap that the kernel emulates, and of one that it
+    /// Passes `done` the nanoseconds of a trap that the kernel emulates, and of one that it
     /// single-steps, before it removes its probes, which is slow.
-    pub fn calibrate(&self, done: impl FnOnce([f64; 2])) -> io::Result<()> {
+    pub fn calibrate(&self, done: impl FnOnce(Traps<f64>)) -> io::Result<()> {
         let (functions, pid) = (functions().ok_or(io::ErrorKind::Unsupported)?, std::process::id());
         let (us, first) = (Target::open(pid)?, functions[0] as usize as u64);
         let maps = maps::read(&us)?;
@@ -48,8 +52,8 @@ impl Attacher {
         // The cookies name no process, so the program does no more than look the thread up.
         let sites = functions
             .map(|function| (function as usize as u64 - code.range.start + code.offset, 0));
-        let _link = self.link(&format!("/proc/self/fd/{}", file.as_raw_fd()), &sites, pid)?;
-        done(functions.map(|function| {
+        let _link = self.link(&path_of(&file), &sites, pid)?;
+        let [emulated, stepped] = functions.map(|function| {
             let mut rounds = [(); ROUNDS].map(|()| {
                 let began = Instant::now();
                 (0..CALLS).for_each(|_| function());
@@ -57,7 +61,9 @@ impl Attacher {
             });
             rounds.sort_unstable();
             rounds[ROUNDS / 2].as_nanos() as f64 / f64::from(CALLS)
-        }));
+        });
+        let colder = emulated * (IN_REAL_USE - 1.0);
+        done(Traps { emulated: emulated + colder, stepped: stepped + colder });
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ use aya::{
 use aya_log::EbpfLogger;
 use bytemuck::Pod;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tracer_common::wire::{Entry, Exit, Header, Load, Piece, Rung, Words, kind};
+use tracer_common::wire::*;
 
 use super::take_map;
 
@@ -22,11 +22,19 @@ pub enum Event<'a> {
     Entry(&'a Entry, &'a [u64], &'a [u8]),
     /// With its outputs.
     Exit(&'a Exit, &'a [u8]),
-    Rung(&'a Rung),
-    Piece(&'a [u8]),
+    Packet(&'a PacketEvent),
+    ThreadName(&'a TaskName),
+    SignalEnd(&'a SignalEnd),
+    QueueEnd(&'a QueueEnd),
+    Stack(&'a StackStart),
+    Chunk(&'a [u8]),
     Load(&'a Load),
-    /// The header's kind says what they are.
-    Words([u64; 3]),
+    Fork(&'a NewProgram),
+    Exec(&'a NewProgram),
+    ProcessEnd(&'a ProcessEnd),
+    ThreadEnd,
+    KfdOpen,
+    AnyExit(&'a AnyExit),
 }
 
 fn split<T: Pod>(bytes: &[u8]) -> Option<(&T, &[u8])> {
@@ -36,7 +44,7 @@ fn split<T: Pod>(bytes: &[u8]) -> Option<(&T, &[u8])> {
 
 impl<'a> Event<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<(&'a Header, Self)> {
-        let header = split::<Header>(bytes)?.0;
+        let (header, body) = split::<Header>(bytes)?;
         let event = match header.kind {
             kind::ENTRY => {
                 let (entry, rest) = split(bytes)?;
@@ -44,12 +52,22 @@ impl<'a> Event<'a> {
                 Self::Entry(entry, bytemuck::try_cast_slice(words).ok()?, input)
             }
             kind::EXIT => split(bytes).map(|(exit, outputs)| Self::Exit(exit, outputs))?,
-            kind::RUNG => Self::Rung(split(bytes)?.0),
-            kind::PIECE => {
-                Self::Piece(split::<Piece>(bytes)?.0.bytes.get(..header.count as usize)?)
+            kind::PACKET => Self::Packet(split(bytes)?.0),
+            kind::CHUNK => {
+                Self::Chunk(split::<Chunk>(bytes)?.0.bytes.get(..header.count as usize)?)
             }
             kind::LOAD => Self::Load(split(bytes)?.0),
-            _ => Self::Words(split::<Words>(bytes)?.0.words),
+            kind::THREAD => Self::ThreadName(split(body)?.0),
+            kind::SIGNAL_END => Self::SignalEnd(split(body)?.0),
+            kind::QUEUE_END => Self::QueueEnd(split(body)?.0),
+            kind::STACK => Self::Stack(split(body)?.0),
+            kind::FORK => Self::Fork(split(body)?.0),
+            kind::EXEC => Self::Exec(split(body)?.0),
+            kind::PROCESS_END => Self::ProcessEnd(split(body)?.0),
+            kind::ANY_EXIT => Self::AnyExit(split(body)?.0),
+            kind::THREAD_END => Self::ThreadEnd,
+            kind::KFD_OPEN => Self::KfdOpen,
+            _ => return None,
         };
         Some((header, event))
     }
@@ -57,25 +75,37 @@ impl<'a> Event<'a> {
 
 pub struct Rings {
     events: RingBuf<MapData>,
-    rare: RingBuf<MapData>,
+    control: RingBuf<MapData>,
     diagnostics: EbpfLogger<&'static dyn log::Log>,
+    /// The record that the last drain refused: in words, which keeps it aligned, and its size.
+    refused: Option<(Vec<u64>, usize)>,
 }
 
 impl Rings {
     pub(super) fn take(ebpf: &mut Ebpf) -> io::Result<Self> {
         let diagnostics = EbpfLogger::init(ebpf).map_err(io::Error::other)?;
-        Ok(Self { events: take_map(ebpf, "EVENTS")?, rare: take_map(ebpf, "RARE")?, diagnostics })
+        Ok(Self {
+            events: take_map(ebpf, "EVENTS")?,
+            control: take_map(ebpf, "CONTROL")?,
+            diagnostics,
+            refused: None,
+        })
     }
 
-    /// Hands over calls and packets until there are none, or `take` gives false. Gives whether
-    /// there were none.
-    pub fn drain(&mut self, mut take: impl FnMut(&[u8]) -> bool) -> bool {
-        while let Some(item) = self.events.next() {
+    /// Hands over calls and packets until there are none, or `take` refuses one, with which the next
+    /// drain begins. Gives whether there were none.
+    pub fn drain(&mut self, mut take: impl FnMut(&Header, Event) -> bool) -> bool {
+        let mut take =
+            |bytes: &[u8]| Event::parse(bytes).is_none_or(|(header, event)| take(header, event));
+        self.refused.take_if(|(words, size)| take(&bytemuck::cast_slice(words)[..*size]));
+        while self.refused.is_none()
+            && let Some(item) = self.events.next()
+        {
             if !take(&item) {
-                return false;
+                self.refused = Some((bytemuck::pod_collect_to_vec(&item), item.len()));
             }
         }
-        true
+        self.refused.is_none()
     }
 
     /// Whether no record is waiting, not even one that is still being written.
@@ -83,15 +113,15 @@ impl Rings {
         !is_readable(&self.events)
     }
 
-    /// Whether a rare record is waiting, or being written.
-    pub fn has_rare(&self) -> bool {
-        is_readable(&self.rare)
+    /// Whether a control record is waiting, or being written.
+    pub fn has_control(&self) -> bool {
+        is_readable(&self.control)
     }
 
     /// Takes the records of processes and code loads.
-    pub fn drain_rare(&mut self) -> Vec<Vec<u64>> {
+    pub fn drain_control(&mut self) -> Vec<Vec<u64>> {
         self.diagnostics.flush();
-        std::iter::from_fn(|| self.rare.next().map(|item| bytemuck::pod_collect_to_vec(&item)))
+        std::iter::from_fn(|| self.control.next().map(|item| bytemuck::pod_collect_to_vec(&item)))
             .collect()
     }
 }
@@ -101,8 +131,8 @@ fn is_readable(ring: &RingBuf<MapData>) -> bool {
 }
 
 impl AsFd for Rings {
-    /// Readable when there is a rare record.
+    /// Readable when there is a control record.
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.rare.as_fd()
+        self.control.as_fd()
     }
 }

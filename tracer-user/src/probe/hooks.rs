@@ -17,7 +17,7 @@ use super::{
 /// How a function of the driver is hooked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DriverHook {
-    /// It needs the module's BTF.
+    /// Needs the module's BTF.
     Fentry,
     Kprobe,
 }
@@ -57,7 +57,7 @@ impl Hooks {
     pub(super) fn attach(
         ebpf: &mut Ebpf,
         loader: &Loader,
-        kernel: &Btf,
+        btf: &Btf,
         options: &Options,
     ) -> io::Result<Self> {
         let mut hooks = Self::default();
@@ -66,11 +66,11 @@ impl Hooks {
             hooks.links.push(sys::attach(&program, Some(&format!("sched_process_{event}")))?);
         }
         if options.reports_opens {
-            hooks.opens = hooks.in_driver(ebpf, loader, kernel, &OPEN);
+            hooks.opens = hooks.in_driver(ebpf, loader, btf, &OPEN);
             hooks.spare = spare(ebpf, OPEN.kprobes[0]).ok();
         }
         if options.wants_ioctls() {
-            hooks.ioctls = hooks.in_driver(ebpf, loader, kernel, &IOCTL);
+            hooks.ioctls = hooks.in_driver(ebpf, loader, btf, &IOCTL);
         }
         Ok(hooks)
     }
@@ -78,25 +78,23 @@ impl Hooks {
     /// Hooks opens in a driver that has just been loaded. A kprobe does not outlast its module, and
     /// fentry keeps its module loaded.
     pub fn hook_opens_anew(&mut self) {
-        if let Some(program) =
-            self.spare.as_mut().filter(|_| self.opens != Some(DriverHook::Fentry))
-        {
-            self.kprobes.clear();
-            let link = program.attach(OPEN.function, 0).and_then(|link| program.take_link(link));
-            self.opens =
-                link.map(|link| self.kprobes.push(link)).ok().and(Some(DriverHook::Kprobe));
-        }
+        let needs_kprobe = self.opens != Some(DriverHook::Fentry);
+        let Some(program) = self.spare.as_mut().filter(|_| needs_kprobe) else { return };
+        self.kprobes.clear();
+        let link = program.attach(OPEN.function, 0).and_then(|link| program.take_link(link));
+        self.opens = link.is_ok().then_some(DriverHook::Kprobe);
+        self.kprobes.extend(link);
     }
 
     fn in_driver(
         &mut self,
         ebpf: &mut Ebpf,
         loader: &Loader,
-        kernel: &Btf,
+        btf: &Btf,
         place: &InDriver,
     ) -> Option<DriverHook> {
         let function = place.function;
-        match by_fentry(loader, kernel, place) {
+        match by_fentry(loader, btf, place) {
             Ok(links) => {
                 self.links.extend(links);
                 return Some(DriverHook::Fentry);
@@ -112,11 +110,11 @@ impl Hooks {
     }
 }
 
-fn by_fentry(loader: &Loader, kernel: &Btf, place: &InDriver) -> io::Result<Vec<OwnedFd>> {
-    let (module, id) = match kernel.function(place.function) {
+fn by_fentry(loader: &Loader, btf: &Btf, place: &InDriver) -> io::Result<Vec<OwnedFd>> {
+    let (module, id) = match btf.function(place.function) {
         Some(built_in) => (None, built_in),
         None => {
-            let id = kernel.module("amdgpu")?.function(place.function);
+            let id = btf.module("amdgpu")?.function(place.function);
             let id = id.ok_or(io::ErrorKind::NotFound)?;
             (Some(sys::module_btf("amdgpu")?), id)
         }

@@ -3,28 +3,31 @@
 mod attach;
 mod btf;
 mod calibrate;
+mod control;
+mod costs;
 mod drain;
 mod hooks;
+mod maps;
 mod mmaps;
 mod opens;
 mod plan;
 mod sys;
-mod tables;
 
 use std::{io, os::unix::fs::MetadataExt, sync::Arc};
 
-pub use crate::catalog::{Probed, Selection, Tier};
+use crate::catalog::{Selection, Tier};
 use crate::host::has_privileges;
 pub use attach::{Attacher, Attachment, FileId, Links};
 use aya::{Ebpf, EbpfLoader};
 use btf::Btf;
+pub use costs::Costs;
 pub use drain::{Event, Rings};
 pub use hooks::{DriverHook, Hooks};
+pub use maps::{Maps, TargetMaps};
 pub use mmaps::{Mmaps, NewCode};
-pub use opens::{Nodes, Opens};
+pub use opens::OpenWatcher;
 pub use plan::{Functions, read_sparsely};
 use sys::Loader;
-pub use tables::Tables;
 use tracer_common::maps::Settings;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.bpf.o");
@@ -37,34 +40,33 @@ pub struct Options {
     pub buffer_bytes: u32,
     pub count_only: bool,
     pub follow_children: bool,
-    /// Report every process's end, and no ioctls.
-    pub whole_machine: bool,
-    /// Report every open of `/dev/kfd`, where the driver can be hooked.
+    /// Only some targets are probed, so the driver's ioctls, which would be hooked for all, are not.
+    pub is_selective: bool,
+    /// Report every process's end, and where the driver can be hooked, every open of `/dev/kfd`.
     pub reports_opens: bool,
     /// Attach a program that does nothing, as the benchmark's floor.
     pub is_empty: bool,
 }
 
 impl Options {
-    /// The driver's hook would run in every target, and most of the whole machine's are only polled.
     fn wants_ioctls(&self) -> bool {
-        self.selection.wants_ioctls() && !self.whole_machine
+        self.selection.wants_ioctls() && !self.is_selective
     }
 }
 
-/// The loaded programs, in the parts that different threads use.
-pub struct Probes {
-    /// The uprobes' program needs Linux 5.17, and the hooks do not.
-    pub attacher: io::Result<Attacher>,
+/// The loaded programs, as the collector uses them.
+pub struct Bpf {
     pub functions: Arc<Functions>,
     pub rings: Rings,
-    pub tables: Tables,
+    pub maps: Maps,
     pub hooks: Hooks,
+    pub pending: control::Pending,
 }
 
-impl Probes {
-    pub fn load(options: &Options) -> io::Result<Self> {
-        let kernel = Btf::kernel().map_err(|error| {
+impl Bpf {
+    /// The uprobes' program needs Linux 5.17, and the hooks do not.
+    pub fn load(options: &Options) -> io::Result<(Self, io::Result<Attacher>)> {
+        let btf = Btf::kernel().map_err(|error| {
             io::Error::new(io::ErrorKind::Unsupported, format!("this kernel has no BTF ({error})"))
         })?;
         let namespace = std::fs::metadata("/proc/self/ns/pid")?.ino() as u32;
@@ -76,18 +78,18 @@ impl Probes {
             },
             count_only: options.count_only.into(),
             follow_children: options.follow_children.into(),
-            all_exits: options.whole_machine.into(),
-            layout: kernel.layout()?,
+            all_exits: options.reports_opens.into(),
+            layout: btf.layout()?,
         };
         let mut ebpf = create_maps(&settings, options.buffer_bytes)?;
         let loader = Loader::new(OBJECT, &ebpf)?;
-        let hooks = Hooks::attach(&mut ebpf, &loader, &kernel, options)?;
-        let (rings, tables) = (Rings::take(&mut ebpf)?, Tables::take(&mut ebpf)?);
+        let hooks = Hooks::attach(&mut ebpf, &loader, &btf, options)?;
+        let (rings, maps) = (Rings::take(&mut ebpf)?, Maps::take(&mut ebpf)?);
         let in_libc = options.wants_ioctls() && hooks.ioctls.is_none();
         let table = take_map(&mut ebpf, "FUNCTIONS")?;
         let functions = Arc::new(Functions::new(table, &options.selection, in_libc));
         let attacher = Attacher::new(ebpf, &loader, options, functions.clone(), in_libc);
-        Ok(Self { attacher, functions, rings, tables, hooks })
+        Ok((Self { functions, rings, maps, hooks, pending: Default::default() }, attacher))
     }
 }
 

@@ -15,10 +15,8 @@ use tracer_common::{
     maps::{Function as Behaviour, NO_SLOT},
 };
 
-use crate::catalog::{Probed, Selection, Tier};
 use crate::{
-    Trace,
-    catalog::{self, Family, Input, Spec},
+    catalog::{self, Family, Input, Probed, Selection, Spec, Tier, Trace, Traps},
     correlate::Communicator,
     process::{Memory, elf::Image, libraries::LOADER_STATE},
     sites::{self, Entry, Library, Live, Register, Slot},
@@ -27,29 +25,26 @@ use crate::{
 /// The table of functions, here and in the kernel. Equal builds share their entries.
 pub struct Functions(Mutex<Table>);
 
+type BehaviourBytes = [u8; size_of::<Behaviour>()];
+type BehaviourMap = Array<MapData, BehaviourBytes>;
+
 struct Table {
-    kernel: Array<MapData, [u8; size_of::<Behaviour>()]>,
+    map: BehaviourMap,
     all: Vec<Arc<Probed>>,
-    ids: HashMap<(String, bool, Vec<u8>), u16>,
+    ids: HashMap<(String, bool, BehaviourBytes), u16>,
 }
 
 impl Functions {
-    pub fn new(
-        kernel: Array<MapData, [u8; size_of::<Behaviour>()]>,
-        selection: &Selection,
-        has_ioctls_in_libc: bool,
-    ) -> Self {
+    pub fn new(map: BehaviourMap, selection: &Selection, has_ioctls_in_libc: bool) -> Self {
+        // glibc's `ioctl` has nothing to emulate before its system call, and a branch after.
+        let traps =
+            Traps { emulated: has_ioctls_in_libc.into(), stepped: has_ioctls_in_libc.into() };
         let ioctl = |spec: Arc<Spec>| {
-            Arc::new(Probed {
-                is_recorded: selection.records(&spec),
-                spec,
-                is_sdk_roctx: false,
-                // glibc's `ioctl` has nothing to emulate before its system call, and a branch after.
-                traps: [has_ioctls_in_libc.into(); 2],
-            })
+            let is_recorded = selection.records(&spec);
+            Arc::new(Probed { spec, is_recorded, is_sdk_roctx: false, traps })
         };
         let all = (0..=u8::MAX).map(catalog::ioctl).map(ioctl).collect();
-        Self(Mutex::new(Table { kernel, all, ids: HashMap::new() }))
+        Self(Mutex::new(Table { map, all, ids: HashMap::new() }))
     }
 
     /// Every function so far, by index.
@@ -59,21 +54,15 @@ impl Functions {
 
     fn add(&self, probed: Probed, behaviour: Behaviour) -> io::Result<u16> {
         let mut table = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let key = (
-            probed.spec.function.name.clone(),
-            probed.is_sdk_roctx,
-            bytemuck::bytes_of(&behaviour).to_vec(),
-        );
+        let bytes: BehaviourBytes = bytemuck::cast(behaviour);
+        let key = (probed.spec.function.name.clone(), probed.is_sdk_roctx, bytes);
         if let Some(&id) = table.ids.get(&key) {
             return Ok(id);
         }
         let id = u16::try_from(table.all.len()).ok().filter(|&id| id < u16::MAX);
         let id =
             id.ok_or_else(|| io::Error::other("too many different builds of ROCm are probed"))?;
-        table
-            .kernel
-            .set(id.into(), bytemuck::cast::<_, [u8; size_of::<Behaviour>()]>(behaviour), 0)
-            .map_err(io::Error::other)?;
+        table.map.set(id.into(), bytes, 0).map_err(io::Error::other)?;
         table.all.push(Arc::new(probed));
         table.ids.insert(key, id);
         Ok(id)
@@ -123,12 +112,8 @@ impl Planner<'_> {
             if family == Family::Hsa && self.selection.has(Trace::Dispatch) {
                 limits.extend(library.dispatch_limits());
                 let is_ending = |symbol: &str| ENDINGS.iter().any(|ending| ending.0 == symbol);
-                add_dispatches(
-                    &mut plan,
-                    &library,
-                    &library.functions(&is_ending, self.live),
-                    file,
-                );
+                let endings = library.functions(&is_ending, self.live);
+                add_dispatches(&mut plan, &library, &endings, file);
             }
         }
         if !limits.is_empty() {
@@ -148,6 +133,8 @@ impl Planner<'_> {
         let leaders: BTreeSet<_> = found.iter().flat_map(|function| &function.reached_by).collect();
         let (mut exits, mut entries, mut followers) = (BTreeMap::new(), Vec::new(), Vec::new());
         let communicator = library.rank_offset().and_then(Communicator::offset);
+        let is_sdk_roctx =
+            family == Family::Roctx && library.export("roctxProfilerPause").is_some();
         for (index, function) in found.iter().enumerate() {
             let spec = &catalog::function(family, &function.symbols);
             let (tier, mut behaviour) = (Tier::of(spec), self.behaviour(library, function, spec));
@@ -158,23 +145,15 @@ impl Planner<'_> {
                 behaviour.input_bytes = size_of::<Communicator>() as u8;
             }
             if behaviour.flags & Behaviour::RETURNS != 0 {
-                exits.extend(
-                    function.exits.iter().map(|exit| ((tier, exit.offset), exit_cookie(exit))),
-                );
+                let site = |exit: &sites::Exit| ((tier, exit.offset), exit_cookie(exit));
+                exits.extend(function.exits.iter().map(site));
             }
             if let Some(reason) = function.fallback {
-                log::debug!(
-                    "{} is probed at its export or without its exit: {reason}",
-                    spec.function.name
-                );
+                let name = &spec.function.name;
+                log::debug!("{name} is probed at its export or without its exit: {reason}");
             }
-            let probed = Probed {
-                spec: spec.clone(),
-                is_recorded: self.selection.records(spec),
-                is_sdk_roctx: family == Family::Roctx
-                    && library.export("roctxProfilerPause").is_some(),
-                traps: traps(function, &behaviour),
-            };
+            let (is_recorded, traps) = (self.selection.records(spec), traps(function, &behaviour));
+            let probed = Probed { spec: spec.clone(), is_recorded, is_sdk_roctx, traps };
             let id = self.functions.add(probed, behaviour)?;
             let list = if function.reached_by.is_empty() { &mut entries } else { &mut followers };
             list.push(((tier, function.entry.offset), Cookie::new(SiteKind::Entry, id.into())));
@@ -239,17 +218,11 @@ fn add_dispatches(plan: &mut Plan, library: &Library, found: &[sites::Function],
     let site = |entry: Entry, kind, argument: i64| {
         Some((entry.offset, Cookie::new(kind, argument.try_into().ok()?)))
     };
-    let mut doorbells: Vec<_> = library
-        .doorbells()
-        .iter()
-        .filter_map(|bell| site(bell.entry, SiteKind::Doorbell, bell.signal_at))
-        .collect();
+    let doorbell = |bell: &sites::Doorbell| site(bell.entry, SiteKind::Doorbell, bell.signal_at);
+    let mut doorbells: Vec<_> = library.doorbells().iter().filter_map(doorbell).collect();
     if doorbells.is_empty() {
-        doorbells.extend(
-            STORES
-                .iter()
-                .filter_map(|symbol| site(library.export(symbol)?, SiteKind::SignalStore, 0)),
-        );
+        let stores = STORES.iter().filter_map(|symbol| library.export(symbol));
+        doorbells.extend(stores.filter_map(|store| site(store, SiteKind::SignalStore, 0)));
     }
 
     let loader = library.loader_hook().and_then(|hook| {
@@ -258,11 +231,8 @@ fn add_dispatches(plan: &mut Plan, library: &Library, found: &[sites::Function],
     });
     plan.sees_loads = loader.is_some();
     let endings = ENDINGS.iter().filter_map(|&(symbol, kind)| {
-        site(
-            found.iter().find(|function| function.symbols.iter().any(|name| name == symbol))?.entry,
-            kind,
-            0,
-        )
+        let function = found.iter().find(|it| it.symbols.iter().any(|name| name == symbol))?;
+        site(function.entry, kind, 0)
     });
     plan.tiers.insert(Tier::Doorbells, endings.chain(loader).chain(doorbells).collect());
 }
@@ -271,20 +241,20 @@ fn flag(flag: u16, is_set: bool) -> u16 {
     if is_set { flag } else { 0 }
 }
 
-fn traps(function: &sites::Function, behaviour: &Behaviour) -> [u8; 2] {
+fn traps(function: &sites::Function, behaviour: &Behaviour) -> Traps<u64> {
     let exit = (behaviour.flags & Behaviour::RETURNS != 0)
         .then(|| function.exits.iter().all(|exit| exit.emulated));
     let all = [Some(function.entry.emulated), exit];
-    [true, false]
-        .map(|is_emulated| all.iter().filter(|&&trap| trap == Some(is_emulated)).count() as u8)
+    let count = |is_emulated| all.iter().filter(|&&it| it == Some(is_emulated)).count() as u64;
+    Traps { emulated: count(true), stepped: count(false) }
 }
 
 fn exit_cookie(exit: &sites::Exit) -> Cookie {
     use Register::*;
     const PT_REGS: [Register; 15] =
-        [R15, R14, R13, R12, Rbp, Rbx, R11, R10, R9, R8, Rax, Rcx, Rdx, Rsi, Rdi];
+        [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI];
     let word = PT_REGS.iter().position(|&register| register == exit.result).unwrap_or_default();
-    Cookie::exit(exit.base == Rbp, exit.displacement, word as u8)
+    Cookie::exit(exit.base == RBP, exit.displacement, word as u8)
 }
 
 /// Reads only what analysis needs: most of a large library is GPU code. It is not mapped, since

@@ -5,19 +5,13 @@ use std::{
     ffi::CString,
     io, mem,
     os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
+    path::Path,
 };
 
 use aya::{Ebpf, maps::Map};
-use aya_obj::{Object, generated::bpf_attr};
-
-const PROG_LOAD: i32 = 5;
-const OBJ_GET_INFO_BY_FD: i32 = 15;
-const RAW_TRACEPOINT_OPEN: i32 = 17;
-const BTF_LOAD: i32 = 18;
-const BTF_GET_FD_BY_ID: i32 = 19;
-const BTF_GET_NEXT_ID: i32 = 23;
-const LINK_CREATE: i32 = 28;
-const UPROBE_MULTI: u32 = 48;
+use aya_obj::Object;
+use aya_obj::generated::{bpf_attach_type::*, bpf_attr, bpf_cmd, bpf_prog_type::*};
+use bpf_cmd::*;
 
 /// Where a program is to run.
 #[derive(Clone, Copy)]
@@ -31,7 +25,7 @@ pub enum Hook<'a> {
 
 /// # Safety
 /// `attributes` must be those of `command`, with pointers that are valid for it.
-unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<RawFd> {
+unsafe fn bpf<T>(command: bpf_cmd, attributes: &mut T) -> io::Result<RawFd> {
     // SAFETY: the caller's promise.
     match unsafe { libc::syscall(libc::SYS_bpf, command, attributes as *mut T, size_of::<T>()) } {
         -1 => Err(io::Error::last_os_error()),
@@ -40,8 +34,8 @@ unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<RawFd> {
 }
 
 /// # Safety
-/// As [`bpf`], for a command that gives a new descriptor.
-unsafe fn bpf_open<T>(command: i32, mut attributes: T) -> io::Result<OwnedFd> {
+/// As [`bpf`], for a command that returns a new descriptor.
+unsafe fn bpf_open<T>(command: bpf_cmd, mut attributes: T) -> io::Result<OwnedFd> {
     // SAFETY: the caller's promise.
     unsafe { Ok(OwnedFd::from_raw_fd(bpf(command, &mut attributes)?)) }
 }
@@ -59,7 +53,7 @@ impl Loader {
         let btf = object.fixup_and_sanitize_btf(features).map_err(io::Error::other)?;
         let btf = btf.ok_or(io::ErrorKind::InvalidData)?.to_bytes();
         // SAFETY: the attributes are the address of the bytes, no log, and their size.
-        let btf = unsafe { bpf_open(BTF_LOAD, [btf.as_ptr() as u64, 0, btf.len() as u64]) }?;
+        let btf = unsafe { bpf_open(BPF_BTF_LOAD, [btf.as_ptr() as u64, 0, btf.len() as u64]) }?;
         let descriptor = |name: &str| match ebpf.map(name) {
             Some(
                 Map::Array(map)
@@ -86,13 +80,15 @@ impl Loader {
         // SAFETY: as above.
         let load = unsafe { &mut attributes.__bindgen_anon_3 };
         let (program_type, attach_type, btf, id) = match hook {
-            Hook::UprobeMulti => (2, UPROBE_MULTI, None, 0),
-            Hook::RawTracepoint => (17, 0, None, 0),
-            Hook::FunctionEntry(btf, id) => (26, 24, btf, id),
-            Hook::FunctionExit(btf, id) => (26, 25, btf, id),
+            Hook::UprobeMulti => (BPF_PROG_TYPE_KPROBE, BPF_TRACE_UPROBE_MULTI as u32, None, 0),
+            Hook::RawTracepoint => (BPF_PROG_TYPE_RAW_TRACEPOINT, 0, None, 0),
+            Hook::FunctionEntry(btf, id) => {
+                (BPF_PROG_TYPE_TRACING, BPF_TRACE_FENTRY as u32, btf, id)
+            }
+            Hook::FunctionExit(btf, id) => (BPF_PROG_TYPE_TRACING, BPF_TRACE_FEXIT as u32, btf, id),
         };
-        (load.prog_type, load.expected_attach_type, load.attach_btf_id) =
-            (program_type, attach_type, id);
+        (load.prog_type, load.expected_attach_type) = (program_type as u32, attach_type);
+        load.attach_btf_id = id;
         load.__bindgen_anon_1.attach_btf_obj_fd = btf.map_or(0, |btf| btf.as_raw_fd() as u32);
         (load.insns, load.insn_cnt) =
             (function.instructions.as_ptr() as u64, function.instructions.len() as u32);
@@ -104,7 +100,7 @@ impl Loader {
             *to = from as _;
         }
         // SAFETY: every pointer in the attributes is to something that is still borrowed.
-        unsafe { bpf_open(PROG_LOAD, attributes) }.map_err(|error| {
+        unsafe { bpf_open(BPF_PROG_LOAD, attributes) }.map_err(|error| {
             log::debug!("the kernel refused the program {name}: {error}");
             if log::log_enabled!(log::Level::Debug) {
                 let log = verifier_log(attributes);
@@ -134,7 +130,7 @@ fn verifier_log(mut attributes: bpf_attr) -> String {
         let load = &mut attributes.__bindgen_anon_3;
         (load.log_level, load.log_buf, load.log_size) =
             (1, text.as_mut_ptr() as u64, text.len() as u32);
-        drop(bpf_open(PROG_LOAD, attributes));
+        drop(bpf_open(BPF_PROG_LOAD, attributes));
     }
     crate::process::c_text(&text)
 }
@@ -144,27 +140,27 @@ pub fn attach(program: &OwnedFd, name: Option<&str>) -> io::Result<OwnedFd> {
     let name = name.map(CString::new).transpose()?;
     let address = name.as_ref().map_or(0, |name| name.as_ptr() as u64);
     // SAFETY: the attributes are a name and a program.
-    unsafe { bpf_open(RAW_TRACEPOINT_OPEN, [address, program.as_raw_fd() as u64]) }
+    unsafe { bpf_open(BPF_RAW_TRACEPOINT_OPEN, [address, program.as_raw_fd() as u64]) }
 }
 
 /// One link for many offsets of a file. `pid` 0 is every process.
 pub fn link_uprobes(
     program: &OwnedFd,
-    path: &str,
+    path: &Path,
     sites: &[(u64, u64)],
     pid: u32,
 ) -> io::Result<OwnedFd> {
     #[repr(C)]
     struct Attributes([u32; 4], [u64; 4], [u32; 4]);
-    let (path, (offsets, cookies)): (_, (Vec<_>, Vec<_>)) =
-        (CString::new(path)?, sites.iter().copied().unzip());
+    let path = CString::new(path.as_os_str().as_encoded_bytes())?;
+    let (offsets, cookies): (Vec<_>, Vec<_>) = sites.iter().copied().unzip();
     let attributes = Attributes(
-        [program.as_raw_fd() as u32, 0, UPROBE_MULTI, 0],
+        [program.as_raw_fd() as u32, 0, BPF_TRACE_UPROBE_MULTI as u32, 0],
         [path.as_ptr() as u64, offsets.as_ptr() as u64, 0, cookies.as_ptr() as u64],
         [sites.len() as u32, 0, pid, 0],
     );
     // SAFETY: the path and both arrays outlive the call.
-    unsafe { bpf_open(LINK_CREATE, attributes) }
+    unsafe { bpf_open(BPF_LINK_CREATE, attributes) }
 }
 
 /// The kernel's handle on a module's BTF.
@@ -173,16 +169,16 @@ pub fn module_btf(module: &str) -> io::Result<OwnedFd> {
     loop {
         let mut next = [id, 0, 0];
         // SAFETY: the attributes are an id, the next one and flags.
-        unsafe { bpf(BTF_GET_NEXT_ID, &mut next) }?;
+        unsafe { bpf(BPF_BTF_GET_NEXT_ID, &mut next) }?;
         id = next[1];
         // SAFETY: as above.
-        let Ok(btf) = (unsafe { bpf_open(BTF_GET_FD_BY_ID, [id, 0, 0]) }) else { continue };
+        let Ok(btf) = (unsafe { bpf_open(BPF_BTF_GET_FD_BY_ID, [id, 0, 0]) }) else { continue };
         let mut name = [0u8; 64];
         let mut info = [0, 0, name.as_mut_ptr() as u64, name.len() as u64];
         let mut query =
             [btf.as_raw_fd() as u64 | (size_of_val(&info) as u64) << 32, info.as_mut_ptr() as u64];
         // SAFETY: `info` is a `bpf_btf_info` that points at `name`.
-        unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut query) }?;
+        unsafe { bpf(BPF_OBJ_GET_INFO_BY_FD, &mut query) }?;
         let is_the_kernels = info[3] >> 32 == 1;
         if is_the_kernels && crate::process::c_text(&name) == module {
             return Ok(btf);

@@ -8,7 +8,6 @@ use sha2::{Digest, Sha256};
 use tracer_common::aql::{LinkNode, LoaderState};
 
 use super::{Memory, elf::Image};
-use crate::correlate::{CodeImage, KernelSymbol};
 
 const MAX_CODE_OBJECTS: usize = 1 << 16;
 const MAX_URI_BYTES: usize = 8192;
@@ -16,10 +15,47 @@ const MAX_URI_BYTES: usize = 8192;
 const MAX_SYMBOL_BYTES: usize = 16 << 10;
 /// Symbols may share the bytes of their names, so the size of their table is no bound.
 const MAX_NAME_BYTES: usize = 64 << 20;
-/// No queue is polled while an object is hashed.
+/// An object's kernels wait for their names while it is hashed.
 const MAX_HASHED_BYTES: u64 = 64 << 20;
 const MAX_HASHED_VRAM_BYTES: u64 = 1 << 20;
 const DESCRIPTOR_BYTES: u64 = 64;
+
+/// The 64 bytes at a packet's `kernel_object`.
+pub type Descriptor = [u32; 16];
+
+/// A kernel of a [`CodeImage`].
+#[derive(Clone, Debug, Hash)]
+pub struct KernelSymbol {
+    /// Of its descriptor, from the image's base.
+    pub offset: u64,
+    pub symbol: String,
+    pub descriptor: Option<Descriptor>,
+}
+
+/// What was read of a code object.
+#[derive(Clone, Debug, Default)]
+pub struct CodeImage {
+    pub bytes: u64,
+    /// In order of offset.
+    pub kernels: Vec<KernelSymbol>,
+    /// Equal for images that would give every address the same name.
+    pub fingerprint: u64,
+    pub hash: Option<String>,
+}
+
+/// A code object where it is loaded.
+#[derive(Clone, Debug, Default)]
+pub struct CodeObject {
+    pub base: u64,
+    pub uri: Option<String>,
+    pub image: CodeImage,
+}
+
+impl CodeObject {
+    pub fn end(&self) -> u64 {
+        self.base.saturating_add(self.image.bytes)
+    }
+}
 
 /// An entry of the loader's list. A new object can have the same entry as one that it replaces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,15 +69,28 @@ impl ListEntry {
     pub fn uri(&self, memory: &impl Memory) -> Option<String> {
         memory.read_text(self.uri, MAX_URI_BYTES)
     }
+
+    /// Whether its node is still in the list, or an equal one has taken its place.
+    pub fn is_listed(&self, memory: &impl Memory) -> bool {
+        memory
+            .read(self.address)
+            .is_some_and(|it: LinkNode| (it.base, it.uri) == (self.base, self.uri))
+    }
 }
 
 /// The loader's list, oldest first, unless objects are being removed or it makes no sense. A load
 /// only appends whole nodes, so the list can be read while the loading thread is held up.
-pub fn list(memory: &impl Memory, loader_state: u64) -> Option<Vec<ListEntry>> {
+/// With `from`, it is the part that begins at that entry.
+pub fn list(
+    memory: &impl Memory,
+    loader_state: u64,
+    from: Option<ListEntry>,
+) -> Option<Vec<ListEntry>> {
     let is_readable = |state: &LoaderState| matches!(state.change, 0 | LoaderState::ADDING);
     let state = || memory.read(loader_state).filter(is_readable);
     let before = state()?;
-    let (mut entries, mut seen, mut address) = (Vec::new(), FxHashSet::default(), before.first);
+    let (mut entries, mut seen) = (Vec::new(), FxHashSet::default());
+    let mut address = from.map_or(before.first, |entry| entry.address);
     while address != 0 {
         // The loader zeroes a node as it removes it.
         let node = memory.read::<LinkNode>(address).filter(|node| node.base != 0)?;
@@ -51,7 +100,7 @@ pub fn list(memory: &impl Memory, loader_state: u64) -> Option<Vec<ListEntry>> {
         entries.push(ListEntry { address, uri: node.uri, base: node.base });
         address = node.next;
     }
-    (state()? == before).then_some(entries)
+    (state()?.first == before.first).then_some(entries)
 }
 
 /// Reads the object that is loaded at `base`. That is VRAM, which is slow to read.

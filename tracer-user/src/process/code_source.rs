@@ -5,14 +5,15 @@ use std::{ops::Range, os::unix::ffi::OsStringExt, path::PathBuf};
 use object::elf::gnu_hash;
 use rustc_hash::FxHashSet;
 
-use super::{Memory, Target, code, elf::Image};
-use crate::{
-    correlate::CodeImage,
-    host::{
-        Root,
-        clock::now_ns,
-        timeout::{Source, read_with_timeout},
-    },
+use super::{
+    Memory, Target,
+    code::{self, CodeImage},
+    elf::Image,
+};
+use crate::host::{
+    Root,
+    clock::now_ns,
+    timeout::{Source, read_with_timeout},
 };
 
 /// How many pieces of each segment are compared with the loaded copy, and their size.
@@ -75,10 +76,8 @@ impl Original {
         let is_known =
             |name: &str| known.contains(&(gnu_hash(format!("{name}.kd").as_bytes()) | 1));
         image.kernels.iter().all(|kernel| is_known(&kernel.symbol)).then_some(())?;
-        Some(Self {
-            image,
-            samples: pieces.map(sample).chain([Some(hashes)]).collect::<Option<_>>()?,
-        })
+        let samples = pieces.map(sample).chain([Some(hashes)]).collect::<Option<_>>()?;
+        Some(Self { image, samples })
     }
 
     fn if_loaded_at(self, memory: &impl Memory, base: u64) -> Option<CodeImage> {

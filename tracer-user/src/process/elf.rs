@@ -71,11 +71,8 @@ impl<'a, M: Memory> Image<'a, M> {
             Some(base) => base.checked_add(address),
             None => self.segments_of(elf::PT_LOAD).find_map(|segment| {
                 let inside = address.checked_sub(segment.p_vaddr.get(LE))?;
-                segment
-                    .p_offset
-                    .get(LE)
-                    .checked_add(inside)
-                    .filter(|_| inside < segment.p_filesz.get(LE))
+                let offset = segment.p_offset.get(LE).checked_add(inside);
+                offset.filter(|_| inside < segment.p_filesz.get(LE))
             }),
         }
     }
@@ -91,9 +88,7 @@ impl<'a, M: Memory> Image<'a, M> {
     }
 
     pub fn word(&self, table: u64, index: u64) -> Option<u32> {
-        self.array(table.checked_add(index * 4)?, 1)?
-            .pop()
-            .map(|word: object::U32<LE>| word.get(LE))
+        self.memory.read(self.place(table.checked_add(index * 4)?)?).map(u32::from_le)
     }
 
     /// The address that the byte at a file offset is loaded at.
@@ -149,14 +144,10 @@ impl<'a, M: Memory> Image<'a, M> {
             let (buckets, first, start) = (u64::from(buckets?), first?, 4 + 2 * u64::from(bloom?));
             let heads: Vec<object::U32<LE>> = self.array(table.checked_add(start * 4)?, buckets)?;
             let last = heads.iter().map(|head| head.get(LE)).max()?.checked_sub(first)?;
-            let ends_chain = |&index: &u32| {
-                self.word(table, start + buckets + u64::from(index))
-                    .is_none_or(|hash| hash & 1 == 1)
-            };
-            (last..last.checked_add(MAX_CHAIN)?)
-                .find(ends_chain)?
-                .checked_add(first)?
-                .checked_add(1)
+            let hash = |index: u32| self.word(table, start + buckets + u64::from(index));
+            let ends_chain = |&index: &u32| hash(index).is_none_or(|hash| hash & 1 == 1);
+            let end = (last..last.checked_add(MAX_CHAIN)?).find(ends_chain)?;
+            end.checked_add(first)?.checked_add(1)
         };
         let count = self.tag(elf::DT_HASH).map_or_else(by_gnu_hash, |table| self.word(table, 1));
         let count = count.filter(|&count| count <= MAX_SYMBOLS)?;

@@ -29,10 +29,8 @@ pub const LOADER_STATE: &str = "_amdgpu_r_debug";
 
 /// Which of ROCm's interfaces an image defines.
 pub fn families(image: &Image<impl Memory>) -> Vec<Family> {
-    Family::ALL
-        .into_iter()
-        .filter(|family| image.export(family.signature_symbol()).is_some())
-        .collect()
+    let is_defined = |family: &Family| image.export(family.signature_symbol()).is_some();
+    Family::ALL.into_iter().filter(is_defined).collect()
 }
 
 /// The ROCm library, if any, whose code `maps[index]` holds. It fails if its file does not answer.
@@ -72,8 +70,8 @@ pub fn exports_ioctl(file: &File) -> bool {
     Image::in_file(file).is_some_and(|image| image.export("ioctl").is_some())
 }
 
-/// The mapped files that export `ioctl`: libc, and any that wraps it. Those named as libc is come
-/// first, so that the others need seldom be read.
+/// The mapped files that export `ioctl`: libc, and any that wraps it. Files with libc's name
+/// come first, so that the others need seldom be read.
 pub fn exporters_of_ioctl(target: &Arc<Target>, maps: &[Mapping]) -> impl Iterator<Item = File> {
     let mut code: Vec<_> = maps.iter().filter(|mapping| mapping.is_code_of_a_file()).collect();
     code.sort_by_key(|mapping| !["/libc.", "/libc-"].iter().any(|it| mapping.path.contains(it)));

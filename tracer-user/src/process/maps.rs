@@ -26,16 +26,15 @@ pub struct Mapping {
 impl Mapping {
     pub(super) fn parse(line: &str) -> Option<Self> {
         let mut fields = line.splitn(6, ' ');
-        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let hex = |text: &str| u64::from_str_radix(text, 16).ok();
+        let device =
+            |text: &str| text.split(':').try_fold(0, |high, low| Some(high << 32 | hex(low)?));
         let (start, end) = fields.next()?.split_once('-')?;
         Some(Self {
             range: hex(start)?..hex(end)?,
             permissions: fields.next()?.as_bytes().try_into().ok()?,
             offset: hex(fields.next()?)?,
-            device: fields
-                .next()?
-                .split(':')
-                .try_fold(0, |high, low| Some(high << 32 | hex(low)?))?,
+            device: device(fields.next()?)?,
             inode: fields.next()?.parse().ok()?,
             path: fields.next().unwrap_or_default().trim_start().to_owned(),
         })

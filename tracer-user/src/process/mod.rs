@@ -6,9 +6,11 @@
 pub mod agents;
 pub mod code;
 pub mod code_source;
+pub mod device;
 pub mod elf;
 pub mod libraries;
 pub mod maps;
+mod program;
 pub mod queues;
 mod resident;
 
@@ -23,6 +25,7 @@ use std::{
 };
 
 use bytemuck::Pod;
+pub use program::Program;
 pub use resident::Effort;
 use resident::Residence;
 use rustix::{

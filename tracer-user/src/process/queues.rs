@@ -1,4 +1,4 @@
-//! Finds a process's AQL queues from outside, by looking at pages that are resident.
+//! Finds a process's AQL queues from outside, by scanning pages that are resident.
 //!
 //! ROCr gives each queue's descriptor a page, and a queue proves itself: its doorbell signal points
 //! back at that page, and into a mapping of KFD's doorbells.
@@ -17,11 +17,11 @@ use super::{
 /// The page has a mapping to itself, unless the kernel has merged it with its neighbours.
 const LIKELY_BYTES: u64 = 4 * PAGE;
 const MAX_BYTES: u64 = 1 << 20;
-/// A new mapping is looked at this many times, since the queue in it is made afterwards.
-const LOOKS: u8 = 4;
-/// Of those between the first and the last, only one in this time counts. Quick looks could all be
-/// over while the thread that makes the queue is still in the driver.
-const LOOK_SPACING: Duration = Duration::from_millis(50);
+/// A new mapping is scanned this many times, since the queue in it is made afterwards.
+const SCANS: u8 = 4;
+/// Of the scans between the first and the last, only one in this time counts. Quick scans could all
+/// be over while the thread that makes the queue is still in the driver.
+const SCAN_SPACING: Duration = Duration::from_millis(50);
 
 /// A queue, as it was when it was found.
 #[derive(Clone, Copy, Debug)]
@@ -45,33 +45,33 @@ pub fn at(memory: &impl Memory, maps: &[Mapping], address: u64) -> Option<Found>
 pub fn all(target: &Target, maps: &[Mapping]) -> Vec<Found> {
     let mut search = Search::default();
     let Round { likely, unlikely } = search.round(maps);
-    search.look(target, maps, &[likely, unlikely].concat())
+    search.scan(target, maps, &[likely, unlikely].concat())
 }
 
-/// Remembers where it has looked in one process, so that a later search is cheap.
+/// Remembers what has been scanned in one process, so that a later search is cheap.
 #[derive(Default)]
 pub struct Search {
-    /// How often each mapping has been looked at. One that has held a queue stays at 0, since the
+    /// How often each mapping has been scanned. One that has held a queue stays at 0, since the
     /// next queue is likely to take its address.
-    looks: FxHashMap<(u64, u64), u8>,
+    scans: FxHashMap<(u64, u64), u8>,
     counted_at: Option<Instant>,
 }
 
-/// Mappings that are still to be looked at, in the order to do so.
+/// Mappings that are still to be scanned, in the order to do so.
 pub struct Round<'a> {
     pub likely: Vec<&'a Mapping>,
     pub unlikely: Vec<&'a Mapping>,
 }
 
 impl Search {
-    /// Makes the next round look at every mapping again.
+    /// Makes the next round scan every mapping again.
     pub fn start_over(&mut self) {
-        self.looks.values_mut().for_each(|looks| *looks = (*looks).min(LOOKS - 1));
+        self.scans.values_mut().for_each(|scans| *scans = (*scans).min(SCANS - 1));
     }
 
     /// Whether some mapping is new enough that a queue may yet appear in it.
     pub fn is_unsettled(&self) -> bool {
-        self.looks.values().any(|looks| (1..LOOKS).contains(looks))
+        self.scans.values().any(|scans| (1..SCANS).contains(scans))
     }
 
     pub fn round<'a>(&mut self, maps: &'a [Mapping]) -> Round<'a> {
@@ -79,24 +79,24 @@ impl Search {
     }
 
     fn round_at<'a>(&mut self, maps: &'a [Mapping], now: Instant) -> Round<'a> {
-        let counts = self.counted_at.is_none_or(|last| now >= last + LOOK_SPACING);
+        let counts = self.counted_at.is_none_or(|last| now >= last + SCAN_SPACING);
         if counts {
             self.counted_at = Some(now);
         }
-        let earlier = std::mem::take(&mut self.looks);
+        let earlier = std::mem::take(&mut self.scans);
         let has_doorbells = maps.iter().any(|mapping| mapping.doorbell_gpu().is_some());
         let candidates = maps.iter().filter(|mapping| has_doorbells && may_hold_queue(mapping));
         let due = candidates.filter(|mapping| {
-            let looks = earlier.get(&key(mapping)).copied().unwrap_or(0);
-            let step = u8::from(counts || looks == 0 || looks == LOOKS - 1);
-            self.looks.insert(key(mapping), (looks + step).min(LOOKS));
-            looks < LOOKS
+            let scans = earlier.get(&key(mapping)).copied().unwrap_or(0);
+            let step = u8::from(counts || scans == 0 || scans == SCANS - 1);
+            self.scans.insert(key(mapping), (scans + step).min(SCANS));
+            scans < SCANS
         });
         let (likely, unlikely) = due.partition(|mapping| mapping.bytes() <= LIKELY_BYTES);
         Round { likely, unlikely }
     }
 
-    pub fn look(&mut self, target: &Target, maps: &[Mapping], places: &[&Mapping]) -> Vec<Found> {
+    pub fn scan(&mut self, target: &Target, maps: &[Mapping], places: &[&Mapping]) -> Vec<Found> {
         let mut found = Vec::new();
         for mapping in places {
             for page in resident_pages(target, mapping) {
@@ -104,7 +104,7 @@ impl Search {
                 let is_likely =
                     target.faulting().read(page).is_some_and(|head| QueueHead::is_plausible(&head));
                 if let Some(queue) = is_likely.then(|| at(target, maps, page)).flatten() {
-                    self.looks.insert(key(mapping), 0);
+                    self.scans.insert(key(mapping), 0);
                     found.push(queue);
                 }
             }

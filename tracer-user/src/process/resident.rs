@@ -19,14 +19,14 @@ pub const PAGE: u64 = 4096;
 pub const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 /// How much of each second may go into reading the mappings for addresses that turn out to be wild.
-const VAIN_LOOKS: Duration = Duration::from_millis(50);
+const MAX_WASTED: Duration = Duration::from_millis(50);
 
 /// How much goes into learning whether memory is there.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
-    /// It was a moment ago. The check would cost as much as the read.
+    /// The memory was there a moment ago. The check would cost as much as the read.
     None,
-    /// The read fails if too many have been in vain.
+    /// The read fails if too much time has gone into searches that found nothing.
     Limited,
     /// For a read whose failure is final.
     Full,
@@ -41,14 +41,14 @@ pub struct Residence {
 struct GpuMemory {
     /// In order of address.
     ranges: Vec<Range<u64>>,
-    /// When the present second began, and how much of it has been spent in vain.
-    vain: (Instant, Duration),
+    /// When the present second began, and how much of it has been wasted.
+    wasted: (Instant, Duration),
 }
 
 impl Residence {
     pub fn new(pagemap: File) -> Self {
-        let vain = (Instant::now(), Duration::ZERO);
-        Self { pagemap, gpu_memory: Mutex::new(GpuMemory { ranges: Vec::new(), vain }) }
+        let wasted = (Instant::now(), Duration::ZERO);
+        Self { pagemap, gpu_memory: Mutex::new(GpuMemory { ranges: Vec::new(), wasted }) }
     }
 
     /// The entry of each page that `range` touches. The caller bounds it.
@@ -61,9 +61,8 @@ impl Residence {
 
     /// Whether the page at `address` is present, or swapped out.
     pub fn has_page(&self, address: u64) -> bool {
-        self.pagemap
-            .read::<u64>(address / PAGE * 8)
-            .is_some_and(|entry| entry & (PRESENT | SWAPPED) != 0)
+        let entry = self.pagemap.read::<u64>(address / PAGE * 8);
+        entry.is_some_and(|entry| entry & (PRESENT | SWAPPED) != 0)
     }
 
     /// Whether all of `range` is the process's own memory or a GPU's, or is of a file and present.
@@ -78,7 +77,22 @@ impl Residence {
             return true;
         }
         let mut known = self.gpu_memory.lock().unwrap_or_else(PoisonError::into_inner);
-        known.holds(&range) || known.look_for(&range, effort, read_maps)
+        if known.holds(&range) {
+            return true;
+        }
+        let began = Instant::now();
+        if began - known.wasted.0 > Duration::from_secs(1) {
+            known.wasted = (began, Duration::ZERO);
+        } else if effort == Effort::Limited && known.wasted.1 > MAX_WASTED {
+            return false;
+        }
+        let Some(maps) = read_maps() else { return false };
+        known.update(maps);
+        let is_held = known.holds(&range);
+        if !is_held {
+            known.wasted.1 += began.elapsed();
+        }
+        is_held
     }
 }
 
@@ -88,19 +102,7 @@ impl GpuMemory {
         self.ranges.get(place).is_some_and(|it| it.start <= range.start && range.end <= it.end)
     }
 
-    fn look_for(
-        &mut self,
-        range: &Range<u64>,
-        effort: Effort,
-        read_maps: impl FnOnce() -> Option<Vec<Mapping>>,
-    ) -> bool {
-        let began = Instant::now();
-        if began - self.vain.0 > Duration::from_secs(1) {
-            self.vain = (began, Duration::ZERO);
-        } else if effort == Effort::Limited && self.vain.1 > VAIN_LOOKS {
-            return false;
-        }
-        let Some(maps) = read_maps() else { return false };
+    fn update(&mut self, maps: Vec<Mapping>) {
         self.ranges.clear();
         for Mapping { range, .. } in maps.into_iter().filter(Mapping::is_gpu_memory) {
             match self.ranges.last_mut() {
@@ -108,11 +110,6 @@ impl GpuMemory {
                 _ => self.ranges.push(range),
             }
         }
-        let is_held = self.holds(range);
-        if !is_held {
-            self.vain.1 += began.elapsed();
-        }
-        is_held
     }
 }
 
@@ -139,8 +136,8 @@ mod tests {
         let mapping = maps::find(&maps::read(&us).unwrap(), address).unwrap().clone();
         let as_vram = || Some(vec![Mapping { path: "/dev/dri/renderD128".into(), ..mapping }]);
         let residence = Residence::new(File::open("/proc/self/pagemap").unwrap());
-        residence.gpu_memory.lock().unwrap().vain =
-            (Instant::now() + Duration::from_secs(999), 2 * VAIN_LOOKS);
+        residence.gpu_memory.lock().unwrap().wasted =
+            (Instant::now() + Duration::from_secs(999), 2 * MAX_WASTED);
         assert!(!residence.has(address..address + PAGE, Effort::Limited, || unreachable!("spent")));
         assert!(residence.has(address..address + PAGE, Effort::Full, as_vram));
         assert!(!residence.has(8..16, Effort::Full, || None));

@@ -4,8 +4,13 @@ use std::{collections::BTreeSet, ffi::OsString, fmt, time::Duration};
 
 use wildmatch::WildMatch;
 
-use super::{Error, Policy};
+use super::Error;
 use crate::catalog::{self, Selection, Trace};
+use crate::{
+    correlate::{Correlator, MILLISECOND},
+    inspect::{CheckIntervals, Tuning, scanner::ScanIntervals},
+    poll::PollIntervals,
+};
 
 /// Which processes to trace.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,9 +76,9 @@ pub struct Config {
     pub dispatch_log: bool,
     /// How many times a second each queue's head is sampled, or 0 for never.
     pub sample_rate: u32,
-    /// The size of the kernel's ring buffer. It is rounded up to a power of two.
+    /// The size of the BPF ring buffer. It is rounded up to a power of two.
     pub buffer_bytes: u64,
-    /// Probes are shed, dearest first, to keep each thread's estimated cost under this.
+    /// Probes are shed, the most expensive first, to keep each thread's estimated cost under this.
     pub max_overhead_percent: Option<f64>,
     /// When to stop.
     pub duration: Option<Duration>,
@@ -83,10 +88,44 @@ pub struct Config {
     pub(crate) count_only: bool,
     /// An operation that takes longer is announced by a `Record::Begun`.
     pub(crate) announce_after: Duration,
-    /// Makes it a session of the whole machine, which is always on: it misses no process that opens
-    /// a GPU, probes only those that the policy picks, and does all else at a slower pace.
-    pub(crate) policy: Option<Policy>,
+    /// Every process that opens a GPU is reported, however brief it is.
+    pub(crate) watches_opens: bool,
+    pub(crate) tuning: Tuning,
+    pub(crate) intervals: Intervals,
 }
+
+/// How often a session does what it does unasked.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Intervals {
+    /// The longest time between polls of idle queues, and with no queue at all.
+    pub idle_poll_ns: u64,
+    pub asleep_ns: u64,
+    /// Between `clock` records.
+    pub clock_ns: u64,
+    /// How long new mappings of code wait, so that those of one program's start are taken together.
+    pub mmaps_rest_ns: u64,
+    /// How many times less often than usual the GPUs' clocks, gauges and events are read.
+    pub gpus_slower: u32,
+    pub scans: ScanIntervals,
+    pub checks: CheckIntervals,
+}
+
+const INTERVALS: Intervals = Intervals {
+    idle_poll_ns: 5 * MILLISECOND,
+    asleep_ns: 50 * MILLISECOND,
+    clock_ns: 10_000 * MILLISECOND,
+    mmaps_rest_ns: 0,
+    gpus_slower: 1,
+    scans: ScanIntervals { period: Duration::from_millis(100), rest: 50 },
+    checks: CheckIntervals {
+        // Without probes, a check is the only way to find a new queue before its ring laps.
+        period: Duration::from_millis(10),
+        calm_period: Duration::from_millis(40),
+        calm_full_period: Duration::ZERO,
+        calm_rest: 0,
+    },
+};
+const CHECK_PERIOD_WITH_PROBES: Duration = Duration::from_millis(100);
 
 const BUFFER_BYTES: std::ops::RangeInclusive<u64> = 16 << 10..=1 << 30;
 pub(crate) const MAX_SAMPLE_RATE: u32 = 20_000;
@@ -111,7 +150,9 @@ impl Config {
             in_process: Vec::new(),
             count_only: false,
             announce_after: Duration::from_millis(250),
-            policy: None,
+            watches_opens: false,
+            tuning: Tuning::default(),
+            intervals: INTERVALS,
         }
     }
 
@@ -179,6 +220,34 @@ impl Config {
             regions: self.selected_regions,
             is_minimal: false,
         }
+    }
+
+    pub(super) fn poll_intervals(&self, has_ring: bool) -> PollIntervals {
+        PollIntervals {
+            sample_ns: 1_000_000_000u64
+                .checked_div(self.sample_rate.into())
+                .filter(|_| self.has(Trace::Dispatch)),
+            // A thread can fill about 100 bytes of the ring in a microsecond.
+            drain_ns: has_ring.then(|| self.buffer_bytes.clamp(MILLISECOND / 10, 10 * MILLISECOND)),
+            is_selective: self.tuning.probe_filter.is_some(),
+            idle_ns: self.intervals.idle_poll_ns,
+            asleep_ns: self.intervals.asleep_ns,
+        }
+    }
+
+    pub(super) fn check_intervals(&self, probes_everything: bool) -> CheckIntervals {
+        let checks = self.intervals.checks;
+        CheckIntervals {
+            period: if probes_everything { CHECK_PERIOD_WITH_PROBES } else { checks.period },
+            ..checks
+        }
+    }
+
+    pub(super) fn apply(&self, correlator: &mut Correlator) {
+        let effects = &mut correlator.calls.effects;
+        (effects.wants_markers, effects.wants_memory) =
+            (self.has(Trace::Marker), self.has(Trace::Memory));
+        correlator.dispatches.expects_log = self.dispatch_log;
     }
 
     /// The `options` of the session's record. A command's arguments are in its `process` record.

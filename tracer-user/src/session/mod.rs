@@ -1,51 +1,31 @@
 //! A session: its targets, its sources and its records, from start to stop.
 
-pub(crate) mod attach;
-mod clocks;
+mod channel;
 mod collector;
-pub(crate) mod command;
 mod config;
-mod driver;
 mod error;
-pub(crate) mod event_owner;
-mod finder;
-mod health;
-mod inbox;
-mod kernel;
-mod losses;
-mod machine;
-mod mappings;
-mod news;
-pub(crate) mod openers;
-mod outlet;
-mod pace;
-mod policy;
-mod queues;
-mod regions;
-mod roster;
-mod scout;
-mod shedding;
-mod stacks;
+mod processes;
+mod router;
+mod sink;
+mod start;
 pub(crate) mod targets;
-mod traced;
 
-use std::{
-    ops::ControlFlow,
-    process::Child,
-    sync::mpsc,
-    thread::{self, JoinHandle},
-    time::Duration,
-};
+use std::{io, ops::ControlFlow, process::Child, sync::mpsc, thread, time::Duration};
 
-use crate::{catalog::Trace, correlate::counts};
-pub(crate) use config::MAX_SAMPLE_RATE;
+use channel::Message;
+use collector::Collector;
 pub use config::{Config, InProcess, Targets};
+pub(crate) use config::{Intervals, MAX_SAMPLE_RATE};
 pub use error::Error;
 use hsatrace_trace::{ExitReason, Record};
-use inbox::Message;
-pub(crate) use outlet::Sink;
-use outlet::{Delivery, Outlet};
-pub(crate) use policy::{Policy, Rule};
+use sink::Batch;
+pub(crate) use sink::Sink;
+
+use crate::{
+    correlate::{Estimate, counts::Counts},
+    host::watchdog::Watchdog,
+    inspect::command,
+};
 
 /// How many batches wait for a slow reader before the collector does.
 const WAITING_BATCHES: usize = 64;
@@ -55,9 +35,9 @@ const WAITING_BATCHES: usize = 64;
 /// Records are collected on a thread of the session's own. If they are taken too slowly, those
 /// that do not fit are counted in `loss` records; the traced processes never wait.
 pub struct Session {
-    deliveries: mpsc::Receiver<Delivery>,
+    batches: mpsc::Receiver<Batch>,
     handle: Handle,
-    collector: Option<JoinHandle<Outcome>>,
+    outcome: Option<mpsc::Receiver<Outcome>>,
     held: Option<command::Held>,
     pub(crate) child: Option<Child>,
     pids: Vec<u32>,
@@ -66,13 +46,15 @@ pub struct Session {
 /// What is known only when the collector has stopped.
 #[derive(Default)]
 pub(crate) struct Outcome {
-    pub counts: counts::Counts,
-    pub estimate: Option<crate::correlate::Estimate>,
+    pub counts: Counts,
+    pub estimate: Option<Estimate>,
+    /// Without the cost of a trap, there is no estimate even if probes were hit.
+    pub is_calibrated: bool,
 }
 
 /// Stops or flushes a [`Session`] from any thread.
 #[derive(Clone)]
-pub struct Handle(inbox::Sender);
+pub struct Handle(channel::Sender);
 
 impl Handle {
     /// Ends the session. The records so far still arrive, and then an `end`.
@@ -84,9 +66,9 @@ impl Handle {
         self.0.send(Message::Stop(reason));
     }
 
-    /// Replaces the policy of a session of the whole machine.
-    pub(crate) fn follow(&self, policy: Policy) {
-        self.0.send(Message::Policy(policy));
+    /// Puts the `sample_rate` and `tuning` of `config` in force, for running processes too.
+    pub(crate) fn reconfigure(&self, config: Config) {
+        self.0.send(Message::Reconfigure(Box::new(config)));
     }
 
     /// Makes [`Session::for_each_batch`] give what it has, however few that is. A dispatch that
@@ -104,15 +86,16 @@ impl Session {
     }
 
     pub(crate) fn start_into(config: Config, sink: Option<Sink>) -> Result<Self, Error> {
-        let (sender, deliveries) = mpsc::sync_channel(WAITING_BATCHES);
-        let (collector, held) = attach::attach(config, Outlet { deliveries: sender, sink })?;
-        let handle = Handle(collector.inbox.sender.clone());
-        let mut pids: Vec<_> =
-            collector.roster.live().map(|(_, traced)| traced.owner().pid).collect();
-        pids.sort_unstable();
-        let collector =
-            Some(thread::Builder::new().name("collector".into()).spawn(move || collector.run())?);
-        Ok(Self { deliveries, handle, collector, held, child: None, pids })
+        let (sender, batches) = mpsc::sync_channel(WAITING_BATCHES);
+        let (channel, watchdog) = (channel::Channel::new()?, Watchdog::new()?);
+        let handle = Handle(channel.sender.clone());
+        let (processes, held) = start::start(config, &channel.sender)?;
+        let output = sink::Output::new(&processes, sender, sink);
+        let collector = Collector::new(processes, channel, output, watchdog.clone());
+        let ((attached, pids), (ended, outcome)) = (mpsc::channel(), mpsc::channel());
+        watchdog.spawn(async move { _ = ended.send(collector.run(attached).await) })?;
+        let pids = pids.recv().map_err(io::Error::other)?;
+        Ok(Self { batches, handle, outcome: Some(outcome), held, child: None, pids })
     }
 
     /// A way to stop or flush it while another thread takes its records.
@@ -149,10 +132,9 @@ impl Session {
                 if Some(exit.owner.pid) == command && exit.reason != ExitReason::Exec)
         };
         loop {
-            let delivery = self.deliveries.recv().ok();
-            let (is_last, is_forced) =
-                (delivery.is_none(), !matches!(delivery, Some(Delivery::Records(_))));
-            if let Some(Delivery::Records(records)) = delivery {
+            let next = self.batches.recv().ok();
+            let (is_last, is_forced) = (next.is_none(), !matches!(next, Some(Batch::Records(_))));
+            if let Some(Batch::Records(records)) = next {
                 has_exited |= command.is_some() && records.iter().any(is_its_end);
                 batch.extend(
                     records.into_iter().filter(|record| !matches!(record, Record::Begun(_))),
@@ -169,17 +151,19 @@ impl Session {
     }
 
     pub(crate) fn release_command(&mut self) -> Result<(), Error> {
-        self.child =
-            self.held.take().map(command::Held::release).transpose()?.or(self.child.take());
+        if let Some(held) = self.held.take() {
+            let program = held.program.clone();
+            self.child = Some(held.release().map_err(|error| Error::Command { program, error })?);
+        }
         Ok(())
     }
 
     /// The next records, [`Record::Begun`] among them: none if `timeout` passes first, and `None`
     /// after the end.
     pub(crate) fn next(&mut self, timeout: Duration) -> Option<Vec<Record>> {
-        match self.deliveries.recv_timeout(timeout) {
-            Ok(Delivery::Records(records)) => Some(records),
-            Ok(Delivery::Flush) | Err(mpsc::RecvTimeoutError::Timeout) => Some(Vec::new()),
+        match self.batches.recv_timeout(timeout) {
+            Ok(Batch::Records(records)) => Some(records),
+            Ok(Batch::Flush) | Err(mpsc::RecvTimeoutError::Timeout) => Some(Vec::new()),
             Err(mpsc::RecvTimeoutError::Disconnected) => None,
         }
     }
@@ -187,9 +171,8 @@ impl Session {
     /// Stops, drops the records that are left, and waits until the probes are gone.
     pub(crate) fn finish(&mut self) -> Outcome {
         self.handle.stop();
-        self.deliveries.iter().for_each(drop);
-        let outcome = self.collector.take().map(JoinHandle::join).transpose();
-        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).unwrap_or_default()
+        self.batches.iter().for_each(drop);
+        self.outcome.take().map(|it| it.recv().expect("the collector panicked")).unwrap_or_default()
     }
 }
 

@@ -8,14 +8,17 @@ use std::{
 
 use iced_x86::{FlowControl, Instruction, Mnemonic};
 
-use super::{fragment::Fragment, image::Image, relocations::Pointer};
+use super::{fragment::Fragment, image::Image, relocations::Pointer, tables::Forwards};
 
 /// The work that one question may take, in units of about one decoded byte. HIP has 4 MB of
 /// code in all.
 const BUDGET: u64 = 64 << 20;
-/// What it costs to look closely at one instruction.
+/// What it costs to analyse one instruction.
 pub(super) const STEP: u64 = 16;
 const MAX_FRAGMENTS_PER_BODY: usize = 64;
+
+const NEVER_RETURN: [&str; 5] =
+    ["__stack_chk_fail", "abort", "_Unwind_Resume", "__cxa_throw", "__cxa_rethrow"];
 
 const UNDECODABLE: &str = "its code has no unwind entry, or cannot be decoded for certain";
 pub(super) const TOO_COMPLEX: &str = "its code is too large to analyse";
@@ -63,17 +66,14 @@ impl<'a> Code<'a> {
         let cached = fragments.range(..=address).next_back().and_then(|(_, known)| known.clone());
         let fragment = cached.filter(|known| known.range.contains(&address)).or_else(|| {
             let range = self.image.fragment_around(address)?;
-            fragments
-                .entry(range.start)
-                .or_insert_with(|| Fragment::decode(self, range).map(Rc::new))
-                .clone()
+            let entry = fragments.entry(range.start);
+            entry.or_insert_with(|| Fragment::decode(self, range).map(Rc::new)).clone()
         })?;
         fragment.starts_instruction(address).then_some(fragment)
     }
 
-    /// Follows jumps into cold parts and tail calls. `forward` gives the function to which a
-    /// forwarding export at an address jumps.
-    pub fn body(&self, start: u64, forward: &dyn Fn(u64) -> Option<u64>) -> Body {
+    /// Follows jumps into cold parts and tail calls, and from any of `forwards` to its target.
+    pub fn body(&self, start: u64, forwards: &Forwards) -> Body {
         let (mut body, mut pending) = (Body::default(), vec![start]);
         while let Some(address) = pending.pop() {
             let Some(fragment) = self.fragment(address) else {
@@ -93,10 +93,9 @@ impl<'a> Code<'a> {
             let direct = fragment.outward_jumps.iter().map(|jump| self.through_plt(jump.to));
             let indirect = fragment.indirect_jumps.iter().map(|&at| {
                 let through_got = || Some(self.destination(&self.image.instruction(at)?));
-                forward(address)
-                    .map(Destination::Local)
-                    .or_else(through_got)
-                    .unwrap_or(Destination::Unknown)
+                let slot = forwards.get(&address).and_then(|forward| forward.slot.ok());
+                let forwarded = slot.map(|slot| Destination::Local(slot.target));
+                forwarded.or_else(through_got).unwrap_or(Destination::Unknown)
             });
             for destination in direct.chain(indirect) {
                 match destination {
@@ -121,12 +120,10 @@ impl<'a> Code<'a> {
 
     fn through_plt(&self, address: u64) -> Destination<'a> {
         let mut code = self.image.instructions(address).take(2);
-        code.find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64)
-            .filter(|jump| {
-                jump.is_jmp_near_indirect() && !self.image.exports.contains_key(&address)
-            })
-            .and_then(|jump| self.through_got(&jump))
-            .unwrap_or(Destination::Local(address))
+        let first = code.find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64);
+        let is_export = self.image.exports.contains_key(&address);
+        let jump = first.filter(|jump| jump.is_jmp_near_indirect() && !is_export);
+        jump.and_then(|jump| self.through_got(&jump)).unwrap_or(Destination::Local(address))
     }
 
     fn through_got(&self, branch: &Instruction) -> Option<Destination<'a>> {
@@ -142,27 +139,20 @@ impl<'a> Code<'a> {
     /// Whether this is a call after which the next instruction does not run.
     pub fn never_returns(&self, instruction: &Instruction) -> bool {
         matches!(instruction.flow_control(), FlowControl::Call | FlowControl::IndirectCall)
-            && matches!(
-                self.destination(instruction),
-                Destination::Import(
-                    "__stack_chk_fail"
-                        | "abort"
-                        | "_Unwind_Resume"
-                        | "__cxa_throw"
-                        | "__cxa_rethrow"
-                )
-            )
+            && NEVER_RETURN.map(Destination::Import).contains(&self.destination(instruction))
+    }
+
+    /// Whether this is a call of another library's function `name`.
+    pub fn calls_import(&self, call: &Instruction, name: &str) -> bool {
+        (call.is_call_near() || call.is_call_near_indirect())
+            && self.destination(call) == Destination::Import(name)
     }
 
     /// Whether the code here ends the process because the stack protector's check failed.
     pub fn fails_stack_check(&self, address: u64) -> bool {
         // A function that saves its registers late saves up to six here.
         let mut code = self.image.instructions(address).take(8);
-        code.find(|instruction| instruction.flow_control() != FlowControl::Next).is_some_and(
-            |call| {
-                (call.is_call_near() || call.is_call_near_indirect())
-                    && self.destination(&call) == Destination::Import("__stack_chk_fail")
-            },
-        )
+        let branch = code.find(|instruction| instruction.flow_control() != FlowControl::Next);
+        branch.is_some_and(|call| self.calls_import(&call, "__stack_chk_fail"))
     }
 }

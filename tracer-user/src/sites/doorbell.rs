@@ -14,8 +14,8 @@ use super::{
     code::{Code, Destination, STEP},
     entry,
     explore::explore,
-    image::Image,
-    state::{Memory, Origin, Value},
+    state::{Origin, Value},
+    tables::Constants,
 };
 
 /// `Signal` has about fifty virtual methods, and `Queue` about thirty.
@@ -24,6 +24,8 @@ const MAX_QUEUE_METHODS: usize = 256;
 const STORE_RELAXED: usize = 2;
 const STORE_RELEASE: usize = 3;
 const DOORBELL_POINTER: i64 = 8;
+const OBJECT: Origin = Origin::Argument(Reg::RDI);
+const ARGUMENT: Origin = Origin::Argument(Reg::RSI);
 
 pub(super) fn find(code: &Code) -> Vec<Doorbell> {
     let image = code.image;
@@ -46,8 +48,8 @@ pub(super) fn find(code: &Code) -> Vec<Doorbell> {
     let ringers: BTreeMap<_, _> = classes.into_iter().flatten().collect();
     let doorbell = |(&start, &signal_at): (&u64, &i64)| {
         let rings_twice = callees(code, start).iter().any(|callee| ringers.contains_key(callee));
-        let entry =
-            entry::emulated_with(code, start, &code.body(start, &|_| None), &[Reg::RDI, Reg::RSI]);
+        let body = code.body(start, &BTreeMap::new());
+        let entry = entry::emulated(code, start, &body, &[Reg::RDI, Reg::RSI]);
         let entry = entry.or_else(|| entry::first(image, start));
         Some(Doorbell { entry: entry.filter(|_| !rings_twice)?, signal_at })
     };
@@ -71,23 +73,13 @@ fn ringers(code: &Code, vtable: u64, stores: [u64; 2]) -> Option<BTreeMap<u64, i
 }
 
 fn signal_at(code: &Code, start: u64) -> Option<i64> {
-    struct Watch<'a>(&'a Image<'a>, Option<i64>);
-    impl Memory for Watch<'_> {
-        fn load(&self, address: u64) -> Option<u64> {
-            self.0.relocations.constant(address)
-        }
-        fn store(&mut self, place: Value, value: Value) {
-            if let Value::LoadedTwice(Origin::Argument(Reg::RDI), at, DOORBELL_POINTER) = place
-                && value == Value::At(Origin::Argument(Reg::RSI), 0)
-            {
-                self.1 = Some(at);
-            }
-        }
-    }
     code.fragment(start).filter(|fragment| fragment.range.start == start)?;
-    let mut watch = Watch(code.image, None);
-    explore(code, start, 0, &mut watch);
-    watch.1
+    let mut memory = Constants::new(code.image);
+    explore(code, start, 0, &mut memory);
+    memory.stores.into_iter().rev().find_map(|store| match store {
+        (Value::LoadedTwice(OBJECT, at, DOORBELL_POINTER), Value::At(ARGUMENT, 0)) => Some(at),
+        _ => None,
+    })
 }
 
 fn own_instructions(code: &Code, start: u64) -> impl Iterator<Item = iced_x86::Instruction> {

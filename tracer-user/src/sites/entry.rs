@@ -43,22 +43,12 @@ pub(super) fn first(image: &Image, address: u64) -> Option<Entry> {
 
 /// An emulated entry if the function has one, or else its first instruction.
 pub(super) fn cheapest(code: &Code, start: u64, body: &Body) -> Option<Entry> {
-    emulated(code, start, body).or_else(|| first(code.image, start))
+    emulated(code, start, body, &ARGUMENTS).or_else(|| first(code.image, start))
 }
 
-/// An emulated instruction that each call of the function runs once, before it has changed an
-/// argument or anything else but its own stack frame. `body` holds the function.
-pub(super) fn emulated(code: &Code, start: u64, body: &Body) -> Option<Entry> {
-    emulated_with(code, start, body, &ARGUMENTS)
-}
-
-/// The same for a function that is known to take only these `arguments`.
-pub(super) fn emulated_with(
-    code: &Code,
-    start: u64,
-    body: &Body,
-    arguments: &[Reg],
-) -> Option<Entry> {
+/// An emulated instruction that each call of the function runs once, before it has changed one of
+/// its `arguments` or anything else but its own stack frame. `body` holds the function.
+pub(super) fn emulated(code: &Code, start: u64, body: &Body, arguments: &[Reg]) -> Option<Entry> {
     let image = code.image;
     let fragment = body.fragments.iter().find(|fragment| fragment.range.start == start)?;
     let (mut factory, mut depth) = (InstructionInfoFactory::new(), 0);

@@ -2,15 +2,17 @@
 //!
 //! A `ret` always serves, but is single-stepped. So walk back from it along every path, through
 //! the epilogue, to an emulated branch that cannot go anywhere else: a plain jump, or the stack
-//! protector's check. Undoing each instruction on the way tells where the return address and the
+//! protector's check. Undoing each instruction on the way shows where the return address and the
 //! result are at that branch. If any path has no such branch, the `ret` itself is the site.
 
 use std::collections::BTreeMap;
 
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register as Reg};
+use iced_x86::{
+    FlowControl, Instruction, InstructionInfo, InstructionInfoFactory, Mnemonic, Register as Reg,
+};
 
 use super::{
-    Exit, Register,
+    Exit,
     code::{Body, Code, STEP, TOO_COMPLEX},
     entry::{is_emulated, is_write, written},
     fragment::Fragment,
@@ -18,10 +20,6 @@ use super::{
 
 const MAX_EXITS: usize = 256;
 const MAX_STEPS: usize = 96;
-const REGISTERS: [Register; 16] = {
-    use Register::*;
-    [Rax, Rcx, Rdx, Rbx, Rsp, Rbp, Rsi, Rdi, R8, R9, R10, R11, R12, R13, R14, R15]
-};
 
 /// Where the return address and the result are, just before an instruction runs.
 #[derive(Clone, Copy)]
@@ -35,14 +33,9 @@ impl Frame {
     const AT_RETURN: Self = Self { base: Reg::RSP, displacement: 0, result: Reg::RAX };
 
     /// The frame before an instruction, given this one after it.
-    fn undo(
-        mut self,
-        instruction: &Instruction,
-        info: &mut InstructionInfoFactory,
-    ) -> Option<Self> {
-        let info = info.info(instruction);
+    fn undo(mut self, instruction: &Instruction, info: &InstructionInfo) -> Option<Self> {
         if info.used_memory().iter().any(|used| is_write(used.access())) {
-            // It may fill in an argument that is read at the exit.
+            // A store may fill in an argument that is read at the exit.
             return None;
         }
         let (to, from) = (instruction.op0_register(), instruction.op1_register());
@@ -105,9 +98,9 @@ impl<'a> Exits<'a> {
         for fragment in &body.fragments {
             for &address in &fragment.returns {
                 if !self.by_return.contains_key(&address) {
-                    let sites = self
-                        .emulated_sites(fragment, address)
-                        .or_else(|| Some(vec![self.site(address, Frame::AT_RETURN, false)?]));
+                    let emulated = self.emulated_sites(fragment, address);
+                    let at_return = || Some(vec![self.site(address, Frame::AT_RETURN, false)?]);
+                    let sites = emulated.or_else(at_return);
                     self.by_return.insert(address, sites.ok_or(TOO_COMPLEX)?);
                 }
                 let sites = &self.by_return[&address];
@@ -121,11 +114,12 @@ impl<'a> Exits<'a> {
     }
 
     fn site(&self, address: u64, frame: Frame, emulated: bool) -> Option<Exit> {
+        let Frame { base, displacement, result } = frame;
         Some(Exit {
             offset: self.code.image.offset(address)?,
-            base: REGISTERS[frame.base.number()],
-            displacement: frame.displacement,
-            result: REGISTERS[frame.result.number()],
+            base,
+            displacement,
+            result,
             emulated,
         })
     }
@@ -148,7 +142,7 @@ impl<'a> Exits<'a> {
             }
             code.spend(STEP)?;
             match previous.flow_control() {
-                FlowControl::Next => frame = frame.undo(&previous, &mut self.info)?,
+                FlowControl::Next => frame = frame.undo(&previous, self.info.info(&previous))?,
                 FlowControl::ConditionalBranch => {
                     let is_check = code.fails_stack_check(previous.near_branch_target());
                     (is_check && is_emulated(image, &previous)).then_some(())?;

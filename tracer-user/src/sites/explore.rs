@@ -17,8 +17,8 @@ use super::{
 const MAX_STEPS: u32 = 20_000;
 const MAX_PENDING_PATHS: usize = 1024;
 
-/// Explores the function at `start`, and those that it calls down to `depth`. Gives the state at
-/// each of its returns.
+/// Explores the function at `start`, and those that it calls down to `depth`. Returns the state
+/// at each of its returns.
 pub(super) fn explore(code: &Code, start: u64, depth: u32, memory: &mut dyn Memory) -> Vec<State> {
     let info = InstructionInfoFactory::new();
     Explorer { code, memory, info, steps_left: MAX_STEPS }.run(start, State::on_entry(), depth)
@@ -86,10 +86,6 @@ impl Explorer<'_> {
             (Destination::Local(start), Some(depth)) => self.run(start, state.for_callee(), depth),
             _ => Vec::new(),
         };
-        let merged = returns.into_iter().reduce(|mut merged, other| {
-            merged.meet(&other);
-            merged
-        });
-        state.return_from(&merged.unwrap_or_default());
+        state.return_from(&returns.into_iter().reduce(State::meet).unwrap_or_default());
     }
 }

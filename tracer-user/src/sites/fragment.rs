@@ -41,26 +41,26 @@ impl Fragment {
         for from in indirect_jumps {
             code.spend(switch::COST)?;
             match switch::cases(image, &fragment, from) {
-                switch::Cases::Known(known) => cases.extend(known),
+                switch::Cases::Known(known) => {
+                    cases.extend(known.into_iter().map(|to| Jump { to, from }))
+                }
                 other => {
                     fragment.indirect_jumps.push(from);
                     fragment.has_unknown_cases |= matches!(other, switch::Cases::Unknown);
                 }
             }
         }
-        if !cases.is_empty() {
-            cases.into_iter().for_each(|case| fragment.add_jump(case));
-            fragment.inner_jumps.sort_unstable();
-        }
+        cases.into_iter().for_each(|case| fragment.add_jump(case));
+        fragment.inner_jumps.sort_unstable();
         let exports = image.exports.range(fragment.range.clone()).map(|(address, _)| *address);
         let mut destinations = fragment.inner_jumps.iter().map(|jump| jump.to).chain(exports);
         destinations.all(|to| fragment.starts_instruction(to)).then_some(fragment)
     }
 
-    /// Decodes from end to end, since exception handlers are reached by no jump. Gives the
+    /// Decodes from end to end, since exception handlers are reached by no jump. Returns the
     /// indirect jumps.
     fn sweep(&mut self, bytes: &[u8]) -> Option<Vec<u64>> {
-        let start = self.range.start;
+        let (start, inside) = (self.range.start, self.range.start + 1..self.range.end);
         let mut decoder = Decoder::with_ip(64, bytes, start, DecoderOptions::NONE);
         let (mut instruction, mut indirect_jumps) = (Instruction::default(), Vec::new());
         let mut runs_on = false;
@@ -70,7 +70,7 @@ impl Fragment {
             decoder.decode_out(&mut instruction);
             let (from, flow) = (instruction.ip(), instruction.flow_control());
             let names_own_bytes = instruction.is_ip_rel_memory_operand()
-                && (start + 1..self.range.end).contains(&instruction.ip_rel_memory_address());
+                && inside.contains(&instruction.ip_rel_memory_address());
             if instruction.is_invalid() || names_own_bytes {
                 return None;
             }
@@ -81,9 +81,7 @@ impl Fragment {
                 }
                 FlowControl::IndirectBranch => indirect_jumps.push(from),
                 // A call into the middle of oneself is a retpoline, whose `ret` is not a return.
-                FlowControl::Call
-                    if (start + 1..self.range.end).contains(&instruction.near_branch_target()) =>
-                {
+                FlowControl::Call if inside.contains(&instruction.near_branch_target()) => {
                     return None;
                 }
                 FlowControl::Return | FlowControl::XbeginXabortXend => return None,

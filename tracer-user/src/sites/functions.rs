@@ -7,7 +7,7 @@ use super::{
     code::{Body, Code, TOO_COMPLEX},
     entry,
     exits::Exits,
-    tables::{self, Forward},
+    tables::{self, Forwards},
 };
 
 const SINGLE_STEPPED: &str = "it has no emulated instruction with the arguments intact";
@@ -26,10 +26,10 @@ pub(super) fn find(
         return Vec::new();
     }
     let forwards = tables::forwards(code, live);
-    let body_of = |export: u64| code.body(export, &|at| Some(forwards.get(&at)?.slot.ok()?.target));
-    let bodies: Vec<_> = chosen.iter().map(|&export| (export, body_of(export))).collect();
+    let bodies: Vec<_> =
+        chosen.iter().map(|&export| (export, code.body(export, &forwards))).collect();
     let mut exits = Exits::new(code, bodies.iter().map(|(_, body)| body));
-    let mut targets = Targets::new(code, &forwards, &chosen, &body_of);
+    let mut targets = Targets::new(code, &forwards, &chosen);
 
     let mut functions = Vec::<Function>::new();
     // By export, the functions that are entered at their targets.
@@ -49,8 +49,7 @@ pub(super) fn find(
         };
         let names = exports[export].iter().map(|&name| name.to_owned());
         if let Some(twin) = targets.twin(*export).and_then(|twin| at_targets.get(&twin)) {
-            let Function { symbols, .. } = &mut functions[*twin];
-            symbols.extend(names);
+            functions[*twin].symbols.extend(names);
             continue;
         }
         if behind.is_ok() {
@@ -86,9 +85,8 @@ pub(super) fn find(
 /// Hands out API table targets as entries, each to one export at most.
 struct Targets<'a> {
     code: &'a Code<'a>,
-    forwards: &'a BTreeMap<u64, Forward>,
+    forwards: &'a Forwards,
     chosen: &'a BTreeSet<u64>,
-    body_of: &'a dyn Fn(u64) -> Body,
     /// The export that may enter at each target.
     owners: BTreeMap<u64, u64>,
     /// The fragments that exports run which are not traced. Worked out on first use.
@@ -96,12 +94,7 @@ struct Targets<'a> {
 }
 
 impl<'a> Targets<'a> {
-    fn new(
-        code: &'a Code<'a>,
-        forwards: &'a BTreeMap<u64, Forward>,
-        chosen: &'a BTreeSet<u64>,
-        body_of: &'a dyn Fn(u64) -> Body,
-    ) -> Self {
+    fn new(code: &'a Code<'a>, forwards: &'a Forwards, chosen: &'a BTreeSet<u64>) -> Self {
         // Silent signal stores share the ordinary stores' targets, and are much the rarer.
         let is_silent = |export| code.image.exports[export].iter().any(|n| n.contains("silent"));
         let (silent, ordinary): (Vec<_>, Vec<_>) = forwards.iter().partition(|f| is_silent(f.0));
@@ -111,7 +104,7 @@ impl<'a> Targets<'a> {
                 owners.entry(slot.target).or_insert(export);
             }
         }
-        Self { code, forwards, chosen, body_of, owners, run_unseen: None }
+        Self { code, forwards, chosen, owners, run_unseen: None }
     }
 
     /// The export that owns this one's target, if both jump through one slot, as a function's C
@@ -135,11 +128,13 @@ impl<'a> Targets<'a> {
         if self.owners[&target] != export || exports.contains_key(&target) {
             return Err(SHARED);
         }
-        let entry = if is_hooked { entry::cheapest } else { entry::emulated };
-        let entry = entry(self.code, target, body).ok_or(SINGLE_STEPPED)?;
+        let emulated = entry::emulated(self.code, target, body, &entry::ARGUMENTS);
+        let stepped = || entry::first(self.code.image, target).filter(|_| is_hooked);
+        let entry = emulated.or_else(stepped).ok_or(SINGLE_STEPPED)?;
         let run_unseen = self.run_unseen.get_or_insert_with(|| {
             let unseen = exports.keys().filter(|export| !self.chosen.contains(export));
-            let fragments = unseen.flat_map(|&export| (self.body_of)(export).fragments);
+            let fragments =
+                unseen.flat_map(|&export| self.code.body(export, self.forwards).fragments);
             fragments.map(|fragment| fragment.range.start).collect()
         });
         self.code.spend(1).ok_or(TOO_COMPLEX)?;

@@ -42,8 +42,13 @@ pub(super) struct Image<'a> {
     /// The names of each exported function.
     pub exports: BTreeMap<u64, Vec<&'a str>>,
     pub relocations: Relocations,
+    unwind: Unwind<'a>,
+}
+
+#[derive(Default)]
+struct Unwind<'a> {
     /// The first address of each piece of code that has an unwind entry, and the entry's address.
-    unwind_index: Vec<(u64, u64)>,
+    index: Vec<(u64, u64)>,
     /// The address and the bytes of `.eh_frame`.
     eh_frame: (u64, &'a [u8]),
 }
@@ -58,8 +63,7 @@ impl<'a> Image<'a> {
             symbols: Vec::new(),
             exports: BTreeMap::new(),
             relocations: Relocations::default(),
-            unwind_index: Vec::new(),
-            eh_frame: (0, &[]),
+            unwind: Unwind::default(),
         };
         image.symbols = image.read_symbols()?;
         for symbol in image.symbols.iter().filter(|s| s.is_function && !s.name.is_empty()) {
@@ -69,7 +73,7 @@ impl<'a> Image<'a> {
         }
         image.relocations = Relocations::read(&image)?;
         // Without unwind entries no function has known bounds, which leaves the exports.
-        (image.unwind_index, image.eh_frame) = image.read_unwind_index().unwrap_or_default();
+        image.unwind = image.read_unwind().unwrap_or_default();
         Ok(image)
     }
 
@@ -96,8 +100,7 @@ impl<'a> Image<'a> {
         Ok(symbols.collect())
     }
 
-    #[expect(clippy::type_complexity, reason = "the two fields that it fills")]
-    fn read_unwind_index(&self) -> Option<(Vec<(u64, u64)>, (u64, &'a [u8]))> {
+    fn read_unwind(&self) -> Option<Unwind<'a>> {
         let section = |name| {
             let section = self.headers.named(name)?;
             Some((section.sh_addr.get(LE), self.records::<u8>(section)?))
@@ -113,7 +116,7 @@ impl<'a> Image<'a> {
                 return None;
             }
         }
-        index.is_sorted().then_some((index, section(".eh_frame")?))
+        index.is_sorted().then_some(Unwind { index, eh_frame: section(".eh_frame")? })
     }
 
     pub fn records<T: pod::Pod>(&self, section: &SectionHeader64<LE>) -> Option<&'a [T]> {
@@ -166,14 +169,14 @@ impl<'a> Image<'a> {
 
     /// Whether a function, or a part split off from one, starts here.
     pub fn starts_fragment(&self, address: u64) -> bool {
-        self.unwind_index.binary_search_by_key(&address, |row| row.0).is_ok()
+        self.unwind.index.binary_search_by_key(&address, |row| row.0).is_ok()
     }
 
     /// The code that one unwind entry covers around an address, unless the next entry overlaps it.
     pub fn fragment_around(&self, address: u64) -> Option<Range<u64>> {
-        let next = self.unwind_index.partition_point(|row| row.0 <= address);
-        let (start, entry) = self.unwind_index[next.checked_sub(1)?];
-        let (base, bytes) = self.eh_frame;
+        let next = self.unwind.index.partition_point(|row| row.0 <= address);
+        let (start, entry) = self.unwind.index[next.checked_sub(1)?];
+        let (base, bytes) = self.unwind.eh_frame;
         // Real entries are short. Parsing is linear in the length of their common part.
         let common_part = |frame: &EhFrame<_>, bases: &_, at: EhFrameOffset| {
             let length = bytes.get(at.0..).and_then(<[u8]>::first_chunk).copied();
@@ -189,7 +192,7 @@ impl<'a> Image<'a> {
         let range = start..start.checked_add(entry.len())?;
         let sound = entry.initial_address() == start
             && range.contains(&address)
-            && self.unwind_index.get(next).is_none_or(|next| range.end <= next.0)
+            && self.unwind.index.get(next).is_none_or(|next| range.end <= next.0)
             && self.offset(start).is_some()
             && self.bytes(start).len() as u64 >= entry.len();
         sound.then_some(range)

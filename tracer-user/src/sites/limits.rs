@@ -1,4 +1,4 @@
-//! What a library's sites cannot give. `doctor` and a recording say it in the same words.
+//! What a library's sites cannot record. `doctor` and a recording say it in the same words.
 
 use super::{Function, Library, tables};
 use crate::catalog::{self, Family, Role};
@@ -36,11 +36,10 @@ impl Library<'_> {
             endless.into_iter().filter(matters).partition(|function| is_hooks_doing(function));
 
         let mut limits = Vec::new();
-        for (check, functions, cause) in
-            [("sites", unsure, ""), ("api-table", hooked, ", since a tool has hooked them")]
-        {
-            let mut names: Vec<_> =
-                functions.into_iter().map(|it| spec(it).function.name.clone()).collect();
+        let by_hook = ", since a tool has hooked them";
+        for (check, functions, cause) in [("sites", unsure, ""), ("api-table", hooked, by_hook)] {
+            let name = |function: &Function| spec(function).function.name.clone();
+            let mut names: Vec<_> = functions.into_iter().map(name).collect();
             names.sort_unstable();
             names.dedup();
             let more = match names.len().saturating_sub(NAMED) {
@@ -62,21 +61,12 @@ impl Library<'_> {
 
     /// The limits of probing ROCr's dispatches.
     pub fn dispatch_limits(&self) -> impl Iterator<Item = Limit> {
-        let limits = [
-            (
-                self.doorbells().is_empty(),
-                "doorbell",
-                "ROCr's doorbell function is not found, so every signal store is probed, which costs more",
-            ),
-            (
-                self.loader_hook().is_none(),
-                "loader-hook",
-                "the kernels of code that is soon unloaded may have no names",
-            ),
-        ];
-        limits
-            .into_iter()
-            .filter(|limit| limit.0)
-            .map(|(_, check, detail)| Limit { check, detail: detail.into() })
+        let limit = |check, detail: &str| Limit { check, detail: detail.into() };
+        let costly = "ROCr's doorbell function is not found, so every signal store is probed, \
+                      which costs more";
+        let unnamed = "the kernels of code that is soon unloaded may have no names";
+        let doorbell = self.doorbells().is_empty().then(|| limit("doorbell", costly));
+        let loader = self.loader_hook().is_none().then(|| limit("loader-hook", unnamed));
+        doorbell.into_iter().chain(loader)
     }
 }

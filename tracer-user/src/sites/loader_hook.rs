@@ -22,7 +22,7 @@ pub(super) fn find(code: &Code) -> Option<Entry> {
     }
     let hook = filled.load(field)?;
     code.fragment(hook).filter(|fragment| fragment.range.start == hook)?;
-    entry::cheapest(code, hook, &code.body(hook, &|_| None))
+    entry::cheapest(code, hook, &code.body(hook, &BTreeMap::new()))
 }
 
 /// The functions with four bytes that, read as a displacement from their own end, give one of

@@ -31,6 +31,7 @@ mod tests;
 use std::ops::Range;
 
 use code::Code;
+pub use iced_x86::Register;
 use image::Image;
 pub use limits::Limit;
 pub use ranges::needed_ranges;
@@ -76,7 +77,7 @@ impl Library<'_> {
         let exports =
             self.image.exports.iter().filter(|(_, names)| names.iter().any(|n| wanted(n)));
         let describe = |(&export, names): (&u64, &Vec<&str>)| {
-            let body = code.body(export, &|at| Some(forwards.get(&at)?.slot.ok()?.target));
+            let body = code.body(export, &forwards);
             let pieces = body.fragments.iter().map(|fragment| fragment.range.clone());
             (names.iter().map(|&name| name.to_owned()).collect(), pieces.collect())
         };
@@ -93,7 +94,7 @@ impl Library<'_> {
         loader_hook::find(&Code::new(&self.image))
     }
 
-    /// For an export `get(object, &out)`, the offset in `object` of the field that it gives.
+    /// For an export `get(object, &out)`, the offset in `object` of the field that it reads.
     pub fn field_of(&self, getter: &str) -> Option<u32> {
         getter::field(&Code::new(&self.image), self.export(getter)?.address)
     }
@@ -131,33 +132,12 @@ pub struct Entry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exit {
     pub offset: u64,
-    /// `Rsp` or `Rbp`. The return address is at `base + displacement`.
+    /// `RSP` or `RBP`. The return address is at `base + displacement`.
     pub base: Register,
     pub displacement: i32,
     /// Where the result is. Bits above the width of the result's type mean nothing.
     pub result: Register,
     pub emulated: bool,
-}
-
-/// A general register, in the order of the instruction encoding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Register {
-    Rax,
-    Rcx,
-    Rdx,
-    Rbx,
-    Rsp,
-    Rbp,
-    Rsi,
-    Rdi,
-    R8,
-    R9,
-    R10,
-    R11,
-    R12,
-    R13,
-    R14,
-    R15,
 }
 
 /// An exported function and its sites. No two have the same `entry.offset`.

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use object::{
-    LittleEndian as LE,
+    LittleEndian as LE, Pod,
     elf::{self, FileHeader64, ProgramHeader64, SectionHeader64},
-    pod,
 };
 
 use super::Error;
+use crate::process::elf::structs;
 
 const MAX_NEEDED_BYTES: u64 = 512 << 20;
 const MAX_SECTION_NAME_BYTES: u64 = 1 << 20;
@@ -77,17 +77,16 @@ impl Headers {
     }
 }
 
-fn records<T: pod::Pod>(
+fn records<T: Pod>(
     take: &mut impl FnMut(u64, usize) -> Option<Vec<u8>>,
     start: u64,
     count: u16,
 ) -> Option<Vec<T>> {
-    let bytes = take(start, usize::from(count) * size_of::<T>())?;
-    pod::slice_from_all_bytes(&bytes).ok().map(<[T]>::to_vec)
+    structs(&take(start, usize::from(count) * size_of::<T>())?)
 }
 
 /// The sorted, disjoint byte ranges of a file that [`super::Library`] needs. They all lie within
-/// the file. `read` gives so many bytes at an offset.
+/// the file. `read` returns so many bytes at an offset.
 pub fn needed_ranges(
     read: impl Fn(u64, usize) -> Option<Vec<u8>>,
 ) -> Result<Vec<Range<u64>>, Error> {

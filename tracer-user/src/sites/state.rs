@@ -53,27 +53,10 @@ impl Value {
 pub(super) trait Memory {
     /// The address in the library that a word of the library is known to hold.
     fn load(&self, address: u64) -> Option<u64>;
-    fn store(&mut self, _place: Value, _value: Value) {}
+    fn store(&mut self, place: Value, value: Value);
     /// Whether a move of part of a word counts as one of all of it.
     fn ignores_width(&self) -> bool {
         false
-    }
-}
-
-/// A memory for following `int`s as well as addresses.
-pub(super) struct Widened<'a>(pub &'a mut dyn Memory);
-
-impl Memory for Widened<'_> {
-    fn load(&self, address: u64) -> Option<u64> {
-        self.0.load(address)
-    }
-
-    fn store(&mut self, place: Value, value: Value) {
-        self.0.store(place, value)
-    }
-
-    fn ignores_width(&self) -> bool {
-        true
     }
 }
 
@@ -135,8 +118,8 @@ impl State {
 
     /// The state in which a callee starts.
     pub fn for_callee(&self) -> Self {
-        let mut callee =
-            Self { general: self.general, vectors: self.vectors.clone(), stack: BTreeMap::new() };
+        let (general, vectors) = (self.general, self.vectors.clone());
+        let mut callee = Self { general, vectors, stack: BTreeMap::new() };
         callee.set(Reg::RSP, Value::At(Origin::Stack, 0));
         callee
     }
@@ -154,13 +137,14 @@ impl State {
     }
 
     /// Forgets the registers in which `other` differs.
-    pub fn meet(&mut self, other: &Self) {
+    pub fn meet(mut self, other: Self) -> Self {
         self.vectors.retain(|number, lanes| other.vectors.get(number) == Some(lanes));
         for (own, other) in self.general.iter_mut().zip(other.general) {
             if *own != other {
                 *own = Value::Unknown;
             }
         }
+        self
     }
 
     /// The memory operand, as a base and a distance from it.
@@ -178,10 +162,10 @@ impl State {
     fn load(&self, base: Value, distance: i64, memory: &dyn Memory) -> Value {
         match (base, base.plus(distance)) {
             (_, Value::At(Origin::Stack, at)) => self.stack.get(&at).copied().unwrap_or_default(),
-            (_, Value::At(origin, at)) => (origin == Origin::Library)
-                .then(|| memory.load(at as u64))
-                .flatten()
-                .map_or(Value::Loaded(origin, at), Value::library),
+            (_, Value::At(Origin::Library, at)) if let Some(word) = memory.load(at as u64) => {
+                Value::library(word)
+            }
+            (_, Value::At(origin, at)) => Value::Loaded(origin, at),
             (Value::Loaded(origin, at), _) => Value::LoadedTwice(origin, at, distance),
             _ => Value::Unknown,
         }
@@ -281,9 +265,8 @@ impl State {
         if stores {
             let (base, distance) = self.operand_place(instruction);
             let words = instruction.memory_size().size().div_ceil(8);
-            for (lane, at) in
-                moved.unwrap_or_default().into_iter().take(words).zip((0..).step_by(8))
-            {
+            let lanes = moved.unwrap_or_default().into_iter().take(words);
+            for (lane, at) in lanes.zip((0..).step_by(8)) {
                 self.store(base.plus(distance.wrapping_add(at)), lane, memory);
             }
         }

@@ -8,7 +8,7 @@ use super::{
     code::{Code, Destination, STEP},
     entry::{ARGUMENTS, written},
     explore::explore,
-    state::{Origin, State, Value, Widened},
+    state::{Origin, State, Value},
     tables::Constants,
 };
 
@@ -35,14 +35,14 @@ pub(super) fn recognise(
     (is_guarded || code.fragment(export)?.indirect_jumps.len() == 1).then_some(())?;
 
     let (mut state, mut info) = (State::on_entry(), InstructionInfoFactory::new());
-    let mut constants = Constants(code.image);
+    let mut constants = Constants { ignores_width: true, ..Constants::new(code.image) };
     let mut only_moves_arguments = true;
     for instruction in &path {
         match instruction.flow_control() {
             FlowControl::Next => {
                 only_moves_arguments &= is_move(instruction)
                     || !written(info.info(instruction)).any(|to| ARGUMENTS.contains(&to));
-                state.step(instruction, &mut Widened(&mut constants), &mut info)
+                state.step(instruction, &mut constants, &mut info)
             }
             FlowControl::ConditionalBranch => {}
             _ => {
@@ -54,29 +54,20 @@ pub(super) fn recognise(
             }
         }
     }
-    let Value::LoadedTwice(Origin::Library, pointer, offset) =
-        state.operand(&jump, 0, &constants)[0]
-    else {
-        return None;
-    };
+    let target = state.operand(&jump, 0, &constants)[0];
+    let Value::LoadedTwice(Origin::Library, pointer, offset) = target else { return None };
     // Registers past the last argument are free for the stub to use.
     let is_kept = |&register: &Reg| state.get(register) == Value::At(Origin::Argument(register), 0);
-    let is_scratch = |register: Reg| {
-        !matches!(
-            state.get(register),
-            Value::At(..)
-                | Value::Loaded(Origin::Argument(_), _)
-                | Value::LoadedTwice(Origin::Argument(_), ..)
-        )
+    let is_scratch = |register: Reg| match state.get(register) {
+        Value::At(..) => false,
+        Value::Loaded(from, _) | Value::LoadedTwice(from, ..) => {
+            !matches!(from, Origin::Argument(_))
+        }
+        Value::Unknown => true,
     };
     let mut rest = ARGUMENTS.into_iter().skip_while(is_kept);
-    Some(Stub {
-        table_pointer: pointer as u64,
-        offset: offset as u64,
-        keeps_arguments: only_moves_arguments
-            && rest.all(|register| is_scratch(register) || is_kept(&register)),
-        is_guarded,
-    })
+    let keeps_arguments = only_moves_arguments && rest.all(|it| is_scratch(it) || is_kept(&it));
+    Some(Stub { table_pointer: pointer as u64, offset: offset as u64, keeps_arguments, is_guarded })
 }
 
 /// The instructions that every call but the first runs, if they end in an indirect jump, and
@@ -115,13 +106,10 @@ fn acquires_guard(code: &Code, address: u64) -> bool {
     let mut straight = code.image.instructions(address).take(MAX_INSTRUCTIONS);
     let branch =
         straight.find(|it| code.spend(STEP).is_none() || it.flow_control() != FlowControl::Next);
-    branch.is_some_and(|call| {
-        (call.is_call_near() || call.is_call_near_indirect())
-            && code.destination(&call) == Destination::Import("__cxa_guard_acquire")
-    })
+    branch.is_some_and(|call| code.calls_import(&call, "__cxa_guard_acquire"))
 }
 
-/// Whether it copies a value, and so makes up none.
+/// Whether an instruction copies a value, and so makes up none.
 fn is_move(instruction: &Instruction) -> bool {
     use Mnemonic::*;
     matches!(instruction.mnemonic(), Mov | Movzx | Movsx | Movsxd | Movq | Pop)
@@ -130,7 +118,7 @@ fn is_move(instruction: &Instruction) -> bool {
 
 /// The variable that a function returns. The path that first sets it may return the value itself.
 fn variable_of(code: &Code, getter: u64) -> Value {
-    let returns = explore(code, getter, 1, &mut Constants(code.image));
+    let returns = explore(code, getter, 1, &mut Constants::new(code.image));
     let mut results = returns.iter().map(|state| state.get(Reg::RAX));
     results.find(|result| matches!(result, Value::Loaded(Origin::Library, _))).unwrap_or_default()
 }

@@ -7,12 +7,9 @@
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind};
 
-use super::{
-    fragment::{Fragment, Jump},
-    image::Image,
-};
+use super::{fragment::Fragment, image::Image};
 
-/// What looking at one indirect jump takes from the budget.
+/// What analysing one indirect jump takes from the budget.
 pub(super) const COST: u64 = 8192;
 const MAX_CASES: u64 = 1024;
 /// How many instructions the pattern may be spread over.
@@ -21,7 +18,8 @@ const WINDOW: usize = 24;
 const TABLE_WINDOW: usize = 1024;
 
 pub(super) enum Cases {
-    Known(Vec<Jump>),
+    /// The destinations.
+    Known(Vec<u64>),
     /// A computed jump whose destinations are not sure.
     Unknown,
     /// A jump to a pointer: a tail call.
@@ -30,25 +28,23 @@ pub(super) enum Cases {
 
 /// Where the indirect jump at `from` can go.
 pub(super) fn cases(image: &Image, fragment: &Fragment, from: u64) -> Cases {
-    let Some(jump) = image.instruction(from).filter(|jump| jump.op0_kind() == OpKind::Register)
-    else {
-        return Cases::NotASwitch;
-    };
+    let jump = image.instruction(from).filter(|jump| jump.op0_kind() == OpKind::Register);
+    let Some(jump) = jump else { return Cases::NotASwitch };
     let before: Vec<_> = fragment.before(image, from).take(WINDOW).collect();
     let sum = before.iter().find(|earlier| earlier.op0_register() == jump.op0_register());
     match sum.filter(|sum| sum.mnemonic() == Mnemonic::Add) {
-        Some(sum) => read(image, fragment, from, sum, &before).map_or(Cases::Unknown, Cases::Known),
+        Some(sum) => read(image, fragment, sum, &before).map_or(Cases::Unknown, Cases::Known),
         None => Cases::NotASwitch,
     }
 }
 
+/// The table's entries. `before` leads back from the jump, and holds the `add`.
 fn read(
     image: &Image,
     fragment: &Fragment,
-    from: u64,
     sum: &Instruction,
     before: &[Instruction],
-) -> Option<Vec<Jump>> {
+) -> Option<Vec<u64>> {
     let load = before.iter().find(|earlier| {
         earlier.mnemonic() == Mnemonic::Movsxd
             && earlier.op0_register() == sum.op0_register()
@@ -65,7 +61,7 @@ fn read(
     let cases = entries.get(..count(fragment, before)? as usize)?.iter().map(|entry| {
         let to = table.wrapping_add_signed(i32::from_le_bytes(*entry).into());
         let fits = fragment.starts_instruction(to) || !fragment.range.contains(&to);
-        fits.then_some(Jump { to, from })
+        fits.then_some(to)
     });
     cases.collect()
 }
@@ -75,11 +71,8 @@ fn count(fragment: &Fragment, before: &[Instruction]) -> Option<u64> {
     let branch = before.iter().position(|earlier| earlier.flow_control() != FlowControl::Next)?;
     let check = before[branch + 1..].iter().find(|earlier| earlier.rflags_modified() != 0)?;
     let is_joined = |earlier: &Instruction| fragment.jumps_to(earlier.next_ip()).next().is_some();
-    if before[branch].mnemonic() != Mnemonic::Ja
-        || check.mnemonic() != Mnemonic::Cmp
-        || before[..=branch].iter().any(is_joined)
-    {
-        return None;
-    }
-    check.try_immediate(1).ok().filter(|&last| last < MAX_CASES).map(|last| last + 1)
+    let is_range_check =
+        (check.mnemonic(), before[branch].mnemonic()) == (Mnemonic::Cmp, Mnemonic::Ja);
+    let last = check.try_immediate(1).ok().filter(|&last| last < MAX_CASES)?;
+    (is_range_check && !before[..=branch].iter().any(is_joined)).then_some(last + 1)
 }

@@ -40,15 +40,14 @@ pub(super) struct Forward {
     pub is_hooked: bool,
 }
 
-/// Every forwarding export, by address.
-pub(super) fn forwards(code: &Code, live: Option<&Live>) -> BTreeMap<u64, Forward> {
+/// Forwarding exports, by address.
+pub(super) type Forwards = BTreeMap<u64, Forward>;
+
+pub(super) fn forwards(code: &Code, live: Option<&Live>) -> Forwards {
     let image = code.image;
     let mut getters = BTreeMap::new();
-    let stubs: Vec<_> = image
-        .exports
-        .keys()
-        .filter_map(|&at| Some((at, stub::recognise(code, at, &mut getters)?)))
-        .collect();
+    let recognise = |&at: &u64| Some((at, stub::recognise(code, at, &mut getters)?));
+    let stubs: Vec<_> = image.exports.keys().filter_map(recognise).collect();
 
     let mut filled = Filled { image, words: BTreeMap::new() };
     for &getter in getters.keys() {
@@ -79,10 +78,8 @@ pub(super) fn forwards(code: &Code, live: Option<&Live>) -> BTreeMap<u64, Forwar
             target(&filled, &stub, found)
         };
         let slot = target.map(|target| Slot { table_pointer, offset, target });
-        (
-            export,
-            Forward { slot, keeps_arguments, is_hooked: is_hooked && target != Err(FILLED_LATER) },
-        )
+        let is_hooked = is_hooked && target != Err(FILLED_LATER);
+        (export, Forward { slot, keeps_arguments, is_hooked })
     };
     stubs.into_iter().map(forward).collect()
 }
@@ -141,12 +138,31 @@ fn initialisers(image: &Image) -> impl Iterator<Item = u64> {
     words.filter_map(|word| image.relocations.initial(word))
 }
 
-/// Only the words that never change are known.
-pub(super) struct Constants<'a>(pub &'a Image<'a>);
+/// Knows only the words that never change, and logs each store as a place and a value.
+pub(super) struct Constants<'a> {
+    pub image: &'a Image<'a>,
+    pub stores: Vec<(Value, Value)>,
+    /// For following `int`s as well as addresses.
+    pub ignores_width: bool,
+}
+
+impl<'a> Constants<'a> {
+    pub fn new(image: &'a Image<'a>) -> Self {
+        Self { image, stores: Vec::new(), ignores_width: false }
+    }
+}
 
 impl Memory for Constants<'_> {
     fn load(&self, address: u64) -> Option<u64> {
-        self.0.relocations.constant(address)
+        self.image.relocations.constant(address)
+    }
+
+    fn store(&mut self, place: Value, value: Value) {
+        self.stores.push((place, value));
+    }
+
+    fn ignores_width(&self) -> bool {
+        self.ignores_width
     }
 }
 

@@ -23,9 +23,9 @@ use crate::process::{
 };
 
 const MAX_FRAMES: usize = 256;
-/// For each cache by address. One that is full starts again.
+/// The size of each cache by address. A full cache is emptied.
 const MAX_CACHED: usize = 1 << 16;
-/// Each may hold a file open. PyTorch maps a few hundred.
+/// Each mapping may hold a file open. PyTorch maps a few hundred.
 const MAX_CODE_MAPPINGS: usize = 2048;
 /// Reading the mappings holds up the process's own `mmap` calls, so it is not done oftener.
 const MIN_REFRESH: Duration = Duration::from_millis(100);
@@ -125,7 +125,7 @@ impl Unwinder {
         };
         let (code, mapping) = (&self.code[index], &self.code[index].mapping);
         let frame = Frame {
-            function: code.load(&self.target).and_then(|loaded| loaded.function(address)),
+            function: code.load(&self.target).and_then(|loaded| Some(loaded.symbol(address)?.1)),
             file: Some(mapping.path.trim_end_matches(" (deleted)").to_owned()),
             offset: Address((address - mapping.range.start).wrapping_add(mapping.offset)),
         };
@@ -139,7 +139,8 @@ impl Unwinder {
             // A file's data follows its code.
             self.code.partition_point(|code| code.mapping.range.end <= address).checked_sub(1)
         })?;
-        self.code[index].load(&self.target)?.symbol_at(address)
+        let (within, name) = self.code[index].load(&self.target)?.symbol(address)?;
+        (within == 0).then_some(name)
     }
 
     fn rule(&mut self, address: u64) -> Option<Rule> {

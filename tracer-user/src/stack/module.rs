@@ -74,11 +74,8 @@ impl Module {
     fn symbols(&self) -> Option<&Symbols> {
         let read = || {
             let image = self.image()?;
-            let all = match &self.source {
-                Source::File(file) => Symbols::of_symtab(file, &image.header),
-                Source::Process(..) => None,
-            };
-            all.or_else(|| Symbols::of_dynsym(&image))
+            let Source::File(file) = &self.source else { return Symbols::of_dynsym(&image) };
+            Symbols::of_symtab(file, &image.header).or_else(|| Symbols::of_dynsym(&image))
         };
         self.symbols.get_or_init(read).as_ref()
     }
@@ -103,18 +100,10 @@ impl Loaded {
         rule::find(&self.module.image()?, address.wrapping_sub(self.bias))
     }
 
-    /// The name of the symbol that covers an address.
-    pub fn function(&self, address: u64) -> Option<String> {
-        let (_, name) = self.symbol_around(address)?;
-        Some(demangle(&name))
-    }
-
-    pub fn symbol_at(&self, address: u64) -> Option<String> {
-        let (within, name) = self.symbol_around(address)?;
-        (within == 0).then(|| demangle(&name))
-    }
-
-    fn symbol_around(&self, address: u64) -> Option<(u64, String)> {
-        self.module.symbols()?.around(&self.module.source, address.wrapping_sub(self.bias))
+    /// How far into its symbol an address is, and that symbol's demangled name.
+    pub fn symbol(&self, address: u64) -> Option<(u64, String)> {
+        let address = address.wrapping_sub(self.bias);
+        let (within, name) = self.module.symbols()?.around(&self.module.source, address)?;
+        Some((within, demangle(&name)))
     }
 }

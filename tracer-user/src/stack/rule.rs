@@ -92,7 +92,9 @@ pub(super) fn find(image: &Image<impl Memory>, address: u64) -> Option<Rule> {
     let mut context = UnwindContext::new();
     let row = entry.unwind_info_for_address(&section, &bases, &mut context, address).ok()?;
 
-    let computed = |code: &_| expression(&section, code, entry.cie().encoding());
+    let encoding = entry.cie().encoding();
+    let computed =
+        |code: &UnwindExpression<_>| expression(code.get(&section).ok()?.operations(encoding));
     let saved = |rule: RegisterRule<usize>| match rule {
         RegisterRule::Offset(offset) => {
             Some(Value { base: Base::CallerSp, offset: offset.try_into().ok()?, is_stored: true })
@@ -119,12 +121,7 @@ pub(super) fn find(image: &Image<impl Memory>, address: u64) -> Option<Rule> {
 }
 
 /// The two forms that signal frames and functions that realign their stack use.
-fn expression(
-    section: &EhFrame<EndianSlice<LittleEndian>>,
-    code: &UnwindExpression<usize>,
-    encoding: gimli::Encoding,
-) -> Option<Value> {
-    let mut operations = code.get(section).ok()?.operations(encoding);
+fn expression(mut operations: gimli::OperationIter<EndianSlice<LittleEndian>>) -> Option<Value> {
     let Operation::RegisterOffset { register, offset, .. } = operations.next().ok()?? else {
         return None;
     };

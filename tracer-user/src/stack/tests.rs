@@ -85,7 +85,7 @@ fn a_file_that_cannot_be_opened_is_read_from_memory() {
     code.path += " (deleted)";
     let loaded = Loaded::open(&target, &code, Some(base)).unwrap();
     let qsort = libc::qsort as *const () as u64;
-    assert_eq!(loaded.function(qsort + 1).as_deref(), Some("qsort"));
+    assert_eq!(loaded.symbol(qsort + 1), Some((1, "qsort".into())));
     assert!(matches!(loaded.rule(qsort), Some(Rule::Step(_))));
 }
 

@@ -61,9 +61,7 @@ pub struct Run {
 pub fn split(all: &mut [Observation]) -> Vec<Run> {
     let group = |places: Vec<usize>, key: fn(&Observation) -> Key| {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        places
-            .into_iter()
-            .for_each(|place| groups.entry(key(&all[place])).or_default().push(place));
+        places.into_iter().for_each(|it| groups.entry(key(&all[it])).or_default().push(it));
         groups.into_values().collect::<Vec<_>>()
     };
     // Two runs of one user, or in one job, look like one until a rank turns up twice.
@@ -108,25 +106,21 @@ pub fn disown_ranks(all: &mut [Observation]) {
         by_host.entry(seen.host.clone()).or_default().push(seen);
     }
     for workers in by_host.into_values() {
-        heirs(workers, |seen| Claim::of(&seen.process))
-            .into_iter()
-            .for_each(Observation::disown_rank);
+        let heirs = heirs(workers, |seen| Claim::of(&seen.process));
+        heirs.into_iter().for_each(Observation::disown_rank);
     }
 }
 
 /// Drops the processes that have no queue, and are the child or the parent of one that has. Data
 /// loaders and launchers hold a rank's variables, and take no part in collectives.
 pub fn drop_helpers(all: &mut Vec<Observation>) {
-    let workers = all.iter().filter(|seen| seen.is_worker());
-    let (pids, parents): (BTreeSet<_>, BTreeSet<_>) = workers
-        .map(|Observation { host, process, .. }| {
-            ((host.clone(), Some(process.owner.pid)), (host.clone(), process.ppid))
-        })
-        .unzip();
-    all.retain(|seen @ Observation { host, process, .. }| {
-        seen.is_worker()
-            || seen.state == State::Unreadable
-            || !pids.contains(&(host.clone(), process.ppid))
-                && !parents.contains(&(host.clone(), Some(process.owner.pid)))
-    });
+    let workers = || all.iter().filter(|seen| seen.is_worker());
+    let on_host = |seen: &Observation, pid| (seen.host.clone(), pid);
+    let pids: BTreeSet<_> = workers().map(|it| on_host(it, Some(it.process.owner.pid))).collect();
+    let parents: BTreeSet<_> = workers().map(|it| on_host(it, it.process.ppid)).collect();
+    let is_related = |seen: &Observation| {
+        pids.contains(&on_host(seen, seen.process.ppid))
+            || parents.contains(&on_host(seen, Some(seen.process.owner.pid)))
+    };
+    all.retain(|seen| seen.is_worker() || seen.state == State::Unreadable || !is_related(seen));
 }

@@ -147,8 +147,6 @@ fn starts_document(text: &str) -> bool {
 /// Keeps the last observation of each process: `srun` runs once for each task unless it is told
 /// otherwise, so a machine often answers several times.
 pub fn distinct(all: Vec<Observation>) -> Vec<Observation> {
-    let keyed = all
-        .into_iter()
-        .map(|seen| ((seen.host.clone(), seen.process.owner.pid, seen.process.start_ns), seen));
-    keyed.collect::<BTreeMap<_, _>>().into_values().collect()
+    let key = |it: &Observation| (it.host.clone(), it.process.owner.pid, it.process.start_ns);
+    BTreeMap::from_iter(all.into_iter().map(|seen| (key(&seen), seen))).into_values().collect()
 }

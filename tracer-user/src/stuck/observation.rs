@@ -192,13 +192,8 @@ impl Observation {
             }
             _ => error.to_string(),
         });
-        Self {
-            process,
-            host: host::host_name(),
-            state: State::Unreadable,
-            error,
-            ..Self::default()
-        }
+        let host = host::host_name();
+        Self { process, host, state: State::Unreadable, error, ..Self::default() }
     }
 
     /// Its rank and the number of ranks, or else its launcher's.
@@ -219,10 +214,9 @@ impl Observation {
     /// The queue that best explains why it is waiting. A barrier usually waits for another queue.
     pub fn blocker(&self) -> Option<&QueueState> {
         let held = self.queues.iter().filter(|queue| queue.pending > 0 || queue.doubt.is_some());
-        held.filter(|queue| {
-            !queue.gpu_progressing && matches!(self.state, State::Waiting | State::Unknown)
-        })
-        .min_by_key(|queue| (!queue.stalled, queue.cause()))
+        let waits = matches!(self.state, State::Waiting | State::Unknown);
+        let held = held.filter(|queue| waits && !queue.gpu_progressing);
+        held.min_by_key(|queue| (!queue.stalled, queue.cause()))
     }
 
     pub fn cause(&self) -> Option<Cause> {

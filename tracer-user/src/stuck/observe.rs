@@ -17,9 +17,10 @@ use super::{
     ring::{Kernels, Look, Ring},
 };
 use crate::{
-    correlate::Names,
+    correlate::{Change, Extent, Gpu, ListRequest, Listed, MAX_INDEX, Names, Span},
     host::{self, identity, topology, usage},
-    poll::{Code, MAX_INDEX, take},
+    inspect::code::{CodeList, Loader, demangled, retry},
+    poll,
     process::{
         Target, libraries, maps,
         queues::{self, Search},
@@ -62,8 +63,9 @@ fn watch(
 
     // All that is slow is done while the watch runs.
     let libraries = libraries::all(target, &maps);
-    let (mut code, mut names) = (Code::default(), Names::new(owner));
-    code.loader_state = libraries.iter().find_map(|library| library.loader_state);
+    let (mut code, mut names) = (CodeList::default(), Names::new(owner));
+    let state = libraries.iter().find_map(|library| library.loader_state);
+    let loader = state.map(|state| Loader::of(target, state, false));
     let mut records: Vec<_> = libraries.iter().map(|library| library.record.clone()).collect();
     records.dedup();
     let ((sender, threads), its_target) = (mpsc::channel(), target.clone());
@@ -71,7 +73,7 @@ fn watch(
     thread::Builder::new().name("calls".into()).spawn(move || {
         sender.send(calls::of_threads(&its_target, &maps, &libraries, &exports, sampled_by)).ok()
     })?;
-    code.read_all(target, &mut names);
+    loader.iter().for_each(|loader| read_code(loader, &mut code, &mut names));
     let process = Process { owner, libraries: records, ..identity::describe(owner.pid)? };
     let gpu_indexes = topology::indexes(owner.pid);
     thread::sleep(duration.saturating_sub(began.elapsed()));
@@ -80,9 +82,9 @@ fn watch(
     let after = find_queues(target, &maps::read(target)?, &mut search, &before);
     let rings: Vec<_> =
         after.iter().map(|(id, &now)| Ring::read(&**target, owner, before.get(id), now)).collect();
-    code.read_all(target, &mut names);
+    loader.iter().for_each(|loader| read_code(loader, &mut code, &mut names));
     let kernels = name_kernels(&rings, &mut names);
-    let has_unloaded = rings.iter().map(Ring::loads).sum::<u64>() > code.objects() as u64;
+    let has_unloaded = rings.iter().map(Ring::loads).sum::<u64>() > names.bases().len() as u64;
     let describe = |ring: &Ring| {
         let mut queue = ring.state(&**target, &rings, &kernels);
         queue.gpu_index = queue.gpu_id.and_then(|gpu_id| gpu_indexes.get(&gpu_id).copied());
@@ -118,17 +120,14 @@ fn find_queues(
     known: &Queues,
 ) -> Queues {
     let round = search.round(maps);
-    let new = search.look(target, maps, &[round.likely, round.unlikely].concat());
-    let found = known
-        .values()
-        .map(|look| &look.found)
-        .chain(&new)
-        .filter_map(|old| queues::at(target, maps, old.address));
+    let new = search.scan(target, maps, &[round.likely, round.unlikely].concat());
+    let all = known.values().map(|look| &look.found).chain(&new);
+    let found = all.filter_map(|old| queues::at(target, maps, old.address));
     let sound = found.filter(|found| found.head.write_index.max(found.head.read_index) < MAX_INDEX);
     // The write index is read first, so the read index can seem to have passed it.
     let looks = sound.map(|mut found| {
         found.head.write_index = found.head.write_index.max(found.head.read_index);
-        let front = take::front(target, &found.head, found.head.read_index);
+        let front = poll::ring::front(target, &found.head, found.head.read_index);
         (found.head.id, Look { found, front, occupied_cus: None })
     });
     let (mut looks, mut by_gpu): (Queues, _) = (looks.collect(), BTreeMap::new());
@@ -163,12 +162,10 @@ fn positions(queues: &Queues) -> Positions {
 pub(super) fn judge(before: &Positions, after: &Positions, queues: &mut [QueueState]) -> State {
     let gpu_ids: BTreeSet<_> = before.values().chain(after.values()).map(|it| it.gpu_id).collect();
     let states = gpu_ids.into_iter().map(|gpu_id| {
-        let [mut before, mut after] = [before.clone(), after.clone()];
-        for positions in [&mut before, &mut after] {
-            positions.retain(|_, it| it.gpu_id == gpu_id);
-        }
+        let on_gpu =
+            |all: &Positions| all.clone().into_iter().filter(|it| it.1.gpu_id == gpu_id).collect();
         let own = Vec::from_iter(queues.iter_mut().filter(|queue| queue.gpu_id == Some(gpu_id)));
-        let state = match state(&before, &after) {
+        let state = match state(&on_gpu(before), &on_gpu(after)) {
             State::Idle if own.iter().any(|queue| queue.doubt.is_some()) => State::Unknown,
             State::Idle if own.iter().any(|queue| queue.unpublished.is_some()) => State::Waiting,
             state => state,
@@ -200,9 +197,20 @@ fn state(before: &Positions, after: &Positions) -> State {
     }
 }
 
+/// Brings `names` up to date with the loader's list.
+fn read_code(loader: &Loader<Target>, code: &mut CodeList, names: &mut Names) {
+    let request = ListRequest { newest: 0, extent: Extent::Whole };
+    let listing = retry(Some(loader.memory), |_| code.changes(loader, request));
+    let Some(listing) = listing else { return };
+    listing.unloaded.iter().for_each(|gone| names.schedule(0, Change::Unload(gone.base)));
+    for Listed { object, .. } in listing.objects {
+        names.schedule(0, Change::Load { object, window: Span::at(0), since_ns: 0 });
+    }
+    names.advance(0, &mut Vec::new());
+}
+
 fn name_kernels(rings: &[Ring], names: &mut Names) -> Kernels {
-    let unwanted = &mut Vec::new();
-    names.advance(u64::MAX, unwanted);
-    let named = |address| Some((address, names.kernel(address, u64::MAX, (None, None), unwanted)?));
-    rings.iter().flat_map(Ring::kernel_objects).filter_map(named).collect()
+    let addresses: BTreeSet<_> = rings.iter().flat_map(Ring::kernel_objects).collect();
+    let mut kernel = |address| names.first_launch(address, 0, Gpu::default(), &mut Vec::new());
+    addresses.into_iter().filter_map(|it| Some((it, demangled(&*kernel(it)?)))).collect()
 }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use hsatrace_analysis::is_communication;
 use hsatrace_trace::{Address, Barrier, Kernel, Owner, Source};
-use rustc_hash::FxHashMap;
-use tracer_common::aql::{Packet, PacketKind, QueueHead, Signal};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tracer_common::aql::{Packet, PacketKind, Signal};
 
 use super::observation::{Awaited, Doubt, Launch, QueueState, Work};
 use crate::{
-    poll::{has_kernel, take},
-    process::{Memory, queues::Found},
+    correlate::QueueAddress,
+    poll,
+    process::{Effort, Memory, queues::Found},
 };
 
 /// How many retired packets are read: a whole ring of HIP's.
@@ -65,8 +66,10 @@ impl Ring {
         let (mut head, read_index) = (look.found.head, look.found.head.read_index);
         let first = head.first_intact().max(read_index.saturating_sub(HISTORY));
         (head.read_index, head.write_index) = (look.front, head.end_of_slots());
-        let packets = take::published(memory, &head, first).unwrap_or_default();
-        let later = memory.read::<QueueHead>(look.found.address).filter(|it| it.id == head.id);
+        let packets = poll::ring::published(memory, &head, first).unwrap_or_default();
+        let descriptor = look.found.address;
+        let queue = QueueAddress { id: head.id, descriptor, ring: head.ring, size: head.size };
+        let later = poll::read_head(memory, queue, Effort::Limited);
         let intact_from = later.map_or(u64::MAX, |later| later.first_intact());
         let intact = (first..).zip(packets).filter(|&(index, _)| index >= intact_from);
         let (retired, rest): (_, Vec<_>) = intact.partition(|&(index, _)| index < read_index);
@@ -85,12 +88,12 @@ impl Ring {
     }
 
     fn has_kernel_in_front(&self) -> bool {
-        self.waiting.first().is_some_and(|(_, packet)| has_kernel(packet))
+        self.waiting.first().is_some_and(|(_, packet)| packet.has_kernel())
     }
 
     /// The signals that a barrier at its front waits on.
     fn awaited(&self) -> impl Iterator<Item = u64> {
-        let barrier = self.waiting.first().filter(|(_, packet)| !has_kernel(packet));
+        let barrier = self.waiting.first().filter(|(_, packet)| !packet.has_kernel());
         barrier.into_iter().flat_map(|(_, packet)| packet.waits_on()).map(Signal::address)
     }
 
@@ -144,7 +147,7 @@ impl Ring {
     pub fn kernel_objects(&self) -> impl Iterator<Item = u64> {
         let packets =
             self.retired.iter().chain(&self.invalid).chain(&self.waiting).map(|(_, packet)| packet);
-        packets.filter(|packet| has_kernel(packet)).map(|packet| packet.kernel_object)
+        packets.filter(|packet| packet.has_kernel()).map(|packet| packet.kernel_object)
     }
 
     /// `all` are the rings of its process, one of which may hold what a barrier waits for.
@@ -161,7 +164,7 @@ impl Ring {
             Some(head.read_index).filter(|_| is_held_up && invalid != Invalid::Consumed);
         let last_kernel = self.invalid.last().or(self.retired.last()).map(|(_, packet)| packet);
         let last_kernel =
-            last_kernel.filter(|it| has_kernel(it) && kernels.contains_key(&it.kernel_object));
+            last_kernel.filter(|it| it.has_kernel() && kernels.contains_key(&it.kernel_object));
         let doubt = match unpublished {
             Some(_) => (invalid == Invalid::Either).then_some(Doubt::LateIndex),
             None => last_kernel
@@ -178,24 +181,15 @@ impl Ring {
             let completes = |slot: &&(u64, Packet)| {
                 Signal::address(slot.1.completion_signal) == address && address != 0
             };
-            Awaited {
-                signal,
-                value: memory.read(address).filter(Signal::is_user).map(|signal| signal.value),
-                signalled_by: all
-                    .iter()
-                    .find_map(|ring| ring.work(ring.waiting.iter().find(completes)?, kernels)),
-            }
+            let value = memory.read(address).filter(Signal::is_user).map(|signal| signal.value);
+            let source = |ring: &Self| ring.work(ring.waiting.iter().find(completes)?, kernels);
+            Awaited { signal, value, signalled_by: all.iter().find_map(source) }
         };
-        let mut is_collective = FxHashMap::default();
-        let collectives = retired.clone().filter(|(_, packet)| {
-            let kernel = kernels.get(&packet.kernel_object).filter(|_| has_kernel(packet));
-            kernel.is_some_and(|kernel| {
-                *is_collective
-                    .entry(kernel.kernel_id)
-                    .or_insert_with(|| is_communication(&kernel.kernel))
-            })
-        });
-        let collectives: Vec<_> = collectives.collect();
+        let is_collective = |it: &(&u64, &Arc<Kernel>)| is_communication(&it.1.kernel);
+        let addresses: FxHashSet<_> = kernels.iter().filter(is_collective).map(|it| it.0).collect();
+        let runs_one =
+            |packet: &Packet| packet.has_kernel() && addresses.contains(&packet.kernel_object);
+        let collectives: Vec<_> = retired.clone().filter(|(_, packet)| runs_one(packet)).collect();
         let is_whole = retired.clone().count() as u64 == front;
         QueueState {
             queue: head.id,
@@ -231,7 +225,7 @@ impl Ring {
             return Some(Work::Barrier(Barrier { packet, waits_on }));
         }
         let kernel = kernels.get(&body.kernel_object);
-        has_kernel(&body).then(|| {
+        body.has_kernel().then(|| {
             Work::Dispatch(Launch {
                 packet,
                 kernel_id: kernel.map(|kernel| kernel.kernel_id),

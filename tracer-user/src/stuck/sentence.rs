@@ -21,24 +21,20 @@ const MAX_PIDS_LISTED: usize = 8;
 impl Verdict {
     /// What was not seen, and then a sentence for each job that hangs, or else one for everything.
     pub fn sentences(&self) -> Vec<String> {
-        let (jobs, mut sentences) = (self.jobs(), self.exits());
-        let (hung, gaps) = (jobs.iter().filter(|job| job.hangs()), self.gaps().join("; "));
-        match (self.has_hang() || self.is_unsure(), self.states()) {
-            (true, _) => {
-                sentences.extend((!gaps.is_empty()).then(|| format!("Not all was seen: {gaps}.")));
-                sentences.extend(hung.map(Job::sentence));
+        let (jobs, mut sentences, gaps) = (self.jobs(), self.exits(), self.gaps().join("; "));
+        let hangs = self.has_hang() || self.is_unsure();
+        sentences.extend(match (self.states(), gaps.is_empty()) {
+            (_, false) if hangs => Some(format!("Not all was seen: {gaps}.")),
+            (Some((time, states)), true) => {
+                (!hangs).then(|| format!("No hang in {time}: {states}."))
             }
-            (false, None) => {
-                sentences.extend((!gaps.is_empty()).then(|| format!("No verdict: {gaps}.")))
+            (Some((time, states)), false) => {
+                Some(format!("No verdict: {gaps}. Of what was seen for {time}, {states}."))
             }
-            (false, Some((time, states))) if gaps.is_empty() => {
-                sentences.push(format!("No hang in {time}: {states}."));
-            }
-            (false, Some((time, states))) => {
-                sentences
-                    .push(format!("No verdict: {gaps}. Of what was seen for {time}, {states}."));
-            }
-        }
+            (None, false) => Some(format!("No verdict: {gaps}.")),
+            (None, true) => None,
+        });
+        sentences.extend(jobs.iter().filter(|job| job.hangs()).map(Job::sentence));
         sentences
     }
 
@@ -59,9 +55,8 @@ impl Verdict {
             gaps.push(format!("{} could not be read ({host}{error})", who(unreadable())));
         }
         let jobs = self.jobs();
-        gaps.extend(
-            jobs.iter().filter(|job| !job.hangs()).filter_map(|job| job.missing(&job.name())),
-        );
+        let running = jobs.iter().filter(|job| !job.hangs());
+        gaps.extend(running.filter_map(|job| job.missing(&job.name())));
         gaps
     }
 
@@ -71,21 +66,16 @@ impl Verdict {
             Vec::from_iter(self.observations.iter().filter(|it| it.state != State::Unreadable));
         all.first()?;
         let moving = all.iter().filter(|seen| seen.state == State::Progressing).count();
-        let mut parts: Vec<_> = [(moving, "progressing"), (all.len() - moving, "idle")]
-            .into_iter()
-            .filter(|&(number, _)| number > 0)
-            .map(|(number, word)| {
-                format!("{} {word}", counted(number as u64, "process is", "processes are"))
-            })
-            .collect();
         let stalled =
             all.iter().flat_map(|seen| &seen.queues).filter(|queue| queue.stalled).count();
-        if stalled > 0 {
-            parts.push(format!(
-                "{} not advance",
-                counted(stalled as u64, "queue did", "queues did")
-            ));
-        }
+        let parts = [
+            (moving, "process is progressing", "processes are progressing"),
+            (all.len() - moving, "process is idle", "processes are idle"),
+            (stalled, "queue did not advance", "queues did not advance"),
+        ];
+        let parts = parts.into_iter().filter(|part| part.0 > 0);
+        let parts =
+            Vec::from_iter(parts.map(|(number, one, many)| counted(number as u64, one, many)));
         Some((watched(all.into_iter()), parts.join(", and ")))
     }
 }
@@ -141,11 +131,8 @@ impl Job<'_> {
         let first = doings.next().unwrap_or_default();
         let others: Vec<_> = doings.collect();
         let contrast = if others.is_empty() { "" } else { ", while " };
-        format!(
-            "{opening}{difference}: {first}{contrast}{}{}.",
-            others.join(", and "),
-            self.doubt()
-        )
+        let (others, doubt) = (others.join(", and "), self.doubt());
+        format!("{opening}{difference}: {first}{contrast}{others}{doubt}.")
     }
 
     /// What else could explain it.

@@ -73,7 +73,7 @@ fn unpacked(path: &Path) -> io::Result<(impl BufRead + use<>, bool)> {
 }
 
 /// Names the file of an error, where that is not the one that the user named.
-fn in_file(path: &Path, error: &Error) -> Error {
+pub(crate) fn in_file(path: &Path, error: &Error) -> Error {
     Error::Invalid(format!("{}: {error}", path.display()))
 }
 

@@ -11,13 +11,14 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
+use hsatrace_formats::{Error, audit::Tables};
 use hsatrace_trace::text::write_json_line;
 use tables::{Listing, Sums};
 
 use super::{output, usage_error};
 use crate::{
     daemon::{
-        audit::{self, Group, Line, Query, Tables, Workload},
+        audit::{self, Group, Line, Query, Shares, Workload},
         settings::anywhere,
     },
     units,
@@ -122,12 +123,12 @@ impl Args {
 
     fn print(&self, mut out: &mut dyn Write) -> Result<()> {
         if let Some(group) = self.by {
-            let mut sums = Sums::new(group);
+            let mut sums = Sums::default();
             self.read(|line, query| {
-                sums.add(&line, query);
+                sums.add(group, &line, query);
                 Ok(())
             })?;
-            return Ok(sums.print(out, self.format == Format::Jsonl)?);
+            return Ok(sums.print(group, out, self.format == Format::Jsonl)?);
         }
         if self.format == Format::Jsonl {
             return self.read(|line, _| Ok(write_json_line(&mut out, &line)?));
@@ -149,9 +150,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         // The locks that `finish` returns are released only once the files are in place.
         Format::Parquet => output::write_directory(&path, &[], |directory| {
-            let mut tables = Tables::new(directory, &path);
-            args.read(|line, _| tables.push(line))?;
-            tables.finish()
+            let reopen =
+                |path: &_| output::reopen(path).map_err(|e| Error::Invalid(format!("{e:#}")));
+            let host = crate::host::host_name().unwrap_or_default();
+            let mut tables = Tables::<Shares>::new(directory, &path, reopen, host);
+            args.read(|line, _| Ok(tables.push(line)?))?;
+            Ok(tables.finish()?)
         })
         .map(drop)?,
         _ => output::write_file(&path, &[], |out| args.print(out))?,

@@ -10,6 +10,7 @@ use hsatrace_trace::text::{Table, bytes, count, counted, cut, signal_name, write
 use serde_json::json;
 
 use crate::{
+    cli::ps::placement,
     daemon::audit::{Entry, Gap, Group, Holder, Holdings, Line, Query, State, Timelines},
     host::identity::marked,
 };
@@ -60,7 +61,7 @@ fn process_row(entry: &Entry) -> [String; 10] {
         time(entry.end_time.as_ref()),
         entry.process.owner.pid.to_string(),
         entry.user().unwrap_or_default(),
-        entry.workload().map(marked).unwrap_or_default(),
+        placement(&entry.process),
         entry.gpu_ids.iter().map(u32::to_string).collect::<Vec<_>>().join(","),
         entry.peak_vram_bytes.map(bytes).unwrap_or_default(),
         at_least(entry.dispatches, entry.complete),
@@ -80,8 +81,8 @@ fn gap_row(gap: &Gap) -> [String; 10] {
     row
 }
 
+#[derive(Default)]
 pub struct Sums {
-    group: Group,
     sums: BTreeMap<Holder, Sum>,
     timelines: Timelines,
     holdings: Holdings,
@@ -97,28 +98,23 @@ struct Sum {
 }
 
 impl Sums {
-    pub fn new(group: Group) -> Self {
-        let (sums, timelines, holdings) = Default::default();
-        Self { group, sums, timelines, holdings, gaps: 0 }
-    }
-
-    pub fn add(&mut self, line: &Line, query: &Query) {
+    pub fn add(&mut self, group: Group, line: &Line, query: &Query) {
         let Line::Process(entry) = line else { return self.gaps += 1 };
-        let holder = self.holdings.number(self.group, entry);
+        let holder = self.holdings.number(group, entry);
         let gpu_time = self.holdings.add(holder, &self.timelines.hold(entry, query));
-        let sum = self.sums.entry(self.group.holder(entry)).or_default();
+        let sum = self.sums.entry(group.holder(entry)).or_default();
         sum.processes += 1;
         sum.gpu_time = sum.gpu_time.saturating_add(gpu_time);
         sum.dispatches = sum.dispatches.saturating_add(entry.dispatches);
         sum.is_short |= !entry.complete;
     }
 
-    pub fn print(self, mut out: &mut dyn Write, as_json: bool) -> io::Result<()> {
+    pub fn print(self, group: Group, mut out: &mut dyn Write, as_json: bool) -> io::Result<()> {
         if self.gaps > 0 {
             let gaps = counted(self.gaps, "gap", "gaps");
             log::info!("the log has {gaps} in this time, so the sums may be short");
         }
-        let (field, heading) = match self.group {
+        let (field, heading) = match group {
             Group::User => ("user", "USER"),
             Group::Job => ("job", "JOB/POD"),
             Group::Namespace => ("namespace", "NAMESPACE"),

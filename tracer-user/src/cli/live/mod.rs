@@ -28,23 +28,16 @@ const OWN_FAILURE: u8 = 125;
 /// Ctrl-C reaches the command too, so we wait this long for it to end.
 const COMMAND_GRACE: Duration = Duration::from_secs(2);
 
-/// Attaches, has `body` take the records, and returns the status to exit with.
+/// Attaches, runs `body`, and returns the status to exit with. `body` takes the records, unless
+/// there is a `sink`.
 pub fn run(
-    config: Result<Config, Error>,
-    body: impl FnOnce(&mut Session) -> anyhow::Result<()>,
-) -> ExitCode {
-    run_into(config, None, body)
-}
-
-/// Like [`run`], but a `sink` takes the records if there is one.
-pub fn run_into(
     config: Result<Config, Error>,
     sink: Option<Sink>,
     body: impl FnOnce(&mut Session) -> anyhow::Result<()>,
 ) -> ExitCode {
     let has_command = matches!(config, Ok(Config { targets: Targets::Command(_), .. }));
-    let (handle, is_signalled) =
-        (Arc::new(OnceLock::<Handle>::new()), Arc::new(AtomicBool::new(false)));
+    let handle = Arc::new(OnceLock::<Handle>::new());
+    let is_signalled = Arc::new(AtomicBool::new(false));
     let stop = {
         let (handle, is_signalled) = (handle.clone(), is_signalled.clone());
         move || {
@@ -77,17 +70,10 @@ pub fn run_into(
         };
         super::fail(&error, status.into())
     };
-    match trace() {
-        Ok((Ok(()), child)) => {
-            child.map_or(ExitCode::SUCCESS, |child| status_of(child, &is_signalled))
-        }
-        Ok((Err(error), child)) => {
-            let status = fail(error);
-            let commands = child.map(|child| status_of(child, &is_signalled));
-            commands.filter(|_| status == ExitCode::SUCCESS).unwrap_or(status)
-        }
-        Err(error) => fail(error),
-    }
+    let (traced, child) = trace().unwrap_or_else(|error| (Err(error), None));
+    let own = traced.map_or_else(fail, |()| ExitCode::SUCCESS);
+    let commands = child.map(|child| status_of(child, &is_signalled));
+    commands.filter(|_| own == ExitCode::SUCCESS).unwrap_or(own)
 }
 
 /// Turns an error in the options into the usage status.
@@ -115,9 +101,8 @@ fn status_of(mut child: Child, is_signalled: &AtomicBool) -> ExitCode {
     let mut give_up_at = None;
     loop {
         if let Ok(Some(status)) = child.try_wait() {
-            return (status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(0)
-                as u8)
-                .into();
+            let code = status.code().or(status.signal().map(|signal| 128 + signal));
+            return ExitCode::from(code.unwrap_or(0) as u8);
         }
         if is_signalled.load(Ordering::SeqCst)
             && Instant::now() > *give_up_at.get_or_insert(Instant::now() + COMMAND_GRACE)

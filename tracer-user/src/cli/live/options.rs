@@ -78,18 +78,13 @@ impl Options {
 }
 
 fn traces(text: &str) -> Result<Vec<Trace>, String> {
+    let words = Trace::ALL.map(|trace| trace.to_string());
     let named = |word: &str| match word.to_lowercase().as_str() {
-        "all" => Ok(Trace::ALL.to_vec()),
-        word => Trace::ALL
-            .into_iter()
-            .find(|trace| trace.to_string() == word)
-            .map(|trace| vec![trace])
-            .ok_or_else(|| {
-                format!(
-                    "{word} is not one of {}",
-                    Trace::ALL.map(|trace| trace.to_string()).join(", ")
-                )
-            }),
+        "all" => Ok(&Trace::ALL[..]),
+        word => match words.iter().position(|known| known == word) {
+            Some(place) => Ok(&Trace::ALL[place..=place]),
+            None => Err(format!("{word} is not one of {}", words.join(", "))),
+        },
     };
     let traces = items(text).map(named).collect::<Result<Vec<_>, _>>()?.concat();
     if traces.is_empty() { Err("the list is empty; try dispatch,hip".into()) } else { Ok(traces) }

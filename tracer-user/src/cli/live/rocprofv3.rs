@@ -60,30 +60,25 @@ impl Flags {
 
 impl clap::Args for Flags {
     fn augment_args(command: Command) -> Command {
+        let flag = |name: &'static str| Arg::new(name).long(name);
         let switches = SWITCHES.map(|(name, letter, aliases, traces)| {
             let words: Vec<_> = traces.iter().map(Trace::to_string).collect();
-            let flag =
-                Arg::new(name).long(name).short(letter).aliases(aliases).overrides_with(name);
-            let flag = flag
+            flag(name)
+                .short(letter)
+                .aliases(aliases)
+                .overrides_with(name)
                 .num_args(0..=1)
                 .default_missing_value("true")
-                .value_parser(BoolishValueParser::new());
-            flag.value_name("BOOL")
+                .value_parser(BoolishValueParser::new())
+                .value_name("BOOL")
                 .hide_possible_values(true)
                 .help(format!("--trace {}", words.join(",")))
                 .help_heading(HEADING)
         });
         let refused = REFUSED.map(|(name, letter, _)| {
-            Arg::new(name)
-                .long(name)
-                .short(letter)
-                .num_args(0..)
-                .action(ArgAction::Append)
-                .hide(true)
+            flag(name).short(letter).num_args(0..).action(ArgAction::Append).hide(true)
         });
-        let duration = Arg::new("attach-duration-msec")
-            .long("attach-duration-msec")
-            .value_parser(clap::value_parser!(u64));
+        let duration = flag("attach-duration-msec").value_parser(clap::value_parser!(u64));
         command.args(switches).args(refused).arg(duration.conflicts_with("duration").hide(true))
     }
 
@@ -94,17 +89,11 @@ impl clap::Args for Flags {
 
 impl clap::FromArgMatches for Flags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        Ok(Self {
-            switches: SWITCHES
-                .iter()
-                .filter_map(|switch| Some((switch.3, *matches.get_one(switch.0)?)))
-                .collect(),
-            duration: matches.get_one("attach-duration-msec").copied().map(Duration::from_millis),
-            refused: REFUSED
-                .iter()
-                .find(|flag| matches.contains_id(flag.0))
-                .map(|flag| (flag.0, flag.2)),
-        })
+        let switches = SWITCHES.iter().filter_map(|it| Some((it.3, *matches.get_one(it.0)?)));
+        let duration = matches.get_one("attach-duration-msec").copied().map(Duration::from_millis);
+        let refused = REFUSED.iter().find(|flag| matches.contains_id(flag.0));
+        let refused = refused.map(|&(name, _, feature)| (name, feature));
+        Ok(Self { switches: switches.collect(), duration, refused })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

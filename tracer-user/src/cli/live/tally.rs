@@ -6,7 +6,7 @@ use hsatrace_trace::{
     text::{self, counted},
 };
 
-use crate::{catalog::Tier, correlate::Estimate};
+use crate::{catalog::Tier, correlate::Estimate, session::Outcome};
 
 const WARN_PERCENT: f64 = 5.0;
 
@@ -39,10 +39,8 @@ impl Tally {
             }
             Record::Session(session) => {
                 self.start_ns = session.start_ns;
-                self.is_limited = session
-                    .options
-                    .get("max_overhead_percent")
-                    .is_some_and(|limit| limit.is_number());
+                let limit = session.options.get("max_overhead_percent");
+                self.is_limited = limit.is_some_and(|limit| limit.is_number());
             }
             Record::End(end) => self.end_ns = end.time_ns,
             _ => self.gaps.add(record),
@@ -55,24 +53,22 @@ impl Tally {
         if self.dispatches + self.calls + self.markers + self.others == 0 {
             return format!("no events in {span}: the target was idle, or used no ROCm");
         }
-        let mut dispatches = counted(self.dispatches, "dispatch", "dispatches");
+        let mut events = counted(self.dispatches, "dispatch", "dispatches");
         if self.unnamed > 0 {
-            dispatches += &format!(" ({} with no name)", text::count(self.unnamed));
+            events += &format!(" ({} with no name)", text::count(self.unnamed));
         }
-        let markers = if self.markers > 0 {
-            format!(", {}", counted(self.markers, "marker", "markers"))
-        } else {
-            String::new()
-        };
-        format!("{dispatches}{markers} and {} in {span}", counted(self.calls, "call", "calls"))
+        if self.markers > 0 {
+            events += &format!(", {}", counted(self.markers, "marker", "markers"));
+        }
+        format!("{events} and {} in {span}", counted(self.calls, "call", "calls"))
     }
 
     /// Says what the probes cost, and what is missing.
-    pub fn close(&self, estimate: Option<Estimate>) {
+    pub fn close(&self, outcome: &Outcome) {
         let overhead = |percent: f64| {
             format!("estimated overhead: {percent:.1}% of the busiest thread's time")
         };
-        match estimate {
+        match outcome.estimate {
             Some(estimate) if self.is_limited => {
                 log::info!("{}, while that was probed", overhead(estimate.percent))
             }
@@ -84,13 +80,13 @@ impl Tally {
                     Tier::Ioctls => "leave kfd and memory out of --trace",
                     Tier::HotCalls => "leave out --hot and the hot functions",
                 };
-                log::warn!(
-                    "{}, mostly for {}; to lower it, {remedy}, or set --max-overhead",
-                    overhead(percent),
-                    most_expensive.name()
-                );
+                let cost = format!("{}, mostly for {}", overhead(percent), most_expensive.name());
+                log::warn!("{cost}; to lower it, {remedy}, or set --max-overhead");
             }
             Some(estimate) => log::info!("{}", overhead(estimate.percent)),
+            None if !outcome.is_calibrated => {
+                log::info!("estimated overhead: unknown, since a trap was not timed")
+            }
             None => log::info!("estimated overhead: none, since no probe was hit"),
         }
         for lost in self.gaps.lost() {

@@ -2,6 +2,8 @@
 
 use std::ffi::OsString;
 
+use anyhow::{anyhow, ensure};
+
 use crate::{Error, Targets};
 
 #[derive(clap::Args)]
@@ -60,13 +62,8 @@ pub fn items(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
 }
 
-fn pids(text: &str) -> Result<Vec<u32>, String> {
-    let pid =
-        |item: &str| item.parse().or(Err(format!("{item} is not a pid; `hsatrace ps` lists them")));
-    let pids: Vec<_> = items(text).map(pid).collect::<Result<_, _>>()?;
-    if pids.is_empty() {
-        Err("no pid is given; did the search for it find nothing?".into())
-    } else {
-        Ok(pids)
-    }
+fn pids(text: &str) -> anyhow::Result<Vec<u32>> {
+    let not_a_pid = |item| anyhow!("{item} is not a pid; `hsatrace ps` lists them");
+    ensure!(items(text).count() > 0, "no pid is given; did the search for it find nothing?");
+    items(text).map(|item| item.parse().map_err(|_| not_a_pid(item))).collect()
 }

@@ -121,6 +121,13 @@ pub fn write_directory<T>(
     Ok(outcome)
 }
 
+/// Opens an earlier output for reading and writing, if it is a plain file.
+pub fn reopen(path: &Path) -> anyhow::Result<File> {
+    let place = Place::of(path, &[])?;
+    ensure!(place.found == Found::File, "it is not a file");
+    Ok(File::options().read(true).write(true).custom_flags(libc::O_NOFOLLOW).open(place.path())?)
+}
+
 const STAGING_PREFIX: &str = ".hsatrace-";
 
 fn stage_file(place: &Place) -> anyhow::Result<tempfile::NamedTempFile> {

@@ -180,29 +180,24 @@ fn queue_lines(queue: &QueueState, names: &Names, lines: &mut Vec<String>) {
         }
         _ => "",
     };
-    lines.push(format!(
-        "  queue {}{gpu}: {} pending{stalled}{unoccupied}",
-        queue.queue,
-        count(queue.pending)
-    ));
+    let (id, pending) = (queue.queue, count(queue.pending));
+    lines.push(format!("  queue {id}{gpu}: {pending} pending{stalled}{unoccupied}"));
     let mut add = |label: &str, text: String| lines.push(format!("    {label:<13}{text}"));
     let packet = |work: &Work| {
         let grid = work.launch().and_then(|launch| launch.grid);
         let grid = grid.map(|[x, y, z]| format!(", grid {x}x{y}x{z}")).unwrap_or_default();
         format!("#{} {}{grid}", work.packet().index, names.of_work(work))
     };
-    queue.oldest.iter().for_each(|work| add("oldest", packet(work)));
-    match (queue.doubt, queue.unpublished, queue.suspect()) {
-        (Some(Doubt::EarlyIndex), _, Some(last)) => add(
-            "oldest",
-            format!("cannot tell: the GPU has passed {}, which may still run", packet(last)),
-        ),
-        (Some(_), Some(index), _) => {
-            add("oldest", format!("cannot tell: #{index} has either run, or was never published"))
+    let unsure = match (queue.doubt, queue.unpublished, queue.suspect()) {
+        (Some(Doubt::EarlyIndex), _, Some(last)) => {
+            Some(format!("cannot tell: the GPU has passed {}, which may still run", packet(last)))
         }
-        (_, Some(index), _) => add("oldest", format!("#{index} {}", head(queue, names))),
-        _ => {}
-    }
+        (Some(_), Some(index), _) => {
+            Some(format!("cannot tell: #{index} has either run, or was never published"))
+        }
+        (_, index, _) => index.map(|index| format!("#{index} {}", head(queue, names))),
+    };
+    queue.oldest.iter().map(packet).chain(unsure).for_each(|text| add("oldest", text));
     queue.behind.iter().for_each(|work| add("behind it", packet(work)));
     for awaited in &queue.signals {
         let value = awaited.value.map_or("unreadable".into(), |value| format!("value {value}"));

@@ -73,17 +73,9 @@ fn list(frame: &mut Frame, area: Rect, table: &Table, first: usize, selected: Op
 }
 
 fn gpus(view: &View, monitor: &Monitor, width: usize) -> Table {
-    let mut table = Table::new(&[
-        ">IDX",
-        ">GPU",
-        "NAME",
-        ">VRAM USED",
-        ">OF",
-        ">POWER",
-        ">TEMP",
-        ">BUSY",
-        "HISTORY",
-    ]);
+    let headings =
+        [">IDX", ">GPU", "NAME", ">VRAM USED", ">OF", ">POWER", ">TEMP", ">BUSY", "HISTORY"];
+    let mut table = Table::new(&headings);
     let mut gpus: Vec<_> = monitor.gpus.iter().collect();
     gpus.sort_by_key(|(_, (agent, _))| agent.gpu_index);
     for (gpu_id, (agent, gauges)) in gpus {
@@ -106,11 +98,8 @@ fn gpus(view: &View, monitor: &Monitor, width: usize) -> Table {
 fn processes(frame: &mut Frame, area: Rect, view: &View) {
     let (rows, width) = (view.rows(), usize::from(area.width));
     if rows.is_empty() {
-        let text = if view.clients.is_some() {
-            "No process is seen to use a GPU."
-        } else {
-            "Measuring…"
-        };
+        let text =
+            view.clients.as_ref().map_or("Measuring…", |_| "No process is seen to use a GPU.");
         return frame.render_widget(text, area);
     }
     let (column, descends) = view.order();
@@ -128,9 +117,8 @@ fn processes(frame: &mut Frame, area: Rect, view: &View) {
     let figures = rows.iter().zip(cells).map(|(row, cells)| {
         let history = view.of_rows.get(&row.key()).filter(|_| width >= WIDE);
         let cells = cells.map(|cell| cut(&printable(&cell), (width / 6).max(12)));
-        Vec::from_iter(
-            shown(cells, &is_shown).chain(history.map(|history| sparkline(history, width / 10))),
-        )
+        let history = history.map(|history| sparkline(history, width / 10));
+        Vec::from_iter(shown(cells, &is_shown).chain(history))
     });
     let figures: Vec<_> = figures.collect();
     // The kernel and the command share what the figures leave.
@@ -146,10 +134,7 @@ fn processes(frame: &mut Frame, area: Rect, view: &View) {
     list(frame, area, &table, (selected + 2).saturating_sub(area.height.into()), Some(selected));
 }
 
-fn shown(
-    cells: impl IntoIterator<Item = String>,
-    is_shown: &[bool],
-) -> impl Iterator<Item = String> {
+fn shown<T>(cells: impl IntoIterator<Item = T>, is_shown: &[bool]) -> impl Iterator<Item = T> {
     cells.into_iter().zip(is_shown).filter_map(|(cell, is_shown)| is_shown.then_some(cell))
 }
 

@@ -46,7 +46,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     let mut config = activity::config(targets.clone(), !args.target.no_children);
     config.trace.insert(Trace::Gpu);
-    Ok(live::run(Ok(config), |session| show(session, &targets, args.interval)))
+    Ok(live::run(Ok(config), None, |session| show(session, &targets, args.interval)))
 }
 
 fn show(session: &mut Session, targets: &Targets, interval: Duration) -> Result<()> {
@@ -60,14 +60,14 @@ fn show(session: &mut Session, targets: &Targets, interval: Duration) -> Result<
             view.update(clients, &monitor);
             (update_at, is_stale) = (Instant::now() + interval, true);
         }
-        for event in screen.events() {
+        for event in screen.events.try_iter() {
             if view.handle(&event).is_break() {
                 return Ok(());
             }
             is_stale = true;
         }
         if std::mem::take(&mut is_stale) {
-            screen.draw(|frame| draw::draw(frame, &view, &monitor))?;
+            screen.terminal.draw(|frame| draw::draw(frame, &view, &monitor))?;
         }
     }
     Ok(())

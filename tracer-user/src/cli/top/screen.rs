@@ -4,14 +4,14 @@ use std::{io, sync::mpsc, thread};
 
 use log::LevelFilter;
 use ratatui::{
-    DefaultTerminal, Frame,
+    DefaultTerminal,
     crossterm::event::{self, Event},
 };
 
 /// The terminal in raw mode. It is restored on a drop, or a panic.
 pub struct Screen {
-    terminal: DefaultTerminal,
-    events: mpsc::Receiver<Event>,
+    pub terminal: DefaultTerminal,
+    pub events: mpsc::Receiver<Event>,
     log_level: LevelFilter,
 }
 
@@ -26,14 +26,6 @@ impl Screen {
         let read = move || while event::read().is_ok_and(|event| sender.send(event).is_ok()) {};
         thread::Builder::new().name("keys".into()).spawn(read)?;
         Ok(screen)
-    }
-
-    pub fn events(&self) -> Vec<Event> {
-        self.events.try_iter().collect()
-    }
-
-    pub fn draw(&mut self, draw: impl FnOnce(&mut Frame)) -> io::Result<()> {
-        self.terminal.draw(draw).map(drop)
     }
 }
 

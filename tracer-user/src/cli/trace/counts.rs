@@ -27,12 +27,8 @@ impl Summary {
         match record {
             Record::Call(call) => self.counts.add_call(call),
             Record::Process(process) => {
-                self.libraries.extend(
-                    process
-                        .libraries
-                        .iter()
-                        .map(|library| (library.path.clone(), library.version.clone())),
-                );
+                let libraries = process.libraries.iter();
+                self.libraries.extend(libraries.map(|it| (it.path.clone(), it.version.clone())));
             }
             _ => {}
         }
@@ -43,14 +39,9 @@ impl Summary {
         self.counts.0.extend(counts.0);
     }
 
-    fn rows(&self) -> Vec<(Domain, &str, &FunctionCount)> {
-        let mut rows: Vec<_> = self
-            .counts
-            .0
-            .iter()
-            .map(|((domain, name), count)| (*domain, name.as_str(), count))
-            .collect();
-        rows.sort_by_key(|(_, _, count)| Reverse((count.time_ns, count.calls)));
+    fn rows(&self) -> Vec<(&(Domain, String), &FunctionCount)> {
+        let mut rows = Vec::from_iter(&self.counts.0);
+        rows.sort_by_key(|(_, count)| Reverse((count.time_ns, count.calls)));
         rows
     }
 
@@ -68,63 +59,38 @@ impl Summary {
         if self.counts.0.is_empty() {
             log::info!("{NOTHING}");
         }
-        self.rows().into_iter().try_for_each(|(domain, name, count)| {
-            let (calls, errors, returned, p99_limit_ns) =
-                (count.calls, count.errors, count.returned(), count.p99_limit_ns());
-            write_json_line(
-                out,
-                &Row {
-                    domain,
-                    name,
-                    calls,
-                    errors,
-                    time_ns: (returned > 0).then_some(count.time_ns),
-                    returned,
-                    p99_limit_ns,
-                },
-            )
+        self.rows().into_iter().try_for_each(|(&(domain, ref name), count)| {
+            let FunctionCount { calls, errors, time_ns, .. } = *count;
+            let (returned, p99_limit_ns) = (count.returned(), count.p99_limit_ns());
+            let time_ns = (returned > 0).then_some(time_ns);
+            let row = Row { domain, name, calls, errors, time_ns, returned, p99_limit_ns };
+            write_json_line(out, &row)
         })
     }
 
     pub fn write_text(&self, out: &mut impl Write) -> io::Result<()> {
         for (path, version) in &self.libraries {
-            writeln!(
-                out,
-                "{}, version {}",
-                printable(path),
-                printable(version.as_deref().unwrap_or("unknown"))
-            )?;
+            let version = version.as_deref().unwrap_or("unknown");
+            writeln!(out, "{}, version {}", printable(path), printable(version))?;
         }
         if self.counts.0.is_empty() {
             return writeln!(out, "{NOTHING}");
         }
         let mut table = Table::new(&[">CALLS", ">ERRORS", ">TOTAL", ">MEAN", ">P99", "FUNCTION"]);
-        for (_, name, count) in self.rows() {
+        for ((_, name), count) in self.rows() {
             let mean_ns = count.time_ns.checked_div(count.returned());
             let [total, mean] = [mean_ns.and(Some(count.time_ns)), mean_ns]
                 .map(|ns| ns.map(text::duration).unwrap_or_default());
-            let p99 = count
-                .p99_limit_ns()
-                .map(|ns| format!("≤ {}", text::duration(ns)))
-                .unwrap_or_default();
-            table.row([
-                text::count(count.calls),
-                text::count(count.errors),
-                total,
-                mean,
-                p99,
-                name.to_owned(),
-            ]);
+            let p99 = count.p99_limit_ns().map(|ns| format!("≤ {}", text::duration(ns)));
+            let [calls, errors] = [count.calls, count.errors].map(text::count);
+            table.row([calls, errors, total, mean, p99.unwrap_or_default(), name.clone()]);
         }
         write!(out, "\n{table}")?;
         let untimed: u64 =
             self.counts.0.values().map(|count| count.calls.saturating_sub(count.returned())).sum();
         if untimed > 0 {
-            writeln!(
-                out,
-                "\nThe times leave out {} that had no exit to see.",
-                text::counted(untimed, "call", "calls")
-            )?;
+            let calls = text::counted(untimed, "call", "calls");
+            writeln!(out, "\nThe times leave out {calls} that had no exit to see.")?;
         }
         Ok(())
     }

@@ -1,7 +1,6 @@
 //! `hsatrace trace`: events as they happen, like strace.
 
 mod counts;
-mod lines;
 
 use std::{
     fs::File,
@@ -11,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use hsatrace_formats::lines::Lines;
 use hsatrace_trace::{Record, text::write_json_line};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -54,85 +54,74 @@ pub fn run(args: Args) -> ExitCode {
         config.announce_after = SHOW_RUNNING_AFTER;
         if args.counts { counting(config) } else { Ok(config) }
     });
-    live::run(config, |session| {
+    live::run(config, None, |session| {
         let mut out = BufWriter::new(output::create(&args.output)?);
         live::begin(session, if args.counts { "counting calls" } else { "tracing" })?;
         let print = if args.counts { print_counts } else { print_events };
-        print(session, &mut out, args.format).and_then(|()| out.flush()).map_err(
-            |error| match error.kind() {
-                io::ErrorKind::BrokenPipe => error.into(),
-                _ => output::explain(error.into(), &args.output),
-            },
-        )
+        let printed = print(session, &mut out, args.format).and_then(|()| out.flush());
+        printed.map_err(|error| match error.kind() {
+            io::ErrorKind::BrokenPipe => error.into(),
+            _ => output::explain(error.into(), &args.output),
+        })
     })
 }
 
+type Out = BufWriter<File>;
+
 fn counting(mut config: Config) -> Result<Config, Error> {
-    config
-        .trace
-        .retain(|trace| matches!(trace, Trace::Hsa | Trace::Hip | Trace::Rccl | Trace::Kfd));
-    if config.trace.is_empty() {
-        return Err(Error::Config(
-            "-c counts calls; give --trace one of hsa, hip, rccl and kfd".into(),
-        ));
-    }
-    if config.stacks || config.selected_regions || config.max_overhead_percent.is_some() {
-        return Err(Error::Config(
-            "-c only counts; leave out --stacks, --selected-regions and --max-overhead, or -c"
-                .into(),
-        ));
-    }
-    Ok(Config { count_only: true, ..config })
+    config.trace.retain(|it| matches!(it, Trace::Hsa | Trace::Hip | Trace::Rccl | Trace::Kfd));
+    let problem = if config.trace.is_empty() {
+        "-c counts calls; give --trace one of hsa, hip, rccl and kfd"
+    } else if config.stacks || config.selected_regions || config.max_overhead_percent.is_some() {
+        "-c only counts; leave out --stacks, --selected-regions and --max-overhead, or -c"
+    } else {
+        return Ok(Config { count_only: true, ..config });
+    };
+    Err(Error::Config(problem.into()))
 }
 
-/// The next records. A reader that has gone ends the session even if nothing happens.
-fn next(session: &mut Session, out: &mut BufWriter<File>) -> io::Result<Option<Vec<Record>>> {
-    out.flush()?;
-    let mut output = [PollFd::new(out.get_ref(), PollFlags::empty())];
-    if poll(&mut output, Some(&Timespec::default())).is_ok()
-        && output[0].revents().contains(PollFlags::ERR)
-    {
-        return Err(io::ErrorKind::BrokenPipe.into());
-    }
-    Ok(session.next(Duration::from_millis(100)))
-}
-
-fn print_events(
+/// Lends each record to `take`. A reader that has gone ends the session even if nothing happens.
+fn follow(
     session: &mut Session,
-    out: &mut BufWriter<File>,
-    format: Format,
-) -> io::Result<()> {
-    let (mut tally, mut lines) = (Tally::default(), lines::Lines::default());
-    while let Some(records) = next(session, out)? {
+    out: &mut Out,
+    mut take: impl FnMut(&mut Out, &Record) -> io::Result<()>,
+) -> io::Result<Tally> {
+    let mut tally = Tally::default();
+    loop {
+        out.flush()?;
+        let mut output = [PollFd::new(out.get_ref(), PollFlags::empty())];
+        let polled = poll(&mut output, Some(&Timespec::default()));
+        if polled.is_ok() && output[0].revents().contains(PollFlags::ERR) {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        let Some(records) = session.next(Duration::from_millis(100)) else { return Ok(tally) };
         for record in &records {
             tally.add(record);
-            match (format, record) {
-                (Format::Text, _) => lines.write(out, record)?,
-                (Format::Jsonl, Record::Begun(_)) => {}
-                (Format::Jsonl, _) => write_json_line(out, record)?,
-            }
+            take(out, record)?;
         }
     }
-    out.flush()?;
+}
+
+fn print_events(session: &mut Session, out: &mut Out, format: Format) -> io::Result<()> {
+    let mut lines = Lines::default();
+    let tally = follow(session, out, |out, record| match (format, record) {
+        (Format::Text, _) => lines.write(out, record),
+        (Format::Jsonl, Record::Begun(_)) => Ok(()),
+        (Format::Jsonl, _) => write_json_line(out, record),
+    })?;
     log::info!("{}", tally.totals());
-    tally.close(session.finish().estimate);
+    tally.close(&session.finish());
     Ok(())
 }
 
-fn print_counts(
-    session: &mut Session,
-    out: &mut BufWriter<File>,
-    format: Format,
-) -> io::Result<()> {
-    let (mut tally, mut summary) = (Tally::default(), counts::Summary::default());
-    while let Some(records) = next(session, out)? {
-        for record in &records {
-            tally.add(record);
-            summary.add(record);
-        }
-    }
-    let outcome = session.finish();
-    summary.add_counts(outcome.counts);
-    tally.close(outcome.estimate);
+fn print_counts(session: &mut Session, out: &mut Out, format: Format) -> io::Result<()> {
+    let mut summary = counts::Summary::default();
+    let tally = follow(session, out, |_, record| {
+        summary.add(record);
+        Ok(())
+    })?;
+    let mut outcome = session.finish();
+    summary.add_counts(std::mem::take(&mut outcome.counts));
+    tally.close(&outcome);
     if format == Format::Text { summary.write_text(out) } else { summary.write_json(out) }
 }

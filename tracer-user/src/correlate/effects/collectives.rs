@@ -1,13 +1,13 @@
 //! Fills in what an RCCL call is not passed: its rank, its communicator's size and id, and its group.
 //!
-//! The probe reads the first three in the communicator. Where the calls that made it, or asked it,
-//! were seen, they are a check on that, and serve in its place.
+//! The probe reads the first three in the communicator. Where the calls that made or queried the
+//! communicator were seen, their values check what the probe read, and serve in its place.
 
 use bytemuck::{Pod, Zeroable};
 use hsatrace_trace::{Address, Call, Value, is_failure};
 use rustc_hash::FxHashMap;
 
-use super::{Doubt, number};
+use super::{LossWindow, Span, number};
 use crate::{catalog::Role, correlate::Entered};
 
 const MAX_COMMUNICATORS: usize = 1 << 14;
@@ -40,6 +40,13 @@ impl Communicator {
     }
 }
 
+/// A process's place in a communicator, as far as it is known.
+#[derive(Clone, Copy, Default)]
+struct Membership {
+    rank: Option<u64>,
+    size: Option<u64>,
+}
+
 struct Group {
     /// The correlation of its outermost `ncclGroupStart`.
     id: u64,
@@ -48,38 +55,34 @@ struct Group {
 
 #[derive(Default)]
 pub struct Collectives {
-    /// Each one's rank and size.
-    communicators: FxHashMap<u64, [Option<u64>; 2]>,
+    /// What calls have reported of each communicator.
+    communicators: FxHashMap<u64, Membership>,
     /// By thread.
     groups: FxHashMap<u32, Group>,
-    pub(super) communicators_doubt: Doubt,
-    pub(super) groups_doubt: Doubt,
+    pub(super) communicators_lost: LossWindow,
+    pub(super) groups_lost: LossWindow,
 }
 
 impl Collectives {
-    pub(super) fn note_lost(&mut self, role: Role, span_ns: [u64; 2]) {
+    pub(super) fn note_lost(&mut self, role: Role, span: Span) {
         match role {
-            Role::CommInit { .. } | Role::CommDestroy { .. } => {
-                self.communicators_doubt.add(span_ns)
-            }
-            Role::GroupStart { .. } | Role::GroupEnd { .. } => self.groups_doubt.add(span_ns),
+            Role::CommInit { .. } | Role::CommDestroy { .. } => self.communicators_lost.add(span),
+            Role::GroupStart { .. } | Role::GroupEnd { .. } => self.groups_lost.add(span),
             _ => {}
         }
     }
 
     pub(super) fn called(&mut self, entered: &Entered, call: &mut Call) {
         let role = entered.function.spec.role;
-        if self.communicators_doubt.precedes(call.start_ns) {
+        if self.communicators_lost.precedes(call.start_ns) {
             self.communicators.clear();
         }
-        if self.groups_doubt.precedes(call.start_ns) {
+        if self.groups_lost.precedes(call.start_ns) {
             self.groups.clear();
         }
         if let Role::GroupStart { .. } = role {
-            self.groups
-                .entry(call.tid)
-                .or_insert(Group { id: call.correlation, depth: 0 })
-                .depth += 1;
+            let outermost = Group { id: call.correlation, depth: 0 };
+            self.groups.entry(call.tid).or_insert(outermost).depth += 1;
         }
         self.describe(entered, call);
         if let Role::GroupEnd { .. } = role
@@ -96,20 +99,19 @@ impl Collectives {
     }
 
     fn learn(&mut self, role: Role, call: &Call) -> Option<()> {
-        let (comm, told) = match role {
-            Role::CommInit { comm, rank, world_size } => (comm, [rank, world_size]),
-            Role::CommRank { comm, rank } => (comm, [Some(rank), None]),
-            Role::CommCount { comm, world_size } => (comm, [None, Some(world_size)]),
-            Role::CommDestroy { comm } => (comm, [None; 2]),
+        let (comm, rank, size) = match role {
+            Role::CommInit { comm, rank, world_size } => (comm, rank, world_size),
+            Role::CommRank { comm, rank } => (comm, Some(rank), None),
+            Role::CommCount { comm, world_size } => (comm, None, Some(world_size)),
+            Role::CommDestroy { comm } => (comm, None, None),
             _ => return None,
         };
         let comm = number(call, comm)?;
-        let known = self.communicators.remove(&comm);
-        let known =
-            known.filter(|_| matches!(role, Role::CommRank { .. } | Role::CommCount { .. }));
-        let known = [0, 1].map(|at| number(call, told[at]).or(known.and_then(|known| known[at])));
-        if known != [None; 2] && self.communicators.len() < MAX_COMMUNICATORS {
-            self.communicators.insert(comm, known);
+        let is_query = matches!(role, Role::CommRank { .. } | Role::CommCount { .. });
+        let old = self.communicators.remove(&comm).filter(|_| is_query).unwrap_or_default();
+        let (rank, size) = (number(call, rank).or(old.rank), number(call, size).or(old.size));
+        if rank.or(size).is_some() && self.communicators.len() < MAX_COMMUNICATORS {
+            self.communicators.insert(comm, Membership { rank, size });
         }
         Some(())
     }
@@ -118,15 +120,17 @@ impl Collectives {
         let (spec, role) = (&entered.function.spec, entered.function.spec.role);
         let value = |number: Option<u64>| number.map_or(Value::Unknown, Value::Unsigned);
         if let Role::Collective { comm, rank, world_size, comm_id, .. } = role {
-            let told = number(call, comm).and_then(|comm| self.communicators.get(&comm));
-            let told = told.copied().unwrap_or_default();
-            let place = |read: &Communicator| [read.rank, read.size].map(|it| Some(u64::from(it)));
+            let reported = number(call, comm).and_then(|comm| self.communicators.get(&comm));
+            let Membership { rank: known_rank, size: known_size } =
+                reported.copied().unwrap_or_default();
             let agrees = |read: &Communicator| {
-                told.iter().zip(place(read)).all(|(told, read)| told.is_none() || *told == read)
+                known_rank.is_none_or(|rank| rank == u64::from(read.rank))
+                    && known_size.is_none_or(|size| size == u64::from(read.size))
             };
             let read = spec.communicator_slot().and_then(|_| Communicator::parse(&entered.input));
             let read = read.filter(agrees);
-            [call.args[rank], call.args[world_size]] = read.as_ref().map_or(told, place).map(value);
+            call.args[rank] = value(read.map(|read| read.rank.into()).or(known_rank));
+            call.args[world_size] = value(read.map(|read| read.size.into()).or(known_size));
             let hash = read.map(|read| read.hash).filter(|&hash| hash >= LEAST_HASH);
             call.args[comm_id] = hash.map_or(Value::Unknown, |hash| Value::Address(Address(hash)));
         }

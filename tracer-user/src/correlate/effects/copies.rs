@@ -6,18 +6,18 @@ use hsatrace_trace::{
     Address, Call, Direction, Dispatch, Domain, MemoryCopy, Record, Timing, Value,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
-use tracer_common::{aql::PacketKind, wire::Rung};
+use tracer_common::wire::PacketEvent;
 
 use super::{
-    Allocations, CopySignal, Handles, Place, number,
-    pending::{CLOCK_ERROR_NS, Means, Part, Pending},
+    Allocations, CopySignal, Place, Places, Span, number,
+    pending::{Means, Part, Pending},
 };
 use crate::{
-    catalog::Role,
-    correlate::{Entered, TickConverter, signals::PacketId},
+    catalog::{CopyArgs, Role},
+    correlate::{CLOCK_ERROR_NS, Entered, PacketId, TickConverter},
 };
 
-/// Beyond this, the oldest is given as far as it is known.
+/// Beyond this, the oldest copy is emitted as far as it is known.
 const MAX_PENDING: usize = 4096;
 const MAX_CAPTURES: usize = 256;
 /// How many signals one poll may read.
@@ -27,12 +27,12 @@ const LAST_IMPLICIT_STREAM: u64 = 2;
 
 #[derive(Default)]
 pub struct Copies {
-    /// Those whose calls have not returned, by correlation.
+    /// Copies whose calls have not returned, by correlation.
     open: FxHashMap<u64, Pending>,
     pending: VecDeque<Pending>,
     awaited_packets: FxHashSet<PacketId>,
-    /// The last poll's, which count once every call from before them has been seen.
-    readings: Vec<(u64, Option<CopySignal>)>,
+    /// The signals as the last poll read them. They count once every earlier call has been seen.
+    pub readings: Vec<(u64, Option<CopySignal>)>,
     /// The streams that are being captured into graphs, each with the thread that began that.
     captures: Vec<(u64, u32)>,
     lost_until_ns: u64,
@@ -54,7 +54,7 @@ impl Copies {
 
     pub(super) fn entered(&mut self, call: &Entered) {
         let mut new = Pending::default();
-        if let Role::Copy { signal: Some(index), .. } = call.function.spec.role
+        if let Role::Copy(CopyArgs { signal: Some(index), .. }) = call.function.spec.role
             && let Some(Value::Address(Address(signal))) = call.args().get(index)
         {
             for part in self.parts_on(*signal) {
@@ -67,19 +67,16 @@ impl Copies {
     }
 
     #[inline]
-    pub fn rung(&mut self, rung: &Rung) {
+    pub fn take_doorbell(&mut self, event: &PacketEvent) {
         if !self.open.is_empty()
-            && rung.header.flags & Rung::OWN != 0
-            && let Some(copy) = self.open.get_mut(&rung.correlation)
+            && event.header.flags & PacketEvent::OWN != 0
+            && let Some(copy) = self.open.get_mut(&event.correlation)
         {
-            let (packet, time_ns) = ((rung.queue, rung.index), rung.header.time_ns);
-            if rung.header.flags & Rung::NO_BODY != 0 {
+            let packet = PacketId { queue: event.queue, index: event.index };
+            if event.header.flags & PacketEvent::NO_BODY != 0 {
                 copy.has_unseen_parts = true;
-            } else if matches!(
-                rung.packet.kind(),
-                PacketKind::Dispatch | PacketKind::ExtendedDispatch
-            ) {
-                copy.add(Means::Packet(packet), [time_ns; 2], false);
+            } else if event.packet.has_kernel() {
+                copy.add(Means::Packet(packet), Span::at(event.header.time_ns), false);
                 if self.awaited_packets.len() < 4 * MAX_PENDING {
                     self.awaited_packets.insert(packet);
                 }
@@ -93,27 +90,22 @@ impl Copies {
         call: &Call,
         around: &[Entered],
         allocations: &Allocations,
-        handles: &mut Option<Box<dyn Handles>>,
+        known: &Places,
         out: &mut Vec<Record>,
     ) -> Option<()> {
         let (spec, mut copy) = (&entered.function.spec, self.open.remove(&call.correlation)?);
-        let Role::Copy { dst, src, bytes, direction, agents, signal, synchronous, is_batch } =
-            spec.role
-        else {
-            return None;
-        };
+        let Role::Copy(args) = spec.role else { return None };
+        let CopyArgs { dst, src, bytes, direction, signal, synchronous, is_batch, .. } = args;
         // ROCr's batches keep their signals in a list, which is not read.
         if call.end_ns.is_none() || is_batch {
-            around.iter().for_each(|outer| {
-                self.open
-                    .entry(outer.correlation)
-                    .and_modify(|whole| whole.has_unseen_parts = true);
-            });
+            for outer in around {
+                let entry = self.open.entry(outer.correlation);
+                entry.and_modify(|whole| whole.has_unseen_parts = true);
+            }
         }
         copy.returned_ns = call.end_ns.filter(|_| call.result == Some(0))?;
-        let agents = agents.map_or([None; 2], |[dst, src]| {
-            [src, dst].map(|agent| handles.as_mut()?.agent(number(call, agent)?))
-        });
+        let agents =
+            [args.src_agent, args.dst_agent].map(|agent| known.get(&number(call, agent)?).copied());
         let outer = around.iter().find(|outer| self.open.contains_key(&outer.correlation));
         if let Some(signal) = number(call, signal) {
             let is_shared = std::mem::take(&mut copy.has_unseen_parts);
@@ -121,7 +113,8 @@ impl Copies {
             let clock = gpus[0].xor(gpus[1]).or(gpus[0].filter(|_| gpus[0] == gpus[1]));
             let whole = outer.and_then(|outer| self.open.get_mut(&outer.correlation));
             let whole = whole.unwrap_or(&mut copy);
-            whole.add(Means::Signal(signal, clock), [call.start_ns, call.end_ns?], is_shared);
+            let sent = Span { start_ns: call.start_ns, end_ns: call.end_ns? };
+            whole.add(Means::Signal(signal, clock), sent, is_shared);
             // To have a kernel do the copy, HIP names the same GPU twice.
             if agents[0] != agents[1] {
                 whole.add_transfer(agents, number(call, bytes));
@@ -140,7 +133,8 @@ impl Copies {
             return None;
         }
 
-        if is_batch && !copy.is_all_alike(number(call, bytes)) {
+        // A batch has a source and a destination only if all its bytes went the same way.
+        if is_batch && number(call, bytes) != Some(copy.alike_bytes) {
             copy.ends = [None; 2];
         }
         let declared = direction.of(&call.args).map(places).unwrap_or_default();
@@ -153,9 +147,11 @@ impl Copies {
                 place => Some(place),
             }
         });
-        let direction = DIRECTIONS.into_iter().find(|&direction| {
-            let is_host = |place: Option<Place>| place.map(|place| place == Place::Host);
-            places(direction).map(is_host) == [from, to].map(is_host)
+        let direction = from.zip(to).map(|ends| match ends {
+            (Place::Host, Place::Host) => Direction::HostToHost,
+            (Place::Host, _) => Direction::HostToDevice,
+            (_, Place::Host) => Direction::DeviceToHost,
+            _ => Direction::DeviceToDevice,
         });
         let may_go_on = call.function.domain == Domain::Hip
             && direction.is_none_or(|direction| direction == Direction::DeviceToDevice);
@@ -179,8 +175,8 @@ impl Copies {
         Some(())
     }
 
-    /// Takes a call that says whether copies are run, or are over.
-    pub(super) fn witness(&mut self, role: Role, call: &Call) -> Option<()> {
+    /// A capture means that a stream's copies are not run, and a wait that they are over.
+    pub(super) fn note_wait_or_capture(&mut self, role: Role, call: &Call) -> Option<()> {
         let (end_ns, result) = call.end_ns.zip(call.result)?;
         match role {
             Role::BeginCapture { stream } if result == 0 && self.captures.len() < MAX_CAPTURES => {
@@ -191,19 +187,16 @@ impl Copies {
             }
             Role::Synchronize { signal: Some(signal), .. } if result <= 0 => {
                 let parts = self.parts_on(number(call, signal)?);
-                for part in parts.filter(|part| part.sent_ns[1] <= call.start_ns) {
+                for part in parts.filter(|part| part.sent.end_ns <= call.start_ns) {
                     part.ended_by_ns.get_or_insert(end_ns);
                 }
             }
             Role::Synchronize { stream: Some(stream), .. } if result == 0 => {
-                let stream =
-                    number(call, stream).filter(|&stream| stream > LAST_IMPLICIT_STREAM)?;
-                for copy in &mut self.pending {
-                    if copy.record.stream == Some(Address(stream))
-                        && copy.returned_ns <= call.start_ns
-                    {
-                        copy.ended_by_ns.get_or_insert(end_ns);
-                    }
+                let stream = number(call, stream).filter(|&it| it > LAST_IMPLICIT_STREAM)?;
+                let sent_before =
+                    self.pending.iter_mut().filter(|it| it.returned_ns <= call.start_ns);
+                for copy in sent_before.filter(|copy| copy.record.stream == Some(Address(stream))) {
+                    copy.ended_by_ns.get_or_insert(end_ns);
                 }
             }
             _ => {}
@@ -217,14 +210,13 @@ impl Copies {
             return;
         }
         for record in records {
-            let Record::Dispatch(Dispatch { packet, .. }) = record else {
-                continue;
-            };
-            let id = (packet.queue, packet.index);
+            let Record::Dispatch(Dispatch { packet, .. }) = record else { continue };
+            let id = PacketId { queue: packet.queue, index: packet.index };
             if self.awaited_packets.remove(&id)
                 && let Some(part) = self.parts().find(|part| part.means == Means::Packet(id))
             {
-                let span = packet.start_ns.zip(packet.end_ns).map(<[u64; 2]>::from);
+                let times = packet.start_ns.zip(packet.end_ns);
+                let span = times.map(|(start_ns, end_ns)| Span { start_ns, end_ns });
                 part.measured = span.filter(|_| packet.timing == Timing::Measured);
                 let error_ns = part.measured.map_or(0, |_| CLOCK_ERROR_NS);
                 (part.ended_by_ns, part.is_closed) = (packet.end_ns.map(|ns| ns + error_ns), true);
@@ -236,15 +228,9 @@ impl Copies {
         !self.readings.is_empty()
     }
 
-    /// Reads signals, and gives the copies that are settled. All calls before `now_ns` have been
-    /// seen, and that is after the last poll.
-    pub fn poll(
-        &mut self,
-        now_ns: u64,
-        handles: &mut Option<Box<dyn Handles>>,
-        clocks: &impl TickConverter,
-        out: &mut Vec<Record>,
-    ) {
+    /// Applies the last readings, and emits the copies that are settled. All calls before `now_ns`
+    /// have been seen, and that is after those readings.
+    pub fn settle(&mut self, now_ns: u64, clocks: &impl TickConverter, out: &mut Vec<Record>) {
         for (signal, reading) in std::mem::take(&mut self.readings) {
             self.parts_on(signal).for_each(|part| part.read(reading, clocks));
         }
@@ -255,32 +241,28 @@ impl Copies {
             !is_settled
         });
         if self.pending.is_empty() && self.open.is_empty() {
-            return self.awaited_packets.clear();
+            self.awaited_packets.clear();
         }
-        let mut readings = Vec::new();
+    }
+
+    /// The signals to read now.
+    pub fn due_signals(&mut self) -> Vec<u64> {
+        let mut due = Vec::new();
         for part in self.parts() {
             if let Means::Signal(signal, _) = part.means
-                && readings.len() < MAX_READS
-                && readings.iter().all(|&(read, _)| read != signal)
+                && due.len() < MAX_READS
+                && !due.contains(&signal)
             {
-                readings
-                    .push((signal, handles.as_mut().and_then(|handles| handles.signal(signal))));
+                due.push(signal);
             }
         }
-        self.readings = readings;
+        due
     }
 
     pub(super) fn end(&mut self, out: &mut Vec<Record>) {
         out.extend(self.pending.drain(..).map(|copy| copy.finish(self.lost_until_ns)));
     }
 }
-
-const DIRECTIONS: [Direction; 4] = [
-    Direction::HostToHost,
-    Direction::HostToDevice,
-    Direction::DeviceToHost,
-    Direction::DeviceToDevice,
-];
 
 /// The source and the destination.
 fn places(direction: Direction) -> [Option<Place>; 2] {

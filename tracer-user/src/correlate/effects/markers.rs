@@ -1,7 +1,7 @@
 //! Pairs the two ends of roctx ranges.
 //!
-//! Each mark, push and start that is seen gives one record, and each that is lost is counted. A
-//! range whose end cannot be told for certain is `entry-only`, and that end then gives nothing.
+//! Each mark, push and start that is seen emits one record, and each that is lost is counted. A
+//! range whose end is not known for certain is `entry-only`, and that end then emits nothing.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -9,10 +9,10 @@ use std::{
 };
 
 use hsatrace_trace::{
-    Address, Call, Marker, MarkerType, Name, Owner, Record, State, Thread, Value,
+    Address, Call, Loss, Marker, MarkerType, Name, Owner, Record, State, Thread, Value,
 };
 
-use super::{Doubt, loss, number};
+use super::{LossKind, LossWindow, Span, number};
 use crate::{
     catalog,
     correlate::{Entered, MILLISECOND},
@@ -52,8 +52,8 @@ pub struct Markers {
     last_id: u64,
     pushed: BTreeMap<(u32, bool), Pushed>,
     started: BTreeMap<(u64, bool), Open>,
-    /// Of pushes and pops.
-    doubt: Doubt,
+    /// When pushes and pops were lost.
+    lost: LossWindow,
     /// From these times, an end with no beginning need not be of a range from before the trace.
     pops_unsure_ns: Option<u64>,
     stops_unsure_ns: Option<u64>,
@@ -68,15 +68,16 @@ impl Markers {
         Self { owner, ..Self::default() }
     }
 
-    pub fn note_lost(&mut self, what: catalog::Marker, span_ns: [u64; 2]) {
-        let earliest = |known: Option<u64>| Some(known.map_or(span_ns[0], |ns| ns.min(span_ns[0])));
+    pub fn note_lost(&mut self, what: catalog::Marker, span: Span) {
+        let earliest =
+            |known: Option<u64>| Some(known.map_or(span.start_ns, |ns| ns.min(span.start_ns)));
         match what {
             catalog::Marker::Push | catalog::Marker::Pop => {
-                self.doubt.add(span_ns);
+                self.lost.add(span);
                 self.pops_unsure_ns = earliest(self.pops_unsure_ns);
             }
             catalog::Marker::Start => self.stops_unsure_ns = earliest(self.stops_unsure_ns),
-            catalog::Marker::Stop => self.stop_lost_ns = self.stop_lost_ns.max(span_ns[1]),
+            catalog::Marker::Stop => self.stop_lost_ns = self.stop_lost_ns.max(span.end_ns),
             _ => {}
         }
     }
@@ -95,7 +96,7 @@ impl Markers {
             Some(Value::Text(text)) => Some(text.clone()),
             _ => (entered.input == [0]).then(Arc::default),
         };
-        if matches!(what, Push | Pop) && self.doubt.precedes(time_ns) {
+        if matches!(what, Push | Pop) && self.lost.precedes(time_ns) {
             let stacks = std::mem::take(&mut self.pushed).into_values();
             out.extend(stacks.flat_map(|stack| stack.ranges).map(Open::abandon));
         }
@@ -146,10 +147,10 @@ impl Markers {
                 None if self.stops_unsure_ns.is_some_and(|ns| ns <= time_ns) => {}
                 None => out.push(self.end_only(MarkerType::ProcessRange, call)),
             },
-            NameThread => out.extend(
-                text.as_deref()
-                    .map(|name| Record::Thread(Thread { owner, tid, name: Some(name.clone()) })),
-            ),
+            NameThread => {
+                let thread = |name: &String| Thread { owner, tid, name: Some(name.clone()) };
+                out.extend(text.as_deref().map(thread).map(Record::Thread))
+            }
             NameStream => out.extend(name("hip-stream", number(call, 1))),
             NameDevice => out.extend(name("hip-device", number(call, 1))),
             NameAgent => out.extend(name("hsa-agent", number(call, 1))),
@@ -178,7 +179,7 @@ impl Markers {
         range.close(State::EndOnly, Some(call.start_ns))
     }
 
-    /// Announces the ranges that began before `began_ns`.
+    /// Emits `begun` for the ranges that began before `began_ns`.
     pub fn announce(&mut self, began_ns: u64, out: &mut Vec<Record>) {
         if began_ns < self.announced_ns + ANNOUNCE_EVERY_NS {
             return;
@@ -195,13 +196,14 @@ impl Markers {
     }
 
     fn report_evicted(&mut self, out: &mut Vec<Record>) {
-        let count = std::mem::take(&mut self.evicted);
+        let count @ 1.. = std::mem::take(&mut self.evicted) else { return };
         let cause = "too many ranges were open at once, so the oldest are entry-only";
-        out.extend((count > 0).then(|| loss(self.owner, "marker_end", Some(count), None, cause)));
+        let loss = LossKind::MarkerEnd.because(cause);
+        out.push(Record::Loss(Loss { owner: Some(self.owner), count: Some(count), ..loss }));
     }
 
     pub fn end_thread(&mut self, tid: u32, out: &mut Vec<Record>) {
-        let state = if self.doubt.0.is_some() { State::EntryOnly } else { State::Unfinished };
+        let state = if self.lost.0.is_some() { State::EntryOnly } else { State::Unfinished };
         let stacks = [false, true].map(|library| self.pushed.remove(&(tid, library)));
         let ranges = stacks.into_iter().flatten().flat_map(|stack| stack.ranges);
         out.extend(ranges.map(|range| range.close(state, None)));

@@ -1,13 +1,13 @@
 //! Allocations and frees.
 //!
-//! HIP allocates through ROCr, and ROCr through KFD. Only the outermost call gives a record, but
+//! HIP allocates through ROCr, and ROCr through KFD. Only the outermost call emits a record, but
 //! every level is kept, since the inner ones say where the memory lies.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use hsatrace_trace::{Address, Call, Domain, Memory, MemoryOp, Record, Space};
 
-use super::{Doubt, Handles, Place, loss, number};
+use super::{LossKind, LossWindow, Place, Places, loss_at, number};
 use crate::{catalog::Role, correlate::MILLISECOND};
 
 pub const MAX_LIVE: usize = 1 << 17;
@@ -27,20 +27,20 @@ enum Key {
 #[derive(Clone, Copy)]
 struct Live {
     record: Memory,
-    is_given: bool,
+    is_emitted: bool,
 }
 
 #[derive(Default)]
 pub struct Allocations {
-    /// One that has both a handle and an address is here under each.
+    /// An allocation that has both a handle and an address is here under each.
     live: BTreeMap<Key, Live>,
-    /// Those whose key another thread has taken before their own free has returned.
+    /// Allocations whose key another thread has taken before their own free has returned.
     displaced: VecDeque<(Key, Live)>,
     /// KFD's records of VRAM, which may turn out to be scratch.
     held: VecDeque<Memory>,
     /// Addresses that queues have had as scratch. The runtime uses them for nothing else.
     scratch: BTreeSet<u64>,
-    pub(super) doubt: Doubt,
+    pub(super) lost: LossWindow,
     is_full: bool,
 }
 
@@ -50,10 +50,10 @@ impl Allocations {
         role: Role,
         call: &Call,
         is_nested: bool,
-        handles: &mut Option<Box<dyn Handles>>,
+        places: &Places,
         out: &mut Vec<Record>,
     ) -> Option<()> {
-        if self.doubt.precedes(call.start_ns) {
+        if self.lost.precedes(call.start_ns) {
             self.live.clear();
         }
         let (domain, end_ns) = (call.function.domain, call.end_ns?);
@@ -71,14 +71,14 @@ impl Allocations {
             time_ns: end_ns,
             ..Memory::default()
         };
-        let is_given = match role {
+        let is_emitted = match role {
             Role::Allocate { address, handle, bytes, space, pool, gpu_id } => {
                 let key = key(address, handle)?;
                 (record.address, record.bytes) = (named(address).map(Address), number(call, bytes));
                 let place = named(gpu_id)
                     .map(|gpu_id| Place::Gpu(Some(gpu_id as u32)))
                     .or_else(|| self.place_below(domain, named(address)?))
-                    .or_else(|| handles.as_mut()?.pool(named(pool)?));
+                    .or_else(|| places.get(&named(pool)?).copied());
                 let of_place =
                     |place| if place == Place::Host { Space::Host } else { Space::Device };
                 // KFD's doorbell and register pages have no space, and are no memory.
@@ -86,9 +86,9 @@ impl Allocations {
                 record.space = space.of(&call.args).or(inferred);
                 record.gpu_id =
                     place.and_then(Place::gpu_id).filter(|_| record.space == Some(Space::Device));
-                let is_given = !is_nested && (record.space.is_some() || domain != Domain::Kfd);
-                self.remember(key, Live { record, is_given }, out);
-                is_given
+                let is_emitted = !is_nested && (record.space.is_some() || domain != Domain::Kfd);
+                self.remember(key, Live { record, is_emitted }, out);
+                is_emitted
             }
             Role::Free { address, handle } => {
                 let live = self.forget(key(address, handle)?, call.start_ns);
@@ -99,13 +99,13 @@ impl Allocations {
                     (record.address, record.bytes) = (made.address, made.bytes);
                     (record.space, record.gpu_id) = (made.space, made.gpu_id);
                 }
-                live.map_or(!is_nested, |live| live.is_given)
+                live.map_or(!is_nested, |live| live.is_emitted)
             }
             _ => false,
         };
-        if is_given && domain == Domain::Kfd && record.space == Some(Space::Device) {
+        if is_emitted && domain == Domain::Kfd && record.space == Some(Space::Device) {
             self.held.push_back(record);
-        } else if is_given {
+        } else if is_emitted {
             out.push(Record::Memory(record));
         }
         Some(())
@@ -116,7 +116,8 @@ impl Allocations {
         let was_full = std::mem::replace(&mut self.is_full, self.live.len() >= MAX_LIVE);
         if self.is_full {
             let cause = "too many allocations are live, so the frees of new ones have no size";
-            out.extend((!was_full).then(|| loss(owner, "memory_size", None, Some(time_ns), cause)));
+            let loss = LossKind::MemorySize;
+            out.extend((!was_full).then(|| loss_at(owner, time_ns, loss.because(cause))));
             return;
         }
         if let Some(old) = self.live.insert(key, live) {
@@ -163,11 +164,11 @@ impl Allocations {
 
     /// Where an address lies, if its allocation was seen.
     pub(super) fn place(&self, address: u64, time_ns: u64) -> Option<Place> {
-        let is_stale = self.doubt.0.is_some_and(|[first_ns, _]| first_ns <= time_ns);
+        let is_stale = self.lost.0.is_some_and(|span| span.start_ns <= time_ns);
         self.place_below(Domain::Rccl, address).filter(|_| !is_stale)
     }
 
-    /// Whether it is worth telling it of the queues' scratch.
+    /// Whether any record waits to learn the queues' scratch addresses.
     pub fn awaits_scratch(&self) -> bool {
         !self.held.is_empty()
     }
@@ -179,9 +180,8 @@ impl Allocations {
     }
 
     pub(super) fn settle(&mut self, now_ns: u64, out: &mut Vec<Record>) {
-        while let Some(mut record) =
-            self.held.pop_front_if(|held| held.time_ns + SCRATCH_NS < now_ns)
-        {
+        let is_due = |held: &mut Memory| held.time_ns + SCRATCH_NS < now_ns;
+        while let Some(mut record) = self.held.pop_front_if(is_due) {
             if let Some((Address(start), bytes)) = record.address.zip(record.bytes)
                 && self.scratch.range(start..start.saturating_add(bytes)).next().is_some()
             {

@@ -11,48 +11,18 @@ mod tests;
 use collectives::Collectives;
 pub use collectives::Communicator;
 use copies::Copies;
-use hsatrace_trace::{Call, Loss, Owner, Record, State, Value};
+use hsatrace_trace::{Call, Loss, Owner, Record, State, Value, gaps::LossKind};
 use markers::Markers;
 use memory::Allocations;
 
-use super::Entered;
-use crate::{
-    catalog::Probed,
-    catalog::{Marker, Role},
-};
+use rustc_hash::FxHashMap;
 
-/// Whose memory something is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
-    Host,
-    /// With its `gpu_id`.
-    Gpu(Option<u32>),
-}
+use super::{Entered, Span};
+use crate::catalog::{Marker, Probed, Role};
+use crate::process::agents::{CopySignal, Place};
 
-impl Place {
-    fn gpu_id(self) -> Option<u32> {
-        match self {
-            Self::Host => None,
-            Self::Gpu(gpu_id) => gpu_id,
-        }
-    }
-}
-
-/// A look at a copy's signal. The time is taken afterwards.
-#[derive(Clone, Copy, Debug)]
-pub struct CopySignal {
-    pub value: i64,
-    /// The copy engine's, in GPU ticks.
-    pub stamps: [u64; 2],
-    pub time_ns: u64,
-}
-
-/// Reads what the runtime's handles stand for.
-pub trait Handles: Send {
-    fn agent(&mut self, handle: u64) -> Option<Place>;
-    fn pool(&mut self, handle: u64) -> Option<Place>;
-    fn signal(&mut self, handle: u64) -> Option<CopySignal>;
-}
+/// What the runtime's agents and pools stand for, by their handles.
+pub type Places = FxHashMap<u64, Place>;
 
 #[derive(Default)]
 pub struct Effects {
@@ -61,8 +31,7 @@ pub struct Effects {
     pub allocations: Allocations,
     pub copies: Copies,
     pub collectives: Collectives,
-    /// `None` if the process was gone before it could be opened.
-    pub handles: Option<Box<dyn Handles>>,
+    pub places: Places,
     /// Calls are probed for their own records too, and then have no effects.
     pub wants_markers: bool,
     pub wants_memory: bool,
@@ -73,6 +42,20 @@ impl Effects {
         Self { owner, markers: Markers::new(owner), ..Self::default() }
     }
 
+    /// The handles of a call whose places are needed, and not known.
+    pub fn unknown_places(&self, call: &Entered) -> Vec<u64> {
+        let indexes = match call.function.spec.role {
+            Role::Allocate { pool: pool @ Some(_), .. } if self.wants_memory => [pool, None],
+            Role::Copy(copy) if self.wants_memory && copy.dst_agent.is_some() => {
+                [copy.dst_agent, copy.src_agent]
+            }
+            _ => return Vec::new(),
+        };
+        let args = call.args();
+        let handles = indexes.into_iter().filter_map(|index| word(args.get(index?)?));
+        handles.filter(|handle| !self.places.contains_key(handle)).collect()
+    }
+
     #[inline]
     pub fn entered(&mut self, call: &Entered) {
         if self.wants_memory && matches!(call.function.spec.role, Role::Copy { .. }) {
@@ -80,7 +63,7 @@ impl Effects {
         }
     }
 
-    /// Takes a call that is over. `around` are those that it was inside, outermost first.
+    /// Handles a call that is over. `around` are the calls that it was inside, outermost first.
     pub fn finished(
         &mut self,
         entered: &Entered,
@@ -98,65 +81,58 @@ impl Effects {
                     matches!(outer.function.spec.role, Role::Allocate { .. } | Role::Free { .. })
                 });
                 if !is_nested {
-                    self.report_if_unseen("memory", call, out);
+                    self.report_if_unseen(LossKind::Memory, call, out);
                 }
-                self.allocations.called(role, call, is_nested, &mut self.handles, out);
+                self.allocations.called(role, call, is_nested, &self.places, out);
             }
             Role::Copy { .. } if self.wants_memory => {
-                self.report_if_unseen("copy", call, out);
-                self.copies.called(
-                    entered,
-                    call,
-                    around,
-                    &self.allocations,
-                    &mut self.handles,
-                    out,
-                );
+                self.report_if_unseen(LossKind::Copy, call, out);
+                self.copies.called(entered, call, around, &self.allocations, &self.places, out);
             }
             Role::Synchronize { .. } | Role::BeginCapture { .. } | Role::EndCapture { .. } => {
-                self.copies.witness(role, call);
+                self.copies.note_wait_or_capture(role, call);
             }
             _ => self.collectives.called(entered, call),
         }
     }
 
-    fn report_if_unseen(&self, what: &str, call: &Call, out: &mut Vec<Record>) {
+    fn report_if_unseen(&self, what: LossKind, call: &Call, out: &mut Vec<Record>) {
         if call.state == State::EntryOnly {
             let cause = "the result of its call was not seen";
-            out.push(loss(self.owner, what, None, Some(call.start_ns), cause));
+            out.push(loss_at(self.owner, call.start_ns, what.because(cause)));
         }
     }
 
-    /// Calls of `function` were lost between these times. That is known before any later call is.
-    /// Gives the kind of record that is lost with them, and how many.
+    /// Calls of `function` were lost between these times. A loss is known before any later call.
+    /// Returns the kind of record that is lost with them, and how many.
     pub fn note_lost_calls(
         &mut self,
         function: &Probed,
         count: u64,
-        span_ns: [u64; 2],
-    ) -> Option<(&'static str, Option<u64>)> {
+        span: Span,
+    ) -> Option<(LossKind, Option<u64>)> {
         match function.spec.role {
             Role::Marker(marker) => {
-                self.markers.note_lost(marker, span_ns);
+                self.markers.note_lost(marker, span);
                 let what = match marker {
-                    Marker::Pause | Marker::Resume => return Some(("coverage", None)),
-                    Marker::Mark | Marker::Push | Marker::Start => "marker",
-                    Marker::Pop | Marker::Stop => "marker_end",
-                    _ => "name",
+                    Marker::Pause | Marker::Resume => return Some((LossKind::Coverage, None)),
+                    Marker::Mark | Marker::Push | Marker::Start => LossKind::Marker,
+                    Marker::Pop | Marker::Stop => LossKind::MarkerEnd,
+                    _ => LossKind::Name,
                 };
                 self.wants_markers.then_some((what, Some(count)))
             }
             // These calls may have failed, or been inside others.
             Role::Allocate { .. } | Role::Free { .. } => {
-                self.allocations.doubt.add(span_ns);
-                self.wants_memory.then_some(("memory", None))
+                self.allocations.lost.add(span);
+                self.wants_memory.then_some((LossKind::Memory, None))
             }
             Role::Copy { .. } => {
-                self.copies.note_lost(span_ns[1]);
-                self.wants_memory.then_some(("copy", None))
+                self.copies.note_lost(span.end_ns);
+                self.wants_memory.then_some((LossKind::Copy, None))
             }
             role => {
-                self.collectives.note_lost(role, span_ns);
+                self.collectives.note_lost(role, span);
                 None
             }
         }
@@ -164,13 +140,14 @@ impl Effects {
 
     /// Any call up to this time may have gone unseen, since its probe was shed.
     pub fn note_gap(&mut self, until_ns: u64) {
+        let gap = Span { start_ns: 0, end_ns: until_ns };
         for marker in [Marker::Push, Marker::Start, Marker::Stop] {
-            self.markers.note_lost(marker, [0, until_ns]);
+            self.markers.note_lost(marker, gap);
         }
-        self.allocations.doubt.add([0, until_ns]);
+        self.allocations.lost.add(gap);
         self.copies.note_lost(until_ns);
-        self.collectives.communicators_doubt.add([0, until_ns]);
-        self.collectives.groups_doubt.add([0, until_ns]);
+        self.collectives.communicators_lost.add(gap);
+        self.collectives.groups_lost.add(gap);
     }
 
     pub fn settle(&mut self, now_ns: u64, began_ns: u64, out: &mut Vec<Record>) {
@@ -192,36 +169,32 @@ impl Effects {
 
 /// A time in which calls were lost, until a later call has been taken.
 #[derive(Default)]
-pub struct Doubt(Option<[u64; 2]>);
+pub struct LossWindow(Option<Span>);
 
-impl Doubt {
-    fn add(&mut self, [first_ns, last_ns]: [u64; 2]) {
-        let known = self.0.unwrap_or([first_ns, last_ns]);
-        self.0 = Some([known[0].min(first_ns), known[1].max(last_ns)]);
+impl LossWindow {
+    fn add(&mut self, span: Span) {
+        self.0 = Some(span.join(self.0));
     }
 
     /// Whether a call may have been lost between the last one and this one.
     fn precedes(&mut self, time_ns: u64) -> bool {
-        let has_begun = self.0.is_some_and(|[first_ns, _]| first_ns <= time_ns);
-        self.0.take_if(|[_, last_ns]| *last_ns < time_ns);
+        let has_begun = self.0.is_some_and(|span| span.start_ns <= time_ns);
+        self.0.take_if(|span| span.end_ns < time_ns);
         has_begun
     }
 }
 
-fn loss(
-    owner: Owner,
-    what: &str,
-    count: Option<u64>,
-    start_ns: Option<u64>,
-    cause: &str,
-) -> Record {
-    let (owner, what, cause) = (Some(owner), what.into(), cause.into());
-    Record::Loss(Loss { owner, start_ns, what, count, cause, ..Loss::default() })
+fn loss_at(owner: Owner, time_ns: u64, loss: Loss) -> Record {
+    Record::Loss(Loss { owner: Some(owner), start_ns: Some(time_ns), ..loss })
 }
 
 /// An argument that is a size, an address or a handle.
 fn number(call: &Call, index: impl Into<Option<usize>>) -> Option<u64> {
-    match *call.args.get(index.into()?)? {
+    word(call.args.get(index.into()?)?)
+}
+
+fn word(value: &Value) -> Option<u64> {
+    match *value {
         Value::Unsigned(number) => Some(number),
         Value::Signed(number) => number.try_into().ok(),
         Value::Address(address) => Some(address.0),

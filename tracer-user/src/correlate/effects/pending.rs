@@ -6,15 +6,11 @@
 use hsatrace_trace::{MemoryCopy, Record, Timing};
 
 use super::{CopySignal, Place};
-use crate::correlate::{MILLISECOND, TickConverter, signals::PacketId};
+use crate::correlate::{CLOCK_ERROR_NS, MILLISECOND, PacketId, STAMPS_NS, Span, TickConverter};
 
 const MAX_PARTS: usize = 256;
-/// How long a copy that is over waits for its stamps.
-const STAMPS_NS: u64 = 100 * MILLISECOND;
-/// How long one that has no parts to watch waits for its stream to be synchronized.
+/// How long a copy that has no parts to watch waits for its stream to be synchronized.
 const SYNCHRONIZE_NS: u64 = 1000 * MILLISECOND;
-/// How far a stamp may be off on the host's clock.
-pub const CLOCK_ERROR_NS: u64 = 50_000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Means {
@@ -25,10 +21,9 @@ pub enum Means {
 
 pub struct Part {
     pub means: Means,
-    /// Before it was sent, and after.
-    pub sent_ns: [u64; 2],
+    pub sent: Span,
     pub ended_by_ns: Option<u64>,
-    pub measured: Option<[u64; 2]>,
+    pub measured: Option<Span>,
     /// Whether its signal's stamps may be of another use.
     pub is_shared: bool,
     /// Whether nothing more will be learnt.
@@ -54,30 +49,31 @@ impl Part {
             self.is_closed = true;
             return;
         };
-        if value > 0 || time_ns < self.sent_ns[1] {
+        if value > 0 || time_ns < self.sent.end_ns {
             return;
         }
         let ended_by_ns = self.ended_by_ns.map_or(time_ns, |known| known.min(time_ns));
         (self.ended_by_ns, self.is_closed) = (Some(ended_by_ns), true);
         if let Means::Signal(_, Some(gpu_id)) = self.means
             && !self.is_shared
-            && stamps[0] != 0
-            && let [Some(start), Some(end)] = stamps.map(|ticks| clocks.to_host_ns(gpu_id, ticks))
-            && [self.sent_ns[0], start, end, ended_by_ns + CLOCK_ERROR_NS].is_sorted()
+            && stamps.start != 0
+            && let [Some(start), Some(end)] =
+                [stamps.start, stamps.end].map(|ticks| clocks.to_host_ns(gpu_id, ticks))
+            && [self.sent.start_ns, start, end, ended_by_ns + CLOCK_ERROR_NS].is_sorted()
         {
-            self.measured = Some([start, end]);
+            self.measured = Some(Span { start_ns: start, end_ns: end });
         }
     }
 }
 
 impl Pending {
-    pub fn add(&mut self, means: Means, sent_ns: [u64; 2], is_shared: bool) {
+    pub fn add(&mut self, means: Means, sent: Span, is_shared: bool) {
         if self.parts.len() == MAX_PARTS {
             self.has_unseen_parts = true;
             return;
         }
         let (ended_by_ns, measured, is_closed) = (None, None, false);
-        self.parts.push(Part { means, sent_ns, ended_by_ns, measured, is_shared, is_closed });
+        self.parts.push(Part { means, sent, ended_by_ns, measured, is_shared, is_closed });
     }
 
     /// Takes a transfer between two agents: source, then destination.
@@ -89,11 +85,6 @@ impl Pending {
         if self.ends == agents {
             self.alike_bytes = self.alike_bytes.saturating_add(bytes.unwrap_or(0));
         }
-    }
-
-    /// Whether all of its `bytes` were seen to go the same way.
-    pub fn is_all_alike(&self, bytes: Option<u64>) -> bool {
-        bytes == Some(self.alike_bytes)
     }
 
     /// When all its parts had ended, if that is known. The host's share is done within the call.
@@ -112,11 +103,11 @@ impl Pending {
 
     /// From the first stamp to the last. A transfer that a kernel does is two parts, of which only
     /// the kernel has stamps.
-    fn measured(&self) -> Option<[u64; 2]> {
+    fn measured(&self) -> Option<Span> {
         let kernel = match &self.parts[..] {
             [only] => Some(only),
-            [first, Part { means: Means::Signal(..), sent_ns, .. }]
-                if sent_ns[0] < first.sent_ns[0] =>
+            [first, Part { means: Means::Signal(..), sent, .. }]
+                if sent.start_ns < first.sent.start_ns =>
             {
                 Some(first)
             }
@@ -124,14 +115,13 @@ impl Pending {
         };
         let kernel = kernel.filter(|kernel| matches!(kernel.means, Means::Packet(_)));
         let of_transfers = || {
-            self.parts.iter().try_fold(self.parts.first()?.measured?, |[start, end], part| {
+            self.parts.iter().try_fold(self.parts.first()?.measured?, |whole, part| {
                 let span = part.measured.filter(|_| matches!(part.means, Means::Signal(..)))?;
-                Some([start.min(span[0]), end.max(span[1])])
+                Some(whole.join(Some(span)))
             })
         };
-        kernel
-            .map_or_else(of_transfers, |kernel| kernel.measured)
-            .filter(|_| !self.has_unseen_parts)
+        let span = kernel.map_or_else(of_transfers, |kernel| kernel.measured);
+        span.filter(|_| !self.has_unseen_parts)
     }
 
     /// Calls up to `lost_until_ns` may have been lost, and so may parts.
@@ -139,7 +129,7 @@ impl Pending {
         let mut record = self.record;
         let is_whole = record.submit_ns > Some(lost_until_ns);
         let bounds = [self.ended_by_ns, self.parts_ended_by_ns().filter(|_| is_whole)];
-        if let Some([start, end]) = self.measured().filter(|_| is_whole) {
+        if let Some(Span { start_ns: start, end_ns: end }) = self.measured().filter(|_| is_whole) {
             (record.start_ns, record.end_ns) = (Some(start), Some(end));
             record.timing = Timing::Measured;
         } else if let Some(end) = bounds.into_iter().flatten().min() {

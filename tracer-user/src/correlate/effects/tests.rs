@@ -2,10 +2,13 @@ use std::sync::Arc;
 
 use hsatrace_trace::{Direction, MemoryOp, Record, State, Timing, testing::cases};
 
+use tracer_common::aql::Stamps;
+
 use super::{
-    CopySignal, Handles, Place,
+    CopySignal, Place,
     markers::{MAX_DEPTH, MAX_STARTED},
 };
+use crate::correlate::Span;
 use crate::{
     catalog::Probed,
     catalog::{self, Family},
@@ -16,21 +19,7 @@ const CPU: u64 = 1;
 const GPU: u64 = 7;
 
 /// A runtime whose every signal has dropped by time 900, with these stamps.
-struct Runtime([u64; 2]);
-
-impl Handles for Runtime {
-    fn agent(&mut self, handle: u64) -> Option<Place> {
-        Some(if handle == CPU { Place::Host } else { Place::Gpu(Some(handle as u32)) })
-    }
-
-    fn pool(&mut self, handle: u64) -> Option<Place> {
-        self.agent(handle)
-    }
-
-    fn signal(&mut self, _: u64) -> Option<CopySignal> {
-        Some(CopySignal { value: 0, stamps: self.0, time_ns: 900 })
-    }
-}
+struct Runtime;
 
 impl TickConverter for Runtime {
     fn to_host_ns(&self, _: u32, ticks: u64) -> Option<u64> {
@@ -41,6 +30,8 @@ impl TickConverter for Runtime {
 /// One thread. Each entry and exit takes 10 ns, and a call's correlation is its start.
 struct Program {
     calls: Calls,
+    /// Those of every copy's signal.
+    stamps: Stamps,
     open: Vec<u64>,
     now_ns: u64,
     is_sdk_roctx: bool,
@@ -51,14 +42,17 @@ impl Program {
     fn new(stamps: [u64; 2]) -> Self {
         let mut calls = Calls::default();
         (calls.effects.wants_markers, calls.effects.wants_memory) = (true, true);
-        calls.effects.handles = Some(Box::new(Runtime(stamps)));
-        Self { calls, open: Vec::new(), now_ns: 0, is_sdk_roctx: false, out: Vec::new() }
+        let place =
+            |handle| if handle == CPU { Place::Host } else { Place::Gpu(Some(handle as u32)) };
+        calls.effects.places = (0..64).map(|handle| (handle, place(handle))).collect();
+        let stamps = Stamps { start: stamps[0], end: stamps[1] };
+        Self { calls, stamps, open: Vec::new(), now_ns: 0, is_sdk_roctx: false, out: Vec::new() }
     }
 
     fn function(&self, name: &str) -> Arc<Probed> {
         let family = Family::ALL.into_iter().find(|family| family.owns(name)).unwrap();
         let (spec, is_sdk_roctx) = (catalog::function(family, &[name.into()]), self.is_sdk_roctx);
-        Arc::new(Probed { spec, is_recorded: false, is_sdk_roctx, traps: [0; 2] })
+        Arc::new(Probed { spec, is_recorded: false, is_sdk_roctx, traps: Default::default() })
     }
 
     /// Its text, if it takes one, is its start.
@@ -96,7 +90,10 @@ impl Program {
     fn end(mut self) -> Vec<Record> {
         for _ in 0..2 {
             let effects = &mut self.calls.effects;
-            effects.copies.poll(1000, &mut effects.handles, &Runtime([0; 2]), &mut self.out);
+            effects.copies.settle(1000, &Runtime, &mut self.out);
+            let signal = Some(CopySignal { value: 0, stamps: self.stamps, time_ns: 900 });
+            effects.copies.readings =
+                effects.copies.due_signals().into_iter().map(|it| (it, signal)).collect();
         }
         self.calls.end(&mut self.out);
         self.out
@@ -153,7 +150,7 @@ fn property_lost_calls_never_pair_a_range_wrongly() {
             }
             if rng.u8(..10) == 0 {
                 let function = program.function(name);
-                program.calls.effects.note_lost_calls(&function, 1, [time_ns; 2]);
+                program.calls.effects.note_lost_calls(&function, 1, Span::at(time_ns));
                 program.now_ns += 20;
             } else {
                 program.call(name, &[1], 0);

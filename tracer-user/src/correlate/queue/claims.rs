@@ -38,14 +38,14 @@ pub struct Doorbell {
 }
 
 #[derive(Clone, Copy)]
-struct Rung {
+struct Claim {
     index: u64,
     time_ns: u64,
     doorbell: Doorbell,
 }
 
 /// A thread that has rung this queue.
-struct Ringer {
+struct Sender {
     tid: u32,
     rang_ns: u64,
     /// One that synchronizes the device puts a barrier on every queue, and may never launch there.
@@ -58,11 +58,11 @@ pub struct Claims {
     pub lost_until_ns: u64,
     /// A doorbell that is still to come will not be seen.
     pub is_cut_short: bool,
-    producers: Vec<Ringer>,
+    producers: Vec<Sender>,
     /// The doorbells on either side of the first packet that is held.
-    before: Option<Rung>,
-    after: Option<Rung>,
-    /// No packet from this on has a doorbell. A search of those would be in vain, for each of them.
+    before: Option<Claim>,
+    after: Option<Claim>,
+    /// No packet from this on has a doorbell. Searching those for one would be repeated for each.
     own_below: u64,
     /// Whether batches have been seen to end at their doorbell's packet, and to start at it.
     rings_last: bool,
@@ -88,7 +88,7 @@ impl Claims {
             self.producers.sort_unstable_by_key(|known| std::cmp::Reverse(known.rang_ns));
             self.producers.pop();
         }
-        self.producers.push(Ringer { tid, rang_ns: time_ns, sends_only_barriers: is_barrier });
+        self.producers.push(Sender { tid, rang_ns: time_ns, sends_only_barriers: is_barrier });
     }
 
     /// Whether the doorbell of a packet that was seen then may have been lost.
@@ -96,7 +96,7 @@ impl Claims {
         self.lost_until_ns > 0 && seen_ns < self.lost_until_ns + LATE_DOORBELL_NS
     }
 
-    fn after(&mut self, held: &VecDeque<Held>) -> Option<Rung> {
+    fn after(&mut self, held: &VecDeque<Held>) -> Option<Claim> {
         let front = Some(held.front()?.index).filter(|&front| front < self.own_below)?;
         if self.after.is_none_or(|after| after.index < front) {
             self.after = held.iter().take(MAX_BATCH).find_map(rung);
@@ -110,7 +110,7 @@ impl Claims {
     }
 
     /// The other threads that have not rung since `seen_ns`.
-    fn silent_but(&self, tid: u32, seen_ns: u64) -> impl Iterator<Item = &Ringer> {
+    fn silent_but(&self, tid: u32, seen_ns: u64) -> impl Iterator<Item = &Sender> {
         self.producers.iter().filter(move |other| other.tid != tid && other.rang_ns <= seen_ns)
     }
 
@@ -183,13 +183,13 @@ impl Claims {
         // But a GPU that is still busy with a graph's last batch takes the next as it is published.
         let last_call =
             self.before.map(|it| it.doorbell.producer).filter(|it| it.correlation.is_some());
-        let was_gone = |after: &Rung| {
+        let was_gone = |after: &Claim| {
             let is_consumed = front.packet.is_none_or(|packet| Packet::is_invalid(packet.header));
             last_call != Some(after.doorbell.producer)
                 && (is_consumed && front.seen_ns <= after.time_ns
                     || front.times.had_ended_by(after.time_ns.saturating_sub(MILLISECOND)))
         };
-        let Rung { doorbell: Doorbell { producer, .. }, time_ns, .. } =
+        let Claim { doorbell: Doorbell { producer, .. }, time_ns, .. } =
             match (before, self.after(held)) {
                 (None, after) => {
                     let after = after.filter(|after| !was_gone(after))?;
@@ -227,7 +227,7 @@ impl Claims {
             !front.packet.as_ref().is_some_and(Packet::is_barrier)
                 && (has_had_batches || held.iter().skip(1).any(|later| later.own.is_none()))
         };
-        let may_be_its_thread = |it: &Ringer| !it.sends_only_barriers || !is_kernel_of_batch();
+        let may_be_its_thread = |it: &Sender| !it.sends_only_barriers || !is_kernel_of_batch();
         (!self.is_cut_short
             || is_within_call
             || !self.silent_but(producer.tid, front.seen_ns).any(may_be_its_thread))
@@ -235,6 +235,6 @@ impl Claims {
     }
 }
 
-fn rung(held: &Held) -> Option<Rung> {
-    Some(Rung { index: held.index, time_ns: held.submit_ns?, doorbell: held.own? })
+fn rung(held: &Held) -> Option<Claim> {
+    Some(Claim { index: held.index, time_ns: held.submit_ns?, doorbell: held.own? })
 }

@@ -1,10 +1,13 @@
-//! Follows one queue's packets, from either source, and gives each one once and in order.
+//! Follows one queue's packets, from either source, and emits each one once and in order.
 //!
-//! A packet is held until its place, its thread and its times are settled. An index that never
+//! A packet is held until its place, its name, its thread and its times are settled. An index that never
 //! turns up is a loss, so received + lost = emitted by construction.
 
 mod claims;
-mod give;
+mod emit;
+mod front;
+mod polled;
+mod sampler;
 #[cfg(test)]
 mod tests;
 mod times;
@@ -13,12 +16,14 @@ use std::{collections::VecDeque, sync::Arc};
 
 use claims::Claims;
 pub use claims::{Doorbell, Producer};
-pub use give::{Ending, Pace, UNSEEN_TAIL};
+pub use emit::{Ending, Horizon};
 use hsatrace_trace::{Kernel, Owner};
+pub use polled::{Backlog, MAX_INDEX, Queue};
+pub use sampler::SampleTime;
 use times::{Progress, Times};
 use tracer_common::aql;
 
-use super::MILLISECOND;
+use super::{MILLISECOND, Name};
 
 /// How long a thread may take from publishing a packet to ringing for it.
 const LATE_DOORBELL_NS: u64 = 1000 * MILLISECOND;
@@ -29,16 +34,18 @@ pub struct Sighting {
     pub index: u64,
     /// `None` if only its doorbell was seen.
     pub packet: Option<aql::Packet>,
-    pub kernel: Option<Arc<Kernel>>,
     pub time_ns: u64,
     /// `None` if it was polled.
     pub doorbell: Option<Doorbell>,
 }
 
+#[derive(Default)]
 struct Held {
     index: u64,
     packet: Option<aql::Packet>,
     kernel: Option<Arc<Kernel>>,
+    /// A poll and a doorbell can each look its name up.
+    awaited_names: u8,
     seen_ns: u64,
     /// The first doorbell that revealed it.
     submit_ns: Option<u64>,
@@ -48,16 +55,21 @@ struct Held {
     times: Times,
 }
 
-/// Of the packets that are not dispatches: barriers, and the rest.
-type Kinds = [u64; 2];
+/// Of one kind of packet: how many the doorbell probe lost, and how many of those are accounted for.
+#[derive(Clone, Copy, Default)]
+struct Lost {
+    count: u64,
+    accounted: u64,
+}
 
+#[derive(Default)]
 pub struct Tracker {
     pub owner: Owner,
     id: u64,
     pub gpu_id: Option<u32>,
     /// In order of index.
     held: VecDeque<Held>,
-    /// Every index below this has been given, or counted as lost.
+    /// Every index below this has been emitted, or counted as lost.
     next: u64,
     /// Below this, an index that is not held will never be seen.
     final_below: u64,
@@ -66,13 +78,13 @@ pub struct Tracker {
     /// A doorbell has let the GPU have every index below this.
     rung_below: u64,
     announced_below: u64,
-    last_given_ns: Option<u64>,
-    /// How many of each kind the doorbell probe lost, and how many of those are accounted for.
-    lost_kinds: Kinds,
-    accounted_kinds: Kinds,
+    last_emitted_ns: Option<u64>,
+    lost_barriers: Lost,
+    /// Those that are neither barriers nor dispatches.
+    lost_others: Lost,
     unknown_packets: u64,
     is_gone: bool,
-    /// A packet has been given that no doorbell was seen for.
+    /// A packet has been emitted that no doorbell was seen for.
     pub has_silent_doorbells: bool,
     claims: Claims,
     progress: Progress,
@@ -85,20 +97,13 @@ impl Tracker {
             owner,
             id,
             gpu_id,
-            held: VecDeque::new(),
             next: first,
             final_below: first,
             published_below: first,
-            rung_below: 0,
             announced_below: first,
-            last_given_ns: None,
-            lost_kinds: [0; 2],
-            accounted_kinds: [0; 2],
-            unknown_packets: 0,
-            is_gone: false,
-            has_silent_doorbells: false,
             claims: Claims::new(watched_from),
             progress: Progress::new(first),
+            ..Self::default()
         }
     }
 
@@ -164,9 +169,9 @@ impl Tracker {
     }
 
     /// What the doorbell probe has walked, and how many of those that it lost were no dispatches.
-    pub fn walked(&mut self, cursor: u64, lost_kinds: Kinds) {
+    pub fn walked(&mut self, cursor: u64, lost_barriers: u64, lost_others: u64) {
         self.published_below = self.published_below.max(cursor);
-        self.lost_kinds = lost_kinds;
+        (self.lost_barriers.count, self.lost_others.count) = (lost_barriers, lost_others);
     }
 
     /// Doorbells below this index may have rung with no probe on them.
@@ -179,9 +184,22 @@ impl Tracker {
         self.claims.lost_until_ns = until_ns;
     }
 
+    /// Takes the name that a packet waited for.
+    pub fn name(&mut self, index: u64, kernel: Option<Arc<Kernel>>) {
+        if let Ok(place) = self.place(index) {
+            let held = &mut self.held[place];
+            held.awaited_names = held.awaited_names.saturating_sub(1);
+            held.kernel = held.kernel.take().or(kernel);
+        }
+    }
+
+    pub fn awaits_names(&self) -> bool {
+        self.held.iter().any(Held::awaits_name)
+    }
+
     #[inline]
-    pub fn see(&mut self, sighting: Sighting) {
-        let Sighting { index, packet, kernel, time_ns, doorbell } = sighting;
+    pub fn see(&mut self, sighting: Sighting, name: Name) {
+        let Sighting { index, packet, time_ns, doorbell } = sighting;
         let is_released = index < self.rung_below;
         if let Some(doorbell) = doorbell.filter(|doorbell| doorbell.is_own) {
             self.claims.note_ring(doorbell.producer.tid, index, packet.as_ref(), time_ns);
@@ -193,16 +211,7 @@ impl Tracker {
         let place = self.place(index).unwrap_or_else(|place| {
             let times =
                 self.progress.times_of_new(index, self.held.get(place).map(|later| &later.times));
-            let held = Held {
-                index,
-                packet: None,
-                kernel: None,
-                seen_ns: time_ns,
-                submit_ns: None,
-                own: None,
-                is_walked: false,
-                times,
-            };
+            let held = Held { index, seen_ns: time_ns, times, ..Held::default() };
             if place == self.held.len() {
                 self.held.push_back(held)
             } else {
@@ -214,8 +223,10 @@ impl Tracker {
         if held.packet.is_none() {
             held.packet = packet;
         }
-        if held.kernel.is_none() {
-            held.kernel = kernel;
+        match name {
+            Name::Known(kernel) => held.kernel = Some(kernel),
+            Name::Awaited => held.awaited_names = held.awaited_names.saturating_add(1),
+            Name::Unknown => {}
         }
         let Some(doorbell) = doorbell else { return };
         held.is_walked |= doorbell.is_walked;

@@ -43,21 +43,20 @@ impl Queue {
                 is_held_up: tid == HELD_UP,
             };
             let packet = Some(packet(2 | WITH_BARRIER_BIT));
-            self.tracker.see(Sighting {
-                index,
-                packet,
-                kernel: None,
-                time_ns: self.time_ns,
-                doorbell: Some(doorbell),
-            });
+            self.tracker.see(
+                Sighting { index, packet, time_ns: self.time_ns, doorbell: Some(doorbell) },
+                Name::Unknown,
+            );
         }
     }
 
     fn records(mut self) -> Vec<Record> {
         let mut out = Vec::new();
         self.tracker.read_by(self.cursor, self.time_ns + MILLISECOND);
-        self.tracker
-            .settle(Pace { now_ns: LONG_AFTER, announce_ns: 0, expects_doorbells: true }, &mut out);
+        self.tracker.settle(
+            Horizon { now_ns: LONG_AFTER, announce_ns: 0, expects_doorbells: true },
+            &mut out,
+        );
         self.tracker.end(Ending::Gone { is_tail_known: true }, LONG_AFTER, &mut out);
         out
     }
@@ -123,13 +122,10 @@ fn a_packet_consumed_before_its_doorbell_has_a_thread_only_between_two_of_one_ca
                 is_walked: true,
                 is_held_up: false,
             });
-            queue.tracker.see(Sighting {
-                index,
-                packet: Some(packet(header)),
-                kernel: None,
-                time_ns: write_index,
-                doorbell,
-            });
+            queue.tracker.see(
+                Sighting { index, packet: Some(packet(header)), time_ns: write_index, doorbell },
+                Name::Unknown,
+            );
         }
         assert_eq!(queue.tids(), [Some(7), expected, Some(7)]);
     }
@@ -151,7 +147,7 @@ fn at_a_detach_a_silent_thread_casts_doubt_on_a_batch_unless_one_call_rang_on_bo
                 is_held_up: false,
             });
             let packet = Some(packet(2));
-            queue.tracker.see(Sighting { index, packet, kernel: None, time_ns, doorbell });
+            queue.tracker.see(Sighting { index, packet, time_ns, doorbell }, Name::Unknown);
         }
         let mut out = Vec::new();
         queue.tracker.end(Ending::Detached, 2 * MILLISECOND, &mut out);
@@ -188,13 +184,8 @@ fn at_a_detach_a_thread_that_sent_only_barriers_casts_no_doubt_on_batches_of_ker
                     is_held_up: false,
                 });
                 let packet = "_ckb".find(kind).map(|header| packet(header as u16));
-                tracker.see(Sighting {
-                    index,
-                    packet,
-                    kernel: None,
-                    time_ns: write_index,
-                    doorbell,
-                });
+                tracker
+                    .see(Sighting { index, packet, time_ns: write_index, doorbell }, Name::Unknown);
             }
         }
         let mut out = Vec::new();
@@ -216,7 +207,9 @@ fn a_packet_that_its_doorbells_walk_missed_still_has_that_doorbells_thread_and_t
         queue.ring(1, 1, 0, 2);
         if is_polled {
             let (packet, time_ns) = (Some(packet(1)), 2 * MILLISECOND);
-            queue.tracker.see(Sighting { index: 0, packet, time_ns, ..Sighting::default() });
+            queue
+                .tracker
+                .see(Sighting { index: 0, packet, time_ns, ..Sighting::default() }, Name::Unknown);
         } else {
             queue.ring(1, 2, 3, 3);
         }
@@ -242,7 +235,7 @@ fn a_packet_waits_for_a_doorbell_that_is_late() {
     queue.ring(2, 1, 2, 2);
     queue.tracker.read_by(2, 2 * MILLISECOND);
     queue.tracker.settle(
-        Pace { now_ns: 500 * MILLISECOND, announce_ns: 0, expects_doorbells: true },
+        Horizon { now_ns: 500 * MILLISECOND, announce_ns: 0, expects_doorbells: true },
         &mut out,
     );
     queue.ring(1, 0, 2, 2);
@@ -303,8 +296,10 @@ fn a_gap_is_counted_by_kind_less_what_a_poll_found_again() {
     queue.ring(1, 0, 1, 1);
     queue.cursor = 10;
     queue.tracker.note_lost_doorbells(1);
-    queue.tracker.walked(10, [3, 1]);
-    queue.tracker.see(Sighting { index: 9, packet: Some(packet(3)), ..Sighting::default() });
+    queue.tracker.walked(10, 3, 1);
+    queue
+        .tracker
+        .see(Sighting { index: 9, packet: Some(packet(3)), ..Sighting::default() }, Name::Unknown);
     let loss =
         |record| if let Record::Loss(loss) = record { Some((loss.what, loss.count)) } else { None };
     let losses: Vec<_> = queue.records().into_iter().filter_map(loss).collect();
@@ -317,7 +312,7 @@ fn stamps_may_precede_the_doorbell_but_not_the_slots_reservation() {
         let mut queue = Queue { time_ns: 9 * MILLISECOND, ..Queue::new() };
         queue.tracker.unwritten_at(0, 5 * MILLISECOND);
         queue.ring(1, 0, 1, 1);
-        queue.tracker.stamp(0, [Some(start_ms * MILLISECOND), Some(11 * MILLISECOND)]);
+        queue.tracker.stamp(0, Some(start_ms * MILLISECOND), Some(11 * MILLISECOND));
         assert_eq!(queue.packets()[0].timing, timing);
     }
 }
@@ -326,7 +321,7 @@ fn stamps_may_precede_the_doorbell_but_not_the_slots_reservation() {
 fn a_stamp_tightens_the_windows_on_both_sides_of_it() {
     let mut queue = Queue::new();
     (0..4).for_each(|index| queue.ring(1, index, index + 1, index + 1));
-    queue.tracker.stamp(1, [Some(5 * MILLISECOND), Some(6 * MILLISECOND)]);
+    queue.tracker.stamp(1, Some(5 * MILLISECOND), Some(6 * MILLISECOND));
     queue.time_ns = 9 * MILLISECOND;
     let times: Vec<_> =
         queue.packets().iter().map(|p| (p.timing, p.start_ns, p.end_ns, p.bound_by)).collect();
@@ -352,11 +347,11 @@ fn a_read_index_that_moves_early_bounds_only_the_packets_before_the_last() {
 #[test]
 fn a_queue_that_never_retires_holds_a_bounded_number_and_gives_the_rest_untimed() {
     let (mut queue, mut out) = (Queue::new(), Vec::new());
-    let count = give::MAX_HELD as u64 + 10;
+    let count = emit::MAX_HELD as u64 + 10;
     (0..count).for_each(|index| queue.ring(1, index, index + 1, index + 1));
-    queue.tracker.settle(Pace { expects_doorbells: true, ..Pace::default() }, &mut out);
+    queue.tracker.settle(Horizon { expects_doorbells: true, ..Horizon::default() }, &mut out);
     let is_untimed =
         |record: &Record| matches!(record, Record::Dispatch(d) if d.packet.timing == Timing::None);
     assert!(out.len() == 10 && out.iter().all(is_untimed), "{out:?}");
-    assert_eq!(queue.tracker.held.len(), give::MAX_HELD);
+    assert_eq!(queue.tracker.held.len(), emit::MAX_HELD);
 }

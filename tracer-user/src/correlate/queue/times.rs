@@ -8,12 +8,9 @@ use std::collections::VecDeque;
 use hsatrace_trace::{BoundBy, Packet, Timing};
 use tracer_common::aql;
 
-use super::{Held, MILLISECOND, Tracker};
+use super::{Held, Tracker};
+use crate::correlate::{CLOCK_ERROR_NS, MILLISECOND, STAMPS_NS};
 
-/// How far a stamp may be off on the host's clock. A bound that rests on one is this much wider.
-const CLOCK_ERROR_NS: u64 = 50_000;
-/// How long a finished packet's stamps are waited for.
-const STAMPS_NS: u64 = 100 * MILLISECOND;
 const MAX_POLLS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,13 +19,14 @@ pub struct Times {
     /// Its first doorbell, if that bounds its start.
     submit_ns: Option<u64>,
     not_after: Option<(u64, BoundBy)>,
-    measured: [Option<u64>; 2],
+    measured_start_ns: Option<u64>,
+    measured_end_ns: Option<u64>,
     awaits_stamps: bool,
 }
 
 impl Times {
     fn measured(&self) -> Option<(u64, u64)> {
-        self.measured[0].zip(self.measured[1]).filter(|(start, end)| start <= end)
+        self.measured_start_ns.zip(self.measured_end_ns).filter(|(start, end)| start <= end)
     }
 
     pub fn is_measured(&self) -> bool {
@@ -84,6 +82,7 @@ impl Times {
 }
 
 /// What has been seen of a queue's indexes.
+#[derive(Default)]
 pub struct Progress {
     pub read_index: u64,
     /// No packet from this on is known to get stamps, which would tighten the bounds of earlier ones.
@@ -92,7 +91,7 @@ pub struct Progress {
     ended_below: (u64, u64),
     /// For each write index that a poll saw, the last time that it was no higher.
     polls: VecDeque<(u64, u64)>,
-    /// No packet that has been given ended before this.
+    /// No packet that has been emitted ended before this.
     floor_ns: u64,
     /// The GPU has been seen to take a packet before its doorbell.
     is_eager: bool,
@@ -102,16 +101,7 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(first: u64) -> Self {
-        let polls = VecDeque::new();
-        Self {
-            read_index: first,
-            stamped_below: 0,
-            ended_below: (first, 0),
-            polls,
-            floor_ns: 0,
-            is_eager: false,
-            is_read_index_early: false,
-        }
+        Self { read_index: first, ended_below: (first, 0), ..Self::default() }
     }
 
     /// What is known of a packet before anything is seen of it but its index.
@@ -139,7 +129,7 @@ impl Progress {
         }
     }
 
-    /// Applies the barrier bit to a packet that is being given.
+    /// Applies the barrier bit to a packet that is being emitted.
     pub fn raise_start(&mut self, held: &mut Held) {
         let times = &mut held.times;
         if held.packet.is_some_and(|packet| packet.has_barrier_bit()) && self.floor_ns > 0 {
@@ -217,20 +207,21 @@ impl Tracker {
     }
 
     /// Gives a packet its start, its end or both, unless they contradict what else is known.
-    pub fn stamp(&mut self, index: u64, stamps: [Option<u64>; 2]) -> bool {
+    pub fn stamp(&mut self, index: u64, start_ns: Option<u64>, end_ns: Option<u64>) -> bool {
         let Ok(place) = self.place(index) else { return false };
         let times = &mut self.held[place].times;
         // A doorbell is no firm bound: a busy GPU can start a packet as soon as it is published.
-        let is_too_early = stamps[0]
+        let is_too_early = start_ns
             .zip(times.not_before_ns)
             .is_some_and(|(start, bound)| start + MILLISECOND < bound);
-        let is_too_late = stamps[0]
+        let is_too_late = start_ns
             .zip(times.not_after)
             .is_some_and(|(start, (bound, _))| start > bound + MILLISECOND);
         if is_too_early || is_too_late {
             return false;
         }
-        times.measured = [0, 1].map(|end| stamps[end].or(times.measured[end]));
+        times.measured_start_ns = start_ns.or(times.measured_start_ns);
+        times.measured_end_ns = end_ns.or(times.measured_end_ns);
         if let Some((start, end)) = times.measured() {
             times.awaits_stamps = false;
             // A barrier's start is when it began to wait.
@@ -248,7 +239,7 @@ impl Tracker {
     /// Takes a stamp of the driver's dispatch log, which has only the low half of an index.
     pub fn logged(&mut self, index_low: u32, is_end: bool, time_ns: u64) {
         let index = self.next + u64::from(index_low.wrapping_sub(self.next as u32));
-        self.stamp(index, if is_end { [None, Some(time_ns)] } else { [Some(time_ns), None] });
+        self.stamp(index, (!is_end).then_some(time_ns), is_end.then_some(time_ns));
     }
 
     /// The packet at `place` had started by `time_ns`.

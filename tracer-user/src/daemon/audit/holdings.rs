@@ -6,10 +6,11 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use hsatrace_formats::audit::Accounting;
 use smallvec::SmallVec;
 
 use super::{Entry, Query};
-use crate::activity::Spans;
+use crate::{activity::Spans, host::identity::workload};
 
 /// What GPU time is summed by.
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -28,7 +29,7 @@ impl Group {
         let is_claimed = entry.process.pod_verified == Some(false);
         match self {
             Self::User => entry.user().map(|user| (user, false)),
-            Self::Job => entry.workload(),
+            Self::Job => workload(&entry.process),
             Self::Namespace => entry.process.namespace.clone().map(|name| (name, is_claimed)),
         }
     }
@@ -37,7 +38,7 @@ impl Group {
 /// When a process held which GPUs, on a clock of its boot that never steps.
 pub struct Hold {
     boot: usize,
-    pub span_ns: Range<u64>,
+    span_ns: Range<u64>,
     gpu_ids: SmallVec<[u32; 4]>,
 }
 
@@ -91,6 +92,43 @@ impl Holdings {
         };
         let added = hold.gpu_ids.iter().map(cover).map(Duration::from_nanos);
         added.fold(Duration::ZERO, Duration::saturating_add)
+    }
+}
+
+/// The GPU time of one host's processes, for its Parquet table.
+#[derive(Default)]
+pub struct Shares {
+    /// For each process: what it held, and its holder in each of [`Self::GROUPS`].
+    holds: Vec<(Hold, [usize; 3])>,
+    timelines: Timelines,
+    holdings: [Holdings; 3],
+}
+
+impl Shares {
+    const GROUPS: [Group; 3] = [Group::User, Group::Job, Group::Namespace];
+}
+
+impl Accounting for Shares {
+    fn migrate(entry: &mut Entry) {
+        super::migrate(entry);
+    }
+
+    fn add(&mut self, entry: &Entry) {
+        let holders = [0, 1, 2].map(|at| self.holdings[at].number(Self::GROUPS[at], entry));
+        self.holds.push((self.timelines.hold(entry, &Query::default()), holders));
+    }
+
+    fn gpu_times(mut self) -> Vec<[Duration; 4]> {
+        // Shared time goes to the process that came first, so that all exports agree.
+        let mut holds: Vec<_> = self.holds.iter().enumerate().collect();
+        holds.sort_by_key(|(_, (hold, _))| (hold.span_ns.start, hold.span_ns.end));
+        let mut times = vec![Default::default(); holds.len()];
+        for (place, (hold, holders)) in holds {
+            let [user, job, namespace] =
+                [0, 1, 2].map(|at| self.holdings[at].add(holders[at], hold));
+            times[place] = [hold.time(), user, job, namespace];
+        }
+        times
     }
 }
 

@@ -8,11 +8,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, bail};
-use serde::Deserialize;
+use anyhow::Context;
 
 use super::{
-    Entry, FORMAT_VERSION, Gap, HOST, LOCK, Line, NOT_RUNNING, RUNNING_ENDING, SEGMENT_ENDING,
+    Entry, Gap, HOST, LOCK, Line, NOT_RUNNING, RUNNING_ENDING, SEGMENT_ENDING, gap, migrate,
     rfc3339,
 };
 use crate::daemon::directory::{Directory, LOG, RUNNING};
@@ -52,7 +51,7 @@ pub fn read(
         Ok(lock) if lock.try_lock_shared().is_ok() => {
             let since = rfc3339(lock.metadata()?.modified()?);
             drop(lock);
-            let gap = Gap::new(Some(since), None, NOT_RUNNING);
+            let gap = gap(Some(since), None, NOT_RUNNING);
             let host = fs::read_to_string(folder.path(HOST)).ok().or(gap.host.clone());
             take(Line::Gap(Gap { host, ..gap }))
         }
@@ -93,8 +92,12 @@ pub(super) fn read_file(
         if line.read_until(b'\n', &mut bytes).with_context(failed)? == 0 {
             break;
         }
-        match parse(&bytes).with_context(failed)? {
+        match Line::parse(&bytes).with_context(failed)? {
             Some(Line::Unknown) => {}
+            Some(Line::Process(mut entry)) => {
+                migrate(&mut entry);
+                take(Line::Process(entry))?;
+            }
             Some(line) => take(line)?,
             // A torn last line is no loss, since its process still has its own file.
             None if !bytes.ends_with(b"\n") || bytes.trim_ascii().is_empty() => {}
@@ -102,23 +105,4 @@ pub(super) fn read_file(
         }
     }
     Ok(())
-}
-
-fn parse(bytes: &[u8]) -> anyhow::Result<Option<Line>> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        format_version: u32,
-    }
-    match serde_json::from_slice(bytes) {
-        Ok(Versioned { format_version }) if format_version > FORMAT_VERSION => bail!(
-            "it has format version {format_version}, and this hsatrace reads up to version \
-             {FORMAT_VERSION}: upgrade hsatrace"
-        ),
-        _ => {}
-    }
-    let mut line = serde_json::from_slice(bytes).ok();
-    if let Some(Line::Process(entry)) = &mut line {
-        entry.migrate();
-    }
-    Ok(line)
 }

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, ensure};
 
 use super::{
-    Entry, Gap, HOST, LOCK, Line, NOT_RUNNING, RUNNING_ENDING, SEGMENT_ENDING, read, rfc3339,
+    Entry, Gap, HOST, LOCK, Line, NOT_RUNNING, RUNNING_ENDING, SEGMENT_ENDING, gap, read, rfc3339,
 };
 use crate::daemon::{
     directory::{Directory, LOG, RUNNING, numbered},
@@ -110,7 +110,7 @@ impl Store {
             failure: None,
             dropped_lines: 0,
         };
-        let gap = last_alive.map(|since| Gap::new(Some(rfc3339(since)), None, NOT_RUNNING));
+        let gap = last_alive.map(|since| gap(Some(rfc3339(since)), None, NOT_RUNNING));
         let unfinished = unfinished.into_values().map(|entry| *entry).collect();
         Ok((store, LastRun { unfinished, gap }))
     }
@@ -154,7 +154,7 @@ impl Store {
             && let Some(since) = self.dropping_since.take()
         {
             let [start, end] = [since, SystemTime::now()].map(|time| Some(rfc3339(time)));
-            self.write(&Line::Gap(Gap::new(start, end, "the audit log could not be written")));
+            self.write(&Line::Gap(gap(start, end, "the audit log could not be written")));
         }
         // What is still waiting would die with us, so that time must not count as watched.
         if self.is_watching && self.failure.is_none() {
@@ -226,13 +226,8 @@ impl Store {
         if let Some(full) = self.segment.take_if(|segment| segment.bytes > room) {
             let _ = full.file.sync_data();
         }
-        let segment = match &mut self.segment {
-            Some(segment) => segment,
-            None => {
-                let segment = self.next_segment()?;
-                self.segment.insert(segment)
-            }
-        };
+        let segment = self.segment.take().map_or_else(|| self.next_segment(), Ok)?;
+        let segment = self.segment.insert(segment);
         if let Err(error) = segment.file.write_all(line) {
             if segment.file.set_len(segment.bytes).is_err() {
                 self.segment = None;

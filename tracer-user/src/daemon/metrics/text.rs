@@ -6,7 +6,10 @@ use hsatrace_trace::{
     gaps::{LossKind, Lost},
     text::printable,
 };
-use rustix::time::{ClockId, clock_gettime};
+use rustix::{
+    param::page_size,
+    time::{ClockId, clock_gettime},
+};
 
 use super::{MetricsState, TOP_KERNELS, Usage, WORKLOAD_LABELS, Workload};
 use crate::host::clock::now_ns;
@@ -38,8 +41,8 @@ impl Page {
         }
     }
 
-    fn single(&mut self, name: &str, help: &str, value: Option<f64>) {
-        self.family(name, help, value.map(|value| (String::new(), value)));
+    fn single(&mut self, name: &str, help: &str, value: impl Into<f64>) {
+        self.family(name, help, [(String::new(), value.into())]);
     }
 }
 
@@ -65,40 +68,30 @@ impl MetricsState {
     }
 
     fn workloads(&self, page: &mut Page) {
-        let mut family = |name, help, value: fn(&Usage) -> Option<f64>| {
-            page.family(
-                name,
-                help,
-                self.uses.iter().filter_map(|(k, of)| Some((self.of_use(k), value(of)?))),
-            )
+        let each = |value: fn(&Usage) -> Option<f64>| {
+            self.uses.iter().filter_map(move |(key, of)| Some((self.of_use(key), value(of)?)))
         };
-        family("processes", "Processes that use the GPU.", |of| Some(of.processes as f64));
-        family("dispatches_total", "Kernels launched.", |of| Some(of.dispatches as f64));
-        family(
-            "busy_seconds_total",
-            "Time in which a kernel headed a queue, from samples.",
-            |of| Some(of.busy_ns? as f64 / 1e9),
-        );
-        family("sampled_seconds_total", "Time in which busy time was sampled.", |of| {
-            Some(of.sampled_ns as f64 / 1e9)
-        });
-        family("vram_bytes", "VRAM held.", |of| Some(of.vram_bytes? as f64));
-        family("hung_processes", "Processes whose pending work has stopped.", |of| {
-            Some(of.hung as f64)
-        });
-        family("hangs_total", "Hangs that have begun.", |of| Some(of.hangs as f64));
+        let processes = each(|of| Some(of.processes as f64));
+        page.family("processes", "Processes that use the GPU.", processes);
+        page.family("dispatches_total", "Kernels launched.", each(|of| Some(of.dispatches as f64)));
+        let busy = each(|of| Some(of.busy_ns? as f64 / 1e9));
+        let help = "Time in which a kernel headed a queue, from samples.";
+        page.family("busy_seconds_total", help, busy);
+        let sampled = each(|of| Some(of.sampled_ns as f64 / 1e9));
+        page.family("sampled_seconds_total", "Time in which busy time was sampled.", sampled);
+        page.family("vram_bytes", "VRAM held.", each(|of| Some(of.vram_bytes? as f64)));
+        let hung = each(|of| Some(of.hung as f64));
+        page.family("hung_processes", "Processes whose pending work has stopped.", hung);
+        page.family("hangs_total", "Hangs that have begun.", each(|of| Some(of.hangs as f64)));
         let kernels = self.uses.iter().filter(|_| !self.hides_kernels).flat_map(|(key, of)| {
             let series =
                 move |(name, count)| (self.of_use(key) + &labels([("kernel", name)]), count as f64);
             of.top_kernels(TOP_KERNELS).into_iter().map(series)
         });
         page.family("kernel_dispatches_total", "Launches of the most launched kernels.", kernels);
-        page.single(
-            "opens_total",
-            "Processes that have opened a GPU.",
-            Some(self.processes_opened as f64),
-        );
-        page.single("crashes_total", "GPU processes that have crashed.", Some(self.crashes as f64));
+        let opens = self.processes_opened as f64;
+        page.single("opens_total", "Processes that have opened a GPU.", opens);
+        page.single("crashes_total", "GPU processes that have crashed.", self.crashes as f64);
     }
 
     fn devices(&self, page: &mut Page) {
@@ -135,43 +128,37 @@ impl MetricsState {
             (labels([("outcome", outcome)]), self.snapshots.get(outcome).map_or(0.0, |&n| n as f64))
         });
         page.family("snapshots_total", "Snapshots of incidents.", snapshots);
-        for (name, help, value) in [
-            (
-                "audit_failing",
-                "1 while the audit log cannot be written.",
-                self.audit_failure.is_some().into(),
-            ),
+        let is_failing = self.audit_failure.is_some();
+        page.single("audit_failing", "1 while the audit log cannot be written.", is_failing);
+        for (name, help, count) in [
             ("audit_dropped_lines_total", "Lines that never reached the log.", self.audit_dropped),
             ("otlp_sent_events_total", "Events that the receiver has taken.", self.otlp_sent),
             ("otlp_dropped_events_total", "Events that it will never get.", self.otlp_dropped),
             ("otlp_failed_requests_total", "Requests that it did not take.", self.otlp_failures),
-            ("config_stale", "1 if the last reload was refused.", self.is_config_stale.into()),
-            (
-                "watching_events",
-                "1 while faults and resets are seen.",
-                self.is_watching_events.into(),
-            ),
-            ("seeing_opens", "1 while every open of a GPU is seen.", self.is_seeing_opens.into()),
         ] {
-            page.single(name, help, Some(value as f64));
+            page.single(name, help, count as f64);
         }
+        page.single("config_stale", "1 if the last reload was refused.", self.is_config_stale);
+        page.single(
+            "watching_events",
+            "1 while faults and resets are seen.",
+            self.is_watching_events,
+        );
+        page.single("seeing_opens", "1 while every open of a GPU is seen.", self.is_seeing_opens);
         let age = now_ns().saturating_sub(self.last_poll_ns) as f64 / 1e9;
-        page.single("last_turn_age_seconds", "Time since the daemon last polled.", Some(age));
+        page.single("last_turn_age_seconds", "Time since the daemon last polled.", age);
     }
 
     fn costs(&self, page: &mut Page) {
         let cpu = clock_gettime(ClockId::ProcessCPUTime);
         let seconds = cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9;
-        page.single("daemon_cpu_seconds_total", "The daemon's CPU time.", Some(seconds));
+        page.single("daemon_cpu_seconds_total", "The daemon's CPU time.", seconds);
         let sizes = fs::read_to_string("/proc/self/statm").unwrap_or_default();
         let pages = sizes.split(' ').nth(1).and_then(|pages| pages.parse::<usize>().ok());
-        let resident = pages.map(|pages| (pages * rustix::param::page_size()) as f64);
-        page.single("daemon_resident_bytes", "The daemon's resident memory.", resident);
-        page.single(
-            "recorder_bytes",
-            "What the flight recorder holds.",
-            Some(self.recorder_bytes as f64),
-        );
+        let resident = pages.map(|pages| (String::new(), (pages * page_size()) as f64));
+        page.family("daemon_resident_bytes", "The daemon's resident memory.", resident);
+        let held = self.recorder_bytes as f64;
+        page.single("recorder_bytes", "What the flight recorder holds.", held);
         page.family("build_info", "The version.", [(labels([("version", crate::VERSION)]), 1.0)]);
     }
 }

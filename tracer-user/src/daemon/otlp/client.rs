@@ -20,11 +20,9 @@ const MAX_REPLY_BYTES: u64 = 1 << 16;
 const MAX_REASON_CHARS: usize = 300;
 
 pub enum Reply {
-    /// The batch is not to be sent again. The text is the receiver's reason, or its warning.
-    Final {
-        rejected: usize,
-        text: String,
-    },
+    /// The batch is not to be sent again: how many events the receiver rejected, and its reason or
+    /// its warning.
+    Final(usize, String),
     TooLarge,
     /// The batch is to be sent again: the wait that the receiver asked for, and its reason.
     Later(Option<Duration>, String),
@@ -43,14 +41,12 @@ impl Client {
         let config = ureq::Agent::config_builder().proxy(None).max_redirects(0);
         let config = config.http_status_as_error(false).timeout_global(Some(TIMEOUT));
         let uri = endpoint.parse::<ureq::http::Uri>().ok();
-        let authorization = uri
-            .as_ref()
-            .and_then(|uri| uri.authority()?.as_str().rsplit_once('@'))
-            .map(|(user, _)| {
-                let colon = if user.contains(':') { "" } else { ":" };
-                let pair: Vec<_> = percent_decode_str(user).chain(colon.bytes()).collect();
-                format!("Basic {}", STANDARD.encode(pair))
-            });
+        let login = uri.as_ref().and_then(|uri| uri.authority()?.as_str().rsplit_once('@'));
+        let authorization = login.map(|(user, _)| {
+            let colon = if user.contains(':') { "" } else { ":" };
+            let pair: Vec<_> = percent_decode_str(user).chain(colon.bytes()).collect();
+            format!("Basic {}", STANDARD.encode(pair))
+        });
         Self { agent: config.build().into(), endpoint, authorization }
     }
 
@@ -77,11 +73,9 @@ impl Client {
                 Some(Ok(answer)) => {
                     let partial = answer.partial_success.unwrap_or_default();
                     let rejected = partial.rejected_log_records.clamp(0, count as i64) as usize;
-                    Reply::Final { rejected, text: cut(&partial.error_message, MAX_REASON_CHARS) }
+                    Reply::Final(rejected, cut(&partial.error_message, MAX_REASON_CHARS))
                 }
-                _ => {
-                    Reply::Final { rejected: count, text: format!("it is not OTLP: {}", refusal()) }
-                }
+                _ => Reply::Final(count, format!("it is not OTLP: {}", refusal())),
             },
             413 => Reply::TooLarge,
             // OTLP lets a client send again only after these statuses.
@@ -89,7 +83,7 @@ impl Client {
                 let asked = reply.headers().get("retry-after").and_then(|it| it.to_str().ok());
                 Reply::Later(asked.and_then(wait), refusal())
             }
-            _ => Reply::Final { rejected: count, text: refusal() },
+            _ => Reply::Final(count, refusal()),
         }
     }
 }

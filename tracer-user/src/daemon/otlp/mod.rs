@@ -104,10 +104,8 @@ impl Sending {
                 false => jobs.recv_timeout(wait),
             };
             let is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
-            first
-                .into_iter()
-                .chain(jobs.try_iter().take(MAX_WAITING_JOBS))
-                .for_each(|job| self.take(job));
+            let waiting = jobs.try_iter().take(MAX_WAITING_JOBS);
+            first.into_iter().chain(waiting).for_each(|job| self.take(job));
             if is_last || self.retry.is_some() || self.spool.has_backlog() {
                 self.save();
             }
@@ -149,7 +147,7 @@ impl Sending {
         }
         let (name, reply) = (client.name(), client.post(batch));
         let (rejected, text) = match reply {
-            Reply::Final { rejected, text } => (rejected, text),
+            Reply::Final(rejected, text) => (rejected, text),
             Reply::TooLarge if count == 1 => (1, format!("an event of {bytes} bytes is too large")),
             Reply::TooLarge => {
                 self.max_bytes = bytes / 2;

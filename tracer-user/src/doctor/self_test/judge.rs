@@ -66,26 +66,20 @@ pub fn vram_ring(findings: &[Finding]) -> Finding {
 }
 
 fn verdict(check: &'static str, holds: bool, detail: impl std::fmt::Display) -> Finding {
-    match holds {
-        true => Finding::ok(check, detail),
-        false => Finding::failed(
-            check,
-            detail,
-            "report this output; docs/limits.md says what not to trust",
-        ),
-    }
+    const FIX: &str = "report this output; docs/limits.md says what not to trust";
+    if holds { Finding::ok(check, detail) } else { Finding::failed(check, detail, FIX) }
 }
 
 fn share(check: &'static str, good: usize, all: usize, what: &str) -> Finding {
     match all {
-        0 => Finding::new(check, Status::Untested, format!("no {what}")),
+        0 => Finding::untested(check, format!("no {what}")),
         _ => verdict(check, good == all, format!("{good} of {all} {what}")),
     }
 }
 
 fn calls(account: &Account, probed: Option<&[Record]>) -> [Finding; 2] {
     let Some(records) = probed else {
-        return ["calls", "ioctls"].map(|check| Finding::new(check, Status::Untested, NO_PROBES));
+        return ["calls", "ioctls"].map(|check| Finding::untested(check, NO_PROBES));
     };
     let made = |name: &str| account.calls.get(name).copied().unwrap_or(0);
     let seen = |name: &str| {
@@ -111,47 +105,28 @@ fn calls(account: &Account, probed: Option<&[Record]>) -> [Finding; 2] {
 fn of_gpu(gpu: &Gpu, probed: Option<&[Record]>, polled: &[Record]) -> Vec<Finding> {
     if gpu.launches.is_empty() {
         let detail = "hsatrace has no code for this instruction set, so it ran nothing";
-        return vec![Finding::new("self-test", Status::Untested, detail)];
+        return vec![Finding::untested("self-test", detail)];
     }
     const PROBED: [&str; 4] = ["probed-dispatches", "probed-names", "probed-gpu", "probed-times"];
     const POLLED: [&str; 4] = ["polled-dispatches", "polled-names", "polled-gpu", "polled-times"];
-    let untested = || PROBED.map(|check| Finding::new(check, Status::Untested, NO_PROBES));
+    let untested = || PROBED.map(|check| Finding::untested(check, NO_PROBES));
     let mut findings = Vec::new();
     findings.extend(probed.map_or_else(untested, |it| of_trace(PROBED, Source::Probe, gpu, it)));
     findings.extend(of_trace(POLLED, Source::Poll, gpu, polled));
 
     let timed = gpu.launches.iter().filter(|launch| launch.times.is_some()).count();
-    let [waited, watched, stalled, retired, reset, kept] = [
-        gpu.singles.waited,
-        gpu.singles.total(),
-        gpu.index_stalled,
-        gpu.retired,
-        gpu.headers_reset,
-        gpu.bodies_kept,
-    ]
-    .map(|count| count as usize);
-    let packets = gpu.load_packets;
+    let Gpu { singles, index_stalled, retired, headers_reset, bodies_kept, load_packets, .. } =
+        *gpu;
+    let headed = "watched kernels headed the queue while they ran";
+    let passed = "kernels were passed by the read index once they had ended";
+    let packets = format!("PM4 packets seen for one load of code: {load_packets}");
     findings.extend([
-        share(
-            "read-index-waits",
-            waited,
-            watched,
-            "watched kernels headed the queue while they ran",
-        ),
-        share(
-            "read-index-moves",
-            timed - stalled,
-            timed,
-            "kernels were passed by the read index once they had ended",
-        ),
+        share("read-index-waits", singles.waited, singles.total(), headed),
+        share("read-index-moves", timed - index_stalled, timed, passed),
         burst_head(gpu),
-        share("headers-reset", reset, retired, "retired slots had an invalid header"),
-        share("bodies-kept", kept, retired, "retired slots had kept their bodies"),
-        verdict(
-            "load-sends-pm4",
-            packets > 0,
-            format!("PM4 packets seen for one load of code: {packets}"),
-        ),
+        share("headers-reset", headers_reset, retired, "retired slots had an invalid header"),
+        share("bodies-kept", bodies_kept, retired, "retired slots had kept their bodies"),
+        verdict("load-sends-pm4", load_packets > 0, packets),
     ]);
     findings
 }
@@ -167,7 +142,7 @@ fn burst_head(gpu: &Gpu) -> Finding {
     } else if ends.early > 0 {
         verdict(CHECK, false, format!("{seen}, but the last was passed while it ran"))
     } else if ends.waited == 0 {
-        Finding::new(CHECK, Status::Untested, format!("{seen}, but none was seen as it ended"))
+        Finding::untested(CHECK, format!("{seen}, but none was seen as it ended"))
     } else {
         Finding::ok(CHECK, seen)
     }
@@ -211,16 +186,12 @@ fn of_trace(
     let named =
         count(&|launch, it| it.kernel.as_ref().is_some_and(|it| it.symbol == launch.symbol));
     let unnamed = count(&|_, it| it.kernel.is_none());
+    let placed = count(&|_, it| is_on_it(it));
     let all = gpu.launches.len().max(dispatches.len());
     [
         share(checks[0], shaped, all, "dispatches were seen, each once and in its shape"),
         names(checks[1], source, named, unnamed, pairs.len()),
-        share(
-            checks[2],
-            count(&|_, it| is_on_it(it)),
-            pairs.len(),
-            "dispatches were on the runtime's GPU",
-        ),
+        share(checks[2], placed, pairs.len(), "dispatches were on the runtime's GPU"),
         times(checks[3], &pairs),
     ]
 }
@@ -253,7 +224,7 @@ fn times(check: &'static str, pairs: &[(&Launch, &Dispatch)]) -> Finding {
         duration(worst_ns)
     );
     match timed {
-        0 => Finding::new(check, Status::Untested, "no kernel with a signal was seen"),
+        0 => Finding::untested(check, "no kernel with a signal was seen"),
         _ => verdict(check, measured > 0 && worst_ns <= TOLERANCE_NS, detail),
     }
 }

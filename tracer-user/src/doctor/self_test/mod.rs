@@ -24,7 +24,7 @@ use hsatrace_trace::Record;
 pub use workload::run as be_workload;
 
 use self::workload::{Account, Line, PREFIX};
-use super::finding::{Finding, Status};
+use super::finding::Finding;
 use crate::{Config, Handle, Session, Targets, Trace, session::targets};
 
 const TIMEOUT: Duration = Duration::from_secs(100);
@@ -43,12 +43,8 @@ fn try_run(has_probes: bool) -> Result<Vec<Finding>> {
     workload.next_line()?;
     let mut findings = trace(workload, has_probes)?;
     let after_general = findings.partition_point(|it| it.subject == findings[0].subject);
-    findings.insert(
-        after_general,
-        with_ring_in_vram(has_probes)
-            .unwrap_or_else(|error| Finding::refused("vram-ring", error))
-            .about("Self-test"),
-    );
+    let ring = with_ring_in_vram(has_probes).unwrap_or_else(|e| Finding::refused("vram-ring", e));
+    findings.insert(after_general, ring.about("Self-test"));
     Ok(findings)
 }
 
@@ -62,7 +58,7 @@ fn with_ring_in_vram(has_probes: bool) -> Result<Finding> {
         Ok(_) => "this ROCr keeps its rings in host memory".into(),
         Err(error) => format!("the runtime cannot put a ring in VRAM here: {error}"),
     };
-    Ok(Finding::new("vram-ring", Status::Untested, cause))
+    Ok(Finding::untested("vram-ring", cause))
 }
 
 /// Traces and judges a workload that is ready.
@@ -85,11 +81,8 @@ struct Workload {
 impl Workload {
     fn start(variables: &[(&str, &str)]) -> Result<Self> {
         let mut command = Command::new(env::current_exe()?);
-        command
-            .args(["doctor", "--self-test-workload"])
-            .envs(variables.iter().copied())
-            .stdin(Stdio::piped());
-        let mut child = command.stdout(Stdio::piped()).spawn()?;
+        command.args(["doctor", "--self-test-workload"]).envs(variables.iter().copied());
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (output, (sender, lines)) = (child.stdout.take().context("no pipe")?, mpsc::channel());
         thread::spawn(move || {
             let parse = |text: String| serde_json::from_str(text.split_once(PREFIX)?.1).ok();
@@ -128,9 +121,9 @@ impl Tracer {
     fn start(pid: u32, probes: bool) -> Result<Self> {
         let mut config = Config::new(Targets::Pids(vec![pid]));
         config.trace = [Trace::Dispatch].into();
-        config.trace.extend([Trace::Hsa, Trace::Kfd].into_iter().filter(|_| probes));
         config.probes = probes;
         if probes {
+            config.trace.extend([Trace::Hsa, Trace::Kfd]);
             config.calls =
                 judge::COUNTED.iter().chain(&[judge::IOCTL]).map(|&it| it.into()).collect();
         }

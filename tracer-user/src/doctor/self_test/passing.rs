@@ -22,8 +22,8 @@ pub struct Passing {
 /// Kernels that still headed the queue in their last quarter, or had been passed before it.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Passings {
-    pub waited: u32,
-    pub early: u32,
+    pub waited: usize,
+    pub early: usize,
 }
 
 impl Passings {
@@ -38,7 +38,7 @@ impl Passings {
         }
     }
 
-    pub fn total(self) -> u32 {
+    pub fn total(self) -> usize {
         self.waited + self.early
     }
 }

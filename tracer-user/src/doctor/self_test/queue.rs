@@ -21,7 +21,7 @@ const SLOTS: u64 = 1024;
 const HEADER_AND_SETUP: u32 = 2 | 1 << 8 | 2 << 9 | 2 << 11 | 1 << 16;
 pub const WORKGROUP: u32 = 64;
 const TIMEOUT: Duration = Duration::from_secs(20);
-/// How long the read index may watch_burst a signal.
+/// How long the read index may lag behind a signal.
 const LAG: Duration = Duration::from_millis(50);
 const PAUSE: Duration = Duration::from_micros(50);
 

@@ -24,7 +24,7 @@ const EARLY: [&str; 2] = ["hsatrace_early_short", "hsatrace_early_long"];
 const LATE: [&str; 2] = ["_ZN8hsatrace4lateILi1EEEvv", "_ZN8hsatrace4lateILi2EEEvv"];
 const BURST: u32 = 32;
 /// How many long kernels are to be caught running on each queue, and in how many tries.
-const WATCHED: u32 = 6;
+const WATCHED: usize = 6;
 const MAX_TRIES: u32 = 100;
 pub const LONG_BURST: usize = 12;
 /// Bursts are sent until `WATCHED` of them have been caught ending, which a busy machine may miss.
@@ -58,7 +58,7 @@ pub struct Gpu {
     /// Long kernels that were sent singly.
     pub singles: Passings,
     /// How many of those had ended, and were not passed by the read index until another came.
-    pub index_stalled: u32,
+    pub index_stalled: usize,
     /// How many kernels of a burst without signals were seen to head the queue, and how far the read
     /// index was behind them at most.
     pub burst_heads: usize,
@@ -66,9 +66,9 @@ pub struct Gpu {
     /// The last kernels of the bursts.
     pub burst_ends: Passings,
     /// Slots that the read index has passed, and how many of them are as hsatrace expects.
-    pub retired: u32,
-    pub headers_reset: u32,
-    pub bodies_kept: u32,
+    pub retired: usize,
+    pub headers_reset: usize,
+    pub bodies_kept: usize,
     /// The PM4 packets that could be seen from outside after one load.
     pub load_packets: usize,
 }
@@ -93,9 +93,8 @@ pub fn run() -> Result<()> {
         let rigs = runtime.agents()?.into_iter().map(|agent| Rig::new(&runtime, agent));
         let rigs: Vec<_> = rigs.filter_map(Result::transpose).collect::<Result<_>>()?;
         let queues = rigs.iter().flat_map(|rig| &rig.early).map(|(_, queue, _)| queue.is_in_vram());
-        say(&Line::Ready {
-            has_ring_in_vram: queues.collect::<Result<Vec<_>>>()?.contains(&true),
-        })?;
+        let has_ring_in_vram = queues.collect::<Result<Vec<_>>>()?.contains(&true);
+        say(&Line::Ready { has_ring_in_vram })?;
         ensure!(listen()? > 0, "the self-test has gone");
         runtime.calls.take();
         let gpus = rigs.into_iter().map(Rig::work).collect::<Result<_>>()?;
@@ -168,28 +167,22 @@ impl<'a> Rig<'a> {
         let read_index = queue.read_index()?;
         for sent in all.iter().filter(|sent| sent.index < read_index) {
             self.gpu.retired += 1;
-            self.gpu.headers_reset += u32::from(queue.is_header_reset(sent));
-            self.gpu.bodies_kept += u32::from(queue.is_body_kept(sent));
+            self.gpu.headers_reset += usize::from(queue.is_header_reset(sent));
+            self.gpu.bodies_kept += usize::from(queue.is_body_kept(sent));
         }
         Ok(())
     }
 
     /// Long kernels with no signals, each of which must head the queue while it runs.
     fn watch_bursts(&mut self, queue: &Queue, kernels: &[u64], names: [&str; 2]) -> Result<()> {
-        let long_ns = self
-            .gpu
-            .launches
-            .iter()
-            .flat_map(|it| it.times)
-            .map(|it| it.end_ns.saturating_sub(it.start_ns))
-            .min()
-            .unwrap_or(0);
+        let times = self.gpu.launches.iter().flat_map(|it| it.times);
+        let long_ns = times.map(|it| it.end_ns.saturating_sub(it.start_ns)).min().unwrap_or(0);
         for _ in 0..MAX_BURSTS {
             let burst = (0..LONG_BURST).map(|_| queue.send(kernels[1], WORKGROUP, false));
             let burst = burst.collect::<Result<Vec<_>>>()?;
-            let launch = |sent: &Sent, name: &str| Launch {
+            let launch = |&Sent { index, .. }: &Sent, name: &str| Launch {
                 queue: queue.id(),
-                index: sent.index,
+                index,
                 symbol: name.into(),
                 grid: WORKGROUP,
                 times: None,
@@ -204,9 +197,8 @@ impl<'a> Rig<'a> {
             self.gpu.burst_lag = self.gpu.burst_lag.max(seen.lag);
             // Otherwise `next` may have been sent after the end.
             if is_most_of_burst(seen.heads) {
-                self.gpu
-                    .burst_ends
-                    .add(seen.last, Times { start_ns: end_ns.saturating_sub(long_ns), end_ns });
+                let times = Times { start_ns: end_ns.saturating_sub(long_ns), end_ns };
+                self.gpu.burst_ends.add(seen.last, times);
             }
             if self.gpu.burst_ends.total() >= WATCHED {
                 break;
@@ -220,7 +212,7 @@ impl<'a> Rig<'a> {
         let mut passing = Passing::default();
         let times = queue.wait(signal, || queue.has_passed(sent, &mut passing).map(drop))?;
         self.gpu.singles.add(passing, times);
-        self.gpu.index_stalled += u32::from(!queue.passes(sent)?);
+        self.gpu.index_stalled += usize::from(!queue.passes(sent)?);
         Ok(times)
     }
 }

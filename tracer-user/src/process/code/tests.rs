@@ -122,7 +122,7 @@ fn property_a_list_that_loops_or_strays_is_refused() {
             let next = if node < count { address(node + 1) } else { last.unwrap() };
             put(NODE * node + offset_of!(LinkNode, next), next);
         }
-        let entries = list(&Metered::new(BASE, bytes), BASE);
+        let entries = list(&Metered::new(BASE, bytes), BASE, None);
         let bases = entries.map(|entries| Vec::from_iter(entries.iter().map(|entry| entry.base)));
         assert_eq!(bases, (last == Some(0)).then(|| (1..=count as u64).collect()), "seed {seed}");
     }
@@ -133,7 +133,7 @@ fn the_list_is_read_during_a_load_and_not_during_an_unload() {
     for (change, length) in [(LoaderState::ADDING, Some(1)), (LoaderState::DELETING, None)] {
         let state = [9, BASE + size_of::<LoaderState>() as u64, 0, change.into()];
         let words = [state, [4096, 0, 0, 0]];
-        let entries = list(&Metered::new(BASE, bytemuck::bytes_of(&words).to_vec()), BASE);
+        let entries = list(&Metered::new(BASE, bytemuck::bytes_of(&words).to_vec()), BASE, None);
         assert_eq!(entries.map(|entries| entries.len()), length);
     }
 }

@@ -63,8 +63,8 @@ fn each_ring_hits_one_doorbell_in_every_optimised_build() {
             let rings = call.hits.iter().map(|hit| {
                 let doorbell = doorbells.iter().find(|site| site.entry.address == hit.address);
                 let signal =
-                    hit.get(Register::Rdi).wrapping_add_signed(doorbell.unwrap().signal_at);
-                (signal, hit.get(Register::Rsi))
+                    hit.get(Register::RDI).wrapping_add_signed(doorbell.unwrap().signal_at);
+                (signal, hit.get(Register::RSI))
             });
             assert_eq!(rings.collect::<Vec<_>>(), [(call.result, 40 + how)], "{flags}");
         }

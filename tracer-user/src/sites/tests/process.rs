@@ -28,7 +28,7 @@ pub struct Hit {
 
 impl Hit {
     pub fn get(&self, register: Register) -> u64 {
-        self.registers[register as usize]
+        self.registers[register.number()]
     }
 }
 
@@ -131,14 +131,14 @@ impl Call {
         arity: usize,
         mask: u64,
     ) {
-        use Register::*;
+        use Register::{R8, R9, RCX, RDI, RDX, RSI, RSP};
         let function = &functions[called];
         let name = &function.symbols[0];
         let (mut entries, mut exits, mut previous) = (Vec::new(), Vec::new(), None);
         for hit in &self.hits {
             let entered = functions.iter().position(|function| {
                 function.entry.address == hit.address
-                    && hit.get(Rsp) + u64::from(function.entry.depth) == self.return_slot
+                    && hit.get(RSP) + u64::from(function.entry.depth) == self.return_slot
             });
             if let Some(entered) = entered {
                 if previous.is_none_or(|outer| !functions[entered].reached_by.contains(&outer)) {
@@ -146,7 +146,7 @@ impl Call {
                     // A forwarding export widens its narrow arguments.
                     let bits = if function.sees_internal_calls { 0xff } else { u64::MAX };
                     for (register, sent) in
-                        [Rdi, Rsi, Rdx, Rcx, R8, R9].iter().zip(&self.arguments).take(arity)
+                        [RDI, RSI, RDX, RCX, R8, R9].iter().zip(&self.arguments).take(arity)
                     {
                         assert_eq!(hit.get(*register) & bits, sent & bits, "{name}: {register:?}");
                     }

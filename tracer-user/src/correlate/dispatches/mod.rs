@@ -1,0 +1,310 @@
+//! The queues of one process, in one map, with the signals that time their packets and the code
+//! that names them. Doorbells and polls both feed it.
+
+mod ids;
+mod polls;
+mod stamps;
+
+use std::collections::BTreeMap;
+
+use hsatrace_trace::{Address, Loss, Owner, Record, gaps::LossKind};
+use ids::QueueIds;
+use stamps::{Signals, Use};
+use tracer_common::{
+    aql::{PacketKind, Stamps},
+    maps::QueueState,
+    wire::{PacketEvent, QueueEnd},
+};
+
+use super::{
+    Doorbell, Gpu, Horizon, Lookup, Name, Namer, PacketId, Producer, Queue, QueueAddress, Sighting,
+    SignalReading, Span, TakeState, TickConverter, Tracker,
+};
+use crate::process::queues::Found;
+
+type QueueMap = BTreeMap<u64, Queue>;
+
+#[derive(Default)]
+pub struct Dispatches {
+    pub owner: Owner,
+    /// When we began to watch the process.
+    pub since_ns: u64,
+    pub queues: QueueMap,
+    pub namer: Namer,
+    /// Whether doorbells are probed.
+    pub sees_doorbells: bool,
+    /// Whether any packet may get stamps from the driver's dispatch log.
+    pub expects_log: bool,
+    ids: QueueIds,
+    signals: Signals,
+    doorbells_lost_ns: u64,
+    /// What the first half of a poll read, and when that began.
+    readings: Vec<SignalReading>,
+    polled_ns: u64,
+}
+
+impl Dispatches {
+    /// `is_new` unless the process is older than the session.
+    pub fn new(owner: Owner, since_ns: u64, is_new: bool) -> Self {
+        Self { owner, since_ns, namer: Namer::new(owner, is_new), ..Self::default() }
+    }
+
+    #[inline]
+    pub fn is_new(&self, id: u64) -> bool {
+        !self.queues.contains_key(&id) && !self.ids.has_ended(id)
+    }
+
+    /// Says whether doorbells, and with them code loads, are probed from now on.
+    pub fn set_probed(&mut self, sees_doorbells: bool, sees_loads: bool) {
+        self.sees_doorbells = sees_doorbells;
+        self.namer.set_hooked(sees_doorbells && sees_loads);
+    }
+
+    /// Whether a new queue or a list of code is waiting for a poll.
+    pub fn awaits_poll(&self) -> bool {
+        self.namer.awaits_poll() || self.queues.values().any(|it| it.head.is_none() && !it.is_gone)
+    }
+
+    /// Follows a queue from packet `first`. Those below `watched_from` were sent before we came.
+    fn add(
+        &mut self,
+        address: QueueAddress,
+        gpu: Gpu,
+        doorbell: u64,
+        first: u64,
+        watched_from: u64,
+        out: &mut Vec<Record>,
+    ) {
+        let (owner, QueueAddress { id, ring, size, .. }) = (self.owner, address);
+        let mut tracker = Tracker::new(owner, id, gpu.id, first, watched_from);
+        if self.signals.early_gpus.contains(&gpu.id) {
+            tracker.distrust_read_index();
+        }
+        if self.expects_log {
+            tracker.expect_log();
+        }
+        if first == 0 {
+            tracker.unwritten_at(0, self.since_ns);
+        }
+        tracker.note_lost_doorbells(self.doorbells_lost_ns);
+        self.ids.note(id);
+        self.queues.insert(id, Queue::new(tracker, address, gpu, doorbell, self.since_ns));
+        self.namer.prepare();
+        let (ring, size) = (Some(Address(ring)), Some(size));
+        out.push(Record::Queue(hsatrace_trace::Queue {
+            owner,
+            queue: id,
+            gpu_id: gpu.id,
+            ring,
+            size,
+        }));
+    }
+
+    /// Follows a queue that a search found. `is_old` if it may be older than our watch, and
+    /// `late_ns` is the time if the session has already been said to be attached.
+    pub fn add_found(
+        &mut self,
+        found: &Found,
+        gpu: Gpu,
+        is_old: bool,
+        late_ns: Option<u64>,
+        out: &mut Vec<Record>,
+    ) {
+        let Found { address: descriptor, head, doorbell, .. } = *found;
+        if is_old {
+            self.ids.first_new = self.ids.first_new.max(head.id + 1);
+        }
+        if !self.is_new(head.id) {
+            return;
+        }
+        let first = if is_old { head.read_index.min(head.write_index) } else { 0 };
+        let is_watched = !is_old && self.sees_doorbells && head.read_index == 0;
+        let address = QueueAddress { id: head.id, descriptor, ring: head.ring, size: head.size };
+        self.add(address, gpu, doorbell, first, if is_watched { 0 } else { head.write_index }, out);
+        if first > 0 && late_ns.is_some() {
+            let loss = LossKind::Dispatch.because("the queue was found after the attach");
+            let (owner, queue) = (Some(self.owner), Some(head.id));
+            out.push(Record::Loss(Loss { owner, queue, end_ns: late_ns, ..loss }));
+        }
+    }
+
+    /// Follows a queue that only the doorbell probe has seen, from `event` or else from its cursor.
+    pub fn add_probed(
+        &mut self,
+        id: u64,
+        state: &QueueState,
+        gpu: Gpu,
+        event: Option<&PacketEvent>,
+        now_ns: u64,
+        out: &mut Vec<Record>,
+    ) {
+        let (index, write_index) =
+            event.map_or((state.cursor, state.cursor), |it| (it.index, it.write_index));
+        // A queue with more packets than it could have taken in our time is older than our watch.
+        let is_old = id < self.ids.first_new || !Queue::could_reach(index, self.since_ns, now_ns);
+        let address = QueueAddress {
+            id,
+            descriptor: state.address,
+            ring: state.ring,
+            size: state.size as u32,
+        };
+        let (first, watched_from) =
+            (if is_old { index } else { 0 }, if index == 0 { 0 } else { write_index });
+        self.add(address, gpu, state.doorbell, first, watched_from, out);
+    }
+
+    /// Takes a packet that a doorbell revealed.
+    #[inline]
+    pub fn take_doorbell(
+        &mut self,
+        event: &PacketEvent,
+        clocks: &impl TickConverter,
+        out: &mut Vec<Record>,
+    ) {
+        let (time_ns, has) = (event.header.time_ns, |flag: u8| event.header.flags & flag != 0);
+        let Some(queue) = self.queues.get_mut(&event.queue) else { return };
+        if !queue.take_probed_indexes(event.write_index, event.read_index, time_ns) {
+            return;
+        }
+        let producer = Producer {
+            tid: event.header.tid,
+            correlation: Some(event.correlation).filter(|&call| call != 0),
+            stream: has(PacketEvent::STREAM).then_some(event.stream),
+        };
+        let doorbell = Some(Doorbell {
+            producer,
+            write_index: event.write_index,
+            is_own: has(PacketEvent::OWN),
+            is_walked: has(PacketEvent::WALKED),
+            is_held_up: has(PacketEvent::HELD_UP),
+        });
+        let packet = (!has(PacketEvent::NO_BODY)).then_some(event.packet);
+        let stamps = has(PacketEvent::STAMPS).then_some(event.stamps);
+        let sighting = Sighting { index: event.index, packet, time_ns, doorbell };
+        if packet.is_some_and(|it| it.kind() == PacketKind::Pm4) && queue.tracker.lacks(event.index)
+        {
+            queue.has_pm4 = true;
+            self.namer.note_pm4(1, Span::at(time_ns));
+        }
+        let is_stamped = queue.is_profiled() || stamps.is_some();
+        if let Some((handle, used)) =
+            see(queue, &mut self.namer, sighting, Span::at(time_ns), is_stamped, out)
+        {
+            self.signals.watch(handle, Use { before: stamps, ..used }, &mut self.queues, clocks);
+        }
+    }
+
+    pub fn signal_destroyed(&mut self, address: u64, stamps: Stamps, clocks: &impl TickConverter) {
+        self.signals.destroyed(address, stamps, &mut self.queues, clocks);
+    }
+
+    /// The probe on `hsa_queue_destroy` read a queue's last indexes.
+    pub fn queue_destroyed(&mut self, end: &QueueEnd, time_ns: u64) {
+        if let Some(queue) = self.queues.get_mut(&end.id) {
+            queue.is_end_seen |=
+                queue.take_probed_indexes(end.write_index, end.read_index, time_ns);
+        }
+    }
+
+    /// Doorbells up to this time may have been lost.
+    pub fn note_lost_doorbells(&mut self, until_ns: u64) {
+        self.doorbells_lost_ns = until_ns;
+        self.queues.values_mut().for_each(|queue| queue.tracker.note_lost_doorbells(until_ns));
+    }
+
+    /// Emits the packets that are settled.
+    pub fn settle(&mut self, now_ns: u64, announce_ns: u64, out: &mut Vec<Record>) {
+        self.settle_names(now_ns, out);
+        self.signals.report_early(self.owner, now_ns, out);
+        let horizon = Horizon { now_ns, announce_ns, expects_doorbells: self.sees_doorbells };
+        self.queues.values_mut().for_each(|queue| queue.tracker.settle(horizon, out));
+    }
+
+    pub fn settle_names(&mut self, now_ns: u64, out: &mut Vec<Record>) {
+        self.namer.settle(now_ns, out, |packet, kernel| {
+            if let Some(queue) = self.queues.get_mut(&packet.queue) {
+                queue.has_named_kernels |= kernel.is_some();
+                queue.tracker.name(packet.index, kernel);
+            }
+        });
+    }
+
+    /// The queues that are gone, and whose packets wait for no names.
+    pub fn gone(&self) -> Vec<u64> {
+        let gone = self.queues.iter().filter(|(_, it)| it.is_gone && !it.tracker.awaits_names());
+        gone.map(|(&id, _)| id).collect()
+    }
+
+    /// Emits all that is left of a queue. `state` is what the doorbell probe knew of it.
+    pub fn end_queue(
+        &mut self,
+        id: u64,
+        state: Option<QueueState>,
+        is_detach: bool,
+        now_ns: u64,
+        out: &mut Vec<Record>,
+    ) {
+        let Some(mut queue) = self.queues.remove(&id) else { return };
+        if let Some(state) = state.filter(|_| !queue.is_broken) {
+            // While the process runs, its cursor goes on past the end of the trace.
+            let cursor = if is_detach { 0 } else { state.cursor };
+            queue.tracker.walked(cursor, state.lost_barriers, state.lost_others);
+        }
+        queue.end(is_detach, self.sees_doorbells, now_ns, out);
+        self.signals.forget_queue(id);
+        self.ids.note_ended(id);
+    }
+
+    /// Reports queues that came and went between two searches. Probes would have seen their packets.
+    pub fn report_missed_queues(&mut self, now_ns: u64, is_last: bool, out: &mut Vec<Record>) {
+        if !self.sees_doorbells {
+            out.extend(self.ids.missed(self.owner, now_ns, is_last));
+        }
+    }
+
+    /// Emits all that is left.
+    pub fn end(
+        &mut self,
+        is_detach: bool,
+        now_ns: u64,
+        take_state: &mut TakeState,
+        out: &mut Vec<Record>,
+    ) {
+        self.namer.give_up(u64::MAX);
+        self.settle_names(u64::MAX, out);
+        while let Some(&id) = self.queues.keys().next() {
+            self.end_queue(id, take_state(id), is_detach, now_ns, out);
+        }
+        self.report_missed_queues(now_ns, true, out);
+        self.namer.finish(out);
+    }
+}
+
+/// Hands a packet, which was sent within `sent`, to its tracker. If it is new and will be stamped,
+/// gives its signal's handle and its use of that.
+#[inline]
+fn see(
+    queue: &mut Queue,
+    namer: &mut Namer,
+    sighting: Sighting,
+    sent: Span,
+    is_stamped: bool,
+    out: &mut Vec<Record>,
+) -> Option<(u64, Use)> {
+    let Sighting { index, packet: body, time_ns: seen_ns, doorbell } = sighting;
+    let (packet, tracker) = (PacketId { queue: queue.address.id, index }, &mut queue.tracker);
+    let name = match body.filter(|body| body.has_kernel() && tracker.lacks_name(index)) {
+        Some(body) => {
+            let (address, sent_after_ns, time_ns) =
+                (body.kernel_object, sent.start_ns, sent.end_ns);
+            namer.look_up(Lookup { packet, address, gpu: queue.gpu, sent_after_ns, time_ns }, out)
+        }
+        None => Name::Unknown,
+    };
+    queue.has_named_kernels |= matches!(name, Name::Known(_));
+    let is_new = || tracker.lacks(index) || doorbell.is_some() && tracker.is_unrung(index);
+    let handle =
+        body.map(|body| body.completion_signal).filter(|&it| is_stamped && it != 0 && is_new());
+    tracker.see(sighting, name);
+    Some((handle?, Use { packet, before: None, seen_ns, is_shared: false, overdue_ns: None }))
+}

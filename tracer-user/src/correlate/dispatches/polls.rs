@@ -1,0 +1,123 @@
+//! A poll of one process, in two halves. The first reads signals and indexes. The caller then hands
+//! over every doorbell from before that, and the second half reads the packets that no doorbell
+//! brought. Several first halves may share one second half.
+
+use std::cmp::Reverse;
+
+use hsatrace_trace::Record;
+use tracer_common::aql::{Packet, PacketKind};
+
+use super::{Dispatches, see};
+use crate::{
+    correlate::{
+        Backlog, IndexReadings, IndexRequests, PacketReading, PacketRequest, SampleTime, Sighting,
+        Span, TickConverter,
+    },
+    host::dispatch_log::Stamp,
+};
+
+impl Dispatches {
+    pub fn index_requests(&mut self, now_ns: u64) -> IndexRequests {
+        let signals = self.signals.due(&mut self.queues);
+        let mut queues: Vec<_> = self.queues.values_mut().filter(|it| !it.is_gone).collect();
+        // The queue with the PM4 packets is read last, so that no poll has a kernel without its load.
+        queues.sort_by_key(|it| (it.has_pm4, !it.has_named_kernels, Reverse(it.address.id)));
+        IndexRequests {
+            signals,
+            queues: queues.into_iter().map(|it| it.index_request(now_ns)).collect(),
+        }
+    }
+
+    /// With `sample`, the packet that heads each queue is a sample.
+    pub fn take_indexes(
+        &mut self,
+        readings: IndexReadings,
+        sample: Option<SampleTime>,
+        out: &mut Vec<Record>,
+    ) -> Backlog {
+        self.readings = readings.signals;
+        self.polled_ns = readings.queues.first().map_or(self.polled_ns, |it| it.span.start_ns);
+        let is_urgent = !self.readings.is_empty() || self.namer.awaits_poll();
+        let backlogs = readings.queues.iter().filter_map(|reading| {
+            Some(self.queues.get_mut(&reading.id)?.take_indexes(reading, sample, out))
+        });
+        backlogs.chain(is_urgent.then_some(Backlog::Urgent)).max().unwrap_or_default()
+    }
+
+    pub fn packet_requests(&mut self) -> Vec<PacketRequest> {
+        self.queues.values_mut().filter_map(|queue| queue.packet_request()).collect()
+    }
+
+    /// Takes the second half's packets, and applies what the first half saw.
+    pub fn take_packets(
+        &mut self,
+        mut readings: Vec<PacketReading>,
+        clocks: &impl TickConverter,
+        out: &mut Vec<Record>,
+    ) {
+        // Loads come first, since any of the kernels may be of them.
+        let retired_below: Vec<_> = readings.iter_mut().map(|it| self.take_loads(it)).collect();
+        let is_blind = self.queues.values().any(|queue| queue.is_gone && queue.has_pm4);
+        if !is_blind {
+            self.namer.polled(self.polled_ns);
+        }
+        for (PacketReading { id, packets, seen_ns, .. }, retired_below) in
+            readings.into_iter().zip(retired_below)
+        {
+            for (index, packet) in packets {
+                let Some(queue) = self.queues.get_mut(&id) else { break };
+                // The kernel of a packet that is still waiting is loaded right now.
+                let start_ns = if index < retired_below { queue.unread_after_ns } else { seen_ns };
+                let sent = Span { start_ns, end_ns: queue.polled.end_ns };
+                // A doorbell that is about to ring tells more of the signal than a poll can.
+                let will_ring = self.sees_doorbells
+                    && !queue.tracker.has_silent_doorbells
+                    && !Packet::is_invalid(packet.header);
+                let is_stamped = queue.is_profiled() && !will_ring;
+                let sighting =
+                    Sighting { index, packet: Some(packet), time_ns: seen_ns, doorbell: None };
+                if let Some((handle, used)) =
+                    see(queue, &mut self.namer, sighting, sent, is_stamped, out)
+                {
+                    self.signals.watch(handle, used, &mut self.queues, clocks);
+                }
+            }
+            self.queues.entry(id).and_modify(|queue| queue.unread_after_ns = queue.polled.start_ns);
+        }
+        if is_blind || !self.queues.is_empty() && self.queues.values().all(|queue| queue.is_gone) {
+            self.namer
+                .give_up_loads(self.queues.values().map(|it| it.polled.end_ns).max().unwrap_or(0));
+        }
+        self.queues.values_mut().for_each(|queue| queue.apply_progress(u64::MAX));
+        for reading in self.readings.drain(..) {
+            self.signals.take_reading(&reading, &mut self.queues, clocks);
+        }
+    }
+
+    /// Counts a reading's PM4 packets, and gives the index below which its packets may have retired.
+    fn take_loads(&mut self, reading: &mut PacketReading) -> u64 {
+        let Some(queue) = self.queues.get_mut(&reading.id) else { return 0 };
+        let (overwritten, retired_below) = queue.check_packets(reading);
+        let pm4 = reading.packets.iter().filter(|it| it.1.kind() == PacketKind::Pm4).count() as u64;
+        queue.has_pm4 |= pm4 > 0;
+        let window = Span { start_ns: queue.unread_after_ns + 1, end_ns: queue.polled.end_ns };
+        self.namer.note_pm4(if queue.has_pm4 { pm4 + overwritten } else { 0 }, window);
+        retired_below
+    }
+
+    /// Takes a stamp of the driver's dispatch log. Its packet must have been seen.
+    pub fn take_logged(&mut self, gpu_id: u32, stamp: &Stamp, clocks: &impl TickConverter) {
+        let queue = self.queues.values_mut().find(|queue| {
+            queue.gpu.id == Some(gpu_id)
+                && (queue.doorbell & 4095) >> 2 == u64::from(stamp.doorbell & 1023)
+        });
+        if let Some((queue, time_ns)) = queue.zip(clocks.to_host_ns(gpu_id, stamp.ticks)) {
+            queue.tracker.logged(stamp.index_low, stamp.is_end, time_ns);
+        }
+    }
+
+    /// Leaves a gap in the samples.
+    pub fn interrupt_samples(&mut self, out: &mut Vec<Record>) {
+        self.queues.values_mut().for_each(|queue| queue.sampler.interrupt(out));
+    }
+}

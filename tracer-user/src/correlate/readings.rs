@@ -1,0 +1,92 @@
+//! What a poll is asked to read, and what it brings back. These are plain values, so that a read
+//! which blocks holds nothing else up, and so that tests can stand in for the process.
+
+use std::ops::Range;
+
+use tracer_common::aql::{Packet, QueueHead, Signal};
+
+use super::{PacketId, Span};
+use crate::process::Effort;
+
+/// Where a queue is. A new queue often takes a destroyed one's address, but never its id.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct QueueAddress {
+    pub id: u64,
+    pub descriptor: u64,
+    pub ring: u64,
+    pub size: u32,
+}
+
+/// The first half of a poll: signals, and then indexes.
+#[derive(Default)]
+pub struct IndexRequests {
+    /// By address, with the packet that each is read for.
+    pub signals: Vec<(u64, PacketId)>,
+    pub queues: Vec<IndexRequest>,
+}
+
+#[derive(Clone, Copy)]
+pub struct IndexRequest {
+    pub queue: QueueAddress,
+    pub effort: Effort,
+    /// The read index has been this high, and the packets below `consumed_below` are gone.
+    pub read_index: u64,
+    pub consumed_below: u64,
+    pub reads_headers: bool,
+    /// Whether to read the read index again if the headers are ahead of it.
+    pub rechecks: bool,
+}
+
+#[derive(Default)]
+pub struct IndexReadings {
+    pub signals: Vec<SignalReading>,
+    pub queues: Vec<IndexReading>,
+}
+
+/// A completion signal, and a time after it was read.
+#[derive(Clone, Copy)]
+pub struct SignalReading {
+    pub address: u64,
+    pub packet: PacketId,
+    pub signal: Signal,
+    pub time_ns: u64,
+}
+
+pub struct IndexReading {
+    pub id: u64,
+    pub span: Span,
+    /// `None` if the queue is gone.
+    pub indexes: Option<Indexes>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Indexes {
+    pub head: QueueHead,
+    /// The first packet that has a valid header, if the headers were read.
+    pub front: u64,
+    pub later_read_index: Option<u64>,
+}
+
+/// The second half of a poll, for one queue.
+#[derive(Clone, Copy)]
+pub struct PacketRequest {
+    pub queue: QueueAddress,
+    pub head: QueueHead,
+    pub first: u64,
+    /// The slots from `consumed_below` to `front` may be consumed or unpublished. If there are any,
+    /// the packets behind them are read from `ahead_from` on.
+    pub consumed_below: u64,
+    pub front: u64,
+    pub ahead_from: u64,
+}
+
+pub struct PacketReading {
+    pub id: u64,
+    /// With their indexes.
+    pub packets: Vec<(u64, Packet)>,
+    /// The packets behind the slots in doubt that have now been read.
+    pub ahead: Option<Range<u64>>,
+    /// A time after they were read, and the queue after that.
+    pub seen_ns: u64,
+    pub later: Option<QueueHead>,
+}

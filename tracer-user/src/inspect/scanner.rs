@@ -1,0 +1,151 @@
+//! Finds the processes of `--all`, `--cgroup`, `--job` and `--pod` as they come.
+
+use std::{
+    io,
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::{
+    catalog::Family,
+    host::{
+        clock::thread_time,
+        processes,
+        scan::Scan,
+        selector::{Proof, Selector},
+    },
+    probe::NewCode,
+    process::{Target, libraries, maps},
+};
+
+#[derive(Clone, Copy, Debug)]
+pub struct ScanIntervals {
+    /// The least time between scans.
+    pub period: Duration,
+    /// How many times as long as a scan's CPU time the rest after it is. Its time on the clock
+    /// would make the rest last minutes on a busy machine.
+    pub rest: u32,
+}
+
+const MAX_FILES: usize = 1 << 16;
+
+/// Starts the thread. It takes new mappings of code, so as to find a process when it loads ROCm and
+/// not only after it has opened a GPU. `send` gets each new pid, and `None` once nothing is left
+/// that the selector could match. The thread ends when the sender is dropped.
+pub fn start(
+    selector: Selector,
+    found: Scan,
+    intervals: ScanIntervals,
+    send: impl Fn(Option<u32>) + Send + 'static,
+) -> io::Result<mpsc::SyncSender<NewCode>> {
+    let (hints, received) = mpsc::sync_channel(4096);
+    let scanner = Scanner {
+        selector,
+        send: Box::new(send),
+        has_matched: !found.pids.is_empty(),
+        known: found.pids.into_iter().map(with_start).collect(),
+        proofs: found.proofs,
+        is_rocm: FxHashMap::default(),
+        last_missed: 0,
+    };
+    thread::Builder::new()
+        .name("scanner".into())
+        .spawn(move || scanner.run(intervals, &received))?;
+    Ok(hints)
+}
+
+/// A pid can be reused between two scans.
+fn with_start(pid: u32) -> (u32, Option<u64>) {
+    (pid, processes::start_ns(pid))
+}
+
+struct Scanner {
+    selector: Selector,
+    send: Box<dyn Fn(Option<u32>) + Send>,
+    /// A process maps several ROCm libraries, and is missed once.
+    last_missed: u32,
+    known: FxHashSet<(u32, Option<u64>)>,
+    /// Those of the last scan.
+    proofs: Vec<Proof>,
+    has_matched: bool,
+    /// By inode. Two file systems can share one, which only leaves a process to the next scan.
+    is_rocm: FxHashMap<u64, bool>,
+}
+
+impl Scanner {
+    fn run(
+        mut self,
+        ScanIntervals { period, rest }: ScanIntervals,
+        hints: &mpsc::Receiver<NewCode>,
+    ) {
+        let mut scan_at = Instant::now() + period;
+        loop {
+            match hints.recv_timeout(scan_at.saturating_duration_since(Instant::now())) {
+                Ok(code) => self.consider(&code),
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+            }
+            if Instant::now() >= scan_at {
+                let began = thread_time();
+                self.scan();
+                scan_at = Instant::now() + period.max((thread_time() - began) * rest);
+            }
+        }
+    }
+
+    fn scan(&mut self) {
+        let Scan { pids, proofs, .. } = Scan::of(&self.selector);
+        let found: Vec<_> = pids.into_iter().map(with_start).collect();
+        self.proofs = proofs;
+        for &(pid, _) in found.iter().filter(|process| !self.known.contains(process)) {
+            (self.send)(Some(pid));
+        }
+        self.has_matched |= !found.is_empty();
+        let is_empty = || {
+            !processes::all()
+                .into_iter()
+                .any(|pid| pid != std::process::id() && self.selector.matches(pid))
+        };
+        if found.is_empty() && self.has_matched && self.selector != Selector::All && is_empty() {
+            (self.send)(None);
+        }
+        self.known = found.into_iter().collect();
+    }
+
+    fn consider(&mut self, &NewCode { pid, inode, ref path, .. }: &NewCode) {
+        if self.is_rocm.get(&inode) == Some(&false)
+            || pid == std::process::id()
+            || !self.selector.proof(pid).is_some_and(|proof| proof.holds_among(&self.proofs))
+        {
+            return;
+        }
+        let identify = || {
+            let target = Arc::new(Target::open(pid).ok()?);
+            let maps = maps::read(&target).ok()?;
+            let index = maps
+                .iter()
+                .position(|mapping| mapping.inode == inode && mapping.is_code_of_a_file())?;
+            Some(libraries::identify(&target, &maps, index).ok()?.is_some())
+                .filter(|_| !target.has_lost_memory())
+        };
+        let Some(is_rocm) = identify() else {
+            // It is too late to trace it, and the process table then says so.
+            let is_missed = Family::suggested_by(path).is_some() && processes::is_ending(pid);
+            if is_missed && std::mem::replace(&mut self.last_missed, pid) != pid {
+                (self.send)(Some(pid));
+            }
+            return;
+        };
+        if self.is_rocm.len() == MAX_FILES {
+            self.is_rocm.clear();
+        }
+        self.is_rocm.insert(inode, is_rocm);
+        if is_rocm {
+            self.has_matched = true;
+            (self.send)(Some(pid));
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! The maps that the collector reads, and removes old entries from.
+
+use std::{
+    io,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use aya::{
+    Ebpf,
+    maps::{Array, HashMap, MapData, PerCpuHashMap},
+};
+use bytemuck::cast;
+use rustc_hash::FxHashMap;
+use tracer_common::maps::{
+    ADDED_BY_COLLECTOR, Count, CountKey, Counter, LossCount, LossKey, Lost, QueueKey, QueueState,
+};
+
+use super::take_map;
+
+/// aya takes arrays of numbers as they are, so the shared structs pass through those.
+pub struct Maps {
+    pub targets: TargetMaps,
+    queues: HashMap<MapData, [u64; 2], [u64; 8]>,
+    counts: PerCpuHashMap<MapData, u32, [u64; 3]>,
+    losses: HashMap<MapData, u64, [u64; 3]>,
+    counters: Array<MapData, u64>,
+    processes_added: u32,
+    losses_seen: u64,
+    reported: FxHashMap<LossKey, LossCount>,
+}
+
+/// The maps that workers read too.
+#[derive(Clone)]
+pub struct TargetMaps(Arc<Mutex<ByTarget>>);
+
+struct ByTarget {
+    numbers: HashMap<MapData, u32, u32>,
+    unloads: HashMap<MapData, u32, u64>,
+}
+
+impl TargetMaps {
+    fn lock(&self) -> MutexGuard<'_, ByTarget> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn number_of(&self, pid: u32) -> Option<u32> {
+        self.lock().numbers.get(&pid, 0).ok()
+    }
+
+    /// Each target's pid and number.
+    pub fn all(&self) -> Vec<(u32, u32)> {
+        self.lock().numbers.iter().flatten().collect()
+    }
+
+    /// When a process last began to unload code, or 0 for never.
+    pub fn last_unload_ns(&self, process: u32) -> u64 {
+        self.lock().unloads.get(&process, 0).unwrap_or(0)
+    }
+}
+
+impl Maps {
+    pub(super) fn take(ebpf: &mut Ebpf) -> io::Result<Self> {
+        let mut losses: HashMap<_, u64, _> = take_map(ebpf, "LOSSES")?;
+        for what in Lost::ALL {
+            let spare = LossKey { what: what as u16, ..LossKey::default() };
+            losses.insert(cast::<_, u64>(spare), [0; 3], 0).map_err(io::Error::other)?;
+        }
+        let (numbers, unloads) = (take_map(ebpf, "TARGETS")?, take_map(ebpf, "UNLOADS")?);
+        Ok(Self {
+            targets: TargetMaps(Arc::new(Mutex::new(ByTarget { numbers, unloads }))),
+            queues: take_map(ebpf, "QUEUES")?,
+            counts: take_map(ebpf, "COUNTS")?,
+            counters: take_map(ebpf, "COUNTERS")?,
+            losses,
+            processes_added: 0,
+            losses_seen: 0,
+            reported: FxHashMap::default(),
+        })
+    }
+
+    /// Makes `pid` a target, unless a fork has, and gives its number.
+    pub fn add_target(&mut self, pid: u32) -> io::Result<u32> {
+        const IF_ABSENT: u64 = 1;
+        self.processes_added += 1;
+        let number = self.processes_added | ADDED_BY_COLLECTOR;
+        let added = self.targets.lock().numbers.insert(pid, number, IF_ABSENT);
+        added
+            .map(|()| number)
+            .or_else(|error| self.targets.number_of(pid).ok_or(io::Error::other(error)))
+    }
+
+    pub fn queue(&self, process: u32, id: u64) -> Option<QueueState> {
+        self.queues.get(&[process.into(), id], 0).ok().map(cast)
+    }
+
+    pub fn queues(&self) -> Vec<(QueueKey, QueueState)> {
+        self.queues.iter().flatten().map(|(key, state)| (cast(key), cast(state))).collect()
+    }
+
+    /// Removes a queue, and gives what was known of it.
+    pub fn take_queue(&mut self, process: u32, id: u64) -> Option<QueueState> {
+        self.queue(process, id).inspect(|_| _ = self.queues.remove(&[process.into(), id]))
+    }
+
+    /// Removes all that is left of a process that has ended.
+    pub fn forget_process(&mut self, pid: u32, process: u32) {
+        if self.targets.number_of(pid) == Some(process) {
+            let _ = self.targets.lock().numbers.remove(&pid);
+        }
+        let _ = self.targets.lock().unloads.remove(&process);
+        for (key, _) in self.reported.extract_if(|key, _| key.process == process) {
+            let _ = self.losses.remove(&cast(key));
+        }
+    }
+
+    /// What has been lost since the last call.
+    pub fn new_losses(&mut self) -> Vec<(LossKey, LossCount)> {
+        let total = self.counters.get(&(Counter::Losses as u32), 0).unwrap_or(0);
+        if std::mem::replace(&mut self.losses_seen, total) == total {
+            return Vec::new();
+        }
+        let new = self.losses.iter().flatten().filter_map(|(key, now)| {
+            let (key, now): (LossKey, LossCount) = (cast(key), cast(now));
+            let before = self.reported.insert(key, now).unwrap_or_default();
+            let first_ns = now.first_ns.max(before.last_ns);
+            (now.count > before.count)
+                .then_some((key, LossCount { count: now.count - before.count, first_ns, ..now }))
+        });
+        new.collect()
+    }
+
+    /// The calls that were counted in the kernel, one item for each bucket and CPU.
+    pub fn counts(&self) -> impl Iterator<Item = (CountKey, Count)> {
+        let by_cpu = |(key, counts): (u32, aya::maps::PerCpuValues<[u64; 3]>)| {
+            counts.iter().map(|&count| (cast(key), cast(count))).collect::<Vec<_>>()
+        };
+        self.counts.iter().flatten().flat_map(by_cpu)
+    }
+}
