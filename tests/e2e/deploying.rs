@@ -10,7 +10,7 @@ use std::{
 use serde_json::json;
 
 use crate::support::{
-    Daemon, Finished, Machine, PATIENCE, Running, Signal, audit, built, eventually, hsatrace, http,
+    Daemon, Finished, Machine, Running, Signal, TIMEOUT, audit, built, eventually, hsatrace, http,
 };
 
 fn until_metric(daemon: &Daemon, name: &str, value: f64) {
@@ -21,7 +21,7 @@ fn until_metric(daemon: &Daemon, name: &str, value: f64) {
 fn it_is_ready_once_it_watches_and_follows_a_config_map() {
     let machine = Machine::boot("");
     let systemd = UnixDatagram::bind(machine.path("notify")).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    systemd.set_read_timeout(Some(TIMEOUT)).unwrap();
     // The kubelet swaps the link `data`.
     let publish = |version: &str, text: &str| {
         fs::create_dir(machine.path(version)).unwrap();

@@ -19,17 +19,17 @@ pub struct Settings {
     pub count_only: u32,
     /// Whether the children of a target become targets.
     pub follow_children: u32,
-    /// Whether every process, target or not, gets an obituary.
+    /// Whether every process, target or not, gets an `AnyExit`.
     pub all_exits: u32,
     /// Where this kernel keeps things.
-    pub layout: KernelLayout,
+    pub layout: LinuxLayout,
 }
 
 /// Offsets of members of the kernel's structs, named `struct_member`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[expect(missing_docs, reason = "the kernel's own names")]
-pub struct KernelLayout {
+pub struct LinuxLayout {
     pub task_pid: u32,
     pub task_tgid: u32,
     pub task_thread_pid: u32,

@@ -8,7 +8,7 @@
 //! ```
 //!
 //! Command lines are split at spaces. Whatever a test starts is killed when its value is dropped,
-//! or when the thread that started it ends. Every wait fails after [`PATIENCE`].
+//! or when the thread that started it ends. Every wait fails after [`TIMEOUT`].
 
 mod compare;
 mod daemon;
@@ -39,7 +39,7 @@ pub use tracer::{Recording, Trace, hsatrace};
 pub use workload::Workload;
 
 /// Far longer than anything takes, even on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Whether this is a guest of `cargo xtask vm`, which is slow, and has a time limit of its own.
 fn is_guest() -> bool {
@@ -54,7 +54,7 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = probe() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE || is_guest(), "gave up waiting for {what}");
+        assert!(start.elapsed() < TIMEOUT || is_guest(), "gave up waiting for {what}");
         thread::sleep(Duration::from_millis(10));
     }
 }

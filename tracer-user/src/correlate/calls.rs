@@ -144,6 +144,10 @@ impl Calls {
 
     fn finish(&mut self, call: Entered, outcome: Outcome, out: &mut Vec<Record>) {
         if matches!(call.function.spec.role, Role::Plain | Role::Launch | Role::GraphLaunch) {
+            // The next `hsa_init` can put other agents at the same addresses.
+            if call.function.spec.function.name == "hsa_shut_down" {
+                self.effects.places.clear();
+            }
             if call.function.is_recorded {
                 out.push(Record::Call(call.record(self.owner, outcome)));
             }

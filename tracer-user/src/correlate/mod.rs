@@ -1,5 +1,6 @@
 //! Turns what was seen into records: calls, one queue tracker for both ways in, names, GPU time.
-//! Nothing here does I/O or reads a clock, so it is tested on values.
+//! Nothing here does I/O or reads the time, so it is tested on values. GPU ticks are converted by
+//! the readings that `host::monitor` takes.
 
 mod calls;
 pub mod counts;
@@ -14,7 +15,7 @@ mod regions;
 mod shedding;
 
 pub use calls::{Calls, Entered};
-pub use dispatches::Dispatches;
+pub use dispatches::{Dispatches, Occasion};
 pub use effects::Communicator;
 pub use gpus::Gpus;
 use hsatrace_trace::{Owner, Record};
@@ -94,45 +95,19 @@ impl Correlator {
     /// Emits what is settled by `now_ns`, and announces what has gone on since before `announce_ns`.
     pub fn settle(&mut self, now_ns: u64, announce_ns: u64, out: &mut Vec<Record>) {
         self.calls.settle(now_ns, announce_ns, out);
-        self.emit_packets(out, |dispatches, out| dispatches.settle(now_ns, announce_ns, out));
-    }
-
-    /// Emits all that is left.
-    pub fn end(
-        &mut self,
-        is_detach: bool,
-        now_ns: u64,
-        take_state: &mut TakeState,
-        out: &mut Vec<Record>,
-    ) {
-        self.emit_packets(out, |dispatches, out| {
-            dispatches.end(is_detach, now_ns, take_state, out)
-        });
-        self.calls.end(out);
-    }
-
-    /// Emits all that is left of the queues that have gone, and gives whether any has.
-    pub fn end_gone_queues(
-        &mut self,
-        now_ns: u64,
-        take: &mut TakeState,
-        out: &mut Vec<Record>,
-    ) -> bool {
-        let gone = self.dispatches.gone();
-        for &id in &gone {
-            self.emit_packets(out, |it, out| it.end_queue(id, take(id), false, now_ns, out));
-        }
-        !gone.is_empty()
-    }
-
-    /// Runs `emit`, and times the copies that its dispatches were parts of.
-    fn emit_packets(
-        &mut self,
-        out: &mut Vec<Record>,
-        emit: impl FnOnce(&mut Dispatches, &mut Vec<Record>),
-    ) {
         let first = out.len();
-        emit(&mut self.dispatches, out);
+        self.dispatches.settle(now_ns, announce_ns, out);
         self.calls.effects.copies.dispatched(&out[first..]);
+    }
+
+    /// Emits all that is left of the queues that end, and at the last of the calls too. Gives
+    /// whether any queue ended.
+    pub fn end(&mut self, mut end: Occasion, out: &mut Vec<Record>) -> bool {
+        let (first, has_ended) = (out.len(), self.dispatches.end_queues(&mut end, out));
+        self.calls.effects.copies.dispatched(&out[first..]);
+        if end.is_last {
+            self.calls.end(out);
+        }
+        has_ended
     }
 }

@@ -37,7 +37,7 @@ pub enum Origin {
     /// It was there when the session began.
     #[default]
     Earlier,
-    /// It is our own child, held before its exec, and so nobody's program yet.
+    /// The command that we started, while it is held before its exec.
     Held,
     /// A search found it later: as a user of ROCm, or as something else, such as a child.
     Found { is_rocm: bool },
@@ -117,7 +117,9 @@ impl ProcessTable {
             let exit = Exit { time_ns: span.end_ns, reason: ExitReason::Exec, ..Exit::default() };
             self.tracees.entry(old).and_modify(|old| _ = old.exit.get_or_insert(exit));
         }
-        if self.tracees.contains_key(&number) {
+        // The BPF programs' numbers rise, and a search can find a pid's program before they report it.
+        let is_newer = |it| it & ADDED_BY_COLLECTOR == 0 && it > number;
+        if self.tracees.contains_key(&number) || self.number_of(pid).is_some_and(is_newer) {
             return;
         }
         // The pid's last program has ended, whether or not that was reported.
@@ -150,7 +152,8 @@ impl ProcessTable {
     pub fn gone(&mut self, number: u32, now_ns: u64) {
         let Some(tracee) = self.tracees.get_mut(&number) else { return };
         tracee.is_ready = true;
-        // If the BPF programs numbered it, they report its end. Ours may have come too late for that.
+        // The BPF programs report the exit of a program that they numbered. A program that the
+        // collector numbered may have been past its exit already, so it is dropped here.
         if number & ADDED_BY_COLLECTOR == 0 {
             return self.described(number, None);
         }

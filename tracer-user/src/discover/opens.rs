@@ -1,8 +1,8 @@
 //! Reports each process that opens a GPU, however briefly, in a `coverage` record of its GPU use.
 //!
 //! A process that is gone before it can be opened is known by its [`AnyExit`]. An open, a worker's
-//! report of it and an exit come in any order, and each can come twice. An open is reported once:
-//! its tracee says so while there is one, and its exits after that.
+//! report of it and an exit come in any order, and each can come twice. To report an open only
+//! once, a flag is kept: on the tracee while it lives, and then on its exit.
 
 use std::collections::VecDeque;
 
@@ -66,8 +66,8 @@ fn opened(owner: Owner, time_ns: u64) -> Record {
 }
 
 impl ProcessTable {
-    /// The program has opened a GPU. Gives whether that is the first we learn of it, although it
-    /// began in our time.
+    /// The program has opened a GPU. Returns true if it began during the session, and no
+    /// earlier open of it is known.
     pub fn opened(&mut self, number: u32, time_ns: u64) -> bool {
         let Some(tracee) = self.tracees.get_mut(&number) else { return false };
         let is_first = tracee.opened_ns.is_none() && tracee.record.start_ns > Some(self.start_ns);

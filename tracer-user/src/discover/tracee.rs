@@ -7,7 +7,7 @@ use hsatrace_trace::{Exit, ExitReason, Loss, Owner, Process, Record, gaps::Cover
 use super::{Origin, event_owner::Candidate};
 use crate::{
     catalog::Trace,
-    correlate::{Correlator, MILLISECOND, TakeState},
+    correlate::{Correlator, MILLISECOND, Occasion, TakeState},
     process::Program,
 };
 
@@ -22,7 +22,7 @@ pub struct Tracee {
     pub record: Process,
     pub origin: Origin,
     pub program: Arc<Program>,
-    /// Its records, until they are moved behind its own.
+    /// Its records. They wait here until its `process` record has been emitted.
     pub out: Vec<Record>,
     is_announced: bool,
     pub correlator: Correlator,
@@ -40,8 +40,8 @@ pub struct Tracee {
 }
 
 impl Tracee {
-    /// `source` is the program that forked it, or that it replaces. That says what it can, since
-    /// `/proc` may soon show a later program, or nothing.
+    /// `source` is the program that forked it, or that it replaces. Its record serves until
+    /// `/proc` has been read, and for good if `/proc` shows a later program by then, or nothing.
     pub(super) fn new(
         owner: Owner,
         program: Program,
@@ -177,7 +177,8 @@ impl Tracee {
         for trace in std::mem::take(&mut self.awaited) {
             self.cover(trace, false, self.since_ns(), "it ended before its probes were in place");
         }
-        self.correlator.end(self.exit.is_none(), now_ns, take_state, &mut self.out);
+        let (is_last, is_detach) = (true, self.exit.is_none());
+        self.correlator.end(Occasion { now_ns, is_last, is_detach, take_state }, &mut self.out);
         self.flush(out);
         out.extend(self.exit.map(|exit| Record::Exit(Exit { owner: self.record.owner, ..exit })));
     }

@@ -14,6 +14,7 @@ use super::{
     pod::{self, PodName},
     proc_files::Status,
     slurm::{self, JobName},
+    timeout::{Source, read_with_timeout},
 };
 
 const CGROUPS: &str = "/sys/fs/cgroup";
@@ -82,7 +83,10 @@ impl Selector {
                 is_in.then_some(Proof::Verified(None))
             }
             Self::Job(job) => {
-                slurm::describe(&mut process, &Placement::of(&cgroups()), &Environment::of(pid));
+                // The environment is in the process's memory, which it can keep locked.
+                let environment =
+                    read_with_timeout(Source::Process(pid), move || Environment::of(pid));
+                slurm::describe(&mut process, &Placement::of(&cgroups()), &environment.ok()?);
                 job.holds(&process).then(|| match process.job_verified {
                     Some(true) if job.is_own_id(&process) => Proof::Verified(uid()),
                     Some(true) => Proof::Related(uid()),

@@ -11,7 +11,6 @@ use std::{
     pin::Pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     task::{Context, Poll, Waker},
-    thread,
     time::Duration,
 };
 
@@ -20,10 +19,7 @@ use rustix::time::{
     timerfd_settime,
 };
 
-use super::clock::now_ns;
-
-/// The timer may be this late, so that a busy loop seldom has to move it, and it seldom fires.
-const SLACK_NS: u64 = 10_000_000;
+use super::{clock::now_ns, spawn};
 
 type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
@@ -38,6 +34,8 @@ struct State {
     task: Option<Task>,
     job: Option<Box<dyn FnOnce() + Send>>,
     deadline_ns: u64,
+    /// The timer may be this late, so that a busy loop seldom has to move it, and it seldom fires.
+    slack_ns: u64,
     timer_ns: u64,
     /// How many threads have been left to their reads.
     left: u64,
@@ -69,7 +67,7 @@ impl Watchdog {
         task: impl Future<Output = ()> + Send + 'static,
     ) -> io::Result<()> {
         let watchdog = self.clone();
-        thread::Builder::new().name("watchdog".into()).spawn(move || watchdog.watch())?;
+        spawn("watchdog", move || watchdog.watch())?;
         let mut state = self.lock();
         state.task = Some(Box::pin(task));
         self.hand_over(&mut state).inspect_err(|_| self.end(&mut state))
@@ -91,7 +89,7 @@ impl Watchdog {
             let Some(job) = job.take() else { return Poll::Ready(()) };
             let mut state = self.lock();
             state.job = Some(Box::new(job));
-            state.deadline_ns = now_ns() + timeout_ns;
+            (state.deadline_ns, state.slack_ns) = (now_ns() + timeout_ns, timeout_ns / 2);
             Poll::Pending
         })
         .await;
@@ -104,8 +102,8 @@ impl Watchdog {
     }
 
     fn set_timer(&self, state: &mut State, deadline_ns: u64) {
-        if !(deadline_ns..=deadline_ns + SLACK_NS).contains(&state.timer_ns) {
-            state.timer_ns = deadline_ns + SLACK_NS;
+        if !(deadline_ns..=deadline_ns + state.slack_ns).contains(&state.timer_ns) {
+            state.timer_ns = deadline_ns + state.slack_ns;
             let it_value =
                 Timespec::try_from(Duration::from_nanos(state.timer_ns)).unwrap_or_default();
             let time = Itimerspec { it_value, it_interval: Timespec::default() };
@@ -121,7 +119,7 @@ impl Watchdog {
             if state.task.is_some()
                 && (now_ns < state.deadline_ns || self.hand_over(&mut state).is_err())
             {
-                let deadline_ns = state.deadline_ns.max(now_ns);
+                let deadline_ns = state.deadline_ns.max(now_ns + 1_000_000);
                 self.set_timer(&mut state, deadline_ns);
             }
         }
@@ -129,7 +127,7 @@ impl Watchdog {
 
     fn hand_over(self: &Arc<Self>, state: &mut State) -> io::Result<()> {
         let (watchdog, left) = (self.clone(), state.left + 1);
-        thread::Builder::new().name("collector".into()).spawn(move || watchdog.drive(left))?;
+        spawn("collector", move || watchdog.drive(left))?;
         (state.left, state.deadline_ns) = (left, u64::MAX / 2);
         Ok(())
     }
@@ -155,7 +153,7 @@ impl Watchdog {
     }
 
     fn end(&self, state: &mut State) {
-        (state.is_over, state.task) = (true, None);
+        (state.is_over, state.task, state.slack_ns) = (true, None, 0);
         self.set_timer(state, 1);
     }
 }

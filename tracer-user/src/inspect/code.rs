@@ -131,7 +131,7 @@ impl<M: Memory> Loader<'_, M> {
                 .map(|&base| Unloaded { base, present_ns: 0 })
                 .collect(),
             span: Span { start_ns, end_ns: (self.now_ns)() },
-            last_unload_ns: 0,
+            ..Listing::default()
         })
     }
 }
@@ -203,7 +203,7 @@ impl CodeList {
             .unloaded
             .extend(old.into_iter().map(|(base, it)| Unloaded { base, present_ns: it.present_ns }));
         if from == 0 {
-            self.added = 0;
+            (self.added, listing.is_all_read) = (0, listing.objects.len() == entries.len());
         }
         listing.span.end_ns = (loader.now_ns)();
         Some(listing)

@@ -79,10 +79,11 @@ pub enum Event {
     /// Why a file of code cannot be read, or `None` once all can again.
     Unread(Option<String>),
     Code(CodeAnswer),
-    /// The first search is over, or the last.
+    /// The first search for queues is over, or the one that `LastSearch` asked for.
     Ready,
-    /// Without BPF: it has forked this child, or has called exec and is now this.
+    /// Without BPF: the program has forked the process with this pid.
     Child(u32),
+    /// Without BPF: the program has called exec, and this is the new one, opened.
     Replaced(Target),
 }
 

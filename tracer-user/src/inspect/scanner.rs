@@ -16,6 +16,7 @@ use crate::{
         processes,
         scan::Scan,
         selector::{Proof, Selector},
+        timeout::{Source, read_with_timeout},
     },
     probe::NewCode,
     process::{Target, libraries, maps},
@@ -76,11 +77,8 @@ struct Scanner {
 }
 
 impl Scanner {
-    fn run(
-        mut self,
-        ScanIntervals { period, rest }: ScanIntervals,
-        hints: &mpsc::Receiver<NewCode>,
-    ) {
+    fn run(mut self, intervals: ScanIntervals, hints: &mpsc::Receiver<NewCode>) {
+        let ScanIntervals { period, rest } = intervals;
         let mut scan_at = Instant::now() + period;
         loop {
             match hints.recv_timeout(scan_at.saturating_duration_since(Instant::now())) {
@@ -122,7 +120,7 @@ impl Scanner {
         {
             return;
         }
-        let identify = || {
+        let identify = move || {
             let target = Arc::new(Target::open(pid).ok()?);
             let maps = maps::read(&target).ok()?;
             let index = maps
@@ -131,7 +129,7 @@ impl Scanner {
             Some(libraries::identify(&target, &maps, index).ok()?.is_some())
                 .filter(|_| !target.has_lost_memory())
         };
-        let Some(is_rocm) = identify() else {
+        let Some(is_rocm) = read_with_timeout(Source::Process(pid), identify).ok().flatten() else {
             // It is too late to trace it, and the process table then says so.
             let is_missed = Family::suggested_by(path).is_some() && processes::is_ending(pid);
             if is_missed && std::mem::replace(&mut self.last_missed, pid) != pid {

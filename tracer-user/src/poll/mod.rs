@@ -7,7 +7,7 @@ mod questions;
 pub mod ring;
 mod schedule;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 
 pub use poller::{Poller, STALL_NS, TIMEOUT_NS};
 pub use questions::{Answer, Question};

@@ -43,6 +43,9 @@ struct State {
     /// The read that has overrun, and when it began.
     late: Option<Late<Reading>>,
     began_ns: u64,
+    /// The sample that it was for, or the answer that it brought.
+    sample: Option<SampleTime>,
+    late_answer: Option<Answer>,
     is_gap_reported: bool,
     /// By `gpu_id`, with the stamps that wait for their packets.
     logs: FxHashMap<u32, (DispatchLog, Vec<Stamp>)>,
@@ -53,11 +56,17 @@ pub struct Poller {
     pub watchdog: Arc<Watchdog>,
     /// By number.
     states: FxHashMap<u32, State>,
+    overrun_ns: u64,
 }
 
 impl Poller {
     pub fn new(watchdog: Arc<Watchdog>) -> Self {
-        Self { schedule: Schedule::default(), watchdog, states: FxHashMap::default() }
+        Self {
+            schedule: Schedule::default(),
+            watchdog,
+            states: FxHashMap::default(),
+            overrun_ns: 0,
+        }
     }
 
     fn state(&mut self, tracee: &Tracee) -> &mut State {
@@ -81,10 +90,17 @@ impl Poller {
     ) -> Option<Reading> {
         let state = Some(self.states.entry(number).or_default()).filter(|it| it.late.is_none())?;
         state.began_ns = now_ns();
-        self.watchdog.run(timeout_ns, read).await.map_err(|late| state.late = Some(late)).ok()
+        // Ranks block together, and some processes block again and again. Their timeouts would add up.
+        let is_recent = state.began_ns < self.overrun_ns + STALL_NS && timeout_ns == TIMEOUT_NS;
+        let reading =
+            self.watchdog.run(if is_recent { TIMEOUT_NS / 8 } else { timeout_ns }, read).await;
+        reading.map_err(|late| (state.late, self.overrun_ns) = (Some(late), now_ns())).ok()
     }
 
     pub async fn ask(&mut self, tracee: &mut Tracee, question: Question) -> Option<Answer> {
+        if let answer @ Some(Answer::Kfd { .. }) = self.state(tracee).late_answer.take() {
+            return answer;
+        }
         let program = tracee.program.clone();
         let read = move || Reading::Answer(question.answer(program.wait().map(Arc::as_ref)));
         match self.run(tracee.program.number, QUESTION_NS, read).await? {
@@ -107,7 +123,8 @@ impl Poller {
         };
         state.logs.values_mut().for_each(|(log, stamps)| log.drain(|stamp| stamps.push(stamp)));
         let requests = tracee.correlator.dispatches.index_requests(now_ns());
-        let (is_empty, number) = (requests.queues.is_empty(), tracee.program.number);
+        let (is_empty, number) =
+            (requests.queues.is_empty() && requests.signals.is_empty(), tracee.program.number);
         let read = move || Reading::Indexes(read_indexes(&*target, &requests, now_ns));
         let reading =
             if is_empty { Some(read()) } else { self.run(number, TIMEOUT_NS, read).await };
@@ -179,7 +196,8 @@ impl State {
                     stamps.drain(..).for_each(|stamp| dispatches.take_logged(gpu_id, &stamp, gpus));
                 }
             }
-            Some(Reading::Answer(_)) | None => {}
+            Some(Reading::Answer(answer)) => self.late_answer = answer,
+            None => self.sample = sample,
         }
         Backlog::Steady
     }
@@ -189,7 +207,7 @@ impl State {
         let Some(reading) = self.late.as_ref().map(Late::take) else { return Backlog::Steady };
         let (now_ns, kind) = (now_ns(), CoverageKind::QueueSample);
         if is_sample && now_ns > self.began_ns + STALL_NS && !self.is_gap_reported {
-            self.is_gap_reported = true;
+            (self.is_gap_reported, self.sample) = (true, None);
             tracee.correlator.dispatches.interrupt_samples(&mut tracee.out);
             tracee.cover(kind, false, self.began_ns, "its memory could not be read");
         }
@@ -198,7 +216,8 @@ impl State {
         } else if std::mem::take(&mut self.is_gap_reported) {
             tracee.cover(kind, true, now_ns, "its memory could be read again");
         }
-        self.apply(reading, tracee, None, gpus);
+        let sample = self.sample.take();
+        self.apply(reading, tracee, sample, gpus);
         Backlog::Urgent
     }
 }

@@ -1,5 +1,5 @@
-//! What must be read from a process before one of its BPF events can be taken. Each is needed once
-//! or twice in a process's life, so the drain stops for it.
+//! What must be read from a process before one of its BPF events can be taken. The drain stops
+//! for it, which is rare, since answers are kept.
 
 use crate::process::{
     Target,

@@ -2,17 +2,9 @@ use hsatrace_trace::{Owner, testing::cases};
 
 use super::*;
 use crate::{
-    correlate::{Dispatches, Gpu, TickConverter},
+    correlate::{Dispatches, Gpu, Gpus},
     process::queues::Found,
 };
-
-pub struct NoClocks;
-
-impl TickConverter for NoClocks {
-    fn to_host_ns(&self, _: u32, _: u64) -> Option<u64> {
-        None
-    }
-}
 
 const SIZE: usize = 16;
 const INVALID: u8 = 1;
@@ -37,7 +29,7 @@ fn property_a_hung_kernel_is_taken_whenever_the_polls_fall() {
         memory[offset] = QueueHead::READ_INDEX as u8;
 
         let (mut dispatches, out) = (Dispatches::new(Owner::default(), 0, true), &mut Vec::new());
-        dispatches.add_found(&found, Gpu::default(), false, None, out);
+        dispatches.add_found(&found, Gpu::default(), false, out);
         let mut poll = |memory: &Vec<u8>| {
             let indexes = read_indexes(memory, &dispatches.index_requests(0), || 0);
             assert!(indexes.queues[0].indexes.is_some());
@@ -47,7 +39,7 @@ fn property_a_hung_kernel_is_taken_whenever_the_polls_fall() {
                 .iter()
                 .map(|it| read_packets(memory, it, || 0))
                 .collect();
-            dispatches.take_packets(packets, &NoClocks, out);
+            dispatches.take_packets(packets, &Gpus::default(), out);
         };
         let mut running = 0;
         while running < hung || !unpublished.is_empty() {

@@ -3,7 +3,7 @@
 use std::{fs, io};
 
 use aya_obj::generated::*;
-use tracer_common::maps::KernelLayout;
+use tracer_common::maps::LinuxLayout;
 
 /// The BTF of the kernel, or of a module, whose ids and names continue the kernel's.
 pub struct Btf<'a> {
@@ -90,13 +90,13 @@ impl<'a> Btf<'a> {
         })
     }
 
-    pub fn layout(&self) -> io::Result<KernelLayout> {
+    pub fn layout(&self) -> io::Result<LinuxLayout> {
         let offset = |of: &str, member: &str| {
             let position = self.position(BTF_KIND_STRUCT, of);
             let found = position.and_then(|at| self.offset_in(self.types[at], member));
             found.ok_or_else(|| io::Error::other(format!("this kernel has no {of}.{member}")))
         };
-        Ok(KernelLayout {
+        Ok(LinuxLayout {
             task_pid: offset("task_struct", "pid")?,
             task_tgid: offset("task_struct", "tgid")?,
             task_thread_pid: offset("task_struct", "thread_pid")?,

@@ -97,8 +97,8 @@ impl OpenWatcher {
         out.push(Record::Loss(Loss { start_ns, end_ns, ..LossKind::Process.because(cause) }));
     }
 
-    /// A search has found a new process whose open was not reported. If it never would have been,
-    /// briefer processes like it are missed.
+    /// A worker has found an open that was not reported. If the node that it opened is not watched,
+    /// then briefer processes that open the same node are missed.
     pub fn note_unreported(&mut self, has_own_mounts: bool, out: &mut Vec<Record>) {
         let cause = "a process opened a node of /dev/kfd that is not watched, so briefer ones may be missed";
         if self.is_hooked || self.fanotify.is_some() && !has_own_mounts {

@@ -4,13 +4,14 @@ use std::{
     fs::File,
     io::{self, BufRead, BufReader},
     ops::Range,
+    os::fd::AsRawFd,
 };
 
 use super::Target;
 use crate::host::Root;
 
 /// A line of `/proc/PID/maps`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mapping {
     pub range: Range<u64>,
     /// Such as `rw-p`.
@@ -70,6 +71,21 @@ pub fn read(target: &Target) -> io::Result<Vec<Mapping>> {
     let lines = BufReader::with_capacity(64 << 10, File::open(target.path("maps"))?).split(b'\n');
     let parse = |line: Vec<u8>| Mapping::parse(&String::from_utf8_lossy(&line));
     lines.filter_map(|line| line.map(parse).transpose()).collect()
+}
+
+/// The range and path of the mapping that holds `address`, at a cost that does not grow with the
+/// number of mappings. It needs `PROCMAP_QUERY`, from Linux 6.11.
+pub fn query(target: &Target, address: u64) -> Option<Mapping> {
+    const PROCMAP_QUERY: libc::c_ulong = 0xc068_6611;
+    let (file, mut name) = (File::open(target.path("maps")).ok()?, [0u8; 256]);
+    // `struct procmap_query`, of which the size, the address and the name's buffer are set.
+    let mut query = [0u64; 13];
+    (query[0], query[2]) = (size_of_val(&query) as u64, address);
+    (query[10], query[11]) = (name.len() as u64, name.as_mut_ptr() as u64);
+    // SAFETY: the command names the size of `query`, which gives that of `name`.
+    (unsafe { libc::ioctl(file.as_raw_fd(), PROCMAP_QUERY, query.as_mut_ptr()) } == 0)
+        .then_some(())?;
+    Some(Mapping { range: query[3]..query[4], path: super::c_text(&name), ..Mapping::default() })
 }
 
 /// The mapping that holds `address`.

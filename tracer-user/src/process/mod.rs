@@ -125,7 +125,8 @@ impl Target {
 
     fn read_resident(&self, address: u64, buffer: &mut [u8], effort: Effort) -> Option<()> {
         let range = address..address.checked_add(buffer.len() as u64)?;
-        let read_maps = || maps::read(self).ok();
+        let one = || maps::query(self, address).filter(|it| range.end <= it.range.end);
+        let read_maps = || one().map(|it| vec![it]).or_else(|| maps::read(self).ok());
         let is_known = range.is_empty() || effort == Effort::None;
         (is_known || self.residence.has(range.clone(), effort, read_maps)).then_some(())?;
         let mut pieces = buffer.chunks_mut(PIECE_BYTES).zip(range.step_by(PIECE_BYTES));

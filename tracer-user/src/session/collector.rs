@@ -1,5 +1,5 @@
-//! The collector's loop: it polls, drains the BPF rings, and hands records to the sink. It waits
-//! only in `wait`, for a slow sink, and for a read that the watchdog bounds.
+//! The collector's loop: it polls, drains the BPF rings, and hands records to the sink. Whatever
+//! reads a process runs on that process's threads, or under the watchdog.
 
 use std::{
     os::fd::AsFd,
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     catalog::{Tier, Trace},
-    correlate::{Backlog, MILLISECOND, NAME_TIMEOUT_NS, Review, Span},
+    correlate::{Backlog, MILLISECOND, NAME_TIMEOUT_NS, Occasion, Review, Span},
     discover::{Action, Origin, Tracee},
     host::{
         clock::{self, now_ns},
@@ -71,7 +71,8 @@ struct State {
     /// Until then, new mappings of code wake nobody.
     mmaps_rest_ns: u64,
     is_attached: bool,
-    wants_flush: bool,
+    /// A flush waits for the names of its kernels, until then.
+    flush_by_ns: Option<u64>,
     stop: Option<&'static str>,
 }
 
@@ -92,15 +93,14 @@ impl Collector {
         let stop_ns = now_ns().saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX));
         let (mut send_ns, mut tick_ns, mut clock_ns) = (0, now_ns() + SECOND, now_ns());
         let reason = loop {
-            // A poll that is near sends too, which saves a wake-up.
+            // Records may wait a little past `send_ns` for the next poll, which saves a wake-up.
             let has_records = !self.processes.table.out.is_empty();
             self.wait(if has_records { stop_ns.min(send_ns + BATCH_NS) } else { stop_ns });
             let now = now_ns();
             if let Some(reason) = self.state.stop.or((now >= stop_ns).then_some("duration")) {
                 break reason;
             }
-            let wants_flush = std::mem::take(&mut self.state.wants_flush);
-            if wants_flush || self.processes.table.has_endings() {
+            if self.state.flush_by_ns.is_some() || self.processes.table.has_endings() {
                 self.poll(Depth::Whole).await;
             } else if now >= self.poller.schedule.next_poll_ns {
                 self.poll(Depth::Usual).await;
@@ -115,6 +115,9 @@ impl Collector {
                 self.processes.table.out.push(Record::Clock(clock::pair()));
                 clock_ns = now;
             }
+            let is_named = || !self.processes.table.tracees.values().any(Tracee::is_busy);
+            let wants_flush =
+                self.state.flush_by_ns.take_if(|ns| now > *ns || is_named()).is_some();
             if now >= send_ns || wants_flush {
                 self.send();
                 send_ns = now + BATCH_NS;
@@ -137,19 +140,19 @@ impl Collector {
         self.act();
         // The first names are waited for too, but not those of a program that never stops loading.
         let is_naming = |it: &Tracee| it.is_busy() && now_ns() < began_ns + 2 * SECOND;
-        let is_unready = |it: &&Tracee| it.added_ns <= began_ns && (!it.is_ready || is_naming(it));
-        loop {
-            let table = &self.processes.table;
-            let Some(pid) = table.live().find(is_unready).map(|it| it.program.pid) else { break };
-            if now_ns() > began_ns + ATTACH_NS || table.out.len() > ATTACH_RECORDS {
-                if table.live().any(|it| it.program.pid == pid && !it.is_ready) {
-                    let cause = format!("pid {pid} is slow to read, and may not be traced yet");
-                    self.processes.warn_untraced(&cause);
-                }
-                break;
-            }
+        let is_unready = |it: &Tracee| it.added_ns <= began_ns && (!it.is_ready || is_naming(it));
+        while now_ns() < began_ns + ATTACH_NS && self.processes.table.live().any(is_unready) {
             self.wait(u64::MAX);
-            self.poll(Depth::Whole).await;
+            // Records cannot be sent yet. Beyond these, they stay in the rings.
+            match self.processes.table.out.len() < ATTACH_RECORDS {
+                true => _ = self.poll(Depth::Whole).await,
+                false => self.poller.schedule.next_poll_ns = now_ns() + BATCH_NS,
+            }
+        }
+        let slow = self.processes.table.live().find(|it| is_unready(it)).map(|it| it.program.pid);
+        if let Some(pid) = slow {
+            self.processes
+                .warn_untraced(&format!("pid {pid} is slow to read, and may not be traced yet"));
         }
         self.state.is_attached = true;
         let Processes { table, config, .. } = &mut self.processes;
@@ -249,7 +252,7 @@ impl Collector {
                 (config.sample_rate, config.tuning) = (new.sample_rate, new.tuning);
                 self.reconfigure();
             }
-            Message::Flush => self.state.wants_flush = true,
+            Message::Flush => _ = self.state.flush_by_ns.get_or_insert(now_ns() + SECOND),
             Message::Stop(reason) => _ = self.state.stop.get_or_insert(reason),
         }
     }
@@ -356,7 +359,8 @@ impl Collector {
         for (&number, tracee) in &mut table.tracees {
             self.poller.packets(tracee, horizon_ns, gpus).await;
             let take_state = &mut |id| bpf.as_mut()?.maps.take_queue(number, id);
-            if tracee.correlator.end_gone_queues(horizon_ns, take_state, &mut tracee.out) {
+            let end = Occasion { now_ns: horizon_ns, is_last: false, is_detach: false, take_state };
+            if tracee.correlator.end(end, &mut tracee.out) {
                 workers.send(tracee.program.pid, Command::SearchSoon);
             }
         }
@@ -412,7 +416,9 @@ impl Collector {
         let Some((window, trap_ns)) = self.costs.begin_review(now_ns) else { return };
         let (max_percent, traces) = (config.max_overhead_percent, &config.trace);
         let review = Review { window, trap_ns, max_percent, traces };
-        for Tracee { correlator, program, out, .. } in table.tracees.values_mut() {
+        for Tracee { correlator, program, out, .. } in
+            table.tracees.values_mut().filter(|it| it.exit.is_none())
+        {
             let cpu_ns = || processes::cpu_ns(program.pid).unwrap_or(0);
             let Some(shed) = correlator.review(&review, cpu_ns, out) else { continue };
             if correlator.shedding.shed.difference(&shed).any(|&tier| tier == Tier::Doorbells) {

@@ -3,7 +3,10 @@
 
 use std::{io, sync::mpsc};
 
-use hsatrace_trace::gaps::CoverageKind;
+use hsatrace_trace::{
+    Loss, Record,
+    gaps::{CoverageKind, LossKind},
+};
 use tracer_common::maps::ADDED_BY_COLLECTOR;
 
 use super::Config;
@@ -173,9 +176,13 @@ impl Processes {
                     if queue.head.is_profiled() && dispatches.is_new(queue.head.id) {
                         self.gpus.expect_stamps(queue.gpu_id);
                     }
-                    let (gpu, late_ns) =
-                        (self.gpus.get(Some(queue.gpu_id)), is_attached.then_some(now_ns));
-                    dispatches.add_found(queue, gpu, is_old, late_ns, &mut tracee.out);
+                    let (gpu, id) = (self.gpus.get(Some(queue.gpu_id)), Some(queue.head.id));
+                    if dispatches.add_found(queue, gpu, is_old, &mut tracee.out) && is_attached {
+                        let loss =
+                            LossKind::Dispatch.because("the queue was found after the attach");
+                        let (owner, end_ns) = (Some(tracee.record.owner), Some(now_ns));
+                        tracee.out.push(Record::Loss(Loss { owner, queue: id, end_ns, ..loss }));
+                    }
                 }
             }
             Event::OpenedGpu { has_own_mounts } => {

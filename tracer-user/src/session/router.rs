@@ -142,7 +142,7 @@ impl Router {
                         return Some(Question::DoorbellGpu(state.doorbell));
                     }
                     let gpu = to.gpus.get(gpu_id);
-                    dispatches.add_probed(event.queue, &state, gpu, Some(event), time_ns, out);
+                    dispatches.add_probed(&state, gpu, event, out);
                 }
                 let traps =
                     Traps { emulated: (header.flags & PacketEvent::OWN != 0).into(), stepped: 0 };

@@ -218,7 +218,7 @@ fn events(owner: Owner) -> Vec<Record> {
         owned(
             owner,
             json!({"kind": "coverage", "time_ns": at(395), "what": "rccl",
-            "covered": false, "cause": "too dear"}),
+            "covered": false, "cause": "too expensive"}),
         ),
         Record::Call(call("hipGraphLaunch", 5, 400, Some(430))),
         sample(100, 210, Some(0)),

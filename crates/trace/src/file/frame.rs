@@ -94,14 +94,14 @@ pub struct Frames<R> {
     next_sequence: u64,
     /// Bytes that we may yet checksum in vain. It keeps a file of false headers from taking
     /// quadratic time.
-    patience: usize,
+    budget: usize,
     pub damage: Damage,
 }
 
 impl<R: Read> Frames<R> {
     pub fn new(input: R) -> Result<Self, Error> {
-        let (buffer, damage, patience) = (Vec::new(), Damage::default(), 4 * MAX_CHUNK_BYTES);
-        let mut frames = Self { input, buffer, at: 0, next_sequence: 0, patience, damage };
+        let (buffer, damage, budget) = (Vec::new(), Damage::default(), 4 * MAX_CHUNK_BYTES);
+        let mut frames = Self { input, buffer, at: 0, next_sequence: 0, budget, damage };
         let header = frames.peek(FILE_HEADER_BYTES)?;
         if header.is_empty() {
             return Err(Error::Empty);
@@ -143,7 +143,7 @@ impl<R: Read> Frames<R> {
                 }
             };
             self.at += bytes;
-            self.patience = self.patience.saturating_add(bytes);
+            self.budget = self.budget.saturating_add(bytes);
             *tail.as_mut().unwrap_or(&mut self.damage.skipped_bytes) += bytes as u64;
         }
         Ok(None)
@@ -171,8 +171,8 @@ impl<R: Read> Frames<R> {
         };
         if crc32fast::hash(compressed) != sum {
             // If bytes were dropped from this chunk, the next one starts inside it.
-            self.patience = self.patience.saturating_sub(bytes);
-            return Ok(Found::Garbage { bytes: if self.patience > 0 { 1 } else { bytes } });
+            self.budget = self.budget.saturating_sub(bytes);
+            return Ok(Found::Garbage { bytes: if self.budget > 0 { 1 } else { bytes } });
         }
         Ok(match zstd::bulk::decompress(compressed, body_bytes as usize) {
             Ok(body) => Found::Chunk { sequence, body, bytes },

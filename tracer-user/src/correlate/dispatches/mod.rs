@@ -7,22 +7,31 @@ mod stamps;
 
 use std::collections::BTreeMap;
 
-use hsatrace_trace::{Address, Loss, Owner, Record, gaps::LossKind};
+use hsatrace_trace::{Address, Owner, Record};
 use ids::QueueIds;
 use stamps::{Signals, Use};
 use tracer_common::{
-    aql::{PacketKind, Stamps},
+    aql::PacketKind,
     maps::QueueState,
     wire::{PacketEvent, QueueEnd},
 };
 
 use super::{
-    Doorbell, Gpu, Horizon, Lookup, Name, Namer, PacketId, Producer, Queue, QueueAddress, Sighting,
-    SignalReading, Span, TakeState, TickConverter, Tracker,
+    Doorbell, Gpu, Gpus, Horizon, Lookup, Name, Namer, PacketId, Producer, Queue, QueueAddress,
+    Sighting, SignalReading, Span, TakeState, Tracker,
 };
 use crate::process::queues::Found;
 
 type QueueMap = BTreeMap<u64, Queue>;
+
+/// An occasion on which queues end.
+pub struct Occasion<'a, 'b> {
+    pub now_ns: u64,
+    /// Whether the process has ended or we are detaching, and which of those.
+    pub is_last: bool,
+    pub is_detach: bool,
+    pub take_state: &'a mut TakeState<'b>,
+}
 
 #[derive(Default)]
 pub struct Dispatches {
@@ -66,18 +75,11 @@ impl Dispatches {
     }
 
     /// Follows a queue from packet `first`. Those below `watched_from` were sent before we came.
-    fn add(
-        &mut self,
-        address: QueueAddress,
-        gpu: Gpu,
-        doorbell: u64,
-        first: u64,
-        watched_from: u64,
-        out: &mut Vec<Record>,
-    ) {
-        let (owner, QueueAddress { id, ring, size, .. }) = (self.owner, address);
-        let mut tracker = Tracker::new(owner, id, gpu.id, first, watched_from);
-        if self.signals.early_gpus.contains(&gpu.id) {
+    fn add(&mut self, mut queue: Queue, first: u64, watched_from: u64, out: &mut Vec<Record>) {
+        let (owner, gpu_id, QueueAddress { id, ring, size, .. }) =
+            (self.owner, queue.gpu.id, queue.address);
+        let mut tracker = Tracker::new(owner, id, gpu_id, first, watched_from);
+        if self.signals.early_gpus.contains(&gpu_id) {
             tracker.distrust_read_index();
         }
         if self.expects_log {
@@ -87,80 +89,63 @@ impl Dispatches {
             tracker.unwritten_at(0, self.since_ns);
         }
         tracker.note_lost_doorbells(self.doorbells_lost_ns);
+        queue.begin(tracker, self.since_ns);
         self.ids.note(id);
-        self.queues.insert(id, Queue::new(tracker, address, gpu, doorbell, self.since_ns));
+        self.queues.insert(id, queue);
         self.namer.prepare();
         let (ring, size) = (Some(Address(ring)), Some(size));
-        out.push(Record::Queue(hsatrace_trace::Queue {
-            owner,
-            queue: id,
-            gpu_id: gpu.id,
-            ring,
-            size,
-        }));
+        out.push(Record::Queue(hsatrace_trace::Queue { owner, queue: id, gpu_id, ring, size }));
     }
 
-    /// Follows a queue that a search found. `is_old` if it may be older than our watch, and
-    /// `late_ns` is the time if the session has already been said to be attached.
+    /// Follows a queue that a search found. `is_old` if it may be older than our watch. Gives whether
+    /// it is new, and had packets that are now left out.
     pub fn add_found(
         &mut self,
         found: &Found,
         gpu: Gpu,
         is_old: bool,
-        late_ns: Option<u64>,
         out: &mut Vec<Record>,
-    ) {
+    ) -> bool {
         let Found { address: descriptor, head, doorbell, .. } = *found;
         if is_old {
             self.ids.first_new = self.ids.first_new.max(head.id + 1);
         }
+        if let Some(queue) = self.queues.get_mut(&head.id).filter(|it| it.gpu.id.is_none()) {
+            (queue.gpu, queue.tracker.gpu_id) = (gpu, gpu.id);
+        }
         if !self.is_new(head.id) {
-            return;
+            return false;
         }
         let first = if is_old { head.read_index.min(head.write_index) } else { 0 };
         let is_watched = !is_old && self.sees_doorbells && head.read_index == 0;
         let address = QueueAddress { id: head.id, descriptor, ring: head.ring, size: head.size };
-        self.add(address, gpu, doorbell, first, if is_watched { 0 } else { head.write_index }, out);
-        if first > 0 && late_ns.is_some() {
-            let loss = LossKind::Dispatch.because("the queue was found after the attach");
-            let (owner, queue) = (Some(self.owner), Some(head.id));
-            out.push(Record::Loss(Loss { owner, queue, end_ns: late_ns, ..loss }));
-        }
+        let watched_from = if is_watched { 0 } else { head.write_index };
+        self.add(Queue::new(address, gpu, doorbell), first, watched_from, out);
+        first > 0
     }
 
-    /// Follows a queue that only the doorbell probe has seen, from `event` or else from its cursor.
+    /// Follows a queue that only the doorbell probe has seen, from the packet of `event`.
     pub fn add_probed(
         &mut self,
-        id: u64,
         state: &QueueState,
         gpu: Gpu,
-        event: Option<&PacketEvent>,
-        now_ns: u64,
+        event: &PacketEvent,
         out: &mut Vec<Record>,
     ) {
-        let (index, write_index) =
-            event.map_or((state.cursor, state.cursor), |it| (it.index, it.write_index));
+        let PacketEvent { queue: id, index, write_index, header, .. } = *event;
         // A queue with more packets than it could have taken in our time is older than our watch.
-        let is_old = id < self.ids.first_new || !Queue::could_reach(index, self.since_ns, now_ns);
-        let address = QueueAddress {
-            id,
-            descriptor: state.address,
-            ring: state.ring,
-            size: state.size as u32,
-        };
-        let (first, watched_from) =
-            (if is_old { index } else { 0 }, if index == 0 { 0 } else { write_index });
-        self.add(address, gpu, state.doorbell, first, watched_from, out);
+        let is_old =
+            id < self.ids.first_new || !Queue::could_reach(index, self.since_ns, header.time_ns);
+        let QueueState { address: descriptor, ring, size, doorbell, .. } = *state;
+        let queue =
+            Queue::new(QueueAddress { id, descriptor, ring, size: size as u32 }, gpu, doorbell);
+        let first = if is_old { index } else { 0 };
+        self.add(queue, first, if index == 0 { 0 } else { write_index }, out);
     }
 
     /// Takes a packet that a doorbell revealed.
     #[inline]
-    pub fn take_doorbell(
-        &mut self,
-        event: &PacketEvent,
-        clocks: &impl TickConverter,
-        out: &mut Vec<Record>,
-    ) {
+    pub fn take_doorbell(&mut self, event: &PacketEvent, gpus: &Gpus, out: &mut Vec<Record>) {
         let (time_ns, has) = (event.header.time_ns, |flag: u8| event.header.flags & flag != 0);
         let Some(queue) = self.queues.get_mut(&event.queue) else { return };
         if !queue.take_probed_indexes(event.write_index, event.read_index, time_ns) {
@@ -187,15 +172,10 @@ impl Dispatches {
             self.namer.note_pm4(1, Span::at(time_ns));
         }
         let is_stamped = queue.is_profiled() || stamps.is_some();
-        if let Some((handle, used)) =
-            see(queue, &mut self.namer, sighting, Span::at(time_ns), is_stamped, out)
-        {
-            self.signals.watch(handle, Use { before: stamps, ..used }, &mut self.queues, clocks);
+        let signal = see(queue, &mut self.namer, sighting, Span::at(time_ns), is_stamped, out);
+        if let Some((handle, used)) = signal {
+            self.watch_signal(handle, Use { before: stamps, ..used }, gpus);
         }
-    }
-
-    pub fn signal_destroyed(&mut self, address: u64, stamps: Stamps, clocks: &impl TickConverter) {
-        self.signals.destroyed(address, stamps, &mut self.queues, clocks);
     }
 
     /// The probe on `hsa_queue_destroy` read a queue's last indexes.
@@ -215,7 +195,7 @@ impl Dispatches {
     /// Emits the packets that are settled.
     pub fn settle(&mut self, now_ns: u64, announce_ns: u64, out: &mut Vec<Record>) {
         self.settle_names(now_ns, out);
-        self.signals.report_early(self.owner, now_ns, out);
+        self.report_early(now_ns, out);
         let horizon = Horizon { now_ns, announce_ns, expects_doorbells: self.sees_doorbells };
         self.queues.values_mut().for_each(|queue| queue.tracker.settle(horizon, out));
     }
@@ -229,30 +209,31 @@ impl Dispatches {
         });
     }
 
-    /// The queues that are gone, and whose packets wait for no names.
-    pub fn gone(&self) -> Vec<u64> {
-        let gone = self.queues.iter().filter(|(_, it)| it.is_gone && !it.tracker.awaits_names());
-        gone.map(|(&id, _)| id).collect()
-    }
-
-    /// Emits all that is left of a queue. `state` is what the doorbell probe knew of it.
-    pub fn end_queue(
-        &mut self,
-        id: u64,
-        state: Option<QueueState>,
-        is_detach: bool,
-        now_ns: u64,
-        out: &mut Vec<Record>,
-    ) {
-        let Some(mut queue) = self.queues.remove(&id) else { return };
-        if let Some(state) = state.filter(|_| !queue.is_broken) {
-            // While the process runs, its cursor goes on past the end of the trace.
-            let cursor = if is_detach { 0 } else { state.cursor };
-            queue.tracker.walked(cursor, state.lost_barriers, state.lost_others);
+    /// Emits all that is left of the queues that are gone and wait for no names, or of all queues
+    /// if their process has ended or we are detaching. Gives whether there were any.
+    pub fn end_queues(&mut self, end: &mut Occasion, out: &mut Vec<Record>) -> bool {
+        let Occasion { now_ns, is_last, is_detach, .. } = *end;
+        let before = self.queues.len();
+        if is_last {
+            self.namer.give_up(u64::MAX);
+            self.settle_names(u64::MAX, out);
         }
-        queue.end(is_detach, self.sees_doorbells, now_ns, out);
-        self.signals.forget_queue(id);
-        self.ids.note_ended(id);
+        let is_over = |it: &Queue| is_last || it.is_gone && !it.tracker.awaits_names();
+        for (id, mut queue) in self.queues.extract_if(.., |_, it| is_over(it)) {
+            if let Some(state) = (end.take_state)(id).filter(|_| !queue.is_broken) {
+                // While the process runs, its cursor goes on past the end of the trace.
+                let cursor = if is_detach { 0 } else { state.cursor };
+                queue.tracker.walked(cursor, state.lost_barriers, state.lost_others);
+            }
+            queue.end(is_detach, self.sees_doorbells, now_ns, out);
+            self.signals.uses.retain(|_, used| used.packet.queue != id);
+            self.ids.note_ended(id);
+        }
+        if is_last {
+            self.report_missed_queues(now_ns, true, out);
+            self.namer.finish(out);
+        }
+        self.queues.len() < before
     }
 
     /// Reports queues that came and went between two searches. Probes would have seen their packets.
@@ -260,23 +241,6 @@ impl Dispatches {
         if !self.sees_doorbells {
             out.extend(self.ids.missed(self.owner, now_ns, is_last));
         }
-    }
-
-    /// Emits all that is left.
-    pub fn end(
-        &mut self,
-        is_detach: bool,
-        now_ns: u64,
-        take_state: &mut TakeState,
-        out: &mut Vec<Record>,
-    ) {
-        self.namer.give_up(u64::MAX);
-        self.settle_names(u64::MAX, out);
-        while let Some(&id) = self.queues.keys().next() {
-            self.end_queue(id, take_state(id), is_detach, now_ns, out);
-        }
-        self.report_missed_queues(now_ns, true, out);
-        self.namer.finish(out);
     }
 }
 

@@ -10,15 +10,15 @@ use tracer_common::aql::{Packet, PacketKind};
 use super::{Dispatches, see};
 use crate::{
     correlate::{
-        Backlog, IndexReadings, IndexRequests, PacketReading, PacketRequest, SampleTime, Sighting,
-        Span, TickConverter,
+        Backlog, Gpus, IndexReadings, IndexRequests, PacketReading, PacketRequest, SampleTime,
+        Sighting, Span, TickConverter,
     },
     host::dispatch_log::Stamp,
 };
 
 impl Dispatches {
     pub fn index_requests(&mut self, now_ns: u64) -> IndexRequests {
-        let signals = self.signals.due(&mut self.queues);
+        let signals = self.due_signals();
         let mut queues: Vec<_> = self.queues.values_mut().filter(|it| !it.is_gone).collect();
         // The queue with the PM4 packets is read last, so that no poll has a kernel without its load.
         queues.sort_by_key(|it| (it.has_pm4, !it.has_named_kernels, Reverse(it.address.id)));
@@ -52,7 +52,7 @@ impl Dispatches {
     pub fn take_packets(
         &mut self,
         mut readings: Vec<PacketReading>,
-        clocks: &impl TickConverter,
+        gpus: &Gpus,
         out: &mut Vec<Record>,
     ) {
         // Loads come first, since any of the kernels may be of them.
@@ -79,7 +79,7 @@ impl Dispatches {
                 if let Some((handle, used)) =
                     see(queue, &mut self.namer, sighting, sent, is_stamped, out)
                 {
-                    self.signals.watch(handle, used, &mut self.queues, clocks);
+                    self.watch_signal(handle, used, gpus);
                 }
             }
             self.queues.entry(id).and_modify(|queue| queue.unread_after_ns = queue.polled.start_ns);
@@ -89,8 +89,8 @@ impl Dispatches {
                 .give_up_loads(self.queues.values().map(|it| it.polled.end_ns).max().unwrap_or(0));
         }
         self.queues.values_mut().for_each(|queue| queue.apply_progress(u64::MAX));
-        for reading in self.readings.drain(..) {
-            self.signals.take_reading(&reading, &mut self.queues, clocks);
+        for reading in std::mem::take(&mut self.readings) {
+            self.take_signal(&reading, gpus);
         }
     }
 
@@ -106,12 +106,12 @@ impl Dispatches {
     }
 
     /// Takes a stamp of the driver's dispatch log. Its packet must have been seen.
-    pub fn take_logged(&mut self, gpu_id: u32, stamp: &Stamp, clocks: &impl TickConverter) {
+    pub fn take_logged(&mut self, gpu_id: u32, stamp: &Stamp, gpus: &Gpus) {
         let queue = self.queues.values_mut().find(|queue| {
             queue.gpu.id == Some(gpu_id)
                 && (queue.doorbell & 4095) >> 2 == u64::from(stamp.doorbell & 1023)
         });
-        if let Some((queue, time_ns)) = queue.zip(clocks.to_host_ns(gpu_id, stamp.ticks)) {
+        if let Some((queue, time_ns)) = queue.zip(gpus.to_host_ns(gpu_id, stamp.ticks)) {
             queue.tracker.logged(stamp.index_low, stamp.is_end, time_ns);
         }
     }

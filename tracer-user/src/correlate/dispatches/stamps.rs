@@ -3,12 +3,12 @@
 //! Programs recycle signals without clearing them. So stamps count only if they differ from those
 //! that the signal held when the packet was sent, and only for the last packet that named it.
 
-use hsatrace_trace::{Owner, Record, gaps::CoverageKind};
+use hsatrace_trace::{Record, gaps::CoverageKind};
 use rustc_hash::FxHashMap;
 use tracer_common::aql::{Signal, Stamps};
 
-use super::QueueMap;
-use crate::correlate::{MILLISECOND, PacketId, SignalReading, TickConverter};
+use super::{Dispatches, QueueMap};
+use crate::correlate::{Gpus, MILLISECOND, PacketId, SignalReading, TickConverter};
 
 const EARLY: &str =
     "a GPU passed a packet that was still running, so samples cannot tell which kernel runs";
@@ -53,83 +53,66 @@ impl Use {
 #[derive(Default)]
 pub struct Signals {
     /// By address.
-    uses: FxHashMap<u64, Use>,
+    pub uses: FxHashMap<u64, Use>,
     /// The GPUs whose read index has been seen to pass a packet that was still running.
     pub early_gpus: Vec<Option<u32>>,
     early_signs: u32,
     is_early_reported: bool,
 }
 
-impl Signals {
+impl Dispatches {
     /// Takes a packet of a profiled queue that has just been seen for the first time.
-    pub fn watch(
-        &mut self,
-        handle: u64,
-        mut new: Use,
-        queues: &mut QueueMap,
-        clocks: &impl TickConverter,
-    ) {
+    pub(super) fn watch_signal(&mut self, handle: u64, mut new: Use, gpus: &Gpus) {
         let (address, PacketId { queue, index }) = (Signal::address(handle), new.packet);
-        if let Some(same) = self.uses.get_mut(&address).filter(|used| used.packet == new.packet) {
+        if let Some(same) =
+            self.signals.uses.get_mut(&address).filter(|used| used.packet == new.packet)
+        {
             same.before = same.before.or(new.before);
             return;
         }
-        if let Some(last) = self.uses.remove(&address) {
-            let its_stamps = new.before.filter(|&stamps| last.owns(stamps, queues));
-            self.end_use(&last, its_stamps, queues, clocks);
+        if let Some(last) = self.signals.uses.remove(&address) {
+            let its_stamps = new.before.filter(|&stamps| last.owns(stamps, &self.queues));
+            self.end_use(&last, its_stamps, gpus);
             // Of two queues that are polled together, either may have used it last.
             let is_unordered =
                 new.before.is_none() && last.packet.queue != queue && last.seen_ns == new.seen_ns;
             new.is_shared = is_unordered
-                || !last.is_retired(queues) && (last.is_shared || its_stamps.is_none());
+                || !last.is_retired(&self.queues) && (last.is_shared || its_stamps.is_none());
         }
-        self.uses.insert(address, new);
-        if let Some(queue) = queues.get_mut(&queue) {
+        self.signals.uses.insert(address, new);
+        if let Some(queue) = self.queues.get_mut(&queue) {
             queue.signals.push_back((index, address));
             queue.tracker.await_stamps(index, !new.is_shared);
         }
     }
 
-    fn end_use(
-        &mut self,
-        used: &Use,
-        stamps: Option<Stamps>,
-        queues: &mut QueueMap,
-        clocks: &impl TickConverter,
-    ) -> Option<()> {
-        let (tracker, index) =
-            (&mut queues.get_mut(&used.packet.queue)?.tracker, used.packet.index);
+    fn end_use(&mut self, used: &Use, stamps: Option<Stamps>, gpus: &Gpus) -> Option<()> {
+        let PacketId { queue, index } = used.packet;
+        let tracker = &mut self.queues.get_mut(&queue)?.tracker;
         tracker.await_stamps(index, false);
         let Stamps { start, end } =
             stamps.filter(|it| !used.is_shared && 0 < it.start && it.start <= it.end)?;
         let gpu_id = tracker.gpu_id?;
-        let (start_ns, end_ns) =
-            (clocks.to_host_ns(gpu_id, start)?, clocks.to_host_ns(gpu_id, end)?);
+        let (start_ns, end_ns) = (gpus.to_host_ns(gpu_id, start)?, gpus.to_host_ns(gpu_id, end)?);
         let is_early = tracker.was_passed_during(index, start_ns, end_ns);
         tracker.stamp(index, Some(start_ns), Some(end_ns));
-        is_early.then(|| self.distrust_read_index(Some(gpu_id), ENOUGH_SIGNS, queues))
+        is_early.then(|| self.distrust_read_index(Some(gpu_id), ENOUGH_SIGNS))
     }
 
     /// The signal held these stamps when it was destroyed.
-    pub fn destroyed(
-        &mut self,
-        address: u64,
-        stamps: Stamps,
-        queues: &mut QueueMap,
-        clocks: &impl TickConverter,
-    ) {
-        if let Some(last) = self.uses.remove(&address) {
-            self.end_use(&last, last.owns(stamps, queues).then_some(stamps), queues, clocks);
+    pub fn signal_destroyed(&mut self, address: u64, stamps: Stamps, gpus: &Gpus) {
+        if let Some(last) = self.signals.uses.remove(&address) {
+            self.end_use(&last, last.owns(stamps, &self.queues).then_some(stamps), gpus);
         }
     }
 
     /// The signals that may have changed, each with the packet that it is read for.
-    pub fn due(&self, queues: &mut QueueMap) -> Vec<(u64, PacketId)> {
+    pub(super) fn due_signals(&mut self) -> Vec<(u64, PacketId)> {
         let mut due = Vec::new();
-        for (&id, queue) in queues {
+        for (&id, queue) in &mut self.queues {
             let packet = |index| PacketId { queue: id, index };
             let is_open = |&(index, address): &(u64, u64)| {
-                self.uses.get(&address).is_some_and(|used| used.packet == packet(index))
+                self.signals.uses.get(&address).is_some_and(|used| used.packet == packet(index))
             };
             while queue.signals.pop_front_if(|it| !is_open(it)).is_some() {}
             let mut ahead = 0;
@@ -144,56 +127,47 @@ impl Signals {
 
     /// Every packet that was sent before the reading must have been seen, since the stamps could
     /// be of a later use.
-    pub fn take_reading(
-        &mut self,
-        reading: &SignalReading,
-        queues: &mut QueueMap,
-        clocks: &impl TickConverter,
-    ) -> Option<()> {
+    pub(super) fn take_signal(&mut self, reading: &SignalReading, gpus: &Gpus) -> Option<()> {
         let SignalReading { address, packet, signal: Signal { value, stamps, .. }, time_ns } =
             *reading;
-        let used = self.uses.get_mut(&address).filter(|used| used.packet == packet)?;
-        let (is_retired, has_dropped) = (used.is_retired(queues), value <= 0 && !used.is_shared);
+        let used = self.signals.uses.get_mut(&address).filter(|used| used.packet == packet)?;
+        let (is_retired, has_dropped) =
+            (used.is_retired(&self.queues), value <= 0 && !used.is_shared);
         let has_ended = has_dropped || is_retired && used.has_new(stamps);
         (has_ended
             || is_retired && time_ns - *used.overdue_ns.get_or_insert(time_ns) > AFTER_RETIRED_NS)
             .then_some(())?;
-        let used = self.uses.remove(&address)?;
+        let used = self.signals.uses.remove(&address)?;
         let is_new = used.before.is_none() || used.has_new(stamps);
-        self.end_use(&used, (has_ended && is_new).then_some(stamps), queues, clocks);
-        let tracker = &mut queues.get_mut(&packet.queue).filter(|_| used.before.is_some())?.tracker;
+        self.end_use(&used, (has_ended && is_new).then_some(stamps), gpus);
+        let tracker =
+            &mut self.queues.get_mut(&packet.queue).filter(|_| used.before.is_some())?.tracker;
         if has_dropped {
             tracker.signalled_by(packet.index, time_ns);
         } else if !has_ended && !used.is_shared {
-            self.distrust_read_index(tracker.gpu_id, 1, queues);
+            let gpu_id = tracker.gpu_id;
+            self.distrust_read_index(gpu_id, 1);
         }
         Some(())
     }
 
-    fn distrust_read_index(&mut self, gpu_id: Option<u32>, signs: u32, queues: &mut QueueMap) {
-        if !self.early_gpus.contains(&gpu_id) {
-            self.early_gpus.push(gpu_id);
+    fn distrust_read_index(&mut self, gpu_id: Option<u32>, signs: u32) {
+        if !self.signals.early_gpus.contains(&gpu_id) {
+            self.signals.early_gpus.push(gpu_id);
         }
-        self.early_signs = self.early_signs.saturating_add(signs);
-        let its_queues = queues.values_mut().filter(|queue| queue.gpu.id == gpu_id);
+        self.signals.early_signs = self.signals.early_signs.saturating_add(signs);
+        let its_queues = self.queues.values_mut().filter(|queue| queue.gpu.id == gpu_id);
         its_queues.for_each(|queue| queue.tracker.distrust_read_index());
     }
 
     /// Says once that samples cannot be trusted, when there are enough signs of that.
-    pub fn report_early(&mut self, owner: Owner, now_ns: u64, out: &mut Vec<Record>) {
-        if self.early_signs >= ENOUGH_SIGNS && !std::mem::replace(&mut self.is_early_reported, true)
+    pub(super) fn report_early(&mut self, now_ns: u64, out: &mut Vec<Record>) {
+        if self.signals.early_signs >= ENOUGH_SIGNS
+            && !std::mem::replace(&mut self.signals.is_early_reported, true)
         {
-            log::warn!("pid {}: {EARLY}", owner.pid);
-            out.push(Record::Coverage(CoverageKind::ReadIndex.record(
-                Some(owner),
-                now_ns,
-                false,
-                EARLY,
-            )));
+            log::warn!("pid {}: {EARLY}", self.owner.pid);
+            let coverage = CoverageKind::ReadIndex.record(Some(self.owner), now_ns, false, EARLY);
+            out.push(Record::Coverage(coverage));
         }
-    }
-
-    pub fn forget_queue(&mut self, queue: u64) {
-        self.uses.retain(|_, used| used.packet.queue != queue);
     }
 }

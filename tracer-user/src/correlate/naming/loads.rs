@@ -12,6 +12,8 @@
 
 use std::collections::VecDeque;
 
+use rustc_hash::FxHashSet;
+
 use super::{Change, Extent, ListRequest, Listed, Listing, Names, Unloaded};
 use crate::correlate::{MILLISECOND, Span};
 
@@ -27,8 +29,10 @@ struct Step {
     /// Its PM4 packets, and when they were sent.
     loads: u64,
     window: Option<Span>,
+    first_seen_ns: Option<u64>,
     new_objects: u64,
     objects: Vec<Listed>,
+    bases: FxHashSet<u64>,
     unloaded: Vec<Unloaded>,
     /// [`Loads::balance`] at its end.
     balance: i64,
@@ -63,6 +67,7 @@ pub struct Loads {
 
 impl Loads {
     pub fn note(&mut self, count: u64, window: Span) {
+        self.open.first_seen_ns.get_or_insert(window.end_ns);
         self.open.loads = self.open.loads.saturating_add(count).min(u32::MAX.into());
         self.open.window = Some(window.join(self.open.window));
         self.last_load_ns = self.last_load_ns.max(window.end_ns);
@@ -73,6 +78,11 @@ impl Loads {
         let pending = self.pending.front().map(|step| step.span.start_ns);
         let open = self.open.window.map(|window| window.start_ns);
         if self.has_list { pending.into_iter().chain(open).min() } else { Some(0) }
+    }
+
+    /// Whether loads have come without a pause since before `time_ns`.
+    pub fn is_open_since(&self, time_ns: u64) -> bool {
+        self.open.first_seen_ns.is_some_and(|ns| ns < time_ns)
     }
 
     pub fn awaits_poll(&self) -> bool {
@@ -88,7 +98,8 @@ impl Loads {
         if self.round.is_some() || !(is_needed || is_retry || loads > 0) {
             return None;
         }
-        // In a burst, each list goes back only to the one before. The last may have to go further.
+        // In a burst of loads, a round reads again only what was loaded since the round before.
+        // If the counts then differ, one more round reads the objects of the whole burst.
         let listed = self.listed_loads.filter(|&listed| listed < loads).unwrap_or(0);
         let extent = match self.balance > 0 && now_ns > self.unbalanced_ns + USUAL_LOADING_NS {
             _ if !self.has_list && self.listed_loads.is_none() => Extent::Afresh,
@@ -104,22 +115,26 @@ impl Loads {
         let (Some(round), open) = (&mut self.round, &mut self.open) else { return };
         (round.answer, self.listed_loads) = (Some(listing.span), Some(round.loads));
         open.unloaded.extend(listing.unloaded);
+        if listing.is_all_read {
+            round.request.newest = u64::MAX;
+        }
         if round.request.extent == Extent::Afresh {
             open.unloaded.extend(names.bases().map(|base| Unloaded { base, present_ns: 0 }));
         }
         if round.request.extent != Extent::Afresh || self.sees_all {
             open.new_objects += listing.objects.iter().filter(|it| it.is_new).count() as u64;
         }
-        let present =
-            listing.objects.iter().map(|it| it.object.base).collect::<rustc_hash::FxHashSet<_>>();
+        let present: FxHashSet<_> = listing.objects.iter().map(|it| it.object.base).collect();
         open.unloaded.retain(|gone| !present.contains(&gone.base));
-        open.objects.extend(listing.objects);
+        // An object that is read again in each round is kept once.
+        let is_first = |it: &Listed| open.bases.insert(it.object.base) || it.is_new;
+        open.objects.extend(listing.objects.into_iter().filter(is_first));
     }
 
     /// Every PM4 packet from before `polled_ns` has been noted.
     pub fn confirm(&mut self, polled_ns: u64, names: &mut Names) {
         let is_over = |round: &mut Round| round.answer.is_some_and(|span| span.end_ns <= polled_ns);
-        let Some(Round { request, loads, answer: Some(span) }) = self.round.take_if(is_over) else {
+        let Some(Round { request, answer: Some(span), .. }) = self.round.take_if(is_over) else {
             return;
         };
         // Only a queue that is found late can bring the PM4 packets of objects that are listed already.
@@ -129,11 +144,11 @@ impl Loads {
             self.apply(u64::MAX, names);
             self.balance = 0;
         }
+        let loads = self.open.loads;
         let balance = self.balance + loads as i64 - self.open.new_objects as i64;
         // An object can replace another and leave the list as it was, so the newest are read again.
-        let is_thorough = request.extent == Extent::Afresh
-            || request.newest >= loads + self.balance.max(0) as u64;
-        if loads < self.open.loads || balance > 0 && !is_thorough {
+        let is_thorough = request.newest >= loads + self.balance.max(0) as u64;
+        if self.last_load_ns > span.start_ns || balance > 0 && !is_thorough {
             return;
         }
         let listed_ns = span.start_ns;

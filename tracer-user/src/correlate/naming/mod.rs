@@ -72,6 +72,8 @@ pub struct Listing {
     pub span: Span,
     pub objects: Vec<Listed>,
     pub unloaded: Vec<Unloaded>,
+    /// Whether every listed object was read.
+    pub is_all_read: bool,
     /// By the loader's probe, or 0.
     pub last_unload_ns: u64,
 }
@@ -117,6 +119,8 @@ pub struct Namer {
     names: Names,
     /// Whether a probe reports each load. If not, `loads` follows them.
     is_hooked: bool,
+    /// The probe is being removed, so its last reports do not turn `is_hooked` on again.
+    ignores_reports: bool,
     loads: Loads,
     /// The time and size of each reported load that is yet to be read.
     unread: VecDeque<(u64, usize)>,
@@ -124,7 +128,7 @@ pub struct Namer {
     loads_since_list: usize,
     /// Whether the list has been asked for.
     is_listing: bool,
-    /// That answer is to a request from before `is_hooked` changed, or a load was given up.
+    /// Whether the list that is being read is no longer wanted.
     is_answer_stale: bool,
     /// Objects may have been replaced unseen, so all are to be read again.
     needs_refresh: bool,
@@ -147,6 +151,7 @@ impl Namer {
 
     /// Starts or stops relying on the loader's probe.
     pub fn set_hooked(&mut self, is_hooked: bool) {
+        self.ignores_reports = !is_hooked;
         if std::mem::replace(&mut self.is_hooked, is_hooked) != is_hooked {
             self.abandon_loads();
             self.needs_refresh = is_hooked && self.names.bases().len() > 0;
@@ -157,7 +162,9 @@ impl Namer {
     /// The loader's probe reported an object.
     pub fn loaded(&mut self, time_ns: u64, base: u64, uri: String, copy: Vec<u8>) {
         let bytes = copy.len() + LOAD_BYTES;
-        if !self.is_hooked {
+        if self.ignores_reports {
+            return;
+        } else if !self.is_hooked {
             self.set_hooked(true);
         }
         if self.unread_bytes + bytes > MAX_UNREAD_BYTES {
@@ -230,7 +237,7 @@ impl Namer {
         }
     }
 
-    fn add_others(&mut self, Listing { span, objects, unloaded, last_unload_ns }: Listing) {
+    fn add_others(&mut self, Listing { span, objects, unloaded, last_unload_ns, .. }: Listing) {
         // An object that is there now has been since the last unload, if it was there at all.
         let (since_ns, window) = (last_unload_ns, Span::at(last_unload_ns));
         for Listed { object, .. } in objects {
@@ -322,9 +329,13 @@ impl Namer {
             lookups.iter().for_each(|lookup| name(lookup.packet, Some(kernel.clone())));
             out.push(Record::Kernel(kernel));
         }
-        if self.lookups.is_empty() {
+        let overdue_ns = now_ns.saturating_sub(NAME_TIMEOUT_NS);
+        if self.loads.is_open_since(overdue_ns) {
+            self.give_up(overdue_ns);
+        }
+        if self.lookups.is_empty() && self.unread.is_empty() {
             // Without this, a process that loads code and launches none would pile up changes.
-            self.names.advance(now_ns.saturating_sub(NAME_TIMEOUT_NS), out);
+            self.names.advance(overdue_ns, out);
         }
         if !self.is_listing {
             self.request_list(now_ns);

@@ -44,7 +44,7 @@ pub struct Names {
     launched: FxHashMap<u64, (Arc<Kernel>, u64)>,
     /// Addresses that the loader's list does not cover, such as those of ROCr's own copy kernels.
     misses: FxHashSet<u64>,
-    /// When the loader's list was last read, if that still explains a miss.
+    /// When the loader's list was last read. A packet from before then needs no new reading.
     pub listed_ns: u64,
     /// When an object last went. A new one may have taken its place.
     vacated_ns: u64,

@@ -48,8 +48,9 @@ pub struct Queue {
     pub doorbell: u64,
     /// The index and signal of its packets whose stamps are awaited, oldest first. Some are done with.
     pub signals: VecDeque<(u64, u64)>,
-    /// ROCr's own queues have no named kernels, and one of them has the PM4 packets of code loads.
+    /// False for ROCr's own queues.
     pub has_named_kernels: bool,
+    /// True for the queue of ROCr's own that carries the PM4 packets of code loads.
     pub has_pm4: bool,
     /// Its last indexes were read as it was destroyed.
     pub is_end_seen: bool,
@@ -81,23 +82,14 @@ pub struct Queue {
 }
 
 impl Queue {
+    pub fn new(address: QueueAddress, gpu: Gpu, doorbell: u64) -> Self {
+        Self { address, gpu, doorbell, ..Self::default() }
+    }
+
     /// Its packets were all sent after `since_ns`, or were still waiting then.
-    pub fn new(
-        mut tracker: Tracker,
-        address: QueueAddress,
-        gpu: Gpu,
-        doorbell: u64,
-        since_ns: u64,
-    ) -> Self {
-        Self {
-            written: Reached { index: tracker.first_lacking(), time_ns: since_ns },
-            tracker,
-            address,
-            gpu,
-            doorbell,
-            unread_after_ns: since_ns,
-            ..Self::default()
-        }
+    pub fn begin(&mut self, mut tracker: Tracker, since_ns: u64) {
+        self.written = Reached { index: tracker.first_lacking(), time_ns: since_ns };
+        (self.tracker, self.unread_after_ns) = (tracker, since_ns);
     }
 
     /// The highest write index so far.

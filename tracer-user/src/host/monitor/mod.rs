@@ -56,7 +56,7 @@ pub struct Options {
     pub send: Box<dyn Fn(Event) + Send + Sync>,
 }
 
-/// Its methods can block, so the collector's loop calls only [`Self::unless_own`].
+/// Watching and closing can block, so the collector's loop calls only [`Self::unless_own`].
 pub struct GpuMonitor {
     options: Options,
     state: Mutex<State>,
@@ -71,7 +71,7 @@ struct State {
 /// Dropping it ends the thread, which passes on the last events and closes the devices.
 struct Watching {
     root: PathBuf,
-    _going_on: mpsc::Sender<()>,
+    going_on: mpsc::Sender<()>,
     /// Has a message once the devices are open, and is closed when they are.
     progress: mpsc::Receiver<()>,
 }
@@ -119,7 +119,7 @@ impl GpuMonitor {
             agents.iter().filter(|it| it.agent_type == AgentType::Gpu).cloned().collect();
         let clocks = Clocks::start(root.clone(), gpus.clone(), CLOCKS_EVERY * self.options.slower);
         (self.options.send)(Event::Agents { agents, clocks, is_new_topology });
-        let ((_going_on, ended), (opened, progress)) = (mpsc::channel(), mpsc::channel());
+        let ((going_on, ended), (opened, progress)) = (mpsc::channel(), mpsc::channel());
         let (monitor, its_root) = (self.clone(), root.clone());
         let run = move || {
             let watch = Watch { root: &its_root, gpus, generation, options: &monitor.options };
@@ -129,16 +129,14 @@ impl GpuMonitor {
         };
         spawn("gpus", run).ok()?;
         let _ = progress.recv_timeout(OPENING);
-        state.watching = Some(Watching { root, _going_on, progress });
+        state.watching = Some(Watching { root, going_on, progress });
         Some(())
     }
 
     /// Closes devices under the root of a process that has ended, since they would keep its
     /// container's mounts.
     pub fn close_orphaned(self: &Arc<Self>) {
-        if self.close_if(|root| !root.exists()) {
-            (self.options.send)(Event::Closed);
-        }
+        self.close_if(|root| !root.exists());
     }
 
     /// Closes the devices for good, once their last events have been sent.
@@ -148,7 +146,15 @@ impl GpuMonitor {
     }
 
     fn close_if(&self, is_due: impl FnOnce(&Path) -> bool) -> bool {
-        let progress = self.lock().watching.take_if(|it| is_due(&it.root)).map(|it| it.progress);
-        progress.map(|progress| while progress.recv_timeout(CLOSING).is_ok() {}).is_some()
+        let root = self.lock().watching.as_ref().map(|it| it.root.clone()).filter(|it| is_due(it));
+        let mut state = self.lock();
+        let Some(watching) = state.watching.take_if(|it| Some(&it.root) == root.as_ref()) else {
+            return false;
+        };
+        // Under the lock, so that it comes before the next `Agents`.
+        (self.options.send)(Event::Closed);
+        drop((state, watching.going_on));
+        while watching.progress.recv_timeout(CLOSING).is_ok() {}
+        true
     }
 }

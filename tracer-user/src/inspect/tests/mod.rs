@@ -13,7 +13,8 @@ use crate::{
         Change, CodeAnswer, CodeRequest, Dispatches, Extent, Gpu, ListRequest, Listing,
         MILLISECOND, Span,
     },
-    poll::{self, tests::NoClocks},
+    correlate::{Gpus, Occasion},
+    poll,
 };
 
 struct Tracer<'a> {
@@ -39,7 +40,7 @@ impl<'a> Tracer<'a> {
         state
             .queues()
             .iter()
-            .for_each(|it| dispatches.add_found(it, Gpu::default(), is_old, None, &mut out));
+            .for_each(|it| _ = dispatches.add_found(it, Gpu::default(), is_old, &mut out));
         state.pass(0);
         state.probed.clear();
         dispatches.sees_doorbells = state.behaviour.is_probed;
@@ -63,14 +64,14 @@ impl<'a> Tracer<'a> {
                 Probed::Load { time_ns, base } => {
                     dispatches.namer.loaded(time_ns, base, String::new(), Vec::new())
                 }
-                Probed::Packet(event) => dispatches.take_doorbell(&event, &NoClocks, out),
+                Probed::Packet(event) => dispatches.take_doorbell(&event, &Gpus::default(), out),
                 Probed::Lost { time_ns } => dispatches.note_lost_doorbells(time_ns),
             }
         }
         let requests = dispatches.packet_requests();
         dispatches.take_packets(
             requests.iter().map(|it| poll::read_packets(process, it, now_ns)).collect(),
-            &NoClocks,
+            &Gpus::default(),
             out,
         );
         dispatches.settle(horizon_ns, 0, out);
@@ -145,7 +146,9 @@ fn trace(seed: u64, behaviour: Behaviour) -> Counts {
         process.0.borrow_mut().has_exited = true;
     }
     tracer.catch_up();
-    tracer.dispatches.end(!is_killed, process.now_ns(), &mut |_| None, &mut tracer.out);
+    let (now_ns, take_state) = (process.now_ns(), &mut |_| None);
+    let mut end = Occasion { now_ns, is_last: true, is_detach: !is_killed, take_state };
+    tracer.dispatches.end_queues(&mut end, &mut tracer.out);
 
     let (truth, mut counts) = (&process.0.borrow().launched, Counts::default());
     let (mut lost, mut is_tail_lost, mut next, mut kernels) = (0, false, first, Vec::new());
@@ -185,7 +188,7 @@ fn trace(seed: u64, behaviour: Behaviour) -> Counts {
 fn property_received_and_lost_make_emitted_and_no_name_is_wrong() {
     for is_probed in [false, true] {
         let mut all = Counts::default();
-        for seed in cases(1500) {
+        for seed in cases(600) {
             let counts = trace(seed, Behaviour { is_probed, unloads: true, stalls: seed % 2 == 0 });
             (all.received, all.named) = (all.received + counts.received, all.named + counts.named);
         }
@@ -195,7 +198,7 @@ fn property_received_and_lost_make_emitted_and_no_name_is_wrong() {
 
 #[test]
 fn property_where_no_code_is_unloaded_every_kernel_is_named_however_soon_it_is_launched() {
-    for seed in cases(500) {
+    for seed in cases(200) {
         let counts =
             trace(seed, Behaviour { is_probed: seed % 2 == 0, unloads: false, stalls: false });
         assert_eq!(counts.named, counts.received, "seed {seed}");

@@ -62,6 +62,8 @@ pub struct Process {
     random: fastrand::Rng,
     memory: Vec<u8>,
     now_ns: u64,
+    /// How many chances to load or unload are passed over for each that is taken.
+    calm: u8,
     is_resting: bool,
     pub has_exited: bool,
     /// In the order of the loader's list, and the one whose load is under way.
@@ -82,6 +84,7 @@ impl Process {
             (fastrand::Rng::with_seed(!seed), vec![0; (NODES + 32 * MAX_OBJECTS) as usize]);
         let mut process =
             Self { behaviour, random, memory, now_ns: 5000 * MILLISECOND, ..Self::default() };
+        process.calm = [0, 3, 15][process.random.usize(..3)];
         for id in [PM4_QUEUE, USER_QUEUE] {
             let mut head: QueueHead = bytemuck::Zeroable::zeroed();
             (head.id, head.ring, head.size) = (id as u64, descriptor(id) + 1024, RING as u32);
@@ -126,9 +129,12 @@ impl Process {
         self.now_ns += self.random.u64(1000..100_000);
         match self.random.u8(..12) {
             _ if self.is_resting || self.has_exited => {}
-            0 if self.loading.is_none() => self.begin_load(),
+            0 if self.loading.is_none() && self.random.u8(..=self.calm) == 0 => self.begin_load(),
             0..3 => self.finish_load(),
-            3 if self.behaviour.unloads && self.objects.len() > self.random.usize(..4) => {
+            3 if self.behaviour.unloads
+                && self.random.u8(..=self.calm) == 0
+                && self.objects.len() > self.random.usize(..4) =>
+            {
                 self.unload()
             }
             3..8 if !self.objects.is_empty() && self.waiting.len() < RING as usize => {

@@ -31,7 +31,7 @@ pub struct IoctlSearch {
 }
 
 impl Worker<'_> {
-    /// `absent_ns` is when it last had no use for a GPU, or `None` at the first scan at a program
+    /// `absent_ns` is when it last had no use for a GPU, or `None` at the first scan of a program
     /// from before the session.
     pub(super) fn find_ioctl(&mut self, maps: &[Mapping], absent_ns: Option<u64>) {
         if !self.has_ioctls_in_libc() || self.seen.ioctl.is_over {

@@ -42,15 +42,13 @@ impl Worker<'_> {
         self.watch_gpus();
         self.find_title();
         self.find_ioctl(maps, absent_ns);
+        let Some(attacher) = self.config.attacher.as_ref().filter(|_| self.is_probed) else {
+            return;
+        };
         // A library that has only just been mapped may not be relocated yet.
         let is_loaded = last_scan_ns.is_none() && self.program.born_ns.is_none();
-        let served = |library: &Mapped| {
-            let selection = self.config.attacher.iter().map(|attacher| &attacher.selection);
-            selection
-                .flat_map(|selection| {
-                    library.families.iter().flat_map(|&family| selection.served_by(family))
-                })
-                .collect::<BTreeSet<_>>()
+        let served = |library: &Mapped| -> BTreeSet<_> {
+            library.families.iter().flat_map(|&it| attacher.selection.served_by(it)).collect()
         };
         let mut pending: Vec<_> =
             found.into_iter().map(|library| (served(&library), library)).collect();
@@ -96,9 +94,6 @@ impl Worker<'_> {
         is_loaded: bool,
         absent_ns: Option<u64>,
     ) {
-        if self.config.attacher.is_none() || !self.is_probed {
-            return;
-        }
         let target = self.target;
         let live =
             Live { load_bias: library.load_bias, read_word: &|address| target.read(address) };
@@ -157,12 +152,9 @@ impl Worker<'_> {
     }
 
     pub(super) fn apply_tiers(&mut self) {
-        for (attachment, attacher) in
-            self.attachments.values_mut().zip(self.config.attacher.iter().cycle())
-        {
-            if let Err(error) =
-                attacher.set_tiers(attachment, |tier| !self.seen.shed.contains(&tier))
-            {
+        let Some(attacher) = &self.config.attacher else { return };
+        for attachment in self.attachments.values_mut() {
+            if let Err(error) = attacher.set_tiers(attachment, |it| !self.seen.shed.contains(&it)) {
                 log::warn!("pid {}: some probes cannot be restored: {error}", self.target.pid);
             }
         }
