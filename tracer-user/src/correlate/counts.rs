@@ -56,14 +56,9 @@ impl Counts {
     /// What the traps cost if one thread made every call, since the kernel counts by function only.
     pub fn estimate(&self, trap_ns: Traps<f64>, span_ns: u64) -> Option<Estimate> {
         let mut overhead = Overhead::default();
-        for (calls, (traps, tier)) in
-            self.0.values().filter_map(|count| Some((count.calls, count.traps?)))
-        {
-            overhead.count(
-                0,
-                tier,
-                Traps { emulated: traps.emulated * calls, stepped: traps.stepped * calls },
-            );
+        for &FunctionCount { calls, traps, .. } in self.0.values() {
+            let Some((Traps { emulated, stepped }, tier)) = traps else { continue };
+            overhead.count(0, tier, Traps { emulated: emulated * calls, stepped: stepped * calls });
         }
         overhead.review(span_ns, trap_ns);
         overhead.estimate()
@@ -73,11 +68,8 @@ impl Counts {
     pub fn add_call(&mut self, call: &Call) {
         self.add(&call.function, CountKey::ENTRIES, Count { calls: 1, ..Count::default() });
         if let Some(time_ns) = call.end_ns.map(|end_ns| end_ns - call.start_ns) {
-            self.add(
-                &call.function,
-                duration_bucket(time_ns),
-                Count { calls: 1, errors: call.failed().into(), time_ns },
-            );
+            let count = Count { calls: 1, errors: call.failed().into(), time_ns };
+            self.add(&call.function, duration_bucket(time_ns), count);
         }
     }
 }

@@ -108,18 +108,13 @@ impl Overhead {
             let Some(tier) = most_expensive.filter(|_| load_of(thread) > limit) else {
                 break load_of(thread);
             };
-            let was_just_restored =
-                |&&(hold_ns, restored_ns): &&(u64, u64)| now_ns < restored_ns + hold_ns;
-            let hold_ns = self
-                .holds
-                .get(&tier)
-                .filter(was_just_restored)
-                .map_or(FIRST_HOLD_NS, |hold| (2 * hold.0).min(LONGEST_HOLD_NS));
+            let hold_ns = match self.holds.get(&tier) {
+                Some(&(hold_ns, restored_ns)) if now_ns < restored_ns + hold_ns => 2 * hold_ns,
+                _ => FIRST_HOLD_NS,
+            };
+            let (hold_ns, share) = (hold_ns.min(LONGEST_HOLD_NS), thread[tier as usize]);
             self.holds.insert(tier, (hold_ns, now_ns));
-            self.shed.insert(
-                tier,
-                Shed { share: thread[tier as usize], activity, until_ns: now_ns + hold_ns },
-            );
+            self.shed.insert(tier, Shed { share, activity, until_ns: now_ns + hold_ns });
         };
         if self.shed.len() == before {
             let fits = |shed: &Shed| {

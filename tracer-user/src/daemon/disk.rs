@@ -3,7 +3,7 @@
 use std::{
     io,
     sync::mpsc::{self, RecvTimeoutError},
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
@@ -37,8 +37,7 @@ pub struct Disk {
 impl Disk {
     pub fn start(writer: Writer) -> io::Result<Self> {
         let (jobs, received) = mpsc::sync_channel(WAITING_JOBS);
-        let thread =
-            thread::Builder::new().name("disk".into()).spawn(move || writer.run(&received))?;
+        let thread = crate::host::spawn("disk", move || writer.run(&received))?;
         Ok(Self { jobs, thread })
     }
 

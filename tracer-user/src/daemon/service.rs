@@ -8,7 +8,6 @@ use std::{
     os::{linux::net::SocketAddrExt, unix::net as unix},
     path::{Path, PathBuf},
     sync::mpsc,
-    thread,
     time::Duration,
 };
 
@@ -29,7 +28,11 @@ use super::{
     recorder::Snapshot,
     settings::Settings,
 };
-use crate::{Handle, host::clock::now_ns, signals::Signals};
+use crate::{
+    Handle,
+    host::{self, clock::now_ns},
+    signals::Signals,
+};
 
 const SOCKET: &str = "socket";
 const MAX_CLIENTS: usize = 256;
@@ -116,7 +119,7 @@ impl Service {
             }
         };
         let serve = move || runtime.block_on(follow_signals);
-        thread::Builder::new().name("service".into()).spawn(serve)?;
+        host::spawn("service", serve)?;
         Ok(received)
     }
 }

@@ -50,18 +50,11 @@ pub enum Origin {
 /// What the session is to do.
 pub enum Action {
     /// Open the program, and have its pid's worker look at it.
-    Inspect {
-        program: Arc<Program>,
-        keeps_probes: bool,
-    },
-    StopWorker {
-        pid: u32,
-    },
+    Inspect { program: Arc<Program>, keeps_probes: bool },
+    /// The pid runs no traced program any more.
+    StopWorker { pid: u32 },
     /// Drop all that is kept for the program.
-    Forget {
-        pid: u32,
-        number: u32,
-    },
+    Forget { pid: u32, number: u32 },
 }
 
 #[derive(Default)]

@@ -1,12 +1,10 @@
 //! Which Slurm job a process is in, and how people name one.
 
-use std::{
-    collections::VecDeque,
-    sync::{Mutex, PoisonError},
-};
+use std::collections::VecDeque;
 
 use anyhow::{Result, bail};
 use hsatrace_trace::Process;
+use parking_lot::Mutex;
 
 use super::{
     cgroup::{self, Placement, is_sluid},
@@ -90,7 +88,7 @@ fn of_ancestor(pid: u32) -> Option<Environment> {
 /// The number of the job with a SLUID. The search reads every process, so its answers are kept.
 fn number_of(sluid: &str) -> Option<u32> {
     static KNOWN: Mutex<VecDeque<(String, u32)>> = Mutex::new(VecDeque::new());
-    let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    let known = || KNOWN.lock();
     if let Some((_, number)) = known().iter().find(|(known, _)| known == sluid) {
         return Some(*number);
     }

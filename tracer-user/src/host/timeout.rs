@@ -1,12 +1,9 @@
 //! Reads that a file system may never answer, such as those of a user's own FUSE mount or of a
 //! server that is down. No such read can be cancelled, so each has a thread that can be left to it.
 
-use std::{
-    io,
-    sync::{Mutex, MutexGuard, PoisonError, mpsc},
-    thread::{self, JoinHandle},
-    time::Duration,
-};
+use std::{io, sync::mpsc, thread::JoinHandle, time::Duration};
+
+use parking_lot::{Mutex, MutexGuard};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -27,7 +24,7 @@ pub enum Source {
 static OVERDUE: Mutex<Vec<(Source, JoinHandle<()>)>> = Mutex::new(Vec::new());
 
 fn overdue() -> MutexGuard<'static, Vec<(Source, JoinHandle<()>)>> {
-    let mut overdue = OVERDUE.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut overdue = OVERDUE.lock();
     overdue.retain(|(_, thread)| !thread.is_finished());
     overdue
 }
@@ -43,8 +40,7 @@ pub fn read_with_timeout<T: Send + 'static>(
         return Err(unanswered());
     }
     let (answer, answered) = mpsc::channel();
-    let thread =
-        thread::Builder::new().name("reader".into()).spawn(move || _ = answer.send(read()))?;
+    let thread = super::spawn("reader", move || _ = answer.send(read()))?;
     answered.recv_timeout(TIMEOUT).map_err(|_| {
         overdue().push((source, thread));
         unanswered()
@@ -67,7 +63,7 @@ mod tests {
         assert_eq!(read_with_timeout(other, || 2).unwrap(), 2);
         drop(wake);
         while read_with_timeout(silent, || 3).is_err() {
-            thread::yield_now();
+            std::thread::yield_now();
         }
     }
 }

@@ -9,11 +9,12 @@ use std::{
     io,
     os::fd::OwnedFd,
     pin::Pin,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     task::{Context, Poll, Waker},
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
@@ -47,7 +48,7 @@ pub struct Late<T>(Arc<Mutex<Option<T>>>);
 
 impl<T> Late<T> {
     pub fn take(&self) -> Option<T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+        self.0.lock().take()
     }
 }
 
@@ -57,10 +58,6 @@ impl Watchdog {
         Ok(Arc::new(Self { timer, state: Mutex::default() }))
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Runs `task`, which may await nothing but [`Self::run`].
     pub fn spawn(
         self: &Arc<Self>,
@@ -68,7 +65,7 @@ impl Watchdog {
     ) -> io::Result<()> {
         let watchdog = self.clone();
         spawn("watchdog", move || watchdog.watch())?;
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         state.task = Some(Box::pin(task));
         self.hand_over(&mut state).inspect_err(|_| self.end(&mut state))
     }
@@ -83,11 +80,11 @@ impl Watchdog {
         let slot = late.0.clone();
         let mut job = Some(move || {
             let result = Some(read());
-            *slot.lock().unwrap_or_else(PoisonError::into_inner) = result;
+            *slot.lock() = result;
         });
         std::future::poll_fn(|_| {
             let Some(job) = job.take() else { return Poll::Ready(()) };
-            let mut state = self.lock();
+            let mut state = self.state.lock();
             state.job = Some(Box::new(job));
             (state.deadline_ns, state.slack_ns) = (now_ns() + timeout_ns, timeout_ns / 2);
             Poll::Pending
@@ -98,7 +95,7 @@ impl Watchdog {
 
     /// The next read will have this deadline, if the loop sleeps as long as it plans to.
     pub fn expect(&self, deadline_ns: u64) {
-        self.set_timer(&mut self.lock(), deadline_ns);
+        self.set_timer(&mut self.state.lock(), deadline_ns);
     }
 
     fn set_timer(&self, state: &mut State, deadline_ns: u64) {
@@ -112,9 +109,9 @@ impl Watchdog {
     }
 
     fn watch(self: Arc<Self>) {
-        while !self.lock().is_over {
+        while !self.state.lock().is_over {
             let _ = rustix::io::read(&self.timer, &mut [0; 8]);
-            let (mut state, now_ns) = (self.lock(), now_ns());
+            let (mut state, now_ns) = (self.state.lock(), now_ns());
             state.timer_ns = 0;
             if state.task.is_some()
                 && (now_ns < state.deadline_ns || self.hand_over(&mut state).is_err())
@@ -136,11 +133,11 @@ impl Watchdog {
     fn drive(&self, left: u64) {
         // With slack, our timer fires with the target's own, and samples fall just before its launches.
         let _ = rustix::thread::set_current_timer_slack(Some(std::num::NonZeroU64::MIN));
-        let take = || Some(self.lock()).filter(|state| state.left == left)?.task.take();
+        let take = || Some(self.state.lock()).filter(|state| state.left == left)?.task.take();
         while let Some(mut task) = take() {
             let is_pending =
                 task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending();
-            let mut state = self.lock();
+            let mut state = self.state.lock();
             let Some(job) = state.job.take().filter(|_| is_pending) else {
                 return self.end(&mut state);
             };

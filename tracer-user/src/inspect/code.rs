@@ -122,17 +122,11 @@ impl<M: Memory> Loader<'_, M> {
         let (start_ns, entries) = ((self.now_ns)(), code::list(self.memory, self.state, None)?);
         let present = entries.iter().map(|entry| entry.base).collect();
         let unknown = entries.into_iter().filter(|entry| !known.contains(&entry.base));
-        Some(Listing {
-            objects: unknown
-                .filter_map(|it| Some(Listed { object: self.object(it)?, is_new: true }))
-                .collect(),
-            unloaded: known
-                .difference(&present)
-                .map(|&base| Unloaded { base, present_ns: 0 })
-                .collect(),
-            span: Span { start_ns, end_ns: (self.now_ns)() },
-            ..Listing::default()
-        })
+        let listed = |entry| Some(Listed { object: self.object(entry)?, is_new: true });
+        let objects = unknown.filter_map(listed).collect();
+        let unloaded = known.difference(&present).map(|&base| Unloaded { base, present_ns: 0 });
+        let span = Span { start_ns, end_ns: (self.now_ns)() };
+        Some(Listing { span, objects, unloaded: unloaded.collect(), ..Listing::default() })
     }
 }
 
@@ -191,10 +185,8 @@ impl CodeList {
                     None => old.extend(before.map(|it| (entry.base, it))),
                 }
             }
-            self.known.insert(
-                self.next_place,
-                Known { entry, fingerprint, present_ns: listing.span.start_ns },
-            );
+            let present_ns = listing.span.start_ns;
+            self.known.insert(self.next_place, Known { entry, fingerprint, present_ns });
             self.places.insert(entry.base, self.next_place);
             (self.next_place, self.added) =
                 (self.next_place + 1, self.added + usize::from(same.is_none()));

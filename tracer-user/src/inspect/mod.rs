@@ -15,11 +15,12 @@ use std::{
     fs::File,
     io,
     panic::RefUnwindSafe,
-    sync::{Arc, PoisonError, RwLock, mpsc},
+    sync::{Arc, mpsc},
     thread::JoinHandle,
 };
 
 use hsatrace_trace::{Library, Process};
+use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 pub use stacks::Stacks;
 pub use worker::{CheckIntervals, Command};
@@ -38,46 +39,31 @@ pub enum Event {
     Described(Option<Box<Process>>),
     /// It had ended, or with an error cannot be opened.
     Gone(Option<io::Error>),
+    /// It has set its title.
     Title(String),
     /// Every ROCm library that it has mapped.
     Libraries(Vec<Library>),
     /// Its own `/dev/kfd`, which cannot be looked up once it has gone.
     Kfd(FileIdentity),
     /// Probes are in place for these. They came late if the library was mapped after `late_from_ns`.
-    Probed {
-        traces: Vec<Trace>,
-        sees_loads: bool,
-        late_from_ns: Option<u64>,
-        time_ns: u64,
-    },
-    Unprobed {
-        traces: Vec<Trace>,
-        cause: String,
-    },
+    Probed { traces: Vec<Trace>, sees_loads: bool, late_from_ns: Option<u64>, time_ns: u64 },
+    /// No probes can be placed for these.
+    Unprobed { traces: Vec<Trace>, cause: String },
     /// These probes are off, and the others are in place.
-    Tiers {
-        shed: BTreeSet<Tier>,
-        sees_loads: bool,
-    },
+    Tiers { shed: BTreeSet<Tier>, sees_loads: bool },
     /// Its probes have been removed, and only polls are left.
     Released,
     /// `is_old` if they may be older than our watch.
-    Queues {
-        found: Vec<Found>,
-        is_old: bool,
-    },
-    DispatchLog {
-        gpu_id: u32,
-        log: DispatchLog,
-    },
+    Queues { found: Vec<Found>, is_old: bool },
+    /// The dispatch log of a GPU that it uses.
+    DispatchLog { gpu_id: u32, log: DispatchLog },
     /// It holds a GPU that it opened itself.
-    OpenedGpu {
-        has_own_mounts: bool,
-    },
+    OpenedGpu { has_own_mounts: bool },
     /// It has ROCm loaded, and has mapped or unmapped a file of code.
     Mapped,
     /// Why a file of code cannot be read, or `None` once all can again.
     Unread(Option<String>),
+    /// The answer to its oldest [`CodeRequest`].
     Code(CodeAnswer),
     /// The first search for queues is over, or the one that `LastSearch` asked for.
     Ready,
@@ -118,7 +104,7 @@ pub struct Config {
 
 impl Config {
     fn tuning(&self) -> Tuning {
-        self.tuning.read().unwrap_or_else(PoisonError::into_inner).clone()
+        self.tuning.read().clone()
     }
 
     fn picks(&self, process: &Process) -> bool {
@@ -205,7 +191,7 @@ impl Workers {
     }
 
     pub fn retune(&self, tuning: Tuning) {
-        *self.config.tuning.write().unwrap_or_else(PoisonError::into_inner) = tuning;
+        *self.config.tuning.write() = tuning;
         self.send_to_all(|| Command::Retune);
     }
 

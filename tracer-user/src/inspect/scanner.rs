@@ -3,7 +3,6 @@
 use std::{
     io,
     sync::{Arc, mpsc},
-    thread,
     time::{Duration, Instant},
 };
 
@@ -12,6 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::{
     catalog::Family,
     host::{
+        self,
         clock::thread_time,
         processes,
         scan::Scan,
@@ -52,9 +52,7 @@ pub fn start(
         is_rocm: FxHashMap::default(),
         last_missed: 0,
     };
-    thread::Builder::new()
-        .name("scanner".into())
-        .spawn(move || scanner.run(intervals, &received))?;
+    host::spawn("scanner", move || scanner.run(intervals, &received))?;
     Ok(hints)
 }
 

@@ -61,12 +61,8 @@ pub struct Poller {
 
 impl Poller {
     pub fn new(watchdog: Arc<Watchdog>) -> Self {
-        Self {
-            schedule: Schedule::default(),
-            watchdog,
-            states: FxHashMap::default(),
-            overrun_ns: 0,
-        }
+        let (schedule, states, overrun_ns) = Default::default();
+        Self { schedule, watchdog, states, overrun_ns }
     }
 
     fn state(&mut self, tracee: &Tracee) -> &mut State {

@@ -7,7 +7,7 @@ use std::{
     num::NonZero,
     os::{fd::OwnedFd, unix::fs::MetadataExt},
     path::Path,
-    sync::{Arc, Mutex, OnceLock, PoisonError},
+    sync::{Arc, OnceLock},
     thread,
     time::SystemTime,
 };
@@ -19,6 +19,7 @@ use aya::{
         uprobe::{UProbeAttachPoint, UProbeScope},
     },
 };
+use parking_lot::Mutex;
 
 use super::{
     Functions, Options, Selection, Tier,
@@ -67,7 +68,7 @@ struct Plans(Mutex<HashMap<FileId, SharedPlan>>);
 
 impl Plans {
     fn of(&self, file: &File) -> io::Result<SharedPlan> {
-        let mut plans = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut plans = self.0.lock();
         if plans.len() == MAX_PLANS {
             plans.clear();
         }
@@ -174,7 +175,7 @@ impl Attacher {
         match &self.program {
             Program::Multi(program) => Ok(Box::new(sys::link_uprobes(program, path, sites, pid)?)),
             Program::Perf(ebpf) => {
-                let mut ebpf = ebpf.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut ebpf = ebpf.lock();
                 let program = uprobe(&mut ebpf)?;
                 let scope =
                     NonZero::new(pid).map_or(UProbeScope::AllProcesses, UProbeScope::OneProcess);

@@ -1,16 +1,13 @@
 //! What a session knows of its own cost.
 
-use std::{
-    sync::{Arc, OnceLock},
-    thread,
-};
+use std::sync::{Arc, OnceLock};
 
 use super::Attacher;
 use crate::{
     catalog::Traps,
     correlate::{Estimate, Overhead, Span},
     discover::Tracee,
-    host::clock::now_ns,
+    host::{self, clock::now_ns},
 };
 
 const REVIEW_NS: u64 = 100_000_000;
@@ -35,7 +32,7 @@ impl Costs {
                 log::warn!("the overhead cannot be estimated, nor limited: {error}");
             }
         };
-        let _ = thread::Builder::new().name("calibrate".into()).spawn(calibrate);
+        let _ = host::spawn("calibrate", calibrate);
     }
 
     pub fn trap_ns(&self) -> Option<Traps<f64>> {

@@ -1,15 +1,13 @@
 //! The maps that the collector reads, and removes old entries from.
 
-use std::{
-    io,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::{io, sync::Arc};
 
 use aya::{
     Ebpf,
     maps::{Array, HashMap, MapData, PerCpuHashMap},
 };
 use bytemuck::cast;
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tracer_common::maps::{
     ADDED_BY_COLLECTOR, Count, CountKey, Counter, LossCount, LossKey, Lost, QueueKey, QueueState,
@@ -39,22 +37,18 @@ struct ByTarget {
 }
 
 impl TargetMaps {
-    fn lock(&self) -> MutexGuard<'_, ByTarget> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn number_of(&self, pid: u32) -> Option<u32> {
-        self.lock().numbers.get(&pid, 0).ok()
+        self.0.lock().numbers.get(&pid, 0).ok()
     }
 
     /// Each target's pid and number.
     pub fn all(&self) -> Vec<(u32, u32)> {
-        self.lock().numbers.iter().flatten().collect()
+        self.0.lock().numbers.iter().flatten().collect()
     }
 
     /// When a process last began to unload code, or 0 for never.
     pub fn last_unload_ns(&self, process: u32) -> u64 {
-        self.lock().unloads.get(&process, 0).unwrap_or(0)
+        self.0.lock().unloads.get(&process, 0).unwrap_or(0)
     }
 }
 
@@ -83,7 +77,7 @@ impl Maps {
         const IF_ABSENT: u64 = 1;
         self.processes_added += 1;
         let number = self.processes_added | ADDED_BY_COLLECTOR;
-        let added = self.targets.lock().numbers.insert(pid, number, IF_ABSENT);
+        let added = self.targets.0.lock().numbers.insert(pid, number, IF_ABSENT);
         added
             .map(|()| number)
             .or_else(|error| self.targets.number_of(pid).ok_or(io::Error::other(error)))
@@ -105,9 +99,9 @@ impl Maps {
     /// Removes all that is left of a process that has ended.
     pub fn forget_process(&mut self, pid: u32, process: u32) {
         if self.targets.number_of(pid) == Some(process) {
-            let _ = self.targets.lock().numbers.remove(&pid);
+            let _ = self.targets.0.lock().numbers.remove(&pid);
         }
-        let _ = self.targets.lock().unloads.remove(&process);
+        let _ = self.targets.0.lock().unloads.remove(&process);
         for (key, _) in self.reported.extract_if(|key, _| key.process == process) {
             let _ = self.losses.remove(&cast(key));
         }

@@ -5,11 +5,12 @@ use std::{
     fs::File,
     io,
     os::unix::fs::FileExt,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
 };
 
 use aya::maps::{Array, MapData};
 use hsatrace_trace::{Domain, is_failure};
+use parking_lot::Mutex;
 use tracer_common::{
     cookie::{Cookie, SiteKind},
     maps::{Function as Behaviour, NO_SLOT},
@@ -49,11 +50,11 @@ impl Functions {
 
     /// Every function so far, by index.
     pub fn all(&self) -> Vec<Arc<Probed>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).all.clone()
+        self.0.lock().all.clone()
     }
 
     fn add(&self, probed: Probed, behaviour: Behaviour) -> io::Result<u16> {
-        let mut table = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut table = self.0.lock();
         let bytes: BehaviourBytes = bytemuck::cast(behaviour);
         let key = (probed.spec.function.name.clone(), probed.is_sdk_roctx, bytes);
         if let Some(&id) = table.ids.get(&key) {

@@ -6,10 +6,10 @@
 use std::{
     fs::File,
     ops::Range,
-    sync::{Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Memory, maps::Mapping};
@@ -76,7 +76,7 @@ impl Residence {
         if entries.iter().all(|entry| entry & (PRESENT | SWAPPED) != 0) {
             return true;
         }
-        let mut known = self.gpu_memory.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.gpu_memory.lock();
         if known.holds(&range) {
             return true;
         }
@@ -136,7 +136,7 @@ mod tests {
         let mapping = maps::find(&maps::read(&us).unwrap(), address).unwrap().clone();
         let as_vram = || Some(vec![Mapping { path: "/dev/dri/renderD128".into(), ..mapping }]);
         let residence = Residence::new(File::open("/proc/self/pagemap").unwrap());
-        residence.gpu_memory.lock().unwrap().wasted =
+        residence.gpu_memory.lock().wasted =
             (Instant::now() + Duration::from_secs(999), 2 * MAX_WASTED);
         assert!(!residence.has(address..address + PAGE, Effort::Limited, || unreachable!("spent")));
         assert!(residence.has(address..address + PAGE, Effort::Full, as_vram));

@@ -218,10 +218,9 @@ impl Collector {
         for action in table.actions.drain(..) {
             match action {
                 Action::Inspect { program, keeps_probes } => {
-                    table
-                        .tracees
-                        .entry(program.number)
-                        .and_modify(|it| config.apply(&mut it.correlator));
+                    if let Some(tracee) = table.tracees.get_mut(&program.number) {
+                        config.apply(&mut tracee.correlator);
+                    }
                     workers.inspect(program, keeps_probes);
                 }
                 Action::StopWorker { pid } => workers.stop(pid),
@@ -338,13 +337,10 @@ impl Collector {
                 }
                 Stop::Empty | Stop::Horizon => {
                     bpf.take_losses(table, gpus);
-                    for end in
-                        bpf.pending.ended_threads.extract_if(.., |it| it.time_ns <= horizon_ns)
-                    {
-                        table
-                            .tracees
-                            .entry(end.process)
-                            .and_modify(|it| self.costs.end_thread(it, end.tid));
+                    let ended = &mut bpf.pending.ended_threads;
+                    for end in ended.extract_if(.., |it| it.time_ns <= horizon_ns) {
+                        let Some(tracee) = table.tracees.get_mut(&end.process) else { continue };
+                        self.costs.end_thread(tracee, end.tid);
                     }
                     break;
                 }

@@ -23,7 +23,7 @@ pub(crate) use sink::Sink;
 
 use crate::{
     correlate::{Estimate, counts::Counts},
-    host::watchdog::Watchdog,
+    host::{self, watchdog::Watchdog},
     inspect::command,
 };
 
@@ -182,7 +182,7 @@ impl Drop for Session {
             self.finish();
         }
         if let Some(mut child) = self.child.take() {
-            let _ = thread::Builder::new().name("reaper".into()).spawn(move || child.wait());
+            let _ = host::spawn("reaper", move || child.wait());
         }
     }
 }

@@ -5,10 +5,11 @@ use std::{
     collections::BTreeMap,
     fs::File,
     os::unix::fs::MetadataExt,
-    sync::{Arc, Mutex, OnceLock, Weak},
+    sync::{Arc, OnceLock, Weak},
 };
 
 use hsatrace_formats::names::demangle;
+use parking_lot::Mutex;
 
 use super::{
     rule::{self, Rule},
@@ -55,7 +56,7 @@ impl Module {
         };
         let file = mapping.open(target).ok().or_else(by_path)?;
         let identity = file.metadata().map(|about| (about.dev(), about.ino())).ok()?;
-        let mut open = OPEN.lock().ok()?;
+        let mut open = OPEN.lock();
         Some(open.get(&identity).and_then(Weak::upgrade).unwrap_or_else(|| {
             let module = Self::new(Source::File(file));
             open.retain(|_, module| module.strong_count() > 0);

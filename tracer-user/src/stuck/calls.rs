@@ -5,10 +5,11 @@ use std::{
     fs::File,
     io,
     os::unix::fs::MetadataExt,
-    sync::{Arc, Mutex, OnceLock, PoisonError},
+    sync::{Arc, OnceLock},
     time::Instant,
 };
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::process::{
@@ -142,7 +143,7 @@ impl Libraries<'_> {
         };
         let file = library.file.as_ref().map_or_else(by_path, |file| file.try_clone().ok())?;
         let about = file.metadata().ok()?;
-        let mut known = self.exports.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.exports.0.lock();
         let shared = known.entry((about.dev(), about.ino())).or_default().clone();
         drop(known);
         shared.get_or_init(|| read_calls(&file, library));

@@ -17,7 +17,6 @@ mod verdict;
 use std::{
     io,
     sync::{Arc, mpsc},
-    thread,
     time::{Duration, Instant},
 };
 
@@ -46,7 +45,7 @@ pub fn watch(pids: &[u32], duration: Duration) -> io::Result<Watched> {
     for &owner in &silent {
         let (sender, exports) = (sender.clone(), exports.clone());
         let observe = move || sender.send((owner, observe::observe(owner, duration, exports))).ok();
-        thread::Builder::new().name("watch".into()).spawn(observe)?;
+        crate::host::spawn("watch", observe)?;
     }
     drop(sender);
     let (mut watched, give_up_at) = (Watched::default(), Instant::now() + duration + READ_TIMEOUT);

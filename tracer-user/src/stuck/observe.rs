@@ -70,7 +70,7 @@ fn watch(
     records.dedup();
     let ((sender, threads), its_target) = (mpsc::channel(), target.clone());
     let sampled_by = began + duration + SAMPLING;
-    thread::Builder::new().name("calls".into()).spawn(move || {
+    host::spawn("calls", move || {
         sender.send(calls::of_threads(&its_target, &maps, &libraries, &exports, sampled_by)).ok()
     })?;
     loader.iter().for_each(|loader| read_code(loader, &mut code, &mut names));

@@ -3,10 +3,10 @@
 use std::{
     fs, io,
     path::{Path, PathBuf},
-    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use libc::{SIGHUP, SIGINT, SIGTERM};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::signals;
 
@@ -39,7 +39,7 @@ impl Drop for Unfinished {
 
 /// A signal waits until this is dropped.
 pub fn defer() -> MutexGuard<'static, Option<Vec<PathBuf>>> {
-    STAGED.lock().unwrap_or_else(PoisonError::into_inner)
+    STAGED.lock()
 }
 
 /// A shell stops its script only if the command died of the signal.

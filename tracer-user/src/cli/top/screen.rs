@@ -1,6 +1,6 @@
 //! The terminal, for as long as `top` has it.
 
-use std::{io, sync::mpsc, thread};
+use std::{io, sync::mpsc};
 
 use log::LevelFilter;
 use ratatui::{
@@ -24,7 +24,7 @@ impl Screen {
         log::set_max_level(LevelFilter::Off);
         // On a thread, since a read never returns once the terminal has hung up.
         let read = move || while event::read().is_ok_and(|event| sender.send(event).is_ok()) {};
-        thread::Builder::new().name("keys".into()).spawn(read)?;
+        crate::host::spawn("keys", read)?;
         Ok(screen)
     }
 }

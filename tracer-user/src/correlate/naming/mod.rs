@@ -29,16 +29,12 @@ const LOAD_BYTES: usize = 2048;
 /// Each gets one [`CodeAnswer`], in order.
 pub enum CodeRequest {
     /// The loader's probe reported an object, with a copy of its file if that was small.
-    Load {
-        time_ns: u64,
-        base: u64,
-        uri: String,
-        copy: Vec<u8>,
-    },
+    Load { time_ns: u64, base: u64, uri: String, copy: Vec<u8> },
     /// The objects that are at none of these bases, and the bases that have no object.
     Others(FxHashSet<u64>),
     /// What has changed since the last such request.
     Changes(ListRequest),
+    /// This kernel, with its symbol demangled as its name.
     Demangle(Arc<Kernel>),
 }
 

@@ -4,10 +4,11 @@ mod text;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
 };
 
 use hsatrace_trace::{Agent, GpuSample, Process, gaps::GapTally, text::cut};
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use super::account::{Account, GpuUse};
@@ -26,14 +27,7 @@ const LINGER_NS: u64 = 300_000_000_000;
 /// The collector sends a `clock` record every second, so this long a silence is a fault.
 const HELD_UP_NS: u64 = 30_000_000_000;
 
-#[derive(Clone, Default)]
-pub struct Metrics(Arc<Mutex<MetricsState>>);
-
-impl Metrics {
-    pub fn lock(&self) -> MutexGuard<'_, MetricsState> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+pub type Metrics = Arc<Mutex<MetricsState>>;
 
 #[derive(Default)]
 pub struct MetricsState {

@@ -7,7 +7,6 @@ mod spool;
 use std::{
     io,
     sync::mpsc::{self, RecvTimeoutError},
-    thread,
     time::{Duration, Instant},
 };
 
@@ -55,7 +54,7 @@ impl Exporter {
             warned: None,
             metrics: metrics.clone(),
         };
-        thread::Builder::new().name("otlp".into()).spawn(move || {
+        crate::host::spawn("otlp", move || {
             sending.run(&received);
             drop(running);
         })?;

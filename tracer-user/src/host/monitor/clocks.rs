@@ -5,14 +5,14 @@
 use std::{
     collections::BTreeMap,
     path::PathBuf,
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
-    thread,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use hsatrace_trace::Agent;
+use parking_lot::{Condvar, Mutex};
 
-use crate::host::{gpu_clock::GpuClock, timeline::Timeline};
+use crate::host::{self, gpu_clock::GpuClock, timeline::Timeline};
 
 /// How long a clock is read after its last use.
 const LINGER: Duration = Duration::from_secs(5);
@@ -44,24 +44,6 @@ struct Wanted {
     unused_since: Option<Instant>,
 }
 
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn wait<'a>(
-        &self,
-        state: MutexGuard<'a, State>,
-        timeout: Duration,
-        goes_on: impl FnMut(&mut State) -> bool,
-    ) -> MutexGuard<'a, State> {
-        self.changed
-            .wait_timeout_while(state, timeout, goes_on)
-            .unwrap_or_else(PoisonError::into_inner)
-            .0
-    }
-}
-
 impl Clocks {
     pub fn start(root: PathBuf, gpus: Vec<Agent>, period: Duration) -> Option<Self> {
         let clocks = Self(Arc::default());
@@ -74,24 +56,24 @@ impl Clocks {
             };
             read_wanted(&shared, open, period)
         };
-        thread::Builder::new().name("clocks".into()).spawn(read).ok().map(|_| clocks)
+        host::spawn("clocks", read).ok().map(|_| clocks)
     }
 
     /// Has a GPU's clock read from now on, ahead of its stamps.
     pub fn expect_stamps(&self, gpu_id: u32) {
-        self.0.lock().wanted.entry(gpu_id).or_default().unused_since = None;
+        self.0.state.lock().wanted.entry(gpu_id).or_default().unused_since = None;
         self.0.changed.notify_all();
     }
 
     pub fn to_host_ns(&self, gpu_id: u32, ticks: u64) -> Option<u64> {
-        let mut state = self.0.lock();
+        let mut state = self.0.state.lock();
         let wanted = state.wanted.entry(gpu_id).or_default();
         if wanted.timeline.is_none() && !std::mem::replace(&mut wanted.was_awaited, true) {
             self.0.changed.notify_all();
             let is_unread = |state: &mut State| {
                 state.wanted.get(&gpu_id).is_some_and(|it| it.timeline.is_none())
             };
-            state = self.0.wait(state, FIRST_READINGS, is_unread);
+            self.0.changed.wait_while_for(&mut state, is_unread, FIRST_READINGS);
         }
         let wanted = state.wanted.get_mut(&gpu_id)?;
         wanted.unused_since = None;
@@ -101,7 +83,7 @@ impl Clocks {
 
 impl Drop for Clocks {
     fn drop(&mut self) {
-        self.0.lock().is_over = true;
+        self.0.state.lock().is_over = true;
         self.0.changed.notify_all();
     }
 }
@@ -111,7 +93,8 @@ fn read_wanted(shared: &Shared, open: impl Fn(u32) -> Option<GpuClock>, period: 
     loop {
         let is_quiet =
             |it: &mut State| !it.is_over && it.wanted.values().all(|it| it.timeline.is_some());
-        let mut state = shared.wait(shared.lock(), period, is_quiet);
+        let mut state = shared.state.lock();
+        shared.changed.wait_while_for(&mut state, is_quiet, period);
         if state.is_over {
             return;
         }
@@ -128,7 +111,12 @@ fn read_wanted(shared: &Shared, open: impl Fn(u32) -> Option<GpuClock>, period: 
             let clock = clocks.entry(gpu_id).or_insert_with(|| open(gpu_id));
             clock.iter_mut().for_each(GpuClock::refresh);
             let timeline = Some(clock.as_ref().map(|clock| clock.timeline.clone()));
-            shared.lock().wanted.entry(gpu_id).and_modify(|wanted| wanted.timeline = timeline);
+            shared
+                .state
+                .lock()
+                .wanted
+                .entry(gpu_id)
+                .and_modify(|wanted| wanted.timeline = timeline);
             shared.changed.notify_all();
         }
     }

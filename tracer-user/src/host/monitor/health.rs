@@ -54,11 +54,7 @@ impl Watch<'_> {
             if are_gauges_due {
                 gauges_at = Instant::now() + GAUGES_EVERY * self.options.slower;
                 if self.options.wants_health && !self.send_gauges() && opened.is_some() {
-                    self.cover(
-                        CoverageKind::GpuSample,
-                        false,
-                        "the driver has no gauges in sysfs".into(),
-                    );
+                    self.cover(CoverageKind::GpuSample, false, "the driver has no gauges in sysfs");
                 }
             }
             opened.take().inspect(|opened| _ = opened.send(()));
@@ -68,21 +64,17 @@ impl Watch<'_> {
             events.iter_mut().for_each(|events| self.send_events(events));
             if has_ended {
                 if self.options.is_lasting {
-                    self.cover(CoverageKind::GpuEvent, false, "the devices were closed".into());
+                    self.cover(CoverageKind::GpuEvent, false, "the devices were closed");
                 }
                 return false;
             }
         }
     }
 
-    fn cover(&self, what: CoverageKind, covered: bool, cause: String) {
+    fn cover(&self, what: CoverageKind, covered: bool, cause: &str) {
         log::debug!("{cause}");
-        (self.options.send)(Event::Record(Record::Coverage(what.record(
-            None,
-            now_ns(),
-            covered,
-            &cause,
-        ))));
+        let coverage = what.record(None, now_ns(), covered, cause);
+        (self.options.send)(Event::Record(Record::Coverage(coverage)));
     }
 
     fn listen(
@@ -93,21 +85,15 @@ impl Watch<'_> {
     ) -> Option<smi::Events> {
         let events =
             may_listen.then(|| smi::Events::open(self.root, &self.gpus, may_be_partitioned));
-        let (covered, cause) = match &events {
-            None => {
-                (false, "no process uses a GPU, so they are left free to be partitioned".into())
+        let covered =
+            matches!(events, Some(Ok(_))) && host::has_privileges() && host::has_host_pids();
+        let cause = match &events {
+            None => "no process uses a GPU, so they are left free to be partitioned".into(),
+            Some(Err(error)) => format!("the driver's stream of events cannot be opened: {error}"),
+            Some(_) if covered => "a process uses a GPU".into(),
+            Some(_) => {
+                "a process's faults, evictions and migrations need root, and the host's pids".into()
             }
-            Some(Err(error)) => {
-                (false, format!("the driver's stream of events cannot be opened: {error}"))
-            }
-            Some(_) if host::has_privileges() && host::has_host_pids() => {
-                (true, "a process uses a GPU".into())
-            }
-            Some(_) => (
-                false,
-                "a process's faults, evictions and migrations need root, and the host's pids"
-                    .into(),
-            ),
         };
         let before = last_cause.replace(cause.clone());
         if before.as_ref() != Some(&cause)
@@ -116,7 +102,7 @@ impl Watch<'_> {
             if self.options.is_lasting && may_listen && !covered {
                 log::warn!("GPU faults and resets are not seen: {cause}");
             }
-            self.cover(CoverageKind::GpuEvent, covered, cause);
+            self.cover(CoverageKind::GpuEvent, covered, &cause);
         }
         events?.ok()
     }

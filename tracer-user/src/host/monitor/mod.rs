@@ -5,13 +5,14 @@ mod health;
 
 use std::{
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
+    sync::{Arc, mpsc},
     time::Duration,
 };
 
 pub use clocks::Clocks;
 use health::Watch;
 use hsatrace_trace::{Agent, AgentType, GpuEvent, Record};
+use parking_lot::Mutex;
 
 use super::{
     spawn,
@@ -27,14 +28,12 @@ const CLOSING: Duration = Duration::from_millis(250);
 
 pub enum Event {
     /// These agents are watched from now on. With `is_new_topology`, earlier ones are gone.
-    Agents {
-        agents: Vec<Agent>,
-        clocks: Option<Clocks>,
-        is_new_topology: bool,
-    },
+    Agents { agents: Vec<Agent>, clocks: Option<Clocks>, is_new_topology: bool },
     /// The devices have been closed, and those of another root may take their place.
     Closed,
+    /// An event of the driver.
     Gpu(Subject, GpuEvent),
+    /// A gauge, a loss or a change of coverage.
     Record(Record),
 }
 
@@ -81,21 +80,17 @@ impl GpuMonitor {
         Arc::new(Self { options, state: Mutex::default() })
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Does `work` on another thread, unless the GPUs under our own root are watched already.
     pub fn unless_own(self: &Arc<Self>, work: fn(&Arc<Self>)) {
         let (monitor, is_own) = (self.clone(), |it: &Watching| it.root == Path::new("/"));
-        if !self.state.try_lock().is_ok_and(|state| state.watching.as_ref().is_some_and(is_own)) {
+        if !self.state.try_lock().is_some_and(|state| state.watching.as_ref().is_some_and(is_own)) {
             let _ = spawn("gpus", move || work(&monitor));
         }
     }
 
     /// Starts to watch the GPUs under `pid`'s `root`, if there are any and none are watched yet.
     pub fn watch(self: &Arc<Self>, pid: u32, root: &Path) {
-        if self.lock().watching.is_none() {
+        if self.state.lock().watching.is_none() {
             self.start(pid, root, false);
         }
     }
@@ -112,7 +107,7 @@ impl GpuMonitor {
         let read = move || (topology::generation(&its_root), topology::agents(&its_root));
         let (generation, agents) = read_with_timeout(Source::Process(pid), read).ok()?;
         let agents = agents.inspect_err(|error| log::debug!("{error:#}")).ok()?;
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         (!agents.is_empty() && !state.is_over && state.watching.is_none()).then_some(())?;
 
         let gpus: Vec<_> =
@@ -141,13 +136,14 @@ impl GpuMonitor {
 
     /// Closes the devices for good, once their last events have been sent.
     pub fn close(&self) {
-        self.lock().is_over = true;
+        self.state.lock().is_over = true;
         self.close_if(|_| true);
     }
 
     fn close_if(&self, is_due: impl FnOnce(&Path) -> bool) -> bool {
-        let root = self.lock().watching.as_ref().map(|it| it.root.clone()).filter(|it| is_due(it));
-        let mut state = self.lock();
+        let root =
+            self.state.lock().watching.as_ref().map(|it| it.root.clone()).filter(|it| is_due(it));
+        let mut state = self.state.lock();
         let Some(watching) = state.watching.take_if(|it| Some(&it.root) == root.as_ref()) else {
             return false;
         };

@@ -1,9 +1,6 @@
 //! Pairs one process's calls with their stacks, whichever is ready first.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::{Duration, Instant},
-};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use hsatrace_trace::{Call, Function, Loss, Owner, Record, gaps::LossKind};
 use rustc_hash::FxHashMap;
@@ -12,11 +9,12 @@ use super::worker::{Job, Named, Worker};
 use crate::{host::clock::now_ns, process::Program};
 
 /// A worker that answers nothing for this long is stuck on a file, and is not waited for.
-const TIMEOUT: Duration = Duration::from_secs(10);
+const TIMEOUT_NS: u64 = 10_000_000_000;
 /// How many stacks may wait for their calls, which outside a selected region never come.
 const MAX_UNCLAIMED: usize = 1 << 16;
 const LOST: &str = "stacks came faster than they could be taken and unwound, or the process's files could not be read";
 
+#[derive(Default)]
 pub struct Pairs {
     owner: Owner,
     worker: Option<Worker>,
@@ -26,7 +24,7 @@ pub struct Pairs {
     answered: FxHashMap<u64, Named>,
     /// Calls whose stacks have come.
     ready: Vec<(Call, Named)>,
-    progressed: Instant,
+    progressed_ns: u64,
     /// How many stacks have been given up, and since when.
     lost: Option<(u64, u64)>,
     /// Each function, with `host_function` as a further argument.
@@ -35,18 +33,7 @@ pub struct Pairs {
 
 impl Pairs {
     pub fn new(owner: Owner, program: Arc<Program>) -> Self {
-        let worker = Worker::start(owner, program).ok();
-        let (asked, answered, ready, extended) = Default::default();
-        Self {
-            owner,
-            worker,
-            asked,
-            answered,
-            ready,
-            progressed: Instant::now(),
-            lost: None,
-            extended,
-        }
+        Self { owner, worker: Worker::start(owner, program).ok(), ..Self::default() }
     }
 
     pub fn prepare(&self) {
@@ -59,7 +46,7 @@ impl Pairs {
             return self.lose(time_ns);
         }
         if self.asked.is_empty() {
-            self.progressed = Instant::now();
+            self.progressed_ns = now_ns();
         }
         self.asked.insert(correlation, None);
     }
@@ -71,7 +58,7 @@ impl Pairs {
 
     fn collect(&mut self) {
         for (correlation, named) in self.worker.iter().flat_map(Worker::answers) {
-            self.progressed = Instant::now();
+            self.progressed_ns = now_ns();
             match self.asked.remove(&correlation) {
                 Some(Some(call)) => self.ready.push((call, named)),
                 _ => _ = self.answered.insert(correlation, named),
@@ -83,7 +70,7 @@ impl Pairs {
         self.collect();
         self.worker.as_ref().is_some_and(Worker::is_running)
             && !self.asked.is_empty()
-            && self.progressed.elapsed() < TIMEOUT
+            && now_ns() < self.progressed_ns + TIMEOUT_NS
     }
 
     /// Emits the held calls that need wait no longer.

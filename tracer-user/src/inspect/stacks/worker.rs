@@ -7,14 +7,12 @@ use std::{
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
         mpsc,
     },
-    thread,
 };
 
 use hsatrace_trace::{Owner, Stack, Value};
 use rustc_hash::FxHashMap;
 
 use crate::process::Program;
-use crate::process::Target;
 use crate::stack::{Registers, Unwinder, Unwound};
 
 /// The copies that may wait for a worker: a second or more of a busy program's, since that is how
@@ -64,17 +62,17 @@ impl Worker {
         let ((jobs, asked), (answer, answers)) = (mpsc::channel::<Option<Job>>(), mpsc::channel());
         let worker = Self { jobs, answers, shared: Arc::default() };
         let shared = worker.shared.clone();
-        thread::Builder::new().name("unwinder".into()).spawn(move || {
-            let Some(mut namer) = program.wait().map(|it| Namer::new(owner, it.clone())) else {
-                return;
-            };
+        crate::host::spawn("unwinder", move || {
+            let Some(target) = program.wait() else { return };
+            let (mut unwinder, mut namer) =
+                (Unwinder::new(target.clone()), Namer { owner, ..Namer::default() });
             for job in asked {
                 if shared.must_prepare.swap(false, Relaxed) {
-                    namer.unwinder.prepare();
+                    unwinder.prepare();
                 }
                 let Some(job) = job else { continue };
                 shared.waiting_bytes.fetch_sub(job.stack.len() + JOB_BYTES, Relaxed);
-                if answer.send((job.correlation, namer.name(&job))).is_err() {
+                if answer.send((job.correlation, namer.name(&mut unwinder, &job))).is_err() {
                     return;
                 }
             }
@@ -108,9 +106,9 @@ impl Worker {
     }
 }
 
+#[derive(Default)]
 struct Namer {
     owner: Owner,
-    unwinder: Unwinder,
     /// The unwinder's generation that the caches are of.
     generation: u32,
     known: FxHashMap<Unwound, Arc<Interned>>,
@@ -120,38 +118,26 @@ struct Namer {
 }
 
 impl Namer {
-    fn new(owner: Owner, target: Arc<Target>) -> Self {
-        let (unwinder, (known, host_functions)) = (Unwinder::new(target), Default::default());
-        Self {
-            owner,
-            unwinder,
-            generation: 0,
-            known,
-            known_bytes: 0,
-            host_functions,
-            last_number: 0,
-        }
-    }
-
-    fn name(&mut self, job: &Job) -> Named {
-        let unwound = self.unwinder.unwind(job.registers, &job.stack);
-        if self.generation != self.unwinder.generation()
+    fn name(&mut self, unwinder: &mut Unwinder, job: &Job) -> Named {
+        let unwound = unwinder.unwind(job.registers, &job.stack);
+        if self.generation != unwinder.generation()
             || self.known_bytes > MAX_KNOWN_BYTES
             || self.host_functions.len() > MAX_HOST_FUNCTIONS
         {
-            (self.generation, self.known_bytes) = (self.unwinder.generation(), 0);
+            (self.generation, self.known_bytes) = (unwinder.generation(), 0);
             (self.known, self.host_functions) = Default::default();
         }
-        let stack = self.known.get(&unwound).cloned().unwrap_or_else(|| self.intern(unwound));
+        let stack =
+            self.known.get(&unwound).cloned().unwrap_or_else(|| self.intern(unwinder, unwound));
         let host_function = job.host_function.map(|address| {
-            let mut name = || self.unwinder.symbol_at(address).map(|name| Value::Text(name.into()));
+            let mut name = || unwinder.symbol_at(address).map(|name| Value::Text(name.into()));
             self.host_functions.entry(address).or_insert_with(|| name().unwrap_or_default()).clone()
         });
         Named { stack, host_function }
     }
 
-    fn intern(&mut self, unwound: Unwound) -> Arc<Interned> {
-        let frames: Vec<_> = unwound.addresses.iter().map(|&at| self.unwinder.frame(at)).collect();
+    fn intern(&mut self, unwinder: &mut Unwinder, unwound: Unwound) -> Arc<Interned> {
+        let frames: Vec<_> = unwound.addresses.iter().map(|&at| unwinder.frame(at)).collect();
         let texts = frames.iter().flat_map(|frame| [&frame.function, &frame.file]).flatten();
         self.known_bytes += size_of_val(&frames[..]) + texts.map(String::len).sum::<usize>();
         self.last_number = self.last_number.wrapping_add(1);
