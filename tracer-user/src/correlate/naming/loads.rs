@@ -61,6 +61,8 @@ pub struct Loads {
     balance: i64,
     unbalanced_ns: u64,
     last_load_ns: u64,
+    /// When the last load that was given up on began. No later list tells of packets from before.
+    abandoned_ns: u64,
     /// When the whole list was last read.
     whole_ns: u64,
 }
@@ -197,6 +199,7 @@ impl Loads {
                 // An equal object can take the place of an unseen one, but that takes two loads.
                 let since_ns =
                     if !is_explained && (is_new || step.balance > 1) { last_ns } else { 0 };
+                let since_ns = since_ns.max(self.abandoned_ns);
                 names.schedule(step.span.start_ns, Change::Load { object, window, since_ns });
                 names.forget_misses();
             }
@@ -210,7 +213,9 @@ impl Loads {
     /// Gives up on all that no list and poll have settled, since none will follow.
     pub fn abandon(&mut self, names: &mut Names) {
         self.apply(if self.balance <= 0 { u64::MAX } else { self.whole_ns }, names);
-        let Self { pending, open, .. } = std::mem::take(self);
+        let Self { pending, open, last_load_ns, .. } = std::mem::take(self);
+        (self.last_load_ns, self.abandoned_ns) = (last_load_ns, last_load_ns);
+        self.open.span = Span::at(last_load_ns);
         let steps: Vec<_> = pending.into_iter().chain([open]).collect();
         let first_ns = steps.iter().filter_map(|step| Some(step.window?.start_ns)).min();
         let Some(time_ns) = first_ns.map(|ns| ns.max(steps[0].span.start_ns)) else { return };
