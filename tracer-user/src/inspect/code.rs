@@ -54,8 +54,7 @@ pub(super) fn serve(program: &Program, config: &Config, requests: mpsc::Receiver
                     read_with_timeout(Source::Process(program.pid), read).ok()?
                 });
                 let object = image.map(|image| CodeObject { base, uri: Some(uri), image });
-                let load = |object| Change::Load { object, window: Span::at(time_ns), since_ns: 0 };
-                CodeAnswer::Load(object.map_or(Change::Doubt(base), load))
+                reported(object, base, time_ns, last_unload_ns())
             }
             CodeRequest::Others(known) => {
                 let listing = retry(target, |target| loader(target).others(&known));
@@ -70,6 +69,14 @@ pub(super) fn serve(program: &Program, config: &Config, requests: mpsc::Receiver
         };
         (config.send)(program.number, Event::Code(answer));
     }
+}
+
+/// The answer for a load that the probe reported. Until the last unload, another object may have
+/// been at its base.
+pub fn reported(object: Option<CodeObject>, base: u64, time_ns: u64, unload_ns: u64) -> CodeAnswer {
+    let (window, since_ns) = (Span::at(time_ns), unload_ns.min(time_ns));
+    let load = object.map(|object| Change::Load { object, window, since_ns });
+    CodeAnswer::Load(load.unwrap_or(Change::Doubt(base)))
 }
 
 /// Reads the loader's list, which makes no sense while objects are being removed from it.
@@ -134,6 +141,7 @@ struct Known {
     entry: ListEntry,
     /// `None` if it could not be read.
     fingerprint: Option<u64>,
+    /// When it was last read. Its entry proves nothing, since another object can have the same.
     present_ns: u64,
 }
 
@@ -168,32 +176,30 @@ impl CodeList {
         };
         let mut old: FxHashMap<_, _> =
             self.known.split_off(&from).into_values().map(|it| (it.entry.base, it)).collect();
+        let mut gone = Vec::new();
         old.keys().for_each(|base| _ = self.places.remove(base));
         for (entry, later) in entries.iter().copied().zip((0..entries.len() as u64).rev()) {
             let before = old
                 .remove(&entry.base)
                 .or_else(|| self.known.remove(self.places.get(&entry.base)?));
             let same = before.as_ref().filter(|it| it.entry == entry).map(|it| it.fingerprint);
-            let mut fingerprint = same.flatten();
+            let (mut fingerprint, mut present_ns) =
+                (same.flatten(), before.as_ref().map_or(0, |it| it.present_ns));
             if same.is_none() || later < request.newest {
                 let object = loader.object(entry);
                 fingerprint = object.as_ref().map(|object| object.image.fingerprint);
-                match object {
-                    Some(object) => {
-                        listing.objects.push(Listed { object, is_new: same != Some(fingerprint) })
-                    }
-                    None => old.extend(before.map(|it| (entry.base, it))),
-                }
+                present_ns = listing.span.start_ns;
+                let is_new = same != Some(fingerprint);
+                gone.extend(before.filter(|_| is_new));
+                listing.objects.extend(object.map(|object| Listed { object, is_new }));
             }
-            let present_ns = listing.span.start_ns;
             self.known.insert(self.next_place, Known { entry, fingerprint, present_ns });
             self.places.insert(entry.base, self.next_place);
             (self.next_place, self.added) =
                 (self.next_place + 1, self.added + usize::from(same.is_none()));
         }
-        listing
-            .unloaded
-            .extend(old.into_iter().map(|(base, it)| Unloaded { base, present_ns: it.present_ns }));
+        let unloaded = |it: Known| Unloaded { base: it.entry.base, present_ns: it.present_ns };
+        listing.unloaded.extend(gone.into_iter().chain(old.into_values()).map(unloaded));
         if from == 0 {
             (self.added, listing.is_all_read) = (0, listing.objects.len() == entries.len());
         }

@@ -94,7 +94,10 @@ pub fn list(
     while address != 0 {
         // The loader zeroes a node as it removes it.
         let node = memory.read::<LinkNode>(address).filter(|node| node.base != 0)?;
-        if !seen.insert(address) || entries.len() == MAX_CODE_OBJECTS {
+        // A node that has been used again is at the list's end, and would cut the walk short.
+        let next_of = |it: &ListEntry| memory.read(it.address).map(|it: LinkNode| it.next);
+        let is_linked = entries.last().is_none_or(|last| next_of(last) == Some(address));
+        if !is_linked || !seen.insert(address) || entries.len() == MAX_CODE_OBJECTS {
             return None;
         }
         entries.push(ListEntry { address, uri: node.uri, base: node.base });

@@ -31,11 +31,16 @@ struct Step {
     window: Option<Span>,
     first_seen_ns: Option<u64>,
     new_objects: u64,
-    objects: Vec<Listed>,
+    /// Each with the time before which an unseen object may have had its place.
+    objects: Vec<(Listed, u64)>,
     bases: FxHashSet<u64>,
     unloaded: Vec<Unloaded>,
-    /// [`Loads::balance`] at its end.
-    balance: i64,
+    /// Those whose bases have objects again, or that may have gone and come back.
+    replaced: Vec<Unloaded>,
+    /// Whether a load may have been under way at its start.
+    follows_load: bool,
+    /// Whether an object may have gone and come back.
+    may_return: bool,
 }
 
 /// A request for the list, until a poll after its answer.
@@ -61,8 +66,8 @@ pub struct Loads {
     balance: i64,
     unbalanced_ns: u64,
     last_load_ns: u64,
-    /// When the last load that was given up on began. No later list tells of packets from before.
-    abandoned_ns: u64,
+    /// Until then, objects may have gone unseen: before the first list, or among abandoned loads.
+    blind_until_ns: u64,
     /// When the whole list was last read.
     whole_ns: u64,
 }
@@ -96,7 +101,7 @@ impl Loads {
         let (loads, listed_ns) = (self.open.loads, self.open.span.start_ns);
         let rest_ns =
             listed_ns.saturating_sub(self.last_load_ns).clamp(MILLISECOND, 100 * MILLISECOND);
-        let is_retry = self.balance != 0 && now_ns >= listed_ns + rest_ns;
+        let is_retry = self.has_list && self.balance != 0 && now_ns >= listed_ns + rest_ns;
         if self.round.is_some() || !(is_needed || is_retry || loads > 0) {
             return None;
         }
@@ -127,10 +132,16 @@ impl Loads {
             open.new_objects += listing.objects.iter().filter(|it| it.is_new).count() as u64;
         }
         let present: FxHashSet<_> = listing.objects.iter().map(|it| it.object.base).collect();
-        open.unloaded.retain(|gone| !present.contains(&gone.base));
+        open.replaced.extend(open.unloaded.extract_if(.., |gone| present.contains(&gone.base)));
         // An object that is read again in each round is kept once.
         let is_first = |it: &Listed| open.bases.insert(it.object.base) || it.is_new;
-        open.objects.extend(listing.objects.into_iter().filter(is_first));
+        for listed in listing.objects.into_iter().filter(is_first) {
+            let since_ns = if listed.is_new { self.blind_until_ns } else { 0 };
+            open.objects.push((listed, since_ns));
+        }
+        if round.request.extent == Extent::Afresh && !self.sees_all {
+            self.blind_until_ns = listing.span.end_ns;
+        }
     }
 
     /// Every PM4 packet from before `polled_ns` has been noted.
@@ -163,8 +174,14 @@ impl Loads {
             self.whole_ns = listed_ns;
         }
         (self.has_list, self.listed_loads, self.balance) = (true, None, balance);
-        (self.open.span.end_ns, self.open.balance) = (listed_ns, balance);
-        let next = Step { span: Span::at(listed_ns), ..Step::default() };
+        self.open.span.end_ns = listed_ns;
+        // An equal object can take the place of an unseen one, but that takes two loads.
+        self.open.may_return = balance > 1;
+        let again = self.open.objects.iter().filter(|it| balance > 1 && !it.0.is_new);
+        self.open
+            .replaced
+            .extend(again.map(|it| Unloaded { base: it.0.object.base, present_ns: 0 }));
+        let next = Step { span: Span::at(listed_ns), follows_load: balance > 0, ..Step::default() };
         self.pending.push_back(std::mem::replace(&mut self.open, next));
 
         let may_judge = balance <= 0 || self.whole_ns == listed_ns;
@@ -184,22 +201,32 @@ impl Loads {
         let windows: Vec<_> = self.pending.iter().filter_map(|step| step.window).collect();
         if !is_explained {
             // An unseen object may have taken the place of one that is gone, from the next load on.
-            for gone in self.pending.iter_mut().flat_map(|step| step.unloaded.drain(..)) {
+            let from_ns = |gone: &Unloaded| {
                 let next = windows.iter().find(|window| window.end_ns >= gone.present_ns);
-                let time_ns = next.map_or(0, |window| window.start_ns).max(gone.present_ns);
-                names.schedule(time_ns, Change::Unload(gone.base));
+                next.map_or(0, |window| window.start_ns).max(gone.present_ns)
+            };
+            for Step { span, window, unloaded, replaced, .. } in &mut self.pending {
+                unloaded
+                    .drain(..)
+                    .for_each(|it| names.schedule(from_ns(&it), Change::Unload(it.base)));
+                let since_ns = window.map_or(span.start_ns, |window| window.end_ns);
+                for gone in replaced.drain(..) {
+                    names.schedule(from_ns(&gone), Change::Since { base: gone.base, since_ns });
+                }
             }
         }
         while let Some(step) = self.pending.pop_front_if(|step| step.span.end_ns <= until_ns) {
             // A queue that is found late brings PM4 packets from before earlier lists.
             let earlier = windows.iter().filter(|window| window.start_ns <= step.span.end_ns);
             let last_ns = earlier.map(|window| window.end_ns).max().unwrap_or(step.span.start_ns);
-            let window = step.window.unwrap_or(step.span);
-            for Listed { object, is_new } in step.objects {
-                // An equal object can take the place of an unseen one, but that takes two loads.
-                let since_ns =
-                    if !is_explained && (is_new || step.balance > 1) { last_ns } else { 0 };
-                let since_ns = since_ns.max(self.abandoned_ns);
+            let mut window = step.window.unwrap_or(step.span);
+            if step.follows_load {
+                window = step.span.join(Some(window));
+            }
+            for (Listed { object, is_new }, mut since_ns) in step.objects {
+                if !is_explained && (is_new || step.may_return) {
+                    since_ns = since_ns.max(last_ns);
+                }
                 names.schedule(step.span.start_ns, Change::Load { object, window, since_ns });
                 names.forget_misses();
             }
@@ -214,13 +241,15 @@ impl Loads {
     pub fn abandon(&mut self, names: &mut Names) {
         self.apply(if self.balance <= 0 { u64::MAX } else { self.whole_ns }, names);
         let Self { pending, open, last_load_ns, .. } = std::mem::take(self);
-        (self.last_load_ns, self.abandoned_ns) = (last_load_ns, last_load_ns);
+        (self.last_load_ns, self.blind_until_ns) = (last_load_ns, last_load_ns);
         self.open.span = Span::at(last_load_ns);
+        // The last load may still be under way, and its object must not make up for an unseen one.
+        (self.balance, self.unbalanced_ns) = ((last_load_ns > 0).into(), last_load_ns);
         let steps: Vec<_> = pending.into_iter().chain([open]).collect();
         let first_ns = steps.iter().filter_map(|step| Some(step.window?.start_ns)).min();
         let Some(time_ns) = first_ns.map(|ns| ns.max(steps[0].span.start_ns)) else { return };
         // They name nothing, and still get their records.
-        for Listed { object, .. } in steps.into_iter().flat_map(|step| step.objects) {
+        for (Listed { object, .. }, _) in steps.into_iter().flat_map(|step| step.objects) {
             names
                 .schedule(time_ns, Change::Load { object, window: Span::at(time_ns), since_ns: 0 });
         }

@@ -18,7 +18,7 @@ use rustc_hash::FxHashSet;
 use super::{Gpu, MILLISECOND, PacketId, Span};
 use crate::process::code::CodeObject;
 
-/// How long a packet waits for its name.
+/// How long a packet waits for its code to be read, and then for its name to be demangled.
 pub const NAME_TIMEOUT_NS: u64 = 5000 * MILLISECOND;
 /// More than a queue holds back.
 const MAX_LOOKUPS: usize = 1 << 18;
@@ -29,12 +29,16 @@ const LOAD_BYTES: usize = 2048;
 /// Each gets one [`CodeAnswer`], in order.
 pub enum CodeRequest {
     /// The loader's probe reported an object, with a copy of its file if that was small.
-    Load { time_ns: u64, base: u64, uri: String, copy: Vec<u8> },
+    Load {
+        time_ns: u64,
+        base: u64,
+        uri: String,
+        copy: Vec<u8>,
+    },
     /// The objects that are at none of these bases, and the bases that have no object.
     Others(FxHashSet<u64>),
     /// What has changed since the last such request.
     Changes(ListRequest),
-    /// This kernel, with its symbol demangled as its name.
     Demangle(Arc<Kernel>),
 }
 
@@ -67,6 +71,7 @@ pub struct Listing {
     /// When it was read.
     pub span: Span,
     pub objects: Vec<Listed>,
+    /// Those that have been replaced too.
     pub unloaded: Vec<Unloaded>,
     /// Whether every listed object was read.
     pub is_all_read: bool,
@@ -107,7 +112,8 @@ pub enum Name {
 struct Mangled {
     kernel: Arc<Kernel>,
     lookups: Vec<Lookup>,
-    is_demangled: bool,
+    /// When they stop waiting: 0 once it is demangled.
+    until_ns: u64,
 }
 
 #[derive(Default)]
@@ -131,6 +137,7 @@ pub struct Namer {
     needs_list: bool,
     /// Packets from before this wait for no list.
     given_up_ns: u64,
+    settled_ns: u64,
     lookups: VecDeque<Lookup>,
     /// By `kernel_id`.
     mangled: BTreeMap<u32, Mangled>,
@@ -219,7 +226,7 @@ impl Namer {
             }
             CodeAnswer::Demangled(kernel) => {
                 let waiting = self.mangled.entry(kernel.kernel_id);
-                waiting.and_modify(|it| (it.kernel, it.is_demangled) = (kernel, true));
+                waiting.and_modify(|it| (it.kernel, it.until_ns) = (kernel, 0));
             }
             CodeAnswer::List(listing) => {
                 self.is_listing = false;
@@ -234,10 +241,10 @@ impl Namer {
     }
 
     fn add_others(&mut self, Listing { span, objects, unloaded, last_unload_ns, .. }: Listing) {
-        // An object that is there now has been since the last unload, if it was there at all.
-        let (since_ns, window) = (last_unload_ns, Span::at(last_unload_ns));
+        // A listed object has been there since the last unload, unless a later load replaced it.
+        let (since_ns, window) = (last_unload_ns, Span::at(last_unload_ns.min(span.start_ns)));
         for Listed { object, .. } in objects {
-            self.names.schedule(since_ns, Change::Load { object, window, since_ns });
+            self.names.schedule(window.start_ns, Change::Load { object, window, since_ns });
         }
         unloaded.iter().for_each(|it| self.names.schedule(span.start_ns, Change::Unload(it.base)));
         (self.names.listed_ns, self.needs_refresh) = (span.start_ns, false);
@@ -295,8 +302,8 @@ impl Namer {
             return Some(Name::Known(kernel));
         }
         self.requests.push(CodeRequest::Demangle(kernel.clone()));
-        let mangled = Mangled { kernel, lookups: vec![lookup], is_demangled: false };
-        self.mangled.insert(mangled.kernel.kernel_id, mangled);
+        let until_ns = time_ns.max(self.settled_ns).saturating_add(NAME_TIMEOUT_NS);
+        self.mangled.insert(kernel.kernel_id, Mangled { kernel, lookups: vec![lookup], until_ns });
         Some(Name::Awaited)
     }
 
@@ -307,25 +314,25 @@ impl Namer {
         out: &mut Vec<Record>,
         mut name: impl FnMut(PacketId, Option<Arc<Kernel>>),
     ) {
-        let is_overdue = |lookup: &Lookup| lookup.time_ns + NAME_TIMEOUT_NS < now_ns;
+        let overdue_ns = now_ns.saturating_sub(NAME_TIMEOUT_NS);
+        self.settled_ns = now_ns;
         while let Some(&lookup) = self.lookups.front() {
             match self.resolve(lookup, out) {
                 Some(Name::Known(kernel)) => name(lookup.packet, Some(kernel)),
                 Some(Name::Awaited) => {}
-                None if !is_overdue(&lookup) => break,
+                None if lookup.time_ns >= overdue_ns => break,
                 None | Some(Name::Unknown) => name(lookup.packet, None),
             }
             self.lookups.pop_front();
         }
         while let Some(first) = self.mangled.first_entry()
-            && (first.get().is_demangled || is_overdue(&first.get().lookups[0]))
+            && first.get().until_ns <= now_ns
         {
             let Mangled { kernel, lookups, .. } = first.remove();
             self.names.rename(lookups[0].address, &kernel);
             lookups.iter().for_each(|lookup| name(lookup.packet, Some(kernel.clone())));
             out.push(Record::Kernel(kernel));
         }
-        let overdue_ns = now_ns.saturating_sub(NAME_TIMEOUT_NS);
         if self.loads.is_open_since(overdue_ns) {
             self.give_up(overdue_ns);
         }

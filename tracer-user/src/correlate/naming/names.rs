@@ -22,6 +22,8 @@ pub enum Change {
     /// The object replaces whatever it overlaps, at some time in `window`. Before `since_ns`, an
     /// object that was never seen may have been at its address.
     Load { object: CodeObject, window: Span, since_ns: u64 },
+    /// Before `since_ns`, an object that was never seen may have been in the place of this one.
+    Since { base: u64, since_ns: u64 },
     /// The object at this base is gone.
     Unload(u64),
     /// Something may have replaced any object that reaches above this address.
@@ -83,6 +85,7 @@ impl Names {
             (_, Change::Load { object, window, since_ns }) => {
                 self.load(Loaded { object, since_ns, id: None }, window.end_ns, out)
             }
+            (_, Change::Since { base, since_ns }) => self.trust_from(base, since_ns),
             (time_ns, Change::Unload(base)) => self.remove(vec![base], time_ns, out),
             (time_ns, Change::Doubt(address)) => {
                 (self.misses, self.listed_ns) = Default::default();
@@ -101,18 +104,22 @@ impl Names {
 
     fn load(&mut self, mut new: Loaded, replaced_ns: u64, out: &mut Vec<Record>) {
         let CodeObject { base, uri, image } = &new.object;
-        if let Some(same) = self.loaded.get_mut(base)
+        if let Some(same) = self.loaded.get(base)
             && (same.object.image.fingerprint, &same.object.uri) == (image.fingerprint, uri)
         {
-            same.since_ns = same.since_ns.max(new.since_ns);
-            for address in same.addresses() {
-                self.launched.entry(address).and_modify(|kernel| kernel.1 = same.since_ns);
-            }
-            return;
+            return self.trust_from(*base, new.since_ns);
         }
         self.remove(self.overlapping(*base, new.object.end()), replaced_ns, out);
         new.since_ns = new.since_ns.max(self.vacated_ns);
         self.loaded.insert(*base, new);
+    }
+
+    fn trust_from(&mut self, base: u64, since_ns: u64) {
+        let Some(loaded) = self.loaded.get_mut(&base) else { return };
+        loaded.since_ns = loaded.since_ns.max(since_ns);
+        for address in loaded.addresses() {
+            self.launched.entry(address).and_modify(|kernel| kernel.1 = loaded.since_ns);
+        }
     }
 
     fn remove(&mut self, bases: Vec<u64>, time_ns: u64, out: &mut Vec<Record>) {

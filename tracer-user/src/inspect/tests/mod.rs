@@ -7,13 +7,12 @@ use std::{cell::RefCell, collections::VecDeque};
 use hsatrace_trace::{Owner, Record, gaps::LossKind, testing::cases};
 use process::{Behaviour, LOADER, Probed, Process, Racing, USER_QUEUE};
 
-use super::code::{CodeList, Loader, demangled};
+use super::code::{CodeList, Loader, demangled, reported};
 use crate::{
     correlate::{
-        Change, CodeAnswer, CodeRequest, Dispatches, Extent, Gpu, ListRequest, Listing,
-        MILLISECOND, Span,
+        CodeAnswer, CodeRequest, Dispatches, Extent, Gpu, Gpus, ListRequest, Listing, MILLISECOND,
+        Occasion,
     },
-    correlate::{Gpus, Occasion},
     poll,
 };
 
@@ -84,8 +83,7 @@ impl<'a> Tracer<'a> {
         self.answers.push_back(with_loader(process, |loader| match request {
             CodeRequest::Load { time_ns, base, .. } => {
                 let object = process.object_at(base).filter(|_| last_unload_ns() < time_ns);
-                let load = |object| Change::Load { object, window: Span::at(time_ns), since_ns: 0 };
-                CodeAnswer::Load(object.map_or(Change::Doubt(base), load))
+                reported(object, base, time_ns, last_unload_ns())
             }
             CodeRequest::Others(known) => CodeAnswer::List(
                 loader.others(&known).map(|it| Listing { last_unload_ns: last_unload_ns(), ..it }),
@@ -108,7 +106,9 @@ impl<'a> Tracer<'a> {
         self.process.0.borrow_mut().rest();
         for _ in 0..40 {
             self.poll(false);
-            while self.serve().or_else(|| self.receive()).is_some() {}
+            while self.serve().or_else(|| self.receive()).is_some() {
+                self.poll(false);
+            }
             self.process.0.borrow_mut().pass(40 * MILLISECOND);
         }
     }
@@ -160,11 +160,11 @@ fn trace(seed: u64, behaviour: Behaviour) -> Counts {
                 assert!(std::mem::replace(&mut next, index + 1) <= index, "seed {seed}");
                 counts.received += 1;
                 let Some(kernel) = &dispatch.kernel else { continue };
-                assert_eq!(
-                    kernel.kernel,
-                    format!("k{}()", truth[index as usize]),
-                    "seed {seed}, {index}"
-                );
+                let name = truth[index as usize];
+                assert_eq!(kernel.symbol, format!("_Z2k{name}v"), "seed {seed}, {index}");
+                // A symbol stays mangled if the code thread does not run for seconds.
+                let is_late = behaviour.stalls && kernel.kernel == kernel.symbol;
+                assert!(is_late || kernel.kernel == format!("k{name}()"), "seed {seed}, {index}");
                 assert!(kernels.contains(&kernel.kernel_id), "seed {seed}");
                 counts.named += 1;
             }
@@ -184,21 +184,26 @@ fn trace(seed: u64, behaviour: Behaviour) -> Counts {
     counts
 }
 
+/// Seeds of rare orders: an object that goes before the first list, one that comes back, a list that
+/// is cut short, and a load that outlasts a timeout.
+const RARE_ORDERS: [u64; 6] = [6332, 7068, 9082, 12_540, 76_728, 85_243];
+
 #[test]
 fn property_received_and_lost_make_emitted_and_no_name_is_wrong() {
-    for is_probed in [false, true] {
+    let totals = [false, true].map(|is_probed| {
         let mut all = Counts::default();
-        for seed in cases(600) {
+        for seed in cases(2000).chain(RARE_ORDERS) {
             let counts = trace(seed, Behaviour { is_probed, unloads: true, stalls: seed % 2 == 0 });
             (all.received, all.named) = (all.received + counts.received, all.named + counts.named);
         }
-        assert!(all.named > all.received / 4, "{all:?}");
-    }
+        all
+    });
+    assert!(totals.iter().all(|all| all.named > all.received / 4), "{totals:?}");
 }
 
 #[test]
 fn property_where_no_code_is_unloaded_every_kernel_is_named_however_soon_it_is_launched() {
-    for seed in cases(200) {
+    for seed in cases(1100) {
         let counts =
             trace(seed, Behaviour { is_probed: seed % 2 == 0, unloads: false, stalls: false });
         assert_eq!(counts.named, counts.received, "seed {seed}");

@@ -129,6 +129,7 @@ impl Process {
         self.now_ns += self.random.u64(1000..100_000);
         match self.random.u8(..12) {
             _ if self.is_resting || self.has_exited => {}
+            0 if self.objects.len() as u64 == MAX_OBJECTS => {}
             0 if self.loading.is_none() && self.random.u8(..=self.calm) == 0 => self.begin_load(),
             0..3 => self.finish_load(),
             3 if self.behaviour.unloads
