@@ -58,10 +58,12 @@ fn a_small_ring_is_polled_faster_and_what_is_missed_is_counted() {
 
 #[test]
 fn code_that_is_replaced_at_the_same_address_never_gives_a_wrong_name() {
-    // Code that lasts a few milliseconds is named only if a poll falls within its life.
+    // Flat out, an object can be gone before any poll, so only the paced runs must have names.
     for (options, least_named) in [
-        ("--count 600 --every 3", 10),
-        ("--count 600 --every 3 --from memory", 10),
+        ("--count 600 --every 3", 0),
+        ("--count 600 --every 3 --from memory", 0),
+        ("--count 300 --every 3 --rate 300", 30),
+        ("--count 300 --every 3 --rate 300 --from memory", 30),
         ("--count 600 --every 100 --rate 500 --from memory", 500),
     ] {
         let machine = Machine::boot("");

@@ -152,7 +152,7 @@ pub struct CodeList {
     known: BTreeMap<u64, Known>,
     /// By base.
     places: FxHashMap<u64, u64>,
-    next_place: u64,
+    last_place: u64,
     /// Entries that have been added since the whole list was read.
     added: usize,
 }
@@ -178,7 +178,9 @@ impl CodeList {
             self.known.split_off(&from).into_values().map(|it| (it.entry.base, it)).collect();
         let mut gone = Vec::new();
         old.keys().for_each(|base| _ = self.places.remove(base));
-        for (entry, later) in entries.iter().copied().zip((0..entries.len() as u64).rev()) {
+        self.last_place += entries.len() as u64;
+        // The newest first, since it may not stay long.
+        for (&entry, later) in entries.iter().rev().zip(0..) {
             let before = old
                 .remove(&entry.base)
                 .or_else(|| self.known.remove(self.places.get(&entry.base)?));
@@ -193,10 +195,9 @@ impl CodeList {
                 gone.extend(before.filter(|_| is_new));
                 listing.objects.extend(object.map(|object| Listed { object, is_new }));
             }
-            self.known.insert(self.next_place, Known { entry, fingerprint, present_ns });
-            self.places.insert(entry.base, self.next_place);
-            (self.next_place, self.added) =
-                (self.next_place + 1, self.added + usize::from(same.is_none()));
+            self.known.insert(self.last_place - later, Known { entry, fingerprint, present_ns });
+            self.places.insert(entry.base, self.last_place - later);
+            self.added += usize::from(same.is_none());
         }
         let unloaded = |it: Known| Unloaded { base: it.entry.base, present_ns: it.present_ns };
         listing.unloaded.extend(gone.into_iter().chain(old.into_values()).map(unloaded));
