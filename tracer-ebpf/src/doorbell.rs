@@ -195,7 +195,10 @@ fn send(thread: &mut Thread, state: &mut QueueState, flags: u8) {
 pub fn end_signal(thread: &Thread, handle: u64) {
     let Some(Signal { stamps, .. }) = read(handle) else { return };
     if stamps.end != 0 {
-        send_message(thread.header(kind::SIGNAL_END, now_ns()), SignalEnd { address: handle, stamps });
+        send_message(
+            thread.header(kind::SIGNAL_END, now_ns()),
+            SignalEnd { address: handle, stamps },
+        );
     }
 }
 
@@ -204,6 +207,9 @@ pub fn end_signal(thread: &Thread, handle: u64) {
 pub fn end_queue(thread: &mut Thread, address: u64) {
     if read_into(&mut thread.queue, address) && thread.queue.is_plausible() {
         let QueueHead { id, write_index, read_index, .. } = thread.queue;
-        send_message(thread.header(kind::QUEUE_END, now_ns()), QueueEnd { id, write_index, read_index });
+        send_message(
+            thread.header(kind::QUEUE_END, now_ns()),
+            QueueEnd { id, write_index, read_index },
+        );
     }
 }

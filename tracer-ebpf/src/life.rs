@@ -13,7 +13,7 @@ use tracer_common::{
 use crate::{
     helpers::{member, now_ns},
     kfd::count_missed_return,
-    maps::{QUIETLY, CONTROL, TARGETS, advance, count_loss, send_control, setting, shared},
+    maps::{CONTROL, QUIETLY, TARGETS, advance, count_loss, send_control, setting, shared},
     task::Task,
     thread::Thread,
 };

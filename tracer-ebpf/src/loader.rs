@@ -4,12 +4,12 @@ use aya_ebpf::bindings::{BPF_ANY, BPF_RB_AVAIL_DATA};
 use tracer_common::{
     aql::{LinkNode, LoaderState},
     maps::Lost,
-    wire::{Header, Load, CHUNK_BYTES, Chunk, kind},
+    wire::{CHUNK_BYTES, Chunk, Header, Load, kind},
 };
 
 use crate::{
     helpers::{Flow, at_most, now_ns, read, read_bytes, read_text, repeat},
-    maps::{AT_ONCE, QUIETLY, CONTROL, CONTROL_BYTES, UNLOADS, count_loss},
+    maps::{AT_ONCE, CONTROL, CONTROL_BYTES, QUIETLY, UNLOADS, count_loss},
     thread::Thread,
 };
 

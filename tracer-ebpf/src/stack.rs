@@ -2,7 +2,7 @@
 
 use tracer_common::{
     maps::Lost,
-    wire::{Header, CHUNK_BYTES, Chunk, StackStart, kind},
+    wire::{CHUNK_BYTES, Chunk, Header, StackStart, kind},
 };
 
 use crate::{

@@ -192,9 +192,7 @@ impl ProcessTable {
 
     /// Emits what is settled by `now_ns`, and announces what has gone on since before `announce_ns`.
     pub fn settle(&mut self, now_ns: u64, announce_ns: u64) {
-        self.tracees
-            .values_mut()
-            .for_each(|tracee| tracee.settle(now_ns, announce_ns, &mut self.out));
+        self.tracees.values_mut().for_each(|it| it.settle(now_ns, announce_ns, &mut self.out));
     }
 
     /// The programs that had ended by `now_ns`, and wait for nothing more.
@@ -210,8 +208,7 @@ impl ProcessTable {
     pub fn remove(&mut self, number: u32, now_ns: u64) -> Option<Tracee> {
         let tracee = self.tracees.remove(&number)?;
         self.actions.push(Action::Forget { pid: tracee.owner().pid, number });
-        while self.departed.pop_front_if(|(_, end_ns)| *end_ns + LATE_EVENT_NS < now_ns).is_some() {
-        }
+        while self.departed.pop_front_if(|it| it.1 + LATE_EVENT_NS < now_ns).is_some() {}
         self.departed.push_back((tracee.candidate(), now_ns));
         Some(tracee)
     }

@@ -7,7 +7,6 @@
 use std::collections::VecDeque;
 
 use hsatrace_trace::{Exit, Owner, Process, Record, gaps::CoverageKind};
-
 use tracer_common::wire;
 
 use super::{ProcessTable, exit_of};
@@ -128,14 +127,9 @@ impl ProcessTable {
         let mut process = Process { owner, ..Process::default() };
         exit.inspect(|exit| exit.describe(&mut process));
         let end_ns = exit.map_or(opened_ns, |exit| exit.time_ns);
-        self.out.extend([
-            Record::Process(Box::new(process)),
-            opened(owner, opened_ns.min(end_ns)),
-            Record::Exit(Exit {
-                owner,
-                ..exit_of(end_ns, exit.map(|it| it.exit.end.status as i32))
-            }),
-        ]);
+        let exit = Exit { owner, ..exit_of(end_ns, exit.map(|it| it.exit.end.status as i32)) };
+        let (process, open) = (Box::new(process), opened(owner, opened_ns.min(end_ns)));
+        self.out.extend([Record::Process(process), open, Record::Exit(exit)]);
     }
 
     /// Forgets old exits, and reports the opens whose exits are overdue, or with `is_last` all.

@@ -58,9 +58,8 @@ pub(super) fn serve(program: &Program, config: &Config, requests: mpsc::Receiver
             }
             CodeRequest::Others(known) => {
                 let listing = retry(target, |target| loader(target).others(&known));
-                CodeAnswer::List(
-                    listing.map(|it| Listing { last_unload_ns: last_unload_ns(), ..it }),
-                )
+                let last_unload_ns = last_unload_ns();
+                CodeAnswer::List(listing.map(|it| Listing { last_unload_ns, ..it }))
             }
             CodeRequest::Changes(request) => {
                 CodeAnswer::List(retry(target, |target| list.changes(&loader(target), request)))
@@ -213,13 +212,10 @@ impl CodeList {
         let mut skipped = 0;
         loop {
             let (&place, Known { entry, .. }) = self.known.iter().nth_back(skipped)?;
-            let entries = entry
-                .is_listed(loader.memory)
-                .then(|| code::list(loader.memory, loader.state, Some(*entry)));
+            let rest = || code::list(loader.memory, loader.state, Some(*entry));
+            let entries = entry.is_listed(loader.memory).then(rest).flatten();
             // A new object can have the very entry of an old one, and is then among the newest.
-            if let Some(entries) =
-                entries.flatten().filter(|it| it.len() > newest && it[0] == *entry)
-            {
+            if let Some(entries) = entries.filter(|it| it.len() > newest && it[0] == *entry) {
                 let walked: FxHashSet<_> = entries.iter().collect();
                 let is_passed =
                     |it: &Known| !walked.contains(&it.entry) && it.entry.is_listed(loader.memory);

@@ -100,11 +100,8 @@ impl Scanner {
             (self.send)(Some(pid));
         }
         self.has_matched |= !found.is_empty();
-        let is_empty = || {
-            !processes::all()
-                .into_iter()
-                .any(|pid| pid != std::process::id() && self.selector.matches(pid))
-        };
+        let matches = |pid| pid != std::process::id() && self.selector.matches(pid);
+        let is_empty = || !processes::all().into_iter().any(matches);
         if found.is_empty() && self.has_matched && self.selector != Selector::All && is_empty() {
             (self.send)(None);
         }
@@ -121,9 +118,7 @@ impl Scanner {
         let identify = move || {
             let target = Arc::new(Target::open(pid).ok()?);
             let maps = maps::read(&target).ok()?;
-            let index = maps
-                .iter()
-                .position(|mapping| mapping.inode == inode && mapping.is_code_of_a_file())?;
+            let index = maps.iter().position(|it| it.inode == inode && it.is_code_of_a_file())?;
             Some(libraries::identify(&target, &maps, index).ok()?.is_some())
                 .filter(|_| !target.has_lost_memory())
         };

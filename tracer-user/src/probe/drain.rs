@@ -84,17 +84,13 @@ pub struct Rings {
 impl Rings {
     pub(super) fn take(ebpf: &mut Ebpf) -> io::Result<Self> {
         let diagnostics = EbpfLogger::init(ebpf).map_err(io::Error::other)?;
-        Ok(Self {
-            events: take_map(ebpf, "EVENTS")?,
-            control: take_map(ebpf, "CONTROL")?,
-            diagnostics,
-            refused: None,
-        })
+        let (events, control) = (take_map(ebpf, "EVENTS")?, take_map(ebpf, "CONTROL")?);
+        Ok(Self { events, control, diagnostics, refused: None })
     }
 
     /// Hands over calls and packets until there are none, or `take` refuses one, with which the next
-    /// drain begins. Gives whether there were none.
-    pub fn drain(&mut self, mut take: impl FnMut(&Header, Event) -> bool) -> bool {
+    /// drain begins.
+    pub fn drain(&mut self, mut take: impl FnMut(&Header, Event) -> bool) {
         let mut take =
             |bytes: &[u8]| Event::parse(bytes).is_none_or(|(header, event)| take(header, event));
         self.refused.take_if(|(words, size)| take(&bytemuck::cast_slice(words)[..*size]));
@@ -105,7 +101,6 @@ impl Rings {
                 self.refused = Some((bytemuck::pod_collect_to_vec(&item), item.len()));
             }
         }
-        self.refused.is_none()
     }
 
     /// Whether no record is waiting, not even one that is still being written.

@@ -123,7 +123,7 @@ impl Maps {
         new.collect()
     }
 
-    /// The calls that were counted in the kernel, one item for each bucket and CPU.
+    /// The calls that were counted in BPF, one item for each bucket and CPU.
     pub fn counts(&self) -> impl Iterator<Item = (CountKey, Count)> {
         let by_cpu = |(key, counts): (u32, aya::maps::PerCpuValues<[u64; 3]>)| {
             counts.iter().map(|&count| (cast(key), cast(count))).collect::<Vec<_>>()

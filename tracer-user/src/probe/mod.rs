@@ -15,8 +15,6 @@ mod sys;
 
 use std::{io, os::unix::fs::MetadataExt, sync::Arc};
 
-use crate::catalog::{Selection, Tier};
-use crate::host::has_privileges;
 pub use attach::{Attacher, Attachment, FileId, Links};
 use aya::{Ebpf, EbpfLoader};
 use btf::Btf;
@@ -29,6 +27,9 @@ pub use opens::OpenWatcher;
 pub use plan::{Functions, read_sparsely};
 use sys::Loader;
 use tracer_common::maps::Settings;
+
+use crate::catalog::{Selection, Tier};
+use crate::host::{has_host_pids, has_privileges};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.bpf.o");
 
@@ -71,11 +72,7 @@ impl Bpf {
         })?;
         let namespace = std::fs::metadata("/proc/self/ns/pid")?.ino() as u32;
         let settings = Settings {
-            pid_namespace: if namespace == crate::host::FIRST_PID_NAMESPACE {
-                0
-            } else {
-                namespace
-            },
+            pid_namespace: if has_host_pids() { 0 } else { namespace },
             count_only: options.count_only.into(),
             follow_children: options.follow_children.into(),
             all_exits: options.reports_opens.into(),

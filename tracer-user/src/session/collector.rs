@@ -80,9 +80,8 @@ impl Collector {
     pub fn new(processes: Processes, channel: Channel, output: Output, by: Arc<Watchdog>) -> Self {
         let (poller, router, mut costs) = (Poller::new(by), Router::new(), Costs::default());
         let attacher = processes.workers.config.attacher.as_ref();
-        attacher
-            .filter(|_| processes.probes_everything())
-            .inspect(|&it| costs.calibrate(it.clone()));
+        let attacher = attacher.filter(|_| processes.probes_everything());
+        attacher.inspect(|&it| costs.calibrate(it.clone()));
         Self { processes, channel, output, poller, router, costs, state: State::default() }
     }
 

@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, ffi::OsString, fmt, time::Duration};
 use wildmatch::WildMatch;
 
 use super::Error;
-use crate::catalog::{self, Selection, Trace};
 use crate::{
+    catalog::{self, Selection, Trace},
     correlate::{Correlator, MILLISECOND},
     inspect::{CheckIntervals, Tuning, scanner::ScanIntervals},
     poll::PollIntervals,
@@ -84,7 +84,7 @@ pub struct Config {
     pub duration: Option<Duration>,
     /// Asking for any of these gives [`Error::NeedsRocprofv3`].
     pub in_process: Vec<InProcess>,
-    /// Calls are counted in the kernel, and give no records.
+    /// Calls are counted in BPF, and give no records.
     pub(crate) count_only: bool,
     /// An operation that takes longer is announced by a `Record::Begun`.
     pub(crate) announce_after: Duration,
@@ -172,36 +172,32 @@ impl Config {
             ("--selected-regions", self.selected_regions),
             ("-c", self.count_only),
         ];
+        let unprobed = needs_probes.iter().find(|(_, is_set)| *is_set && !self.probes);
+        let is_percent = |percent| percent > 0.0 && percent <= 100.0;
         let problem = if !BUFFER_BYTES.contains(&self.buffer_bytes) {
-            "--buffer-size must be from 16KiB to 1GiB".to_owned()
+            "--buffer-size must be from 16KiB to 1GiB"
         } else if self.sample_rate > MAX_SAMPLE_RATE {
-            format!("--sample-rate must be at most {MAX_SAMPLE_RATE}")
-        } else if self
-            .max_overhead_percent
-            .is_some_and(|percent| !(percent > 0.0 && percent <= 100.0))
-        {
+            &format!("--sample-rate must be at most {MAX_SAMPLE_RATE}")
+        } else if !self.max_overhead_percent.is_none_or(is_percent) {
             "--max-overhead must be above 0 and at most 100; for no overhead use --no-probes"
-                .to_owned()
         } else if self.max_overhead_percent.is_some() && self.selected_regions {
-            "--max-overhead could shed the probes that --selected-regions needs; leave out one of them".to_owned()
+            "--max-overhead could shed the probes that --selected-regions needs; leave out one of them"
         } else if self.trace.is_empty() {
-            "nothing is left to trace; give --trace one of dispatch, hsa, hip, kfd, marker, rccl, memory and gpu".to_owned()
-        } else if let Some((flag, _)) =
-            needs_probes.iter().find(|(_, is_set)| *is_set && !self.probes)
-        {
-            format!("{flag} needs probes; leave out --no-probes")
+            "nothing is left to trace; give --trace one of dispatch, hsa, hip, kfd, marker, rccl, memory and gpu"
+        } else if let Some((flag, _)) = unprobed {
+            &format!("{flag} needs probes; leave out --no-probes")
         } else if self.stacks && !self.has(Trace::Hip) && !self.has(Trace::Hsa) {
-            "--stacks gives the stacks of calls; add hip or hsa to --trace".to_owned()
+            "--stacks gives the stacks of calls; add hip or hsa to --trace"
         } else if !self.probes && !self.has(Trace::Dispatch) && !self.has(Trace::Gpu) {
-            "without probes only dispatch and gpu can be traced; add one to --trace, or leave out --no-probes".to_owned()
+            "without probes only dispatch and gpu can be traced; add one to --trace, or leave out --no-probes"
         } else if matches!(&self.targets, Targets::Pids(pids) if pids.is_empty())
             || matches!(&self.targets, Targets::Command(words) if words.is_empty())
         {
-            "there is nothing to trace; name a process or a command".to_owned()
+            "there is nothing to trace; name a process or a command"
         } else {
             return Ok(());
         };
-        Err(Error::Config(problem))
+        Err(Error::Config(problem.into()))
     }
 
     pub(crate) fn selection(&self) -> Selection {
@@ -212,14 +208,8 @@ impl Config {
                 "--calls {glob} matches no function that hsatrace knows; a glob such as 'hipMemcpy*' must match the whole name"
             );
         }
-        Selection {
-            trace: self.trace.clone(),
-            calls,
-            hot: self.hot,
-            stacks: self.stacks,
-            regions: self.selected_regions,
-            is_minimal: false,
-        }
+        let Self { hot, stacks, selected_regions: regions, .. } = *self;
+        Selection { trace: self.trace.clone(), calls, hot, stacks, regions, is_minimal: false }
     }
 
     pub(super) fn poll_intervals(&self, has_ring: bool) -> PollIntervals {
@@ -237,10 +227,8 @@ impl Config {
 
     pub(super) fn check_intervals(&self, probes_everything: bool) -> CheckIntervals {
         let checks = self.intervals.checks;
-        CheckIntervals {
-            period: if probes_everything { CHECK_PERIOD_WITH_PROBES } else { checks.period },
-            ..checks
-        }
+        let period = if probes_everything { CHECK_PERIOD_WITH_PROBES } else { checks.period };
+        CheckIntervals { period, ..checks }
     }
 
     pub(super) fn apply(&self, correlator: &mut Correlator) {

@@ -172,22 +172,16 @@ fn session_record(config: &Config, start_ns: u64) -> io::Result<Session> {
 }
 
 /// Says what is lost on a kernel that cannot run the probes.
-fn explain_refusal(
-    error: &io::Error,
-    config: &Config,
-    hooks_ioctls: bool,
-    table: &mut ProcessTable,
-) {
+fn explain_refusal(error: &io::Error, config: &Config, has_ioctls: bool, to: &mut ProcessTable) {
     let cause = format!(
         "this kernel cannot run the probes, which need Linux 5.17 or later with BTF ({error})"
     );
-    let calls = if hooks_ioctls { "no calls but ioctls" } else { "no calls" };
+    let calls = if has_ioctls { "no calls but ioctls" } else { "no calls" };
     log::warn!("{cause}; dispatches are polled instead, and {calls} are traced");
-    let is_watched = |trace| {
-        matches!(trace, Trace::Dispatch | Trace::Gpu) || trace == Trace::Kfd && hooks_ioctls
-    };
+    let is_watched =
+        |trace| matches!(trace, Trace::Dispatch | Trace::Gpu) || trace == Trace::Kfd && has_ioctls;
     for &trace in config.trace.iter().filter(|&&trace| !is_watched(trace)) {
-        table.cover(trace.into(), false, table.start_ns, &cause);
+        to.cover(trace.into(), false, to.start_ns, &cause);
     }
 }
 

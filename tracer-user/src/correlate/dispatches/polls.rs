@@ -22,10 +22,8 @@ impl Dispatches {
         let mut queues: Vec<_> = self.queues.values_mut().filter(|it| !it.is_gone).collect();
         // The queue with the PM4 packets is read last, so that no poll has a kernel without its load.
         queues.sort_by_key(|it| (it.has_pm4, !it.has_named_kernels, Reverse(it.address.id)));
-        IndexRequests {
-            signals,
-            queues: queues.into_iter().map(|it| it.index_request(now_ns)).collect(),
-        }
+        let queues = queues.into_iter().map(|it| it.index_request(now_ns)).collect();
+        IndexRequests { signals, queues }
     }
 
     /// With `sample`, the packet that heads each queue is a sample.

@@ -249,9 +249,9 @@ impl Loads {
         let first_ns = steps.iter().filter_map(|step| Some(step.window?.start_ns)).min();
         let Some(time_ns) = first_ns.map(|ns| ns.max(steps[0].span.start_ns)) else { return };
         // They name nothing, and still get their records.
-        for (Listed { object, .. }, _) in steps.into_iter().flat_map(|step| step.objects) {
-            names
-                .schedule(time_ns, Change::Load { object, window: Span::at(time_ns), since_ns: 0 });
+        let window = Span::at(time_ns);
+        for (Listed { object, .. }, since_ns) in steps.into_iter().flat_map(|step| step.objects) {
+            names.schedule(time_ns, Change::Load { object, window, since_ns });
         }
         names.schedule(time_ns, Change::Doubt(0));
     }

@@ -372,11 +372,8 @@ impl Namer {
 
     /// Whether any answer or name is awaited.
     pub fn is_busy(&self) -> bool {
-        let is_listing = self.is_listing && !self.is_answer_stale;
-        is_listing
-            || !self.unread.is_empty()
-            || !self.lookups.is_empty()
-            || !self.mangled.is_empty()
+        let is_idle = self.unread.is_empty() && self.lookups.is_empty() && self.mangled.is_empty();
+        !is_idle || self.is_listing && !self.is_answer_stale
     }
 
     pub fn finish(&mut self, out: &mut Vec<Record>) {

@@ -218,10 +218,8 @@ impl Queue {
         let end = intact_from.min(self.read_below);
         let overwritten = end.saturating_sub(self.tracker.first_lacking());
         self.tracker.overwritten_below(end);
-        (
-            overwritten,
-            later.map_or(u64::MAX, |later| later.read_index.max(self.front.consumed_below)),
-        )
+        let retired_below = later.map(|later| later.read_index.max(self.front.consumed_below));
+        (overwritten, retired_below.unwrap_or(u64::MAX))
     }
 
     /// Hands the tracker the read indexes that polls had seen by `until_ns`.

@@ -215,10 +215,8 @@ impl Worker<'_> {
     fn shed(&mut self, shed: BTreeSet<Tier>) {
         self.seen.shed = shed.clone();
         self.apply_tiers();
-        self.send(Event::Tiers {
-            shed,
-            sees_loads: self.attachments.values().any(Attachment::sees_loads),
-        });
+        let sees_loads = self.attachments.values().any(Attachment::sees_loads);
+        self.send(Event::Tiers { shed, sees_loads });
     }
 
     fn watch_gpus(&self) {
@@ -230,14 +228,11 @@ impl Worker<'_> {
     /// For a process whose open was before the session, or of a node that is not watched.
     fn find_open(&mut self) {
         let mounts = |pid| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
-        if self.config.finds_opens
-            && !self.seen.has_opened
-            && processes::has_opened_gpu(self.target.pid)
-        {
+        let pid = self.target.pid;
+        if self.config.finds_opens && !self.seen.has_opened && processes::has_opened_gpu(pid) {
             self.seen.has_opened = true;
-            self.send(Event::OpenedGpu {
-                has_own_mounts: mounts(self.target.pid) != mounts(std::process::id()),
-            });
+            let has_own_mounts = mounts(pid) != mounts(std::process::id());
+            self.send(Event::OpenedGpu { has_own_mounts });
         }
     }
 
