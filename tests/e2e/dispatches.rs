@@ -224,6 +224,20 @@ fn code_that_came_and_went_while_the_tracer_was_held_up() {
 }
 
 #[test]
+fn new_kernels_are_named_in_a_backlog_of_more_packets_than_can_wait_for_a_name() {
+    let machine = Machine::boot_alone("");
+    let mut workload = machine.start("hsa-load --count 200000 --kernel-us 0 --no-signal --quiet");
+    let recording = Recording::attach(&workload, "--trace dispatch");
+    recording.freeze();
+    workload.run();
+    recording.signal(Signal::CONT);
+    recording.signal(Signal::INT);
+    recording.until_stderr("hsatrace: next:");
+    let said = recording.stderr();
+    assert!(said.contains(" 200,000 dispatches and 0 calls"), "{said}");
+}
+
+#[test]
 fn an_attach_and_a_detach_in_full_flow_leave_no_gap_between_them() {
     let machine = Machine::boot("");
     let mut workload = machine.start("hsa-load --threads 2 --queues 2 --rate 2000 --duration 600");

@@ -40,6 +40,8 @@ impl Sender {
 
 pub struct Channel {
     messages: mpsc::Receiver<Message>,
+    /// Those that [`Self::take_code`] has passed over.
+    kept: Vec<Message>,
     pub sender: Sender,
 }
 
@@ -47,12 +49,19 @@ impl Channel {
     pub fn new() -> io::Result<Self> {
         let (sender, messages) = mpsc::channel();
         let wakeup = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        Ok(Self { messages, sender: Sender { messages: sender, wakeup } })
+        Ok(Self { messages, kept: Vec::new(), sender: Sender { messages: sender, wakeup } })
     }
 
-    pub fn take(&self) -> Vec<Message> {
+    pub fn take(&mut self) -> Vec<Message> {
         let _ = rustix::io::read(&self.sender.wakeup, &mut [0; 8]);
-        self.messages.try_iter().collect()
+        self.kept.drain(..).chain(self.messages.try_iter()).collect()
+    }
+
+    /// Takes only the answers about code. The channel stays readable for the others.
+    pub fn take_code(&mut self) -> Vec<Message> {
+        self.kept.extend(self.messages.try_iter());
+        let is_code = |it: &mut Message| matches!(it, Message::Program(_, inspect::Event::Code(_)));
+        self.kept.extract_if(.., is_code).collect()
     }
 }
 

@@ -323,7 +323,11 @@ impl Collector {
                 stacks.overflowed(span);
             }
             match self.router.drain(bpf, horizon_ns, Destination { table, output, gpus }) {
-                Stop::Slice(reached_ns) => self.settle(reached_ns),
+                Stop::Slice(reached_ns) => {
+                    // A backlog has more packets than can wait for their names until its end.
+                    self.channel.take_code().into_iter().for_each(|message| self.receive(message));
+                    self.settle(reached_ns);
+                }
                 Stop::Ask(number, question) => {
                     let Some(tracee) = table.tracees.get_mut(&number) else { continue };
                     let answer = self.poller.ask(tracee, question).await;
