@@ -8,6 +8,8 @@ use std::collections::VecDeque;
 /// A refresh reads the counter at least this often, and goes on while its bracket is wide.
 const MIN_READS: usize = 4;
 const MAX_READS: usize = 32;
+/// The first has no earlier anchor to narrow it, so it may go on for this long.
+const FIRST_REFRESH_NS: u64 = 30_000_000;
 const NARROW_NS: f64 = 16_000.0;
 /// A minute or so of refreshes.
 const MAX_ANCHORS: usize = 256;
@@ -69,8 +71,8 @@ impl Timeline {
 
     /// `read` returns the host's time, the counter, and the host's time again.
     pub fn refresh(&mut self, mut read: impl FnMut() -> Option<(u64, u64, u64)>) {
-        let mut best: Option<Anchor> = None;
-        for reads in 1..=MAX_READS {
+        let (mut best, mut began_ns) = (None::<Anchor>, None);
+        for reads in 1.. {
             let Some((before, ticks, after)) = read() else { break };
             let new =
                 Anchor { ticks, earliest: before as f64 - self.tick_ns, latest: after as f64 };
@@ -79,7 +81,9 @@ impl Timeline {
                 new.narrowed(best, self.tick_ns, 0.0).unwrap_or(new)
             });
             best = Some(new);
-            if reads >= MIN_READS && new.width() <= NARROW_NS {
+            let is_early = after < *began_ns.get_or_insert(before) + FIRST_REFRESH_NS;
+            let may_go_on = reads < MAX_READS || is_early && self.anchors.is_empty();
+            if reads >= MIN_READS && new.width() <= NARROW_NS || !may_go_on {
                 break;
             }
         }
@@ -180,6 +184,15 @@ mod tests {
                 }
             }
             assert_eq!(timeline.anchors.len(), MAX_ANCHORS);
+        }
+    }
+
+    #[test]
+    fn property_the_first_refresh_waits_for_a_quick_read() {
+        for seed in cases(500) {
+            let (mut model, mut timeline) = (Model::new(seed), Timeline::new(40.0));
+            model.refresh(&mut timeline, 2);
+            assert!(model.error(&timeline, model.now) < 15_000, "seed {seed}");
         }
     }
 

@@ -126,7 +126,7 @@ impl Names {
         for mut gone in bases.iter().rev().filter_map(|base| self.loaded.remove(base)) {
             self.vacated_ns = self.vacated_ns.max(time_ns);
             gone.addresses().for_each(|address| _ = self.launched.remove(&address));
-            gone.emit(self.owner, None, &mut self.objects_named, out);
+            gone.emit(self.owner, Gpu::default(), &mut self.objects_named, out);
         }
     }
 
@@ -170,7 +170,7 @@ impl Names {
         let kernels = &loaded.object.image.kernels;
         let index = kernels.binary_search_by_key(&(address - base), |kernel| kernel.offset).ok()?;
         (loaded.since_ns <= sent_after_ns).then_some(())?;
-        let code_object = Some(loaded.emit(self.owner, gpu.id, &mut self.objects_named, out));
+        let code_object = Some(loaded.emit(self.owner, gpu, &mut self.objects_named, out));
         let KernelSymbol { symbol, descriptor, .. } = &loaded.object.image.kernels[index];
         self.kernels_named += 1;
         let mut kernel = Kernel {
@@ -206,19 +206,13 @@ impl Loaded {
     }
 
     /// Nothing outside the runtime says which GPU an object is for, but its first launch does.
-    fn emit(
-        &mut self,
-        owner: Owner,
-        gpu_id: Option<u32>,
-        named: &mut u32,
-        out: &mut Vec<Record>,
-    ) -> u32 {
+    fn emit(&mut self, owner: Owner, gpu: Gpu, named: &mut u32, out: &mut Vec<Record>) -> u32 {
         *self.id.get_or_insert_with(|| {
             *named += 1;
             out.push(Record::CodeObject(hsatrace_trace::CodeObject {
                 owner,
                 code_object: *named,
-                gpu_id,
+                gpu_id: gpu.id,
                 uri: self.object.uri.clone(),
                 address: Some(Address(self.object.base)),
                 bytes: Some(self.object.image.bytes),
