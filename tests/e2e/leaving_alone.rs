@@ -28,7 +28,8 @@ fn no_tracer_stays_a_process_of_the_driver_or_enters_the_audit_log() {
     let callers = truth.of("ioctl").filter(|ioctl| ioctl["dev"] == "kfd");
     let mut others: BTreeSet<_> = callers.map(|ioctl| ioctl.number("pid") as u32).collect();
     others.remove(&workload.pid());
-    assert!(others.len() == 2 && truth.of("open").all(|open| open["pid"] != recording.pid()));
+    assert_eq!(others.len(), 2, "{others:?}");
+    assert!(truth.of("open").all(|open| open["pid"] != recording.pid()));
     // The driver forgets a process once it has no memory.
     let has_memory = |pid: &u32| fs::read_link(format!("/proc/{pid}/exe")).is_ok();
     eventually("the end of each opener", || (!others.iter().any(has_memory)).then_some(()));

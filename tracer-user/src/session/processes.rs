@@ -121,10 +121,8 @@ impl Processes {
                 self.gpus.add(agents, &mut self.table.out);
                 self.gpus.clocks = clocks;
             }
-            monitor::Event::Closed => {
-                self.gpus.clocks = None;
-                self.workers.send_to_all(|| Command::WatchGpus);
-            }
+            monitor::Event::Closed => self.gpus.clocks = None,
+            monitor::Event::Unwatched => self.workers.send_to_all(|| Command::WatchGpus),
             monitor::Event::Gpu(subject, event) => self.table.gpu_event(&subject, event, now_ns()),
             monitor::Event::Record(record) => self.table.out.push(record),
         }

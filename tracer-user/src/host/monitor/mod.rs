@@ -29,8 +29,10 @@ const CLOSING: Duration = Duration::from_millis(250);
 pub enum Event {
     /// These agents are watched from now on. With `is_new_topology`, earlier ones are gone.
     Agents { agents: Vec<Agent>, clocks: Option<Clocks>, is_new_topology: bool },
-    /// The devices have been closed, and those of another root may take their place.
+    /// The devices have been closed.
     Closed,
+    /// No others will be opened in their place, unless under a target's root.
+    Unwatched,
     /// An event of the driver.
     Gpu(Subject, GpuEvent),
     /// A gauge, a loss or a change of coverage.
@@ -88,9 +90,10 @@ impl GpuMonitor {
         }
     }
 
-    /// Starts to watch the GPUs under `pid`'s `root`, if there are any and none are watched yet.
+    /// Starts to watch the GPUs under `pid`'s `root`, unless some are watched, or our root has any.
     pub fn watch(self: &Arc<Self>, pid: u32, root: &Path) {
-        if self.state.lock().watching.is_none() {
+        let is_wanted = || root == Path::new("/") || topology::generation("/".as_ref()).is_none();
+        if self.state.lock().watching.is_none() && is_wanted() {
             self.start(pid, root, false);
         }
     }
@@ -118,8 +121,9 @@ impl GpuMonitor {
         let (monitor, its_root) = (self.clone(), root.clone());
         let run = move || {
             let watch = Watch { root: &its_root, gpus, generation, options: &monitor.options };
-            if watch.run(opened, &ended) && monitor.close_if(|watched| watched == its_root) {
-                monitor.start(pid, &its_root, true);
+            let has_changed = watch.run(opened, &ended) && monitor.close_if(|it| it == its_root);
+            if has_changed && monitor.start(pid, &its_root, true).is_none() {
+                (monitor.options.send)(Event::Unwatched);
             }
         };
         spawn("gpus", run).ok()?;
@@ -131,7 +135,7 @@ impl GpuMonitor {
     /// Closes devices under the root of a process that has ended, since they would keep its
     /// container's mounts.
     pub fn close_orphaned(self: &Arc<Self>) {
-        self.close_if(|root| !root.exists());
+        self.close_if(|root| !root.exists()).then(|| (self.options.send)(Event::Unwatched));
     }
 
     /// Closes the devices for good, once their last events have been sent.
