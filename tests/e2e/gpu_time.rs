@@ -111,6 +111,20 @@ fn the_dispatch_log_measures_plain_launches() {
 }
 
 #[test]
+fn the_dispatch_log_measures_launches_from_while_the_tracer_was_held_up() {
+    let machine = Machine::boot("--dispatch-log 4");
+    let mut workload = machine.start("hip-load --count 300 --rate 2000");
+    let targets = format!("-p {} --dispatch-log", workload.pid());
+    let recording = Recording::start(machine.hsatrace(""), &targets);
+    recording.freeze();
+    workload.run();
+    recording.signal(Signal::CONT);
+    let trace = recording.stop();
+    let named = trace.of("dispatch").filter(|seen| seen["symbol"].is_string());
+    assert_eq!(named.filter(|seen| seen["timing"] == "measured").count(), 300);
+}
+
+#[test]
 fn a_dispatch_log_of_an_unknown_version_is_refused() {
     let machine = Machine::boot("--dispatch-log 3");
     let mut workload = machine.start("hsa-load --count 100");

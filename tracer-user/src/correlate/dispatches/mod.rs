@@ -44,6 +44,8 @@ pub struct Dispatches {
     pub sees_doorbells: bool,
     /// Whether any packet may get stamps from the driver's dispatch log.
     pub expects_log: bool,
+    /// The time of the last whole poll, which took the dispatch log too.
+    logged_ns: u64,
     ids: QueueIds,
     signals: Signals,
     doorbells_lost_ns: u64,
@@ -196,6 +198,7 @@ impl Dispatches {
     pub fn settle(&mut self, now_ns: u64, announce_ns: u64, out: &mut Vec<Record>) {
         self.settle_names(now_ns, out);
         self.report_early(now_ns, out);
+        let now_ns = if self.expects_log { now_ns.min(self.logged_ns) } else { now_ns };
         let horizon = Horizon { now_ns, announce_ns, expects_doorbells: self.sees_doorbells };
         self.queues.values_mut().for_each(|queue| queue.tracker.settle(horizon, out));
     }

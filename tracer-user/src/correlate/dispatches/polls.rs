@@ -53,6 +53,7 @@ impl Dispatches {
         gpus: &Gpus,
         out: &mut Vec<Record>,
     ) {
+        self.logged_ns = self.polled_ns;
         // Loads come first, since any of the kernels may be of them.
         let retired_below: Vec<_> = readings.iter_mut().map(|it| self.take_loads(it)).collect();
         let is_blind = self.queues.values().any(|queue| queue.is_gone && queue.has_pm4);
@@ -105,10 +106,9 @@ impl Dispatches {
 
     /// Takes a stamp of the driver's dispatch log. Its packet must have been seen.
     pub fn take_logged(&mut self, gpu_id: u32, stamp: &Stamp, gpus: &Gpus) {
-        let queue = self.queues.values_mut().find(|queue| {
-            queue.gpu.id == Some(gpu_id)
-                && (queue.doorbell & 4095) >> 2 == u64::from(stamp.doorbell & 1023)
-        });
+        let is_its = |doorbell: u64| (doorbell & 4095) >> 2 == u64::from(stamp.doorbell & 1023);
+        let queue =
+            self.queues.values_mut().find(|it| it.gpu.id == Some(gpu_id) && is_its(it.doorbell));
         if let Some((queue, time_ns)) = queue.zip(gpus.to_host_ns(gpu_id, stamp.ticks)) {
             queue.tracker.logged(stamp.index_low, stamp.is_end, time_ns);
         }

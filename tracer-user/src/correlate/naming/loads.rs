@@ -219,10 +219,8 @@ impl Loads {
             // A queue that is found late brings PM4 packets from before earlier lists.
             let earlier = windows.iter().filter(|window| window.start_ns <= step.span.end_ns);
             let last_ns = earlier.map(|window| window.end_ns).max().unwrap_or(step.span.start_ns);
-            let mut window = step.window.unwrap_or(step.span);
-            if step.follows_load {
-                window = step.span.join(Some(window));
-            }
+            let window = step.window.filter(|_| !step.follows_load);
+            let window = window.unwrap_or(step.span.join(step.window));
             for (Listed { object, is_new }, mut since_ns) in step.objects {
                 if !is_explained && (is_new || step.may_return) {
                     since_ns = since_ns.max(last_ns);
