@@ -133,12 +133,13 @@ impl Collector {
 
     /// Polls until the first targets are ready, so that one which is slow costs the others nothing.
     async fn attach(&mut self) -> Vec<u32> {
-        let began_ns = now_ns();
+        let (began_ns, soon_ns) = (now_ns(), now_ns() + 2 * SECOND);
         (self.state.polled_ns, self.poller.schedule.next_poll_ns) = (began_ns, began_ns);
         self.reconfigure();
         self.act();
         // The first names are waited for too, but not those of a program that never stops loading.
-        let is_naming = |it: &Tracee| it.is_busy() && now_ns() < began_ns + 2 * SECOND;
+        let has_listed = |it: &Tracee| it.correlator.dispatches.namer.has_listed;
+        let is_naming = |it: &Tracee| it.is_busy() && (now_ns() < soon_ns || !has_listed(it));
         let is_unready = |it: &Tracee| it.added_ns <= began_ns && (!it.is_ready || is_naming(it));
         while now_ns() < began_ns + ATTACH_NS && self.processes.table.live().any(is_unready) {
             self.wait(u64::MAX);

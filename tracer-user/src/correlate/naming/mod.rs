@@ -128,8 +128,9 @@ pub struct Namer {
     unread: VecDeque<(u64, usize)>,
     unread_bytes: usize,
     loads_since_list: usize,
-    /// Whether the list has been asked for.
+    /// Whether the list has been asked for, and whether any such request has been answered.
     is_listing: bool,
+    pub has_listed: bool,
     /// Whether the list that is being read is no longer wanted.
     is_answer_stale: bool,
     /// Objects may have been replaced unseen, so all are to be read again.
@@ -229,7 +230,7 @@ impl Namer {
                 waiting.and_modify(|it| (it.kernel, it.until_ns) = (kernel, 0));
             }
             CodeAnswer::List(listing) => {
-                self.is_listing = false;
+                (self.is_listing, self.has_listed) = (false, true);
                 match listing {
                     _ if std::mem::take(&mut self.is_answer_stale) => {}
                     Some(listing) if self.is_hooked => self.add_others(listing),
