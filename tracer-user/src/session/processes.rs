@@ -12,7 +12,7 @@ use tracer_common::maps::ADDED_BY_COLLECTOR;
 use super::Config;
 use crate::{
     catalog::{Family, Tier, Trace},
-    correlate::{Gpus, Span},
+    correlate::{Gpus, Span, TickConverter},
     discover::{Origin, ProcessTable},
     host::{clock::now_ns, kfd_child, monitor},
     inspect::{Command, Event, Start, Workers},
@@ -173,6 +173,8 @@ impl Processes {
                 for queue in &found {
                     if queue.head.is_profiled() && dispatches.is_new(queue.head.id) {
                         self.gpus.expect_stamps(queue.gpu_id);
+                        // The attach waits for the first reading, which the first stamps need.
+                        (!is_attached).then(|| self.gpus.to_host_ns(queue.gpu_id, 0));
                     }
                     let (gpu, id) = (self.gpus.get(Some(queue.gpu_id)), Some(queue.head.id));
                     if dispatches.add_found(queue, gpu, is_old, &mut tracee.out) && is_attached {

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeSet, hash_map::Entry},
     fs::File,
     io,
-    sync::atomic::Ordering,
+    sync::atomic::Ordering::Relaxed,
 };
 
 use super::{Event, Purpose, Worker};
@@ -31,9 +31,7 @@ impl Worker<'_> {
         }
         let seen = &mut self.seen;
         for library in &found {
-            library
-                .loader_state
-                .inspect(|&it| self.program.loader_state.store(it, Ordering::Relaxed));
+            library.loader_state.inspect(|&it| self.program.loader_state.store(it, Relaxed));
             if !seen.libraries.contains(&library.record) {
                 seen.libraries.push(library.record.clone());
             }
@@ -98,8 +96,7 @@ impl Worker<'_> {
         let live =
             Live { load_bias: library.load_bias, read_word: &|address| target.read(address) };
         let file = library.file.ok_or_else(|| io::Error::other("its file cannot be opened"));
-        match file.and_then(|file| self.attach(file, &library.families, is_loaded.then_some(&live)))
-        {
+        match file.and_then(|it| self.attach(it, &library.families, is_loaded.then_some(&live))) {
             Ok(attachment) => {
                 log::debug!("pid {}: probing {}", target.pid, library.record.path);
                 let (sees_loads, time_ns) = (attachment.sees_loads(), attachment.placed_ns);
