@@ -31,12 +31,6 @@ impl Tier {
         [Doorbells, LaunchCalls, OtherCalls, HotCalls, Ioctls][self as usize]
     }
 
-    /// Its own kind of coverage, and those of the traces that it serves and `keep` accepts.
-    pub fn covers(self, keep: impl Fn(&Trace) -> bool) -> impl Iterator<Item = CoverageKind> {
-        let served = self.serves().iter().copied().filter(keep);
-        [self.coverage()].into_iter().chain(served.map(Into::into))
-    }
-
     /// What is incomplete without it.
     pub fn serves(self) -> &'static [Trace] {
         match self {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use hsatrace_trace::{Record, gaps::CoverageKind};
+use hsatrace_trace::{Owner, Record};
 
 use super::{Activity, Correlator, Overhead, Span};
 use crate::catalog::{Tier, Trace, Traps};
@@ -47,15 +47,10 @@ impl Correlator {
         };
         let shed = this.overhead.govern(&shares, percent / 100.0, activity, now_ns)?;
         for &tier in shed.iter().filter(|&&tier| this.shed.insert(tier)) {
-            let cause = format!(
-                "the probes on {} were shed to keep the overhead under {percent}%",
-                tier.name()
-            );
-            let record =
-                |it: CoverageKind| it.record(Some(self.dispatches.owner), now_ns, false, &cause);
-            out.extend(
-                tier.covers(|it| review.traces.contains(it)).map(record).map(Record::Coverage),
-            );
+            let (cause, served) =
+                (format!("shed to keep the overhead under {percent}%"), tier.serves().iter());
+            let served = served.filter(|trace| review.traces.contains(trace));
+            cover(self.dispatches.owner, tier, served, now_ns, false, &cause, out);
         }
         Some(shed)
     }
@@ -75,13 +70,28 @@ impl Correlator {
         }
         for &tier in off.clone().difference(shed) {
             off.remove(&tier);
-            let is_whole = |trace: &Trace| off.iter().all(|it| !it.serves().contains(trace));
-            let cause =
-                format!("the probes on {} were restored, since the rate has fallen", tier.name());
-            let record =
-                |it: CoverageKind| it.record(Some(self.dispatches.owner), now_ns, true, &cause);
-            let kinds = tier.covers(|it| traces.contains(it) && is_whole(it));
-            out.extend(kinds.map(record).map(Record::Coverage));
+            let is_whole = |trace: &&Trace| {
+                traces.contains(trace) && off.iter().all(|it| !it.serves().contains(trace))
+            };
+            let (cause, served) =
+                ("restored, since the rate has fallen", tier.serves().iter().filter(is_whole));
+            cover(self.dispatches.owner, tier, served, now_ns, true, cause, out);
         }
     }
+}
+
+fn cover<'a>(
+    owner: Owner,
+    tier: Tier,
+    served: impl Iterator<Item = &'a Trace>,
+    time_ns: u64,
+    covered: bool,
+    cause: &str,
+    out: &mut Vec<Record>,
+) {
+    let cause = format!("the probes on {} were {cause}", tier.name());
+    let kinds = [tier.coverage()].into_iter().chain(served.map(|&trace| trace.into()));
+    out.extend(
+        kinds.map(|kind| Record::Coverage(kind.record(Some(owner), time_ns, covered, &cause))),
+    );
 }

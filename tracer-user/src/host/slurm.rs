@@ -88,8 +88,7 @@ fn of_ancestor(pid: u32) -> Option<Environment> {
 /// The number of the job with a SLUID. The search reads every process, so its answers are kept.
 fn number_of(sluid: &str) -> Option<u32> {
     static KNOWN: Mutex<VecDeque<(String, u32)>> = Mutex::new(VecDeque::new());
-    let known = || KNOWN.lock();
-    if let Some((_, number)) = known().iter().find(|(known, _)| known == sluid) {
+    if let Some((_, number)) = KNOWN.lock().iter().find(|(known, _)| known == sluid) {
         return Some(*number);
     }
     let number = processes::all().into_iter().find_map(|pid| {
@@ -99,7 +98,7 @@ fn number_of(sluid: &str) -> Option<u32> {
         cgroup::of(pid).ok()?.iter().find(|member| is_its(&member.path))?;
         job_of_stepd(pid)
     })?;
-    let mut known = known();
+    let mut known = KNOWN.lock();
     known.truncate(MAX_SLUIDS - 1);
     known.push_front((sluid.to_owned(), number));
     Some(number)

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use tracer_common::{
     aql,
     maps::{CountKey, LossCount, Lost},
-    wire::{Header, NewProgram, PacketEvent},
+    wire::{Header, NewProgram},
 };
 
 use super::{Bpf, Event};
@@ -134,11 +134,8 @@ impl Bpf {
             for (key, state) in queues.iter().filter(|it| it.0.process == u64::from(number)) {
                 if dispatches.is_new(key.id) {
                     let gpu = gpus.get(aql::doorbell_gpu(state.doorbell_mapping_offset));
-                    let (queue, index) = (key.id, state.cursor);
-                    let mut event =
-                        PacketEvent { queue, index, write_index: index, ..Default::default() };
-                    event.header.time_ns = until_ns;
-                    dispatches.add_probed(state, gpu, &event, out);
+                    let waiting = state.cursor..state.cursor;
+                    dispatches.add_probed(key.id, state, gpu, waiting, until_ns, out);
                 }
                 if let Some(queue) = dispatches.queues.get_mut(&key.id) {
                     queue.tracker.walked(0, state.lost_barriers, state.lost_others);

@@ -29,7 +29,7 @@ use sys::Loader;
 use tracer_common::maps::Settings;
 
 use crate::catalog::{Selection, Tier};
-use crate::host::{has_host_pids, has_privileges};
+use crate::host::{FIRST_PID_NAMESPACE, has_privileges};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.bpf.o");
 
@@ -72,7 +72,7 @@ impl Bpf {
         })?;
         let namespace = std::fs::metadata("/proc/self/ns/pid")?.ino() as u32;
         let settings = Settings {
-            pid_namespace: if has_host_pids() { 0 } else { namespace },
+            pid_namespace: if namespace == FIRST_PID_NAMESPACE { 0 } else { namespace },
             count_only: options.count_only.into(),
             follow_children: options.follow_children.into(),
             all_exits: options.reports_opens.into(),

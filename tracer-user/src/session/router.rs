@@ -141,8 +141,8 @@ impl Router {
                     if gpu_id.is_none() && !self.is_asked {
                         return Some(Question::DoorbellGpu(state.doorbell));
                     }
-                    let gpu = to.gpus.get(gpu_id);
-                    dispatches.add_probed(&state, gpu, event, out);
+                    let (gpu, waiting) = (to.gpus.get(gpu_id), event.index..event.write_index);
+                    dispatches.add_probed(event.queue, &state, gpu, waiting, time_ns, out);
                 }
                 let traps =
                     Traps { emulated: (header.flags & PacketEvent::OWN != 0).into(), stepped: 0 };

@@ -5,7 +5,7 @@ mod ids;
 mod polls;
 mod stamps;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use hsatrace_trace::{Address, Owner, Record};
 use ids::QueueIds;
@@ -126,18 +126,19 @@ impl Dispatches {
         first > 0
     }
 
-    /// Follows a queue that only the doorbell probe has seen, from the packet of `event`.
+    /// Follows a queue that only the doorbell probe has seen, and that had `waiting` at `time_ns`.
     pub fn add_probed(
         &mut self,
+        id: u64,
         state: &QueueState,
         gpu: Gpu,
-        event: &PacketEvent,
+        waiting: Range<u64>,
+        time_ns: u64,
         out: &mut Vec<Record>,
     ) {
-        let PacketEvent { queue: id, index, write_index, header, .. } = *event;
+        let Range { start: index, end: write_index } = waiting;
         // A queue with more packets than it could have taken in our time is older than our watch.
-        let is_old =
-            id < self.ids.first_new || !Queue::could_reach(index, self.since_ns, header.time_ns);
+        let is_old = id < self.ids.first_new || !Queue::could_reach(index, self.since_ns, time_ns);
         let QueueState { address: descriptor, ring, size, doorbell, .. } = *state;
         let queue =
             Queue::new(QueueAddress { id, descriptor, ring, size: size as u32 }, gpu, doorbell);
