@@ -1,9 +1,32 @@
-//! Which ranks are nobody's. A rank is read from the environment, which children inherit: workers
-//! that Ray or `mp.spawn` start all show their launcher's.
+//! A process's rank, and which ranks are nobody's. It is read from the environment, which children
+//! inherit: workers that Ray or `mp.spawn` start all show their launcher's.
 
 use std::{collections::BTreeMap, ops::Range};
 
 use crate::Process;
+
+/// The variables of a rank and of the number of ranks. Launchers start one another, as `srun`
+/// does `torchrun`, so the innermost comes first.
+const RANK_VARIABLES: [(&str, &str); 5] = [
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("PMIX_RANK", "SLURM_STEP_NUM_TASKS"),
+];
+
+/// The rank and the number of ranks, from the variables that `number` gives. Slurm calls a batch
+/// script task 0 of all that the job asked for, though none of those has been started.
+pub fn in_environment(
+    number: impl Fn(&str) -> Option<u32>,
+    step: Option<&str>,
+) -> (Option<u32>, Option<u32>) {
+    let is_task = step.is_none_or(|step| step.parse::<u32>().is_ok());
+    let slurms = is_task.then_some(("SLURM_PROCID", "SLURM_NTASKS"));
+    let mut launchers = RANK_VARIABLES.into_iter().chain(slurms);
+    let launcher = launchers.find(|(rank, _)| number(rank).is_some());
+    launcher.map_or((None, None), |(rank, size)| (number(rank), number(size)))
+}
 
 /// What is compared of a process that uses a GPU.
 #[derive(Clone, Debug, Default)]

@@ -32,7 +32,7 @@ pub fn status_name(domain: Domain, status: i64) -> Option<&'static str> {
 pub fn is_failure(domain: Domain, status: i64) -> bool {
     match domain {
         Domain::Hsa => !matches!(status, 0 | HSA_STATUS_INFO_BREAK | HSA_STATUS_CU_MASK_REDUCED),
-        Domain::Hip => !matches!(status, 0 | HIP_ERROR_NOT_READY),
+        Domain::Hip | Domain::Cuda => !matches!(status, 0 | HIP_ERROR_NOT_READY),
         Domain::Rccl => !matches!(status, 0 | NCCL_IN_PROGRESS),
         Domain::Kfd => status < 0,
     }

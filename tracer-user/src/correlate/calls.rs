@@ -117,6 +117,13 @@ impl Calls {
         }
     }
 
+    /// When a call that is open began.
+    #[inline]
+    pub fn start_of(&self, tid: u32, correlation: u64) -> Option<u64> {
+        let mut open = self.open.get(&tid)?.iter();
+        open.find(|call| call.correlation == correlation).map(|call| call.start_ns)
+    }
+
     pub fn exit(
         &mut self,
         tid: u32,

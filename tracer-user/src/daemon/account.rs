@@ -177,7 +177,8 @@ impl Account {
                 *entry.busy_ns.get_or_insert(0) += time.busy_ns;
                 *entry.sampled_ns.get_or_insert(0) += time.sampled_ns;
             }
-            for (kernel, count) in work.kernels.into_values() {
+            let kernels = work.kernels.into_values();
+            for (kernel, count) in kernels.filter(|(kernel, _)| kernel.real_symbol().is_some()) {
                 if let Some(total) = entry.kernels.get_mut(&kernel.symbol) {
                     *total += count;
                 } else if self.symbol_bytes < MAX_SYMBOL_BYTES {

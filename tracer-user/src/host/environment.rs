@@ -1,18 +1,10 @@
 //! The environment that a process started with. Only job and rank variables are read from it.
 
+use hsatrace_trace::ranks;
+
 use super::proc_files::head;
 
 const MAX_BYTES: usize = 1 << 20;
-
-/// The variables of a rank and of the number of ranks. Launchers start one another, as `srun`
-/// does `torchrun`, so the innermost comes first.
-const RANK_VARIABLES: [(&str, &str); 5] = [
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("PMIX_RANK", "SLURM_STEP_NUM_TASKS"),
-];
 
 pub struct Environment(pub(super) Vec<u8>);
 
@@ -36,14 +28,9 @@ impl Environment {
         self.text(name)?.parse().ok()
     }
 
-    /// The rank and the number of ranks. Slurm calls a batch script task 0 of all that the job
-    /// asked for, though none of those has been started.
+    /// The rank and the number of ranks.
     pub fn rank(&self, step: Option<&str>) -> (Option<u32>, Option<u32>) {
-        let is_task = step.is_none_or(|step| step.parse::<u32>().is_ok());
-        let slurms = is_task.then_some(("SLURM_PROCID", "SLURM_NTASKS"));
-        let mut launchers = RANK_VARIABLES.into_iter().chain(slurms);
-        let launcher = launchers.find(|(rank, _)| self.number(rank).is_some());
-        launcher.map_or((None, None), |(rank, size)| (self.number(rank), self.number(size)))
+        ranks::in_environment(|name| self.number(name), step)
     }
 }
 

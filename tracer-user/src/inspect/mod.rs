@@ -19,7 +19,7 @@ use std::{
     thread::JoinHandle,
 };
 
-use hsatrace_trace::{Library, Process};
+use hsatrace_trace::{Library, Process, ThreadSample};
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 pub use stacks::Stacks;
@@ -57,6 +57,8 @@ pub enum Event {
     Queues { found: Vec<Found>, is_old: bool },
     /// The dispatch log of a GPU that it uses.
     DispatchLog { gpu_id: u32, log: DispatchLog },
+    /// Its threads that have waited for a CPU. They have no owner yet.
+    Threads(Vec<ThreadSample>),
     /// It holds a GPU that it opened itself.
     OpenedGpu { has_own_mounts: bool },
     /// It has ROCm loaded, and has mapped or unmapped a file of code.
@@ -100,6 +102,7 @@ pub struct Config {
     pub finds_children: bool,
     pub finds_opens: bool,
     pub opens_logs: bool,
+    pub samples_threads: bool,
 }
 
 impl Config {

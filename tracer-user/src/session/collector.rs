@@ -156,6 +156,9 @@ impl Collector {
         }
         self.state.is_attached = true;
         let Processes { table, config, .. } = &mut self.processes;
+        if let Some(Record::Session(session)) = table.out.first_mut() {
+            session.attached_ns = Some(now_ns());
+        }
         let with_rocm = table.tracees.values_mut().filter(|it| it.has_rocm() || it.has_queues());
         let announced = with_rocm.map(|it| it.flush(&mut table.out)).count();
         if announced == 0 && matches!(config.targets, Targets::Pids(_)) {

@@ -4,7 +4,7 @@
 use std::{io, sync::mpsc};
 
 use hsatrace_trace::{
-    Loss, Record,
+    Loss, Record, ThreadSample,
     gaps::{CoverageKind, LossKind},
 };
 use tracer_common::maps::ADDED_BY_COLLECTOR;
@@ -184,6 +184,11 @@ impl Processes {
                         tracee.out.push(Record::Loss(Loss { owner, queue: id, end_ns, ..loss }));
                     }
                 }
+            }
+            Event::Threads(samples) => {
+                let owner = tracee.owner();
+                let record = |it| Record::ThreadSample(ThreadSample { owner, ..it });
+                tracee.out.extend(samples.into_iter().map(record));
             }
             Event::OpenedGpu { has_own_mounts } => {
                 self.take_control();

@@ -129,6 +129,7 @@ fn open(config: Config, is_tree: bool, sender: &Sender) -> Result<Processes, Err
         finds_children: follows && bpf.is_none(),
         finds_opens: config.watches_opens,
         opens_logs: config.dispatch_log,
+        samples_threads: config.sample_rate > 0 && !config.watches_opens,
     });
     let (gpus, scanner, numbered, untraced) = Default::default();
     Ok(Processes { config, table, workers, gpus, bpf, mmaps, opens, scanner, numbered, untraced })
@@ -168,6 +169,7 @@ fn session_record(config: &Config, start_ns: u64) -> io::Result<Session> {
         options: config.options(),
         start_ns,
         start_time: Some(clock::rfc3339(start_ns)),
+        ..Session::default()
     })
 }
 

@@ -98,6 +98,7 @@ impl Placer {
             Record::Call(call) => self.host_span(Some(call.start_ns), call.end_ns, call.state),
             Record::Marker(marker) => self.host_span(marker.start_ns, marker.end_ns, marker.state),
             Record::QueueSample(sample) => Span::between(sample.start_ns, sample.end_ns),
+            Record::ThreadSample(sample) => Span::between(sample.start_ns, sample.end_ns),
             Record::Memory(memory) => Span::instant(memory.time_ns),
             Record::Exit(exit) => Span::instant(exit.time_ns),
             Record::GpuEvent(event) => Span::instant(event.time_ns),

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use hsatrace_trace::{
     Address, Agent, AgentType, Dispatch, Kernel, Memory, MemoryCopy, MemoryOp, Owner, Packet,
-    Process, Space,
+    Process, Space, ranks,
 };
 use rusqlite::{Connection, OpenFlags, Row, config::DbConfig, limits::Limit, types::ValueRef};
 use rustc_hash::FxHashMap;
@@ -139,14 +139,13 @@ struct Run<'a> {
 impl Run<'_> {
     fn process(&mut self, row: Cells<'_>) -> Result<()> {
         let environment = row.json(4);
-        let variable = |names: [&str; 3]| {
-            names.into_iter().find_map(|name| environment[name].as_str()?.parse().ok())
-        };
+        let number = |name: &str| environment[name].as_str()?.trim().parse().ok();
+        let (rank, world_size) = ranks::in_environment(number, None);
         let process = Process {
             ppid: row.number(2).and_then(known),
             command: row.text(3).split_whitespace().map(String::from).collect(),
-            rank: variable(["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"]),
-            world_size: variable(["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS"]),
+            rank,
+            world_size,
             ..Process::default()
         };
         self.assembly.host = known(row.text(5).into_owned());

@@ -118,6 +118,13 @@ impl GapTally {
         self.open_gaps.retain(|(owner, _), _| owner.is_none_or(|owner| owner.process != process));
     }
 
+    /// Ends the open gaps of a process that has ended, and gives them.
+    pub fn end_process(&mut self, owner: Owner) -> Vec<Coverage> {
+        let theirs = self.open_gaps.range((Some(owner), String::new())..).map(|(key, _)| key);
+        let keys: Vec<_> = theirs.take_while(|key| key.0 == Some(owner)).cloned().collect();
+        keys.iter().filter_map(|key| self.open_gaps.remove(key)).collect()
+    }
+
     fn note_gap(&mut self, gap: &Coverage) {
         if self.first_gaps.len() < MAX_ROWS {
             self.first_gaps.entry(gap.what.clone()).or_insert_with(|| gap.clone());

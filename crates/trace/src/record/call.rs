@@ -22,6 +22,8 @@ pub enum Domain {
     Rccl,
     /// An ioctl on `/dev/kfd`.
     Kfd,
+    /// CUDA's runtime or driver, in another tool's file.
+    Cuda,
 }
 
 impl fmt::Display for Domain {

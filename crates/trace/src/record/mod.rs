@@ -33,6 +33,7 @@ pub enum Record {
     Agent(Box<Agent>),
     Process(Box<Process>),
     Thread(Thread),
+    ThreadSample(ThreadSample),
     Exit(Exit),
     Queue(Queue),
     CodeObject(CodeObject),
@@ -76,6 +77,7 @@ impl Record {
         match self {
             Self::Process(r) => Some(r.owner),
             Self::Thread(r) => Some(r.owner),
+            Self::ThreadSample(r) => Some(r.owner),
             Self::Exit(r) => Some(r.owner),
             Self::Queue(r) => Some(r.owner),
             Self::CodeObject(r) => Some(r.owner),

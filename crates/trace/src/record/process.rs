@@ -90,6 +90,24 @@ pub struct Thread {
     pub name: Option<String>,
 }
 
+/// How a thread spent some time, by the scheduler. Only a thread that waited for a CPU has these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ThreadSample {
+    /// Its process.
+    #[serde(flatten)]
+    pub owner: Owner,
+    /// As the tracer's pid namespace sees it.
+    pub tid: u32,
+    /// The reading before.
+    pub start_ns: u64,
+    /// This reading.
+    pub end_ns: u64,
+    /// How long it ran.
+    pub running_ns: u64,
+    /// How long it could have run, and had no CPU.
+    pub runnable_ns: u64,
+}
+
 /// The end of a [`Process`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Exit {
@@ -180,6 +198,16 @@ pub struct Kernel {
     pub accum_vgprs: Option<u32>,
     /// Scalar registers allocated.
     pub sgprs: Option<u32>,
+}
+
+impl Kernel {
+    /// Stands for both names of ROCr's own copy and fill kernels, which are in no code object.
+    pub const BUILT_IN: &str = "[ROCr copy or fill]";
+
+    /// Its symbol, unless it is [`Kernel::BUILT_IN`].
+    pub fn real_symbol(&self) -> Option<&str> {
+        Some(&*self.symbol).filter(|&symbol| symbol != Self::BUILT_IN)
+    }
 }
 
 /// A host call stack.

@@ -24,6 +24,11 @@ pub struct Session {
     pub start_ns: u64,
     /// The same on the wall clock, in RFC 3339.
     pub start_time: Option<String>,
+    /// When the first targets were being watched in full. Until then, records may be missing.
+    pub attached_ns: Option<u64>,
+    /// What an importer had to change in another tool's file, for people.
+    #[serde(default)]
+    pub notices: Vec<String>,
 }
 
 /// The last record. A trace without one was cut short.

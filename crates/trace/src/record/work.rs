@@ -105,7 +105,7 @@ fn kernel_names<S: Serializer>(kernel: &Option<Arc<Kernel>>, to: S) -> Result<S:
     let kernel = kernel.as_deref();
     let mut map = to.serialize_map(None)?;
     map.serialize_entry("kernel_id", &kernel.map(|k| k.kernel_id))?;
-    map.serialize_entry("symbol", &kernel.map(|k| &k.symbol))?;
+    map.serialize_entry("symbol", &kernel.and_then(Kernel::real_symbol))?;
     map.serialize_entry("kernel", &kernel.map(|k| &k.kernel))?;
     map.end()
 }
@@ -131,10 +131,11 @@ pub struct QueueSample {
     /// The end of the run before, unless sampling has just begun or resumed. So a queue's runs
     /// leave no gaps, and each stands for `end_ns - start_ns`, whatever the rate was.
     pub start_ns: u64,
-    /// The time of the run's last sample, plus the delay of the next if that came late and saw
-    /// something else. A process's queues are sampled at the same instants.
+    /// The time of the run's last sample, plus any short delay of the next if that saw something
+    /// else. A process's queues are sampled at the same instants.
     pub end_ns: u64,
-    /// How many samples.
+    /// How many samples. A long delay, in which the queue moved on, is a run of none: its `index`
+    /// is only what the sample before it saw.
     pub samples: u32,
     /// The oldest unfinished packet, or `None` if the queue was idle.
     pub index: Option<u64>,

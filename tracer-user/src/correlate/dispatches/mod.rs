@@ -11,7 +11,7 @@ use hsatrace_trace::{Address, Owner, Record};
 use ids::QueueIds;
 use stamps::{Signals, Use};
 use tracer_common::{
-    aql::PacketKind,
+    aql::{Packet, PacketKind},
     maps::QueueState,
     wire::{PacketEvent, QueueEnd},
 };
@@ -146,9 +146,9 @@ impl Dispatches {
         self.add(queue, first, if index == 0 { 0 } else { write_index }, out);
     }
 
-    /// Takes a packet that a doorbell revealed.
+    /// Takes a packet that a doorbell revealed, in a call that began at `called_ns`.
     #[inline]
-    pub fn take_doorbell(&mut self, event: &PacketEvent, gpus: &Gpus, out: &mut Vec<Record>) {
+    pub fn take_doorbell(&mut self, event: &PacketEvent, called_ns: Option<u64>, gpus: &Gpus, out: &mut Vec<Record>) {
         let (time_ns, has) = (event.header.time_ns, |flag: u8| event.header.flags & flag != 0);
         let Some(queue) = self.queues.get_mut(&event.queue) else { return };
         if !queue.take_probed_indexes(event.write_index, event.read_index, time_ns) {
@@ -158,6 +158,7 @@ impl Dispatches {
             tid: event.header.tid,
             correlation: Some(event.correlation).filter(|&call| call != 0),
             stream: has(PacketEvent::STREAM).then_some(event.stream),
+            called_ns,
         };
         let doorbell = Some(Doorbell {
             producer,
@@ -207,7 +208,7 @@ impl Dispatches {
     pub fn settle_names(&mut self, now_ns: u64, out: &mut Vec<Record>) {
         self.namer.settle(now_ns, out, |packet, kernel| {
             if let Some(queue) = self.queues.get_mut(&packet.queue) {
-                queue.has_named_kernels |= kernel.is_some();
+                queue.has_named_kernels |= kernel.as_ref().is_some_and(|it| it.code_object.is_some());
                 queue.tracker.name(packet.index, kernel);
             }
         });
@@ -265,14 +266,22 @@ fn see(
         Some(body) => {
             let (address, sent_after_ns, time_ns) =
                 (body.kernel_object, sent.start_ns, sent.end_ns);
-            namer.look_up(Lookup { packet, address, gpu: queue.gpu, sent_after_ns, time_ns }, out)
+            let (gpu, may_be_built_in) = (queue.gpu, !queue.has_named_kernels && is_like_built_in(&body));
+            namer.look_up(Lookup { packet, address, gpu, sent_after_ns, time_ns, may_be_built_in }, out)
         }
         None => Name::Unknown,
     };
-    queue.has_named_kernels |= matches!(name, Name::Known(_));
+    queue.has_named_kernels |= matches!(&name, Name::Known(it) if it.code_object.is_some());
     let is_new = || tracker.lacks(index) || doorbell.is_some() && tracker.is_unrung(index);
     let handle =
         body.map(|body| body.completion_signal).filter(|&it| is_stamped && it != 0 && is_new());
     tracker.see(sighting, name);
     Some((handle?, Use { packet, before: None, seen_ns, is_shared: false, overdue_ns: None }))
+}
+
+/// ROCr gives each of its own kernels a page, and launches it in workgroups of one wave.
+fn is_like_built_in(body: &Packet) -> bool {
+    body.kernel_object.is_multiple_of(4096)
+        && body.workgroup == [64, 1, 1]
+        && (body.lds_bytes, body.scratch_bytes) == (0, 0)
 }

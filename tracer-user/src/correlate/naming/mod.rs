@@ -99,6 +99,8 @@ pub struct Lookup {
     /// Its kernel was loaded at some time from `sent_after_ns`, and it had been sent by `time_ns`.
     pub sent_after_ns: u64,
     pub time_ns: u64,
+    /// Whether it looks like one of ROCr's own kernels, on a queue that has had no others.
+    pub may_be_built_in: bool,
 }
 
 pub enum Name {
@@ -296,7 +298,9 @@ impl Namer {
         let Some(kernel) = self.names.first_launch(address, sent_after_ns, gpu, out) else {
             let waits = may_wait && self.names.needs_list(address, time_ns);
             self.needs_list |= waits && !self.is_listing;
-            return (!waits).then_some(Name::Unknown);
+            let is_built_in = !waits && lookup.may_be_built_in;
+            let built_in = is_built_in.then(|| self.names.built_in(address, out)).flatten();
+            return (!waits).then(|| built_in.map_or(Name::Unknown, Name::Known));
         };
         if !kernel.symbol.starts_with("_Z") {
             out.push(Record::Kernel(kernel.clone()));

@@ -52,6 +52,7 @@ pub struct Names {
     vacated_ns: u64,
     objects_named: u32,
     kernels_named: u32,
+    built_in: Option<Arc<Kernel>>,
 }
 
 impl Names {
@@ -185,6 +186,20 @@ impl Names {
         let kernel = Arc::new(kernel);
         self.launched.insert(address, (kernel.clone(), loaded.since_ns));
         Some(kernel)
+    }
+
+    /// What stands for ROCr's own kernels, unless `address` is in a code object.
+    pub fn built_in(&mut self, address: u64, out: &mut Vec<Record>) -> Option<Arc<Kernel>> {
+        self.overlapping(address, address).is_empty().then_some(())?;
+        let kernel = self.built_in.get_or_insert_with(|| {
+            self.kernels_named += 1;
+            let (owner, kernel_id) = (self.owner, self.kernels_named);
+            let (symbol, kernel) = (Kernel::BUILT_IN.into(), Kernel::BUILT_IN.into());
+            let kernel = Arc::new(Kernel { owner, kernel_id, symbol, kernel, ..Kernel::default() });
+            out.push(Record::Kernel(kernel.clone()));
+            kernel
+        });
+        Some(kernel.clone())
     }
 
     /// Replaces a launched kernel by its demangled self, unless it has been unloaded.

@@ -21,6 +21,8 @@ pub struct Producer {
     pub tid: u32,
     pub correlation: Option<u64>,
     pub stream: Option<u64>,
+    /// When that call began.
+    pub called_ns: Option<u64>,
 }
 
 /// The doorbell at which a packet was seen.

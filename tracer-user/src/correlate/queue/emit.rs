@@ -200,7 +200,7 @@ impl Tracker {
             submit_ns: held.submit_ns,
             ..Packet::default()
         };
-        held.times.fill(&mut packet);
+        held.times.fill(&mut packet, producer.and_then(|producer| producer.called_ns));
         match body.kind() {
             PacketKind::Dispatch | PacketKind::ExtendedDispatch => {
                 Some(Record::Dispatch(Dispatch {

@@ -19,6 +19,8 @@ pub struct SampleTime {
 pub struct Sampler {
     run: Option<QueueSample>,
     last_ns: Option<u64>,
+    /// The packet at the head for the last sample, or the next to come if the queue was idle.
+    front: u64,
 }
 
 impl Sampler {
@@ -30,14 +32,16 @@ impl Sampler {
         SampleTime { time_ns, late_ns }: SampleTime,
         out: &mut Vec<Record>,
     ) {
+        let has_moved = std::mem::replace(&mut self.front, waiting.start) != waiting.start;
         let Some(mut start_ns) = self.last_ns.replace(time_ns) else { return };
         let pending = waiting.end - waiting.start;
         let index = (pending > 0).then_some(waiting.start);
         // A sampler that waits for a core gets it as the launching thread goes to sleep, just after
-        // a launch. So a late sample's delay goes to the sample before, which it did not bias.
-        if self.run.is_none_or(|run| run.index != index) {
-            start_ns = time_ns.min(start_ns + late_ns);
-            self.run.iter_mut().for_each(|run| run.end_ns = start_ns);
+        // a launch. So a late sample does not stand for its delay.
+        if has_moved || self.run.is_none_or(|run| run.index != index) {
+            let delay = start_ns..time_ns.min(start_ns + late_ns);
+            start_ns = delay.end;
+            self.add_delay(delay, time_ns - start_ns, out);
         }
         if self.run.is_some_and(|run| run.index != index || start_ns - run.start_ns >= MAX_RUN_NS) {
             self.flush(out);
@@ -50,6 +54,18 @@ impl Sampler {
             ..QueueSample::default()
         });
         (run.end_ns, run.samples, run.pending) = (time_ns, run.samples + 1, pending);
+    }
+
+    /// A delay goes to the run before it, unless it is longer than a sample stands for.
+    fn add_delay(&mut self, delay: Range<u64>, sample_ns: u64, out: &mut Vec<Record>) {
+        let Some(run) = &mut self.run else { return };
+        let Range { start: start_ns, end: end_ns } = delay;
+        if end_ns - start_ns <= sample_ns {
+            return run.end_ns = end_ns;
+        }
+        let unsampled = QueueSample { start_ns, end_ns, samples: 0, ..*run };
+        self.flush(out);
+        out.push(Record::QueueSample(unsampled));
     }
 
     pub fn flush(&mut self, out: &mut Vec<Record>) {
@@ -67,12 +83,9 @@ impl Sampler {
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_delay_of_a_late_sample_goes_to_the_run_before_it() {
+    fn runs(samples: &[(u64, u64, Range<u64>)]) -> Vec<(Option<u64>, Range<u64>, u32)> {
         let (mut sampler, mut out) = (Sampler::default(), Vec::new());
-        for (time_ns, late_ns, waiting) in
-            [(0, 0, 0..0), (10, 3, 0..0), (70, 50, 0..1), (100, 20, 0..1), (110, 0, 1..1)]
-        {
+        for (time_ns, late_ns, waiting) in samples.iter().cloned() {
             sampler.sample(Owner::default(), 1, waiting, SampleTime { time_ns, late_ns }, &mut out);
         }
         sampler.flush(&mut out);
@@ -80,7 +93,25 @@ mod tests {
             Record::QueueSample(run) => (run.index, run.start_ns..run.end_ns, run.samples),
             other => panic!("{other:?}"),
         });
-        let expected = [(None, 3..60, 1), (Some(0), 60..100, 2), (None, 100..110, 1)];
-        assert_eq!(Vec::from_iter(runs), expected);
+        runs.collect()
+    }
+
+    #[test]
+    fn a_short_delay_goes_to_the_run_before_it_and_so_does_any_within_a_packet() {
+        assert_eq!(
+            runs(&[(0, 0, 0..0), (10, 3, 0..0), (25, 5, 0..1), (100, 65, 0..1), (110, 0, 1..1)]),
+            [(None, 3..15, 1), (Some(0), 15..100, 2), (None, 100..110, 1)]
+        );
+    }
+
+    #[test]
+    fn a_long_delay_in_which_the_queue_moved_is_a_run_of_no_samples() {
+        let start = [(0, 0, 0..0), (10, 0, 0..0)];
+        for (waiting, index) in [(4..5, Some(4)), (5..5, None)] {
+            assert_eq!(
+                runs(&[&start[..], &[(70, 50, waiting)]].concat()),
+                [(None, 0..10, 1), (None, 10..60, 0), (index, 60..70, 1)]
+            );
+        }
     }
 }

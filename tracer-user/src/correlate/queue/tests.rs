@@ -34,7 +34,7 @@ impl Queue {
         let walked = self.cursor..published.max(self.cursor);
         self.cursor = walked.end;
         for index in walked.clone().chain((!walked.contains(&value)).then_some(value)) {
-            let producer = Producer { tid, correlation: Some(self.time_ns), stream: None };
+            let producer = Producer { tid, correlation: Some(self.time_ns), ..Producer::default() };
             let doorbell = Doorbell {
                 producer,
                 write_index: reserved,
@@ -113,7 +113,7 @@ fn a_packet_consumed_before_its_doorbell_has_a_thread_only_between_two_of_one_ca
     for (second_call, expected) in [(1, Some(7)), (2, None)] {
         let mut queue = Queue::new();
         for (index, header, call) in [(0, 2, 1), (1, 1, second_call), (2, 2, second_call)] {
-            let producer = Producer { tid: 7, correlation: Some(call), stream: None };
+            let producer = Producer { tid: 7, correlation: Some(call), ..Producer::default() };
             let write_index = if index == 0 { 1 } else { 3 };
             let doorbell = Some(Doorbell {
                 producer,
@@ -137,7 +137,7 @@ fn at_a_detach_a_silent_thread_casts_doubt_on_a_batch_unless_one_call_rang_on_bo
         let mut queue = Queue::new();
         queue.ring(8, 0, 1, 1);
         for (index, call, write_index) in [(1, 1, 2), (2, second_call, 4), (3, second_call, 4)] {
-            let producer = Producer { tid: 7, correlation: Some(call), stream: None };
+            let producer = Producer { tid: 7, correlation: Some(call), ..Producer::default() };
             let (is_own, time_ns) = (index != 2, MILLISECOND + write_index);
             let doorbell = Some(Doorbell {
                 producer,

@@ -67,12 +67,13 @@ impl Times {
         is_earlier
     }
 
-    pub fn fill(&self, packet: &mut Packet) {
+    /// `called_ns` is the start of the call that sent it.
+    pub fn fill(&self, packet: &mut Packet, called_ns: Option<u64>) {
         if let Some((start, end)) = self.measured() {
             (packet.start_ns, packet.end_ns, packet.timing) =
                 (Some(start), Some(end), Timing::Measured);
         } else if let Some((start, (end, rule))) =
-            self.start_ns().zip(self.not_after).filter(|(start, end)| *start <= end.0)
+            self.start_ns().max(called_ns).zip(self.not_after).filter(|(start, end)| *start <= end.0)
         {
             (packet.start_ns, packet.end_ns, packet.timing) =
                 (Some(start), Some(end), Timing::Bounded);

@@ -4,6 +4,7 @@
 mod ioctls;
 mod libraries;
 mod schedule;
+mod threads;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -17,6 +18,7 @@ use ioctls::IoctlSearch;
 use rustc_hash::FxHashSet;
 pub use schedule::CheckIntervals;
 use schedule::{Check, Schedule};
+use threads::ThreadSampler;
 
 use super::{Config, Event, Program};
 use crate::{
@@ -94,6 +96,7 @@ struct Seen {
     title: Option<String>,
     titles: u8,
     titled_at: Option<Instant>,
+    threads: ThreadSampler,
 }
 
 struct Worker<'a> {
@@ -156,6 +159,7 @@ impl Worker<'_> {
             if is_urgent || schedule.until_check().is_zero() {
                 let is_full = is_last || schedule.is_full_search_due();
                 schedule.plan(self.check(std::mem::take(&mut is_due), is_full));
+                self.sample_threads();
             }
             if is_last {
                 self.send(Event::Ready);
@@ -222,6 +226,15 @@ impl Worker<'_> {
     fn watch_gpus(&self) {
         if !self.seen.libraries.is_empty() || self.seen.newest_queue.is_some() {
             self.config.gpus.watch(self.target.pid, &self.target.path("root"));
+        }
+    }
+
+    fn sample_threads(&mut self) {
+        if self.config.samples_threads && self.seen.newest_queue.is_some() {
+            let samples = self.seen.threads.sample(self.target.pid);
+            if !samples.is_empty() {
+                self.send(Event::Threads(samples));
+            }
         }
     }
 

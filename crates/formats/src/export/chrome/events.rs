@@ -215,7 +215,7 @@ impl<'a> ProcessWriter<'a> {
 
 fn call_category(domain: Domain) -> &'static str {
     match domain {
-        Domain::Hip => "cuda_runtime",
+        Domain::Hip | Domain::Cuda => "cuda_runtime",
         Domain::Rccl => "rccl_api",
         Domain::Kfd => "kfd_api",
         _ => "hsa_api",

@@ -27,7 +27,7 @@ pub(super) const STREAM_NAMES: [&str; 8] =
 impl Stream {
     pub fn of(domain: Domain) -> Self {
         match domain {
-            Domain::Hip => Self::Hip,
+            Domain::Hip | Domain::Cuda => Self::Hip,
             Domain::Rccl => Self::Rccl,
             Domain::Kfd => Self::Kfd,
             _ => Self::Hsa,

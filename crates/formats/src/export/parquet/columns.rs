@@ -19,7 +19,7 @@ pub(super) fn table_of(record: &Record) -> Option<(&'static str, Columns)> {
         Record::Session(_) => (
             "session",
             columns!(format_version tool_version:Text id:Text host:Text boot_id:Text
-                options:Text start_ns start_time:Text),
+                options:Text start_ns start_time:Text attached_ns notices:Texts),
         ),
         Record::End(_) => ("end", columns!(time_ns reason:Text)),
         Record::Clock(_) => ("clock", columns!(time_ns time:Text)),
@@ -36,6 +36,9 @@ pub(super) fn table_of(record: &Record) -> Option<(&'static str, Columns)> {
                 job_sluid:Text job_step:Text job_array:Text job_het:Text),
         ),
         Record::Thread(_) => ("thread", columns!(pid process tid name:Text)),
+        Record::ThreadSample(_) => {
+            ("thread_sample", columns!(pid process tid start_ns end_ns running_ns runnable_ns))
+        }
         Record::Exit(_) => ("exit", columns!(pid process time_ns reason:Text code signal)),
         Record::Queue(_) => ("queue", columns!(pid process queue gpu_id ring:Text size)),
         Record::CodeObject(_) => (

@@ -10,7 +10,7 @@ use std::{
 };
 
 pub use extent::wider_parquet;
-use hsatrace_trace::{Address, Owner, Packet, Record, Session, Value};
+use hsatrace_trace::{Address, Kernel, Owner, Packet, Record, Session, Value};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -92,7 +92,7 @@ fn add(table: &mut Table<File>, record: &Record, line: &mut Line) -> Result<()> 
         Record::Dispatch(dispatch) => table.push(|row| {
             let kernel = dispatch.kernel.as_deref();
             row.packet(&dispatch.packet, line).integer(kernel.map(|kernel| kernel.kernel_id));
-            row.text(kernel.map(|kernel| &kernel.symbol)).text(kernel.map(|kernel| &kernel.kernel));
+            row.text(kernel.and_then(Kernel::real_symbol)).text(kernel.map(|kernel| &kernel.kernel));
             row.sizes(dispatch.grid).sizes(dispatch.workgroup);
             row.integer(dispatch.lds_bytes).integer(dispatch.scratch_bytes);
         }),

@@ -11,7 +11,7 @@ use crate::export::{
 fn category(record: &Record) -> &'static str {
     match record {
         Record::Call(call) => match call.function.domain {
-            Domain::Hip => "hip_api",
+            Domain::Hip | Domain::Cuda => "hip_api",
             Domain::Rccl => "rccl_api",
             Domain::Kfd => "kfd_api",
             _ => "hsa_api",

@@ -46,7 +46,7 @@ impl Table {
         Some(match record {
             Record::Dispatch(_) => Self::KernelDispatch,
             Record::Call(call) => match call.function.domain {
-                Domain::Hip => Self::HipApi,
+                Domain::Hip | Domain::Cuda => Self::HipApi,
                 Domain::Rccl => Self::RcclApi,
                 Domain::Kfd => Self::KfdApi,
                 _ => Self::HsaApi,
@@ -88,7 +88,7 @@ fn call_kind(call: &Call) -> Kind {
     let name = &call.function.name;
     match call.function.domain {
         Domain::Hip if name.starts_with("__hip") => (22, "HIP_COMPILER_API_EXT"),
-        Domain::Hip => (21, "HIP_RUNTIME_API_EXT"),
+        Domain::Hip | Domain::Cuda => (21, "HIP_RUNTIME_API_EXT"),
         Domain::Rccl => (14, "RCCL_API"),
         // rocprofv3 does not trace ioctls, so this kind is ours.
         Domain::Kfd => (33, "KFD_IOCTL_API"),

@@ -189,6 +189,9 @@ fn rare(rng: &mut Rng) -> Record {
             let power_watts = number.map(|number| f64::from(number) / 4.0);
             Record::GpuSample(GpuSample { time_ns, power_watts, ..GpuSample::default() })
         }
+        13 if rng.bool() => {
+            Record::ThreadSample(ThreadSample { owner, end_ns: time_ns, ..Default::default() })
+        }
         13 => {
             Record::Coverage(Coverage { owner: some, time_ns, cause: name, ..Default::default() })
         }
