@@ -6,7 +6,7 @@ use serde::Serialize;
 use crate::{
     Analysis,
     timeline::{Timeline, occupancy::Blame},
-    words::NAME_IN_SENTENCE,
+    words::{self, NAME_IN_SENTENCE},
 };
 
 /// A process, a GPU, or both.
@@ -86,8 +86,7 @@ impl<'a> Evidence<'a> {
         (self.analysis.shared.clock.offset(time), ns)
     }
 
-    /// A time as `--from` takes it.
     pub fn when(&self, time: u64) -> String {
-        format!("{:.3} s", self.analysis.shared.clock.offset(time) as f64 / 1e9)
+        words::offset(self.analysis.shared.clock.offset(time))
     }
 }

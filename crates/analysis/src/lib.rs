@@ -6,22 +6,25 @@
 //! overflow.
 //!
 //! Each of these uses only those before it: `rows`, `collect`, `timeline`, `evidence`, `profile`,
-//! `findings`, `report`, `part`, and then `diff` and `html`.
+//! `ranks`, `findings`, `report`, `part`, and then `diff`, `estimates` and `html`.
 
 #[doc(hidden)]
 pub mod activity;
 mod collect;
 pub mod diff;
+mod estimates;
 mod evidence;
 mod findings;
 pub mod html;
+mod operation;
 mod part;
 mod profile;
+mod ranks;
 mod registry;
 pub mod report;
 mod rows;
-mod sampled;
 mod spill;
+mod step_rules;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod synthetic;
@@ -34,8 +37,10 @@ pub use collect::{
     Analysis, Selection,
     kernels::{UNNAMED, is_communication},
 };
+pub use estimates::{Estimates, Estimator, KernelEstimate};
 pub use evidence::Subject;
 pub use findings::Finding;
+pub use operation::Operation;
 pub use part::Part;
-pub use sampled::{SampledKernel, SampledTimes};
+pub use step_rules::StepRules;
 pub use tally::Basis;

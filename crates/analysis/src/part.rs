@@ -5,20 +5,20 @@ use std::io;
 use hsatrace_trace::{
     Library, Loss,
     gaps::{LossKind, Lost},
+    text::count,
 };
 
 use crate::{
     Analysis, Finding,
+    collect::{collectives::MAX_MATCHED, context::ProcessFacts, gaps::Need},
     evidence::Evidence,
     findings,
     profile::Profile,
-    report::{GpuRow, KernelRow, Load, LongGaps, LossRow, MemoryRow, ProcessRow, Report, Steps},
+    ranks::Member,
+    report::{GpuRow, Load, LongGaps, LossRow, MemoryRow, ProcessRow, Report, Steps},
     tally::percent,
-    timeline::{
-        self, Timeline,
-        cadence::Anchor,
-        occupancy::{LONG_NS, Shares},
-    },
+    timeline::{self, Timeline, cadence::Anchor, occupancy::Shares},
+    windows::Windows,
 };
 
 /// The analysis of one file, for [`Report::new`] or [`Diff::new`](crate::diff::Diff::new).
@@ -26,16 +26,19 @@ pub struct Part {
     /// Its rows, not yet merged or in order.
     pub(crate) rows: Report,
     pub(crate) profiles: Vec<Profile>,
+    members: Vec<Member>,
     pub(crate) libraries: Vec<Library>,
+    /// How long the calls of its busiest process were watched.
+    pub(crate) calls_watched_ns: u64,
 }
 
 impl Analysis {
     /// Ends the analysis. It fails only if the temporary file did.
     pub fn finish(mut self) -> io::Result<Part> {
-        self.queues.finish(&mut self.shared);
-        self.gaps.finish(&self.shared.clock);
+        self.end_records();
+        let workers = self.queues.queues.iter().map(|queue| queue.process).collect();
+        self.context.disown_ranks(workers);
         let timeline = timeline::sweep(&mut self)?;
-        self.context.disown_ranks(timeline.workers.iter().map(|worker| worker.process).collect());
         Ok(Part::new(self, timeline))
     }
 }
@@ -43,12 +46,12 @@ impl Analysis {
 impl Report {
     /// The report of a job, from the analysis of each of its files.
     pub fn new(parts: impl IntoIterator<Item = Part>) -> Self {
-        let (mut report, mut profiles) = (Self { complete: true, ..Self::default() }, Vec::new());
+        let (mut report, mut members) = (Self { complete: true, ..Self::default() }, Vec::new());
         for part in parts {
             report.add(part.rows);
-            profiles.extend(part.profiles);
+            members.extend(part.members);
         }
-        report.finish(&profiles);
+        report.finish(&members);
         report
     }
 }
@@ -59,7 +62,10 @@ impl Part {
         let profiles = Profile::all(&evidence);
         let findings: Vec<Finding> = findings::of_file(&evidence, &profiles);
         let (processes, gpus) = (processes(&evidence, &profiles), gpus(&evidence));
-        let (kernels, memory) = (kernels(&analysis), memory(&evidence));
+        let (kernels, memory) = (analysis.kernel_rows(), memory(&evidence));
+        let (members, calls_watched_ns) =
+            (Member::all(&evidence, &profiles), calls_watched_ns(&analysis));
+        let notices = notices(&evidence);
         let Analysis { shared, context, calls, markers, mut gaps, complete, left_out, .. } =
             analysis;
         let (start, end) = shared.clock.extent();
@@ -75,7 +81,9 @@ impl Part {
         };
         let rows = Report {
             duration_ns: end - start,
+            window_ns: shared.clock.window(),
             complete,
+            notices,
             findings,
             gpus,
             steps: Steps::default(),
@@ -85,12 +93,13 @@ impl Part {
             markers: markers.families.into_rows().into_iter().map(|family| family.row).collect(),
             copies: analysis.memory.copies.into_rows(),
             memory,
-            collectives: shared.collectives.finish(),
+            collectives: shared.collectives.rows.into_rows(),
             lost: gaps.tally.lost().iter().map(loss_row).collect(),
             not_watched: gaps.unwatched.into_rows(),
+            votes: timeline.votes,
         };
         let libraries = context.processes.into_rows().into_iter().flat_map(|of| of.libraries);
-        Self { rows, profiles, libraries: libraries.collect() }
+        Self { rows, profiles, members, libraries: libraries.collect(), calls_watched_ns }
     }
 
     /// The length of the selected part of the trace.
@@ -102,28 +111,29 @@ impl Part {
 fn processes(evidence: &Evidence, profiles: &[Profile]) -> Vec<ProcessRow> {
     let Evidence { analysis, timeline, .. } = evidence;
     let host = &analysis.context.host;
-    let row = |row: &ProcessRow| ProcessRow { host: host.clone(), ..row.clone() };
-    let mut rows: Vec<_> = analysis.context.processes.iter().map(|of| row(&of.row)).collect();
+    let row = |of: &ProcessFacts| ProcessRow {
+        host: host.clone(),
+        uses_gpu: of.calls > 0,
+        ..of.row.clone()
+    };
+    let mut rows: Vec<_> = analysis.context.processes.iter().map(row).collect();
+    analysis.memory.pools.iter().for_each(|pool| rows[pool.process].uses_gpu = true);
     for (row, steps) in rows.iter_mut().zip(&timeline.hosts) {
         let Some(steps) = &steps.steps else { continue };
-        let offset = |&(start, ns): &(u64, u64)| (analysis.shared.clock.offset(start), ns);
         row.steps = Steps {
             count: steps.count,
             median_ns: Some(steps.median_ns as u64),
             steady: steps.steady_count as u64,
-            marked_by: Some(match steps.anchor {
-                Anchor::Site(site) => evidence.kernel(analysis.queues.sites[site].kernel).into(),
-                Anchor::Marker(id) => {
-                    format!("the marker \"{}\"", analysis.markers.families[id].row.text)
-                }
-            }),
-            times: steps.points.iter().map(offset).collect(),
+            marked_by: Some(marked_by(evidence, &steps.anchor)),
+            times: steps.points.iter().map(|it| evidence.moment(it.start, it.ns)).collect(),
+            numbers: steps.points.iter().map(|it| it.number).collect(),
+            open: steps.open.map(|(start, ns)| evidence.moment(start, ns)),
             ..Steps::default()
         };
     }
     for (worker, profile) in timeline.workers.iter().zip(profiles) {
         let (row, collectives) = (&mut rows[worker.process], profile.cost(true));
-        row.dispatches += worker.tally.dispatches;
+        (row.uses_gpu, row.dispatches) = (true, row.dispatches + worker.tally.dispatches);
         let share = profile.basis.and(percent(collectives.time_ns, profile.shares.span_ns));
         row.communication_percent =
             row.communication_percent.into_iter().chain(share).reduce(f64::max);
@@ -136,6 +146,36 @@ fn processes(evidence: &Evidence, profiles: &[Profile]) -> Vec<ProcessRow> {
     rows
 }
 
+fn marked_by(evidence: &Evidence, anchor: &Anchor) -> String {
+    let kernel = |site: usize| evidence.kernel(evidence.analysis.queues.sites[site].kernel);
+    match *anchor {
+        Anchor::Site { id, every: 1 } => kernel(id).into(),
+        Anchor::Site { id, every } => format!("one in {every} of {}", kernel(id)),
+        Anchor::Markers { ref ids, .. } => {
+            let rows = ids.iter().map(|&id| &evidence.analysis.markers.families[id].row);
+            format!(
+                "the marker \"{}\"",
+                rows.max_by_key(|row| row.count).map_or("", |row| &row.text)
+            )
+        }
+    }
+}
+
+fn notices(evidence: &Evidence) -> Vec<String> {
+    let unmatched = (!evidence.analysis.shared.collectives.full_ns.is_empty()).then(|| {
+        let most = count(MAX_MATCHED as u64);
+        format!("Ranks are compared in their first {most} collectives at most. For later ones, give --from.")
+    });
+    evidence.analysis.context.notices.iter().cloned().chain(unmatched).collect()
+}
+
+fn calls_watched_ns(Analysis { context, gaps, shared, .. }: &Analysis) -> u64 {
+    let (start, end) = shared.clock.extent();
+    let Some(busiest) = context.processes.iter().max_by_key(|facts| facts.calls) else { return 0 };
+    let blind: Windows = gaps.blind_for(busiest.owner, &[Need::Calls]).collect();
+    end - start - blind.overlap(start, end)
+}
+
 fn gpus(Evidence { analysis, timeline, .. }: &Evidence) -> Vec<GpuRow> {
     let context = &analysis.context;
     let used =
@@ -143,15 +183,15 @@ fn gpus(Evidence { analysis, timeline, .. }: &Evidence) -> Vec<GpuRow> {
     let rows = used.map(|gpu| {
         let occupancy = timeline.occupancy(gpu);
         let load = |shares: &Shares| Load {
-            busy_percent: occupancy.basis.and(percent(shares.busy_ns, shares.span_ns)),
+            busy_percent: occupancy.basis.and(percent(shares.busy_ns(), shares.span_ns)),
             exposed_communication_percent: occupancy
                 .basis
                 .and(percent(shares.exposed_ns(), shares.span_ns)),
         };
         let long_gaps = LongGaps {
-            count: occupancy.whole.long.count,
-            time_ns: occupancy.whole.long.ns as u64,
-            longest_ns: occupancy.longest.first().map(|gap| gap.ns).filter(|&ns| ns >= LONG_NS),
+            count: occupancy.idle.count,
+            time_ns: occupancy.idle.ns as u64,
+            longest_ns: Some(occupancy.longest_idle_ns).filter(|&ns| ns > 0),
         };
         let (name, gpu_index) = context.gpu(gpu.gpu_id).cloned().unwrap_or_default();
         GpuRow {
@@ -162,24 +202,13 @@ fn gpus(Evidence { analysis, timeline, .. }: &Evidence) -> Vec<GpuRow> {
             rank: context.processes[timeline.workers[gpu.lead].process].row.rank,
             dispatches: gpu.tally.dispatches,
             basis: occupancy.basis,
+            watched_ns: occupancy.whole.span_ns as u64,
             whole: load(&occupancy.whole),
             steady: load(&occupancy.steady),
             long_gaps: occupancy.basis.and(occupancy.extent).and(Some(long_gaps)),
         }
     });
     rows.collect()
-}
-
-fn kernels(Analysis { queues, .. }: &Analysis) -> Vec<KernelRow> {
-    let rows = queues.kernels.names.iter().map(|name| KernelRow {
-        symbol: name.symbol.clone(),
-        kernel: name.kernel.clone(),
-        communication: name.communication,
-        ..KernelRow::default()
-    });
-    let mut rows: Vec<_> = rows.collect();
-    queues.sites.iter().for_each(|site| rows[site.kernel].tally += site.tally);
-    rows
 }
 
 fn memory(Evidence { analysis, timeline, .. }: &Evidence) -> Vec<MemoryRow> {

@@ -9,13 +9,11 @@ use crate::{
     evidence::{Evidence, Subject},
     registry::merged,
     tally::Tally,
-    timeline::occupancy::Shares,
+    timeline::{Scheduling, occupancy::Shares, periods::Periods},
 };
 
 pub struct Profile {
     pub subject: Subject,
-    /// The job and its size, which tell ranks that work together.
-    pub job: (Option<String>, Option<u32>),
     pub basis: Option<Basis>,
     pub shares: Shares,
     pub steps: Option<Pace>,
@@ -24,6 +22,27 @@ pub struct Profile {
     pub culprits: Vec<(String, f64)>,
     /// The time between steady steps that belongs to none of them.
     pub paused_ns: f64,
+    pub starvation: Option<Starvation>,
+}
+
+/// The launching thread that waited longest for a CPU.
+#[derive(Clone, Copy)]
+pub struct Starvation {
+    pub tid: u32,
+    pub runnable_ns: f64,
+    /// The part of the GPU's wait for the host that this explains.
+    pub cost_ns: f64,
+}
+
+impl Starvation {
+    fn of(tid: u32, Scheduling { running_ns, runnable_ns }: Scheduling, shares: &Shares) -> Self {
+        let (awake_ns, idle_ns) = (running_ns + runnable_ns, shares.starved_ns());
+        // A thread that spins while its GPU works does not sleep then, but while the GPU waits.
+        let asleep_ns =
+            if awake_ns > 1.5 * idle_ns { (shares.span_ns - awake_ns).max(0.0) } else { 0.0 };
+        let cost_ns = (idle_ns - asleep_ns).max(0.0) * runnable_ns / awake_ns;
+        Self { tid, runnable_ns, cost_ns: cost_ns.min(runnable_ns) }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -79,30 +98,44 @@ impl Profile {
     pub fn all(evidence: &Evidence) -> Vec<Self> {
         let Evidence { analysis: Analysis { queues, context, .. }, timeline, .. } = evidence;
         let mut kernels = vec![Vec::new(); timeline.workers.len()];
-        for (site, steady) in queues.sites.iter().zip(&timeline.steady) {
-            let has_steps = timeline.hosts[queues.queues[site.queue].process].steps.is_some();
-            let cost = Cost::of(if has_steps { steady } else { &site.tally }, site.tally.basis());
+        for (site, usual) in queues.sites.iter().zip(&timeline.usual) {
+            let Tally { estimated_ns, less_ns, more_ns, .. } = site.tally;
+            let part = usual.estimated_ns / estimated_ns.max(1.0);
+            let usual = Tally { less_ns: less_ns * part, more_ns: more_ns * part, ..*usual };
+            let cost = Cost::of(&usual, site.tally.basis());
             kernels[timeline.worker_of[site.queue]].push((site.kernel, cost));
         }
+        let mut longest_waits = vec![None::<(u32, Scheduling)>; context.processes.len()];
+        for (&(process, tid), &time) in context.threads.iter().zip(&timeline.threads) {
+            let (launchers, longest) =
+                (&context.processes[process].launchers, &mut longest_waits[process]);
+            if (launchers.is_empty() || launchers.contains(&tid))
+                && time.runnable_ns > longest.map_or(0.0, |it| it.1.runnable_ns)
+            {
+                *longest = Some((tid, time));
+            }
+        }
         let profiles = timeline.workers.iter().zip(kernels).map(|(worker, kernels)| {
-            let (host, row) =
-                (&timeline.hosts[worker.process], &context.processes[worker.process].row);
+            let (host, shares) = (&timeline.hosts[worker.process], *worker.occupancy.usual());
             let kernels =
                 merged(kernels, |kernel| kernel.0, |sum, more| sum.1 = sum.1.plus(more.1));
             let named =
                 |(kernel, cost): (usize, Cost)| (queues.kernels.names[kernel].clone(), cost);
             let culprits = host.culprits.iter().map(|(&blame, &ns)| (evidence.place(blame), ns));
             let steps = host.steps.as_ref();
-            let pauses = host.periods.steady.extent().map(|(start, end)| end - start);
+            let Periods { steady, blind } = &host.periods;
+            let watched =
+                steady.extent().map_or(0, |(start, end)| end - start - blind.overlap(start, end));
             Self {
                 subject: evidence.subject(worker.process, timeline.gpus[worker.gpu].gpu_id),
-                job: (row.job.clone(), row.world_size),
                 basis: worker.occupancy.basis,
-                shares: *worker.occupancy.usual(),
+                shares,
                 steps: steps.map(|s| Pace { steps: s.steady_count, variance: s.mean_variance }),
                 kernels: kernels.into_iter().map(named).collect(),
                 culprits: culprits.filter(|(place, _)| !place.is_empty()).collect(),
-                paused_ns: pauses.map_or(0.0, |all| (all - host.periods.steady.total()) as f64),
+                paused_ns: watched.saturating_sub(steady.total()) as f64,
+                starvation: longest_waits[worker.process]
+                    .map(|(tid, time)| Starvation::of(tid, time, &shares)),
             }
         });
         profiles.collect()

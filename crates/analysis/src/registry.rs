@@ -109,6 +109,31 @@ impl<T> AddressCache<T> {
     }
 }
 
+/// The latest entries of a map that would grow for ever: at least `LIMIT`, and at most twice that.
+pub struct Recent<K, V, const LIMIT: usize>([FxHashMap<K, V>; 2]);
+
+impl<K, V, const LIMIT: usize> Default for Recent<K, V, LIMIT> {
+    fn default() -> Self {
+        Self(Default::default())
+    }
+}
+
+impl<K: Hash + Eq, V: Copy, const LIMIT: usize> Recent<K, V, LIMIT> {
+    #[inline]
+    pub fn insert(&mut self, key: K, value: V) {
+        if self.0[0].len() == LIMIT {
+            self.0.swap(0, 1);
+            self.0[0].clear();
+        }
+        self.0[0].insert(key, value);
+    }
+
+    #[inline]
+    pub fn get(&self, key: &K) -> Option<V> {
+        self.0.iter().find_map(|map| map.get(key)).copied()
+    }
+}
+
 /// Adds up the rows that have the same key, and keeps the order in which keys first came.
 pub fn merged<T, K: Hash + Eq>(
     rows: impl IntoIterator<Item = T>,

@@ -5,7 +5,10 @@
 use hsatrace_trace::{Direction, Domain, MemoryCopy, Space};
 use serde::Serialize;
 
-use crate::tally::{Basis, Tally};
+use crate::{
+    step_rules::JobKey,
+    tally::{Basis, Tally},
+};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct ProcessRow {
@@ -17,9 +20,16 @@ pub struct ProcessRow {
     pub job_verified: Option<bool>,
     pub label: Option<String>,
     pub command: Option<String>,
+    pub uses_gpu: bool,
     pub dispatches: u64,
     pub communication_percent: Option<f64>,
     pub steps: Steps,
+}
+
+impl ProcessRow {
+    pub(crate) fn job_key(&self) -> JobKey {
+        (self.job.clone(), self.world_size)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -32,6 +42,10 @@ pub struct Steps {
     pub marked_by: Option<String>,
     /// When steps began, from the trace's start, and how long they took.
     pub times: Vec<(u64, u64)>,
+    /// The number of each of those, from 1.
+    pub numbers: Vec<u64>,
+    /// The last step, if nothing marks its end, and how long its kernels went on.
+    pub open: Option<(u64, u64)>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -43,6 +57,7 @@ pub struct GpuRow {
     pub rank: Option<u32>,
     pub dispatches: u64,
     pub basis: Option<Basis>,
+    pub watched_ns: u64,
     #[serde(flatten)]
     pub whole: Load,
     pub steady: Load,
@@ -70,10 +85,22 @@ pub struct KernelRow {
     pub basis: Option<Basis>,
     pub time_ns: Option<u64>,
     pub time_percent: Option<f64>,
+    pub time_percent_range: Option<(f64, f64)>,
+    pub wait_ns: Option<u64>,
+    pub untimed: u64,
     pub communication: bool,
     pub samples: Option<u64>,
     #[serde(skip)]
     pub(crate) tally: Tally,
+}
+
+impl KernelRow {
+    /// Its time, unless samples say too little of that.
+    pub(crate) fn sure_time_ns(&self) -> Option<u64> {
+        let is_thin = self.time_percent.is_none() && self.time_percent_range.is_some();
+        self.time_ns
+            .filter(|_| self.samples != Some(0) && !(is_thin && self.basis == Some(Basis::Sampled)))
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -84,11 +111,19 @@ pub struct CallRow {
     pub errors: u64,
     pub time_ns: Option<u64>,
     pub longest_ns: Option<u64>,
+    pub runtime_waits: u64,
+    pub runtime_wait_ns: u64,
 }
 
 impl CallRow {
     pub(crate) fn new(domain: Domain, name: String) -> Self {
-        Self { domain, name, calls: 0, errors: 0, time_ns: None, longest_ns: None }
+        let (calls, errors, time_ns, longest_ns, runtime_waits, runtime_wait_ns) =
+            Default::default();
+        Self { domain, name, calls, errors, time_ns, longest_ns, runtime_waits, runtime_wait_ns }
+    }
+
+    pub(crate) fn mean_ns(&self) -> Option<u64> {
+        self.time_ns?.checked_div(self.calls - self.runtime_waits)
     }
 
     #[inline]
@@ -102,6 +137,8 @@ impl CallRow {
         self.errors += other.errors;
         self.time_ns = sum_known(self.time_ns, other.time_ns);
         self.longest_ns = self.longest_ns.max(other.longest_ns);
+        self.runtime_waits += other.runtime_waits;
+        self.runtime_wait_ns = self.runtime_wait_ns.saturating_add(other.runtime_wait_ns);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Time on a GPU, and how it is known. Bounded windows never enter it.
+//! Time on a GPU, and how it is known. Bounded windows are never added to it.
 
 use std::{fmt, iter::Sum, ops::AddAssign};
 
@@ -25,7 +25,7 @@ const COVERED: f64 = 0.9;
 /// Stamps are preferred while the samples of unstamped dispatches would add at most this share.
 const MISSED: f64 = 0.02;
 
-/// Both kinds of evidence for some dispatches.
+/// The time of some dispatches: that of those with stamps, and an estimate for the others.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
     pub dispatches: u64,
@@ -33,12 +33,18 @@ pub struct Tally {
     pub measured_ns: f64,
     /// The sum of each measured duration's square.
     pub measured_squares: f64,
-    /// Dispatches on queues that were sampled.
-    pub watched: u64,
+    pub estimated: u64,
+    pub estimated_ns: f64,
+    /// The variance that sampling gives `estimated_ns`.
+    pub sampling_variance: f64,
+    /// How much less or more that may be, since a sample cannot tell waiting from running.
+    pub less_ns: f64,
+    pub more_ns: f64,
+    /// The time at the head of a queue that is taken to be a wait to start.
+    pub waited_ns: f64,
+    /// The samples that saw any of them, and the time that those stand for.
     pub samples: f64,
     pub sampled_ns: f64,
-    /// The part of `sampled_ns` that fell on dispatches without stamps.
-    pub unmeasured_ns: f64,
 }
 
 impl Tally {
@@ -49,36 +55,48 @@ impl Tally {
         self.measured_squares += (ns as f64).powi(2);
     }
 
+    /// `None` unless nearly all are timed.
     pub fn basis(&self) -> Option<Basis> {
         let covers = |count| count as f64 >= COVERED * self.dispatches as f64;
-        let missed_little = self.unmeasured_ns <= MISSED * self.measured_ns;
+        let missed_little = self.estimated_ns <= MISSED * self.measured_ns;
         if self.measured > 0 && covers(self.measured) && missed_little {
             Some(Basis::Measured)
         } else {
-            (covers(self.watched) && (self.watched > 0 || self.samples > 0.0))
+            (covers(self.measured + self.estimated) && (self.estimated > 0 || self.samples > 0.0))
                 .then_some(Basis::Sampled)
         }
+    }
+
+    /// The basis of whichever are timed, however few.
+    pub fn partial_basis(&self) -> Option<Basis> {
+        let sampled = (self.estimated > 0).then_some(Basis::Sampled);
+        self.basis().or(sampled).or((self.measured > 0).then_some(Basis::Measured))
+    }
+
+    pub fn untimed(&self) -> u64 {
+        self.dispatches.saturating_sub(self.measured + self.estimated)
     }
 
     pub fn time_ns(&self, basis: Basis) -> f64 {
         match basis {
             Basis::Measured => self.measured_ns,
-            Basis::Sampled => self.sampled_ns,
+            Basis::Sampled => self.measured_ns + self.estimated_ns,
         }
+    }
+
+    /// The time that one sample stands for.
+    pub fn period_ns(&self) -> f64 {
+        if self.samples > 0.0 { self.sampled_ns / self.samples } else { 1e6 }
     }
 
     /// How much `time_ns` would vary between runs that are alike, as a variance.
     pub fn variance(&self, basis: Basis) -> f64 {
+        let of_mean = self.measured_ns.powi(2) / self.measured.max(1) as f64;
+        let measured = (self.measured_squares - of_mean).max(0.0);
+        let doubt = (self.less_ns + self.more_ns) / 4.0;
         match basis {
-            Basis::Measured => {
-                let of_mean = self.measured_ns.powi(2) / self.measured.max(1) as f64;
-                (self.measured_squares - of_mean).max(0.0)
-            }
-            // A count of samples varies by at most its square root, and by one for each dispatch.
-            Basis::Sampled => {
-                let period_ns = self.sampled_ns / self.samples.max(1.0);
-                period_ns.powi(2) * self.samples.min(self.dispatches.max(1) as f64)
-            }
+            Basis::Measured => measured,
+            Basis::Sampled => measured + self.sampling_variance + doubt.powi(2),
         }
     }
 }
@@ -89,10 +107,14 @@ impl AddAssign for Tally {
         self.measured += other.measured;
         self.measured_ns += other.measured_ns;
         self.measured_squares += other.measured_squares;
-        self.watched += other.watched;
+        self.estimated += other.estimated;
+        self.estimated_ns += other.estimated_ns;
+        self.sampling_variance += other.sampling_variance;
+        self.less_ns += other.less_ns;
+        self.more_ns += other.more_ns;
+        self.waited_ns += other.waited_ns;
         self.samples += other.samples;
         self.sampled_ns += other.sampled_ns;
-        self.unmeasured_ns += other.unmeasured_ns;
     }
 }
 

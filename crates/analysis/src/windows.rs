@@ -25,6 +25,16 @@ impl Windows {
         self.0.last().map_or(0, |(start, end, before)| before + (end - start))
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.0.iter().map(|&(start, end, _)| (start, end))
+    }
+
+    /// Whether they meet `start..end`, or hold `start`.
+    #[inline]
+    pub fn touches(&self, start: u64, end: u64) -> bool {
+        self.latest(end.saturating_sub(1).max(start)).is_some_and(|(_, until, _)| start < until)
+    }
+
     /// From the first one's start to the last one's end.
     pub fn extent(&self) -> Option<(u64, u64)> {
         Some((self.0.first()?.0, self.0.last()?.1))
@@ -58,5 +68,7 @@ mod tests {
         let windows: Windows = [(30, 40), (10, 20), (15, 25), (50, 50)].into_iter().collect();
         assert_eq!((windows.total(), windows.overlap(12, 35)), (25, 18));
         assert_eq!([9, 10, 25].map(|time| windows.contains(time)), [false, true, false]);
+        let touched = [(5, 10), (5, 11), (12, 12), (25, 30)].map(|it| windows.touches(it.0, it.1));
+        assert_eq!(touched, [false, true, true, false]);
     }
 }

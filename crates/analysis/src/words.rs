@@ -15,6 +15,11 @@ pub fn time(ns: f64) -> String {
     text::duration(ns.abs() as u64)
 }
 
+/// A time from the trace's start, as `--from` takes it.
+pub fn offset(ns: u64) -> String {
+    format!("{:.3} s", ns as f64 / 1e9)
+}
+
 /// `part` as a whole percentage.
 pub fn share(part: f64, whole: f64) -> String {
     format!("{:.0}%", 100.0 * part / whole)

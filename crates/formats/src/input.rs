@@ -17,9 +17,10 @@ use crate::{
 };
 
 /// A file for each run. Overlapping globs, or several files of one CSV set, would count it twice.
-pub fn distinct(files: &[PathBuf]) -> Vec<PathBuf> {
+/// `warn` is told of the stray files of a directory.
+pub fn distinct(files: &[PathBuf], warn: &mut dyn FnMut(&str)) -> Vec<PathBuf> {
     // A directory that cannot be listed stays, and opening it gives the error.
-    let files = import::runs(files).unwrap_or_else(|_| files.to_vec());
+    let files = import::runs(files, warn).unwrap_or_else(|_| files.to_vec());
     let mut seen = HashSet::new();
     let is_new = |file: &&PathBuf| seen.insert(file.canonicalize().unwrap_or((*file).clone()));
     files.iter().filter(is_new).cloned().collect()
@@ -27,7 +28,7 @@ pub fn distinct(files: &[PathBuf]) -> Vec<PathBuf> {
 
 /// Every file that reading `paths` opens, which no output may replace.
 pub fn opened_by(paths: &[PathBuf]) -> Vec<PathBuf> {
-    let runs = distinct(paths);
+    let runs = distinct(paths, &mut |_| {});
     runs.iter().flat_map(|run| import::files_of(run)).chain(paths.iter().cloned()).collect()
 }
 
@@ -72,7 +73,7 @@ fn source<O: Observer>(path: &Path, observer: &O) -> Result<Source<O::File>> {
     let metadata = file.metadata()?;
     if metadata.is_dir() {
         let is_ours = |run: &PathBuf| run.extension().is_some_and(|ending| ending == "hsat");
-        return match &import::runs(&[path.into()])?[..] {
+        return match &import::runs(&[path.into()], &mut |it| observer.warn(it))?[..] {
             [only] => source(only, observer).map_err(|error| import::in_file(only, &error)),
             runs if runs.iter().any(is_ours) => refuse!("it holds {} traces: name one", runs.len()),
             _ => imported(),
@@ -155,6 +156,7 @@ impl<O: Observer> Watch<O> {
         match record {
             Record::End(_) => self.ended = true,
             Record::Loss(loss) => self.lost(loss),
+            Record::Session(session) => session.notices.iter().for_each(|notice| self.warn(notice)),
             _ => {}
         }
     }

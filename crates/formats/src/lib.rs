@@ -8,6 +8,7 @@ pub mod export;
 pub mod import;
 #[doc(hidden)]
 pub mod input;
+mod kineto;
 #[doc(hidden)]
 pub mod lines;
 pub mod names;

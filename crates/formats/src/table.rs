@@ -1,6 +1,6 @@
 //! Writes a Parquet table a row at a time, in bounded memory, and reads one back.
 
-use std::{fs::File, io::Write, sync::Arc};
+use std::{fs::File, io::Write, sync::Arc, time::UNIX_EPOCH};
 
 use bytes::Bytes;
 use parquet::{
@@ -33,6 +33,8 @@ pub enum Type {
     Flag,
     /// A string. An object, or a list of them, is written as its JSON.
     Text,
+    /// A time, which is given as RFC 3339 text and kept to the microsecond.
+    Timestamp,
     /// A list of integers.
     Integers,
     /// A list of strings.
@@ -60,6 +62,7 @@ impl<W: Write + Send> Table<W> {
             };
             match column_type {
                 Type::Integer => format!("optional int64 {name};"),
+                Type::Timestamp => format!("optional int64 {name} (TIMESTAMP(MICROS,true));"),
                 Type::Real => format!("optional double {name};"),
                 Type::Flag => format!("optional boolean {name};"),
                 Type::Text => format!("optional binary {name} (STRING);"),
@@ -188,6 +191,10 @@ impl Column {
             (Type::Integer | Type::Integers, _) => {
                 value.as_i64().or(value.as_u64().map(|n| n as i64))
             }
+            (Type::Timestamp, _) => {
+                let time = humantime::parse_rfc3339(value.as_str()?).ok()?;
+                time.duration_since(UNIX_EPOCH).ok()?.as_micros().try_into().ok()
+            }
             (Type::Real, _) => value.as_f64().map(|real| real.to_bits() as i64),
             (Type::Flag, _) => value.as_bool().map(i64::from),
             (_, Value::String(text)) => Some(self.intern(text.as_bytes())),
@@ -212,7 +219,7 @@ impl Column {
         let (defined, repeated) =
             (Some(&defined[..]), (!repeated.is_empty()).then_some(&repeated[..]));
         match self.of {
-            Type::Integer | Type::Integers => {
+            Type::Integer | Type::Integers | Type::Timestamp => {
                 writer.typed::<Int64Type>().write_batch(&values, defined, repeated)?
             }
             Type::Real => {

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Context;
-use hsatrace_analysis::{Selection, diff::Diff};
+use hsatrace_analysis::{Analysis, diff::Diff};
 use hsatrace_trace::text::write_json_line;
 
 use super::{Format, input, output, report::analyse};
@@ -33,7 +33,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let whole = |file| analyse(file, Selection::default(), |_| {});
+    let whole = |file| analyse(file, Analysis::default(), |_| {});
     let diff = Diff::new(whole(&args.a)?, whole(&args.b)?);
     let implied = if output::ending(&args.output) == "json" { Format::Json } else { Format::Text };
     let inputs = input::opened_by(&[args.a, args.b]);

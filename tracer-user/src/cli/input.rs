@@ -1,9 +1,13 @@
 //! The one place where offline commands open FILE.
 
-use std::{fs::File, path::Path, time::Duration};
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use hsatrace_analysis::Selection;
-pub use hsatrace_formats::input::{distinct, opened_by};
+pub use hsatrace_formats::input::opened_by;
 use hsatrace_formats::{
     Error,
     input::{Input, Observer},
@@ -56,6 +60,11 @@ fn spin(bar: ProgressBar) -> ProgressBar {
 
 fn style(template: &str) -> ProgressStyle {
     ProgressStyle::with_template(template).expect("the template is valid")
+}
+
+/// A file for each run.
+pub fn distinct(files: &[PathBuf]) -> Vec<PathBuf> {
+    hsatrace_formats::input::distinct(files, &mut |warning| log::warn!("{warning}"))
 }
 
 pub fn open(path: &Path) -> Result<Input<Terminal>, Error> {

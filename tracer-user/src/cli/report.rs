@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use hsatrace_analysis::{Analysis, Part, Selection, html::Page, report::Report};
+use hsatrace_analysis::{Analysis, Part, Selection, StepRules, html::Page, report::Report};
 use hsatrace_trace::{Record, text::write_json_line};
 
 use super::{input, output};
@@ -57,17 +57,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (selection, format) = (args.window.selection(), args.format());
     let files = input::distinct(&args.files);
     output::write_file(&args.output, &input::opened_by(&args.files), |mut out| {
-        let mut failure = Ok(());
-        let mut page = Page::new(selection);
-        let parts = files.iter().map(|file| {
-            if format != Format::Html {
-                return analyse(file, selection, |_| {});
-            }
-            page.begin_file(&file.file_name().unwrap_or(file.as_os_str()).to_string_lossy());
-            analyse(file, selection, |record| page.push(record))
-        });
-        let report = Report::new(parts.map_while(|part| part.map_err(|e| failure = Err(e)).ok()));
-        failure?;
+        let is_html = format == Format::Html;
+        let (mut report, mut page) = read(&files, selection, is_html, &StepRules::default())?;
+        // A pipe cannot be read again.
+        if let Some(rules) = report.common_rules().filter(|_| files.iter().all(|it| it.is_file())) {
+            drop((report, page));
+            (report, page) = read(&files, selection, is_html, &rules)?;
+        }
         ensure!(
             report.duration_ns > 0 || selection.from_ns.is_none_or(|from| from == 0),
             "--from is past the end of the trace: it counts from the trace's start"
@@ -84,13 +80,32 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
+/// The report of a job's files. The page is empty unless `is_html`.
+fn read(
+    files: &[PathBuf],
+    selection: Selection,
+    is_html: bool,
+    rules: &StepRules,
+) -> anyhow::Result<(Report, Page)> {
+    let (mut failure, mut page) = (Ok(()), Page::new(selection));
+    let parts = files.iter().map(|file| {
+        let analysis = Analysis::new(selection).following(rules.clone());
+        if !is_html {
+            return analyse(file, analysis, |_| {});
+        }
+        page.begin_file(&file.file_name().unwrap_or(file.as_os_str()).to_string_lossy());
+        analyse(file, analysis, |record| page.push(record))
+    });
+    let report = Report::new(parts.map_while(|part| part.map_err(|e| failure = Err(e)).ok()));
+    failure.map(|()| (report, page))
+}
+
 /// Analyses a file, and lends each of its records to `also`.
 pub fn analyse(
     file: &Path,
-    selection: Selection,
+    mut analysis: Analysis,
     mut also: impl FnMut(&Record),
 ) -> anyhow::Result<Part> {
-    let mut analysis = Analysis::new(selection);
     input::open(file)?.visit(|record| {
         analysis.push(record);
         also(record);

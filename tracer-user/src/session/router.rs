@@ -148,7 +148,12 @@ impl Router {
                     Traps { emulated: (header.flags & PacketEvent::OWN != 0).into(), stepped: 0 };
                 shedding.overhead.count(tid, Tier::Doorbells, traps);
                 calls.effects.copies.take_doorbell(event);
-                dispatches.take_doorbell(event, calls.start_of(tid, event.correlation), to.gpus, out);
+                dispatches.take_doorbell(
+                    event,
+                    calls.start_of(tid, event.correlation),
+                    to.gpus,
+                    out,
+                );
             }
             Event::Entry(entry, slots, input) => {
                 return self.enter(entry, slots, input, tracee, to.output);

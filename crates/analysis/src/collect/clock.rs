@@ -57,6 +57,12 @@ impl Clock {
         is_in.then(|| (start.max(self.from), end.min(self.to).max(start).max(self.from)))
     }
 
+    /// The part that was asked for, if it is not the whole, from the trace's start.
+    pub fn window(&self) -> Option<(u64, u64)> {
+        let (Selection { from_ns, to_ns }, (start, end)) = (self.selection, self.extent());
+        from_ns.or(to_ns).map(|_| (self.offset(start), self.offset(end)))
+    }
+
     pub fn is_past_selection(&self, time: u64) -> bool {
         self.origin.is_some() && time >= self.to
     }

@@ -4,7 +4,7 @@
 //! that is `ncclGroupEnd`. These records come in any order, so each call is settled only once many
 //! newer ones have come.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, mem};
 
 use hsatrace_trace::{Call, Domain, Value};
 use rustc_hash::FxHashMap;
@@ -17,33 +17,102 @@ use crate::{
 };
 
 const MAX_UNSETTLED: usize = 1 << 16;
+/// How many collectives are kept to be matched across ranks: of one process, and of one file.
+pub const MAX_MATCHED: usize = 1 << 15;
+const MAX_ALL_MATCHED: usize = 1 << 18;
 
 /// A process and a correlation.
 type Key = (usize, u64);
 
 #[derive(Default)]
 pub struct Collectives {
-    rows: Registry<(String, Option<u64>), CollectiveRow, 1024>,
+    pub rows: Registry<(String, Option<u64>), CollectiveRow, 1024>,
+    pub communicators: Registry<Communicator, Communicator, 4096>,
+    /// The first of each process, in the order of their records.
+    pub runs: Vec<Run>,
+    pub operations: Vec<Operation>,
+    /// By process: how many of those two it has, and when the first that had no room came.
+    kept: FxHashMap<usize, [usize; 2]>,
+    pub full_ns: FxHashMap<usize, u64>,
     calls: FxHashMap<Key, Unsettled>,
     order: VecDeque<Key>,
     /// By process and thread.
     groups: Registry<(usize, u32), Group, 4096>,
 }
 
+/// A process's place in a communicator, as far as it is known.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Communicator {
+    pub process: usize,
+    /// The same on each of its ranks.
+    pub id: Option<String>,
+    pub rank: Option<u64>,
+    pub size: Option<u64>,
+}
+
+/// A dispatch of a kernel that communicates.
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub queue: usize,
+    pub kernel: usize,
+    /// From when it started, or samples first saw it, to when it had ended.
+    pub time: (u64, u64),
+    /// Measured or sampled.
+    pub length_ns: u64,
+    pub is_measured: bool,
+    pub has_ended: bool,
+    pub launched_ns: Option<u64>,
+    pub has_operation: bool,
+}
+
+/// What finds a [`Run`] and its call again.
+#[derive(Clone, Copy)]
+pub struct RunId {
+    place: Option<u32>,
+    correlation: Option<u64>,
+}
+
+/// A call of a collective.
+pub struct Operation {
+    pub communicator: usize,
+    pub row: usize,
+    pub bytes: Option<u64>,
+    /// Its number in its communicator, which PyTorch's profiler gives.
+    pub sequence: Option<u64>,
+    pub called_ns: u64,
+    pub run: Option<usize>,
+}
+
 #[derive(Default)]
 struct Unsettled {
     parent: Option<u64>,
-    /// The row, and the bytes that this call's kernels move.
-    moves: Option<(usize, f64)>,
+    moves: Option<Moves>,
     kernels: u64,
     unmeasured: u64,
     time_ns: f64,
+    run: Option<u32>,
+}
+
+/// What the kernels of one call serve. They are credited to the first operation of a group.
+#[derive(Clone, Copy)]
+struct Moves {
+    row: usize,
+    operation: Option<usize>,
+    bytes: f64,
 }
 
 #[derive(Default)]
 struct Group {
     depth: u32,
-    moves: Option<(usize, f64)>,
+    moves: Option<Moves>,
+}
+
+fn number(call: &Call, name: &str) -> Option<u64> {
+    match *call.arg(name)? {
+        Value::Unsigned(number) => Some(number),
+        Value::Signed(number) => number.try_into().ok(),
+        _ => None,
+    }
 }
 
 impl Collectives {
@@ -63,12 +132,9 @@ impl Collectives {
         {
             return Some(());
         }
-        let number = |name| match *call.arg(name)? {
-            Value::Unsigned(number) => Some(number),
-            Value::Signed(number) => number.try_into().ok(),
-            _ => None,
-        };
-        let group = self.groups.row(&(process, call.tid), Group::default)?;
+        let id = self.groups.id(&(process, call.tid), Group::default)?;
+        let mut group = mem::take(&mut self.groups[id]);
+        let mut taken = Some(());
         match call.function.name.as_str() {
             "ncclGroupStart" => group.depth = group.depth.saturating_add(1),
             "ncclGroupEnd" => group.depth = group.depth.saturating_sub(1),
@@ -77,40 +143,97 @@ impl Collectives {
                 group.depth = group.depth.saturating_sub(1);
                 group.moves.take_if(|_| group.depth == 0);
             }
-            name if call.arg("count").or(call.arg("bytes")).is_some() && !call.failed() => {
-                let (key, bytes) = ((kept(name), number("world_size")), number("bytes"));
-                let id = self.rows.id(&key, || CollectiveRow::new(key.0.clone(), key.1))?;
-                let row = &mut self.rows[id];
-                row.calls += 1;
-                row.bytes = sum_all(row.bytes, bytes);
-                // One kernel serves a whole group, and is credited to its first operation.
-                group.moves.get_or_insert((id, 0.0)).1 += bytes.map_or(f64::NAN, |b| b as f64);
+            _ if call.arg("count").or(call.arg("bytes")).is_some() && !call.failed() => {
+                taken = self.operation(process, call).map(|moves| {
+                    group.moves.get_or_insert(Moves { bytes: 0.0, ..moves }).bytes += moves.bytes;
+                });
             }
             _ => {}
         }
-        if group.depth == 0 && group.moves.is_some() {
-            let moves = group.moves.take();
-            self.unsettled((process, call.correlation)).moves = moves;
+        if let Some(moves) = group.moves.take_if(|_| group.depth == 0) {
+            self.unsettled((process, call.correlation)).moves = Some(moves);
         }
-        Some(())
+        self.groups[id] = group;
+        taken
     }
 
-    pub fn ran(&mut self, process: usize, correlation: u64, measured_ns: Option<u64>) {
-        let call = self.unsettled((process, correlation));
-        call.kernels += 1;
-        call.unmeasured += u64::from(measured_ns.is_none());
-        call.time_ns += measured_ns.unwrap_or(0) as f64;
+    fn operation(&mut self, process: usize, call: &Call) -> Option<Moves> {
+        let (size, bytes) = (number(call, "world_size"), number(call, "bytes"));
+        let key = (kept(&call.function.name), size);
+        let row = self.rows.id(&key, || CollectiveRow::new(key.0.clone(), size))?;
+        self.rows[row].calls += 1;
+        self.rows[row].bytes = sum_all(self.rows[row].bytes, bytes);
+        let id = match call.arg("comm_id") {
+            Some(Value::Address(hash)) => Some(hash.to_string()),
+            Some(Value::Text(name)) => Some(kept(name)),
+            _ => None,
+        };
+        let place = Communicator { process, id, rank: number(call, "rank"), size };
+        let communicator = self.communicators.id(&place, || place.clone())?;
+        let (sequence, called_ns) = (number(call, "sequence"), call.start_ns);
+        let operation = self.has_room(process, 0, called_ns).then(|| {
+            self.operations.push(Operation {
+                communicator,
+                row,
+                bytes,
+                sequence,
+                called_ns,
+                run: None,
+            });
+            self.operations.len() - 1
+        });
+        Some(Moves { row, operation, bytes: bytes.map_or(f64::NAN, |bytes| bytes as f64) })
     }
 
-    pub fn sampled(&mut self, process: usize, correlation: u64, ns: f64) {
-        self.unsettled((process, correlation)).time_ns += ns;
+    /// Counts one more of a process's operations (0) or runs (1), if it may have one.
+    fn has_room(&mut self, process: usize, list: usize, time_ns: u64) -> bool {
+        let (count, all) = (
+            &mut self.kept.entry(process).or_default()[list],
+            [self.operations.len(), self.runs.len()][list],
+        );
+        *count += 1;
+        let has_room = *count <= MAX_MATCHED && all < MAX_ALL_MATCHED;
+        if !has_room {
+            self.full_ns.entry(process).or_insert(time_ns);
+        }
+        has_room
     }
 
-    pub fn finish(mut self) -> Vec<CollectiveRow> {
+    pub fn ran(&mut self, process: usize, correlation: Option<u64>, run: Run) -> RunId {
+        let place = self.has_room(process, 1, run.time.0).then(|| {
+            self.runs.push(run);
+            self.runs.len() as u32 - 1
+        });
+        if let Some(correlation) = correlation {
+            let call = self.unsettled((process, correlation));
+            call.kernels += 1;
+            call.unmeasured += u64::from(!run.is_measured);
+            call.time_ns += run.length_ns as f64;
+            call.run = call.run.or(place);
+        }
+        RunId { place, correlation }
+    }
+
+    pub fn sampled(
+        &mut self,
+        process: usize,
+        id: RunId,
+        (start, end): (u64, u64),
+        is_measured: bool,
+    ) {
+        let ns = if is_measured { 0 } else { end - start };
+        if let Some(run) = id.place.map(|place| &mut self.runs[place as usize]) {
+            (run.time.0, run.length_ns) = (run.time.0.min(start), run.length_ns.saturating_add(ns));
+        }
+        if let Some(correlation) = id.correlation.filter(|_| !is_measured) {
+            self.unsettled((process, correlation)).time_ns += ns as f64;
+        }
+    }
+
+    pub fn finish(&mut self) {
         while !self.order.is_empty() {
             self.settle_oldest();
         }
-        self.rows.into_rows()
     }
 
     fn unsettled(&mut self, key: Key) -> &mut Unsettled {
@@ -127,14 +250,17 @@ impl Collectives {
     fn settle_oldest(&mut self) -> Option<()> {
         let key = self.order.pop_front()?;
         let call = self.calls.remove(&key).filter(|call| call.kernels > 0)?;
-        if let Some((row, bytes)) = call.moves {
+        if let Some(Moves { row, operation, bytes }) = call.moves {
             let basis = if call.unmeasured == 0 { Basis::Measured } else { Basis::Sampled };
             self.rows[row].add_kernels(bytes, call.time_ns, Some(basis));
+            let (operation, run) = (operation?, call.run? as usize);
+            (self.operations[operation].run, self.runs[run].has_operation) = (Some(run), true);
         } else {
             let parent = self.calls.get_mut(&(key.0, call.parent?))?;
             parent.kernels += call.kernels;
             parent.unmeasured += call.unmeasured;
             parent.time_ns += call.time_ns;
+            parent.run = parent.run.or(call.run);
         }
         Some(())
     }

@@ -1,22 +1,29 @@
 //! The host, its GPUs and processes, and what befell them.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::UNIX_EPOCH};
 
 use hsatrace_trace::{
-    Agent, Call, Exit, ExitReason, GpuEvent, Library, Owner, Process, State, ranks, text::cut,
+    Agent, Call, Exit, ExitReason, GpuEvent, Library, Owner, Process, Session, State, ThreadSample,
+    ranks, text::cut,
 };
 
-use super::{Shared, clock::Clock};
+use super::{Shared, calls::Role, clock::Clock};
 use crate::{registry::Registry, rows::ProcessRow, spill::Event};
 
 /// The most that we keep of any text that a record gives.
 pub const MAX_TEXT: usize = 200;
 const MAX_THREADS: usize = 64;
 const MAX_LIBRARIES: usize = 16;
+const MAX_NOTICES: usize = 16;
 
 #[derive(Default)]
 pub struct Context {
     pub host: Option<String>,
+    /// What to add to a time for one that other hosts' files can be compared with, if the file says.
+    pub wall_offset_ns: u64,
+    pub notices: Vec<String>,
+    /// The threads that waited for a CPU, with their processes.
+    pub threads: Registry<(usize, u32), (usize, u32), { 1 << 15 }>,
     pub processes: Registry<u32, ProcessFacts, { 1 << 15 }>,
     /// Each GPU's name and index, by `gpu_id`.
     gpus: Registry<u32, (Option<String>, Option<u32>), 1024>,
@@ -35,7 +42,11 @@ pub struct ProcessFacts {
     pub launchers: Vec<u32>,
     /// The functions that threads never returned from.
     pub unfinished: Vec<usize>,
+    /// In the whole trace: all its calls, its own waits for the GPU, and what it launched.
     pub calls: u64,
+    pub syncs: u64,
+    pub has_launches: bool,
+    pub has_graphs: bool,
 }
 
 /// The events of one kind that a GPU's driver reported.
@@ -56,6 +67,28 @@ impl Context {
             row: row(),
             ..Default::default()
         })
+    }
+
+    pub fn session(&mut self, session: &Session) {
+        self.host = session.host.clone();
+        self.notices =
+            session.notices.iter().take(MAX_NOTICES).map(|it| cut(it, 2 * MAX_TEXT)).collect();
+        let start =
+            session.start_time.as_ref().and_then(|time| humantime::parse_rfc3339(time).ok());
+        let since_epoch = start.and_then(|start| start.duration_since(UNIX_EPOCH).ok());
+        self.wall_offset_ns =
+            since_epoch.map_or(0, |it| (it.as_nanos() as u64).wrapping_sub(session.start_ns));
+    }
+
+    pub fn thread_sample(&mut self, sample: &ThreadSample, shared: &mut Shared) -> Option<()> {
+        let key = (self.process(sample.owner)?, sample.tid);
+        let Some(time) = shared.clock.selected(sample.start_ns, sample.end_ns) else {
+            return Some(());
+        };
+        let share = |ns| ns as f64 / sample.end_ns.saturating_sub(sample.start_ns) as f64;
+        let detail = Event::thread_detail(share(sample.running_ns), share(sample.runnable_ns));
+        shared.spill.push(Event::THREAD, key.0, self.threads.id(&key, || key)?, time, detail);
+        Some(())
     }
 
     pub fn describe(&mut self, process: &Process) -> Option<()> {
@@ -135,8 +168,11 @@ impl ProcessFacts {
     }
 
     #[inline]
-    pub fn called(&mut self, call: &Call, function: usize) {
+    pub fn called(&mut self, call: &Call, function: usize, role: Role) {
         self.calls += 1;
+        self.syncs += u64::from(role == Role::Sync && call.parent.is_none());
+        self.has_launches |= role == Role::Launch;
+        self.has_graphs |= role == Role::GraphLaunch;
         let is_open = call.state == State::Unfinished && call.parent.is_none();
         if is_open && self.unfinished.len() < MAX_THREADS && !self.unfinished.contains(&function) {
             self.unfinished.push(function);

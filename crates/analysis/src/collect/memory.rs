@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use hsatrace_trace::{self as trace, Call, Direction, MemoryCopy, MemoryOp, Space, Stack, Timing};
 use rustc_hash::FxHashMap;
 
-use super::{Shared, calls::Role, clock::Clock, context::kept};
+use super::{Shared, calls::Role, context::kept};
 use crate::{registry::Registry, rows::CopyRow, spill::Event};
 
 const MAX_LIVE: usize = 400_000;
@@ -22,10 +22,14 @@ pub struct Memory {
     /// The first frames of each stack, by process and stack.
     pub callers: Registry<(usize, u32), String, { 1 << 15 }>,
     pub copies: Registry<Option<Direction>, CopyRow, 8>,
+    pub copiers: Registry<Copier, Copier, { 1 << 15 }>,
     /// By process and correlation: calls that came before their allocations, and the reverse.
     origins: VecDeque<((usize, u64), Origin)>,
     addresses: VecDeque<((usize, u64), u64)>,
 }
+
+/// A process, and a GPU to or from which it made measured copies.
+type Copier = (usize, Option<u32>);
 
 /// A process's memory in one place.
 #[derive(Default)]
@@ -114,15 +118,17 @@ impl Memory {
         self.callers.id(&(process, stack.stack), || kept(&names.collect::<Vec<_>>().join(" < ")));
     }
 
-    pub fn copy(&mut self, copy: &MemoryCopy, clock: &mut Clock) -> Option<()> {
+    pub fn copy(&mut self, process: usize, copy: &MemoryCopy, shared: &mut Shared) -> Option<()> {
         let stamps = copy.start_ns.zip(copy.end_ns).filter(|_| copy.timing == Timing::Measured);
-        let instant = copy.submit_ns.or(copy.end_ns).unwrap_or(clock.latest);
+        let instant = copy.submit_ns.or(copy.end_ns).unwrap_or(shared.clock.latest);
         let (start, end) = stamps.unwrap_or((instant, instant));
-        if clock.clip(start, end).is_some() {
-            let row = CopyRow::of(copy, stamps.map(|(start, end)| end.saturating_sub(start)));
-            let new =
-                || CopyRow { direction: copy.direction, bytes: Some(0), ..CopyRow::default() };
-            self.copies.row(&copy.direction, new)?.add(row);
+        let Some(time) = shared.clock.clip(start, end) else { return Some(()) };
+        let row = CopyRow::of(copy, stamps.map(|(start, end)| end.saturating_sub(start)));
+        let new = || CopyRow { direction: copy.direction, bytes: Some(0), ..CopyRow::default() };
+        self.copies.row(&copy.direction, new)?.add(row);
+        if stamps.is_some() && copy.direction != Some(Direction::HostToHost) {
+            let key = (process, copy.src_gpu_id.or(copy.dst_gpu_id));
+            shared.spill.push(Event::COPY, process, self.copiers.id(&key, || key)?, time, 0);
         }
         Some(())
     }

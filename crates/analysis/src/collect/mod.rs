@@ -1,5 +1,6 @@
 //! The one pass over a file's records, which may come in any order of time.
 
+pub mod bounds;
 pub mod cadence;
 pub mod calls;
 pub mod clock;
@@ -10,15 +11,16 @@ pub mod kernels;
 pub mod markers;
 pub mod memory;
 pub mod queues;
+pub mod samples;
 
 pub use clock::Selection;
-use hsatrace_trace::{Call, Dispatch, Record};
+use hsatrace_trace::{Call, Dispatch, Record, Source};
 
 use self::{
     calls::Calls, clock::Clock, collectives::Collectives, context::Context, gaps::Gaps,
     markers::Markers, memory::Memory, queues::Queues,
 };
-use crate::spill::Spill;
+use crate::{registry::Recent, rows::KernelRow, spill::Spill, step_rules::StepRules};
 
 /// Analyses the records of one file, or of one live session, in bounded memory.
 #[derive(Default)]
@@ -33,6 +35,11 @@ pub struct Analysis {
     pub(crate) complete: bool,
     /// Records for which one of our tables had no room.
     pub(crate) left_out: u64,
+    pub(crate) rules: StepRules,
+    /// When the latest calls returned, by process and correlation. Other tools' dispatches do not
+    /// say when they were launched, and hsatrace's own do.
+    returns: Recent<(usize, u64), u64, { 1 << 16 }>,
+    is_ours: bool,
 }
 
 /// What several kinds of record add to.
@@ -49,6 +56,11 @@ impl Analysis {
         let mut analysis = Self::default();
         analysis.shared.clock = Clock::new(selection);
         analysis
+    }
+
+    /// Finds the steps of ranks by these rules, where they apply.
+    pub fn following(self, rules: StepRules) -> Self {
+        Self { rules, ..self }
     }
 
     /// Takes the next record.
@@ -73,11 +85,14 @@ impl Analysis {
             }
             Record::Marker(r) => self.markers.add(context.process(r.owner)?, r, shared)?,
             Record::Memory(r) => self.memory.add(context.process(r.owner)?, r, shared)?,
-            Record::Copy(copy) => self.memory.copy(copy, &mut shared.clock)?,
+            Record::Copy(copy) => self.memory.copy(context.process(copy.owner)?, copy, shared)?,
             Record::Stack(stack) => self.memory.stack(context.process(stack.owner)?, stack),
             Record::Session(session) => {
                 shared.clock.start(session.start_ns);
-                context.host = session.host.clone();
+                context.session(session);
+                self.gaps.attached_ns = session.attached_ns.unwrap_or(0);
+                self.gaps.has_regions =
+                    session.options.get("selected_regions") == Some(&true.into());
             }
             Record::End(end) => {
                 shared.clock.saw(end.time_ns);
@@ -86,7 +101,11 @@ impl Analysis {
             Record::Clock(pair) => shared.clock.saw(pair.time_ns),
             Record::Agent(agent) => context.agent(agent)?,
             Record::Process(process) => context.describe(process)?,
-            Record::Exit(exit) => context.exit(exit, &mut shared.clock)?,
+            Record::ThreadSample(sample) => context.thread_sample(sample, shared)?,
+            Record::Exit(exit) => {
+                self.gaps.exit(exit, &shared.clock);
+                context.exit(exit, &mut shared.clock)?
+            }
             Record::GpuEvent(event) => context.incident(event, shared)?,
             Record::Loss(loss) => self.gaps.loss(loss, &shared.clock),
             Record::Coverage(coverage) => {
@@ -105,15 +124,44 @@ impl Analysis {
         let process = self.context.process(call.owner)?;
         let function = self.calls.add(process, call, &mut self.shared)?;
         let role = self.calls.functions[function].role;
-        self.context.processes[process].called(call, function);
+        self.context.processes[process].called(call, function, role);
+        if let Some(end_ns) = call.end_ns.filter(|_| !self.is_ours) {
+            self.returns.insert((process, call.correlation), end_ns);
+        }
         self.memory.called(process, call, function, role);
         self.shared.collectives.called(process, call, role, &mut self.shared.clock)
     }
 
     #[inline]
     fn dispatch(&mut self, dispatch: &Dispatch) -> Option<()> {
-        let process = self.context.process(dispatch.packet.owner)?;
-        self.context.processes[process].launched_on(dispatch.packet.tid);
-        self.queues.dispatch(process, dispatch, &mut self.shared)
+        let (packet, process) = (&dispatch.packet, self.context.process(dispatch.packet.owner)?);
+        self.context.processes[process].launched_on(packet.tid);
+        self.is_ours = packet.source != Source::Import;
+        let returned_ns = || self.returns.get(&(process, packet.correlation?));
+        let launched_ns = if self.is_ours { packet.submit_ns } else { returned_ns() };
+        self.queues.dispatch(process, dispatch, launched_ns, &mut self.shared)
+    }
+
+    /// Each kernel's tally, over all queues.
+    pub(crate) fn kernel_rows(&self) -> Vec<KernelRow> {
+        let rows = self.queues.kernels.names.iter().map(|name| KernelRow {
+            symbol: name.symbol.clone(),
+            kernel: name.kernel.clone(),
+            communication: name.communication,
+            ..KernelRow::default()
+        });
+        let mut rows: Vec<_> = rows.collect();
+        self.queues.sites.iter().for_each(|site| rows[site.kernel].tally += site.tally);
+        rows
+    }
+
+    /// Settles what waited for later records.
+    pub(crate) fn end_records(&mut self) {
+        self.queues.finish(&mut self.shared);
+        self.shared.collectives.finish();
+        self.gaps.finish(&self.shared.clock);
+        let launchers = self.context.processes.iter().enumerate();
+        self.calls
+            .finish(launchers.flat_map(|(id, it)| it.launchers.iter().map(move |&tid| (id, tid))));
     }
 }

@@ -11,7 +11,8 @@ use super::side::{Side, Unit};
 use crate::{
     Finding,
     collect::kernels::KernelName,
-    profile::{Cost, Profile},
+    profile::Cost,
+    timeline::occupancy::{Activity, Shares},
     words::{NAME_IN_SENTENCE, amount, if_sampled, share, time},
 };
 
@@ -25,6 +26,8 @@ const KERNEL_SIGMAS: f64 = 4.0;
 const OWN: f64 = 0.05;
 /// What no single kernel explains is told if it is this share of the whole change.
 const REST: f64 = 0.25;
+/// The share of the time with no kernel must have grown by this much.
+const LARGER_SHARE: f64 = 0.005;
 /// A kernel's count has changed if it differs by this share.
 const COUNT: f64 = 0.2;
 
@@ -101,7 +104,7 @@ impl<'a> Causes<'a> {
         if self.a.basis.and(self.b.basis).is_some() {
             findings.extend(self.slower(false));
             findings.extend(self.slower(true));
-            findings.extend(self.host_stall());
+            findings.extend(self.idleness());
         }
         findings.sort_by(|a, b| b.weight.total_cmp(&a.weight));
         findings
@@ -132,6 +135,9 @@ impl<'a> Causes<'a> {
             (false, _) => " Compare its shapes, the libraries and the GPU's clocks.".into(),
             (true, Some(late)) => {
                 format!(" {late} is late in B, and the others wait there for it.")
+            }
+            (true, None) if self.b.report.has_all_ranks() => {
+                " No rank is late: check the network.".into()
             }
             (true, None) => " Check the network, and `report` on all ranks for a late one.".into(),
         };
@@ -172,28 +178,62 @@ impl<'a> Causes<'a> {
         findings
     }
 
-    fn host_stall(&self) -> Option<Finding> {
-        let idle =
-            |side: &Side| side.per_unit(|of: &Profile| of.shares.span_ns - of.shares.busy_ns);
-        let ns = Some((idle(self.b) - idle(self.a)).min(self.change_ns()))
-            .filter(|&ns| self.is_part(ns))?;
+    /// The time with no kernel, by what filled it.
+    fn idleness(&self) -> Vec<Finding> {
+        let copying = |of: &Shares| of.only(Activity::Copy);
+        let waiting = |of: &Shares| of.only(Activity::Waiting);
+        let empty = |of: &Shares| of.span_ns - of.busy_ns() - copying(of) - waiting(of);
+        let runnable =
+            |side: &Side| side.per_unit(|of| of.starvation.map_or(0.0, |it| it.runnable_ns));
+        let host = |ns: f64| match runnable(self.b) - runnable(self.a) >= ns / 2.0 {
+            true => "Its launching thread waits longer for a CPU.".into(),
+            false => self.culprit(ns).unwrap_or(
+                "Look at the host: its input, its CPUs, and how fast it launches.".into(),
+            ),
+        };
+        let copies =
+            |ns| self.culprit(ns).unwrap_or("Compare the sizes and bandwidths in `report`.".into());
+        let waits =
+            |_| "Look for an event that it depends on, or for another user of the GPU.".into();
+        let findings = [
+            self.more("host-stall", "is idle", empty, host),
+            self.more("slower-copies", "runs only copies", copying, copies),
+            self.more("delayed-start", "has work queued and runs none", waiting, waits),
+        ];
+        findings.into_iter().flatten().collect()
+    }
+
+    fn more(
+        &self,
+        id: &'static str,
+        state: &str,
+        time: impl Fn(&Shares) -> f64,
+        advice: impl Fn(f64) -> String,
+    ) -> Option<Finding> {
+        let [before, now] = [self.a, self.b].map(|side| side.per_unit(|of| time(&of.shares)));
+        // Time that only grows with the step is not why it grew.
+        let is_larger = now / self.b.unit_ns() >= before / self.a.unit_ns() + LARGER_SHARE;
+        let ns = Some((now - before).min(self.change_ns()))
+            .filter(|&ns| is_larger && self.is_part(ns))?;
+        let text = format!(
+            "The GPU {state} for {} of the time, against {}, which costs {}. {}",
+            share(now, self.b.unit_ns()),
+            share(before, self.a.unit_ns()),
+            self.each(ns),
+            advice(ns),
+        );
+        Some(self.finding(id, ns, text))
+    }
+
+    /// A sentence on the call or marker in which gaps have grown by a fair part of `ns`.
+    fn culprit(&self, ns: f64) -> Option<String> {
         let growth = self.b.culprits.iter().map(|(place, in_b)| {
             let in_a = self.a.culprits.get(place).unwrap_or(&0.0);
             (place, in_b / self.b.units - in_a / self.a.units)
         });
-        let culprit =
-            growth.filter(|(_, more)| *more >= REST * ns).max_by(|x, y| x.1.total_cmp(&y.1));
-        let text = format!(
-            "The GPU is idle for {} of the time where it was for {}, which costs {}. {}",
-            share(idle(self.b), self.b.unit_ns()),
-            share(idle(self.a), self.a.unit_ns()),
-            self.each(ns),
-            match culprit {
-                Some((place, _)) => format!("The host spends that time {place}."),
-                None => "Look at the host: its input, its CPUs, and how fast it launches.".into(),
-            }
-        );
-        Some(self.finding("host-stall", ns, text))
+        let (place, _) =
+            growth.filter(|(_, more)| *more >= REST * ns).max_by(|x, y| x.1.total_cmp(&y.1))?;
+        Some(format!("The host spends that time {place}."))
     }
 
     fn kernels_changed(&self) -> Option<Finding> {

@@ -121,7 +121,7 @@ fn run(side: &Side) -> Run {
         dispatches_per_s: finite(
             side.kernels.values().map(|of| of.1.dispatches).sum::<f64>() / side.seconds(),
         ),
-        busy_percent: timed(side.sum(|of| of.shares.busy_ns)),
+        busy_percent: timed(side.sum(|of| of.shares.busy_ns())),
         exposed_communication_percent: timed(side.sum(|of| of.shares.exposed_ns())),
         paused_percent: side.pace().and(percent(paused, span + paused)),
     }
@@ -165,11 +165,11 @@ fn calls(a: &Side, b: &Side) -> Vec<CallChange> {
         if !side.report.calls.iter().any(|row| row.domain == domain) {
             return CallRates::default();
         }
-        let duration = side.report.duration_ns as f64;
+        let duration = side.calls_watched_ns;
         let (calls, time_ns) = row.map_or((0, Some(0)), |row| (row.calls, row.time_ns));
         CallRates {
             calls_per_s: finite(calls as f64 * 1e9 / duration),
-            mean_ns: time_ns.and_then(|ns| ns.checked_div(calls)),
+            mean_ns: row.and_then(CallRow::mean_ns),
             time_percent: time_ns.and_then(|ns| percent(ns as f64, duration)),
         }
     };

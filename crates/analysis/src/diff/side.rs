@@ -7,7 +7,6 @@ use hsatrace_trace::Library;
 use crate::{
     Basis, Part,
     collect::kernels::KernelName,
-    findings::stragglers,
     profile::{Cost, Pace, Profile},
     report::Report,
     tally::median,
@@ -24,6 +23,7 @@ pub struct Side {
     /// By demangled name, which is all that some tools give.
     pub kernels: BTreeMap<String, (Arc<KernelName>, Cost)>,
     pub culprits: BTreeMap<String, f64>,
+    pub calls_watched_ns: f64,
     /// How many steps, or other units of work, the sums below cover.
     pub units: f64,
     profiles: Vec<Profile>,
@@ -33,13 +33,12 @@ impl Side {
     pub fn new(mut part: Part) -> Self {
         let (mut profiles, libraries) =
             (mem::take(&mut part.profiles), mem::take(&mut part.libraries));
-        let straggler = stragglers(&profiles).pop().map(|finding| finding.subject.process());
         let busiest = profiles.iter().map(|profile| profile.shares.dispatches).max().unwrap_or(0);
         profiles.retain(|profile| profile.shares.dispatches as f64 >= HELPER * busiest as f64);
         let (mut kernels, mut culprits) = (BTreeMap::new(), BTreeMap::new());
         for profile in &mut profiles {
             // Dispatches without times still ran within the trace.
-            if profile.shares.span_ns <= 0.0 {
+            if profile.shares.span_ns <= 0.0 && profile.basis.is_none() {
                 profile.shares.span_ns = part.duration_ns() as f64;
             }
             for (name, cost) in profile.kernels.iter().filter(|(_, cost)| cost.dispatches > 0.0) {
@@ -54,8 +53,20 @@ impl Side {
         profiles.retain(|profile| profile.shares.span_ns > 0.0 && !profile.kernels.is_empty());
         let bases: Option<Vec<_>> = profiles.iter().map(|profile| profile.basis).collect();
         let basis = bases.and_then(|bases| bases.into_iter().max());
-        let report = Report::new([part]);
-        Self { report, libraries, straggler, basis, kernels, culprits, units: 0.0, profiles }
+        let (calls_watched_ns, report) = (part.calls_watched_ns as f64, Report::new([part]));
+        let straggler = report.findings.iter().find(|finding| finding.id == "straggler");
+        let straggler = straggler.map(|finding| finding.subject.process());
+        Self {
+            report,
+            libraries,
+            straggler,
+            basis,
+            kernels,
+            culprits,
+            calls_watched_ns,
+            units: 0.0,
+            profiles,
+        }
     }
 
     pub fn sum(&self, of: impl Fn(&Profile) -> f64) -> f64 {

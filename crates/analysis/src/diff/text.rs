@@ -71,7 +71,7 @@ impl Diff {
         match self.a.basis.zip(self.b.basis) {
             Some((a, b)) if a != b => writeln!(
                 f,
-                "A is {a} and B is {b}: a sampled time includes the launch of its kernel."
+                "A is {a} and B is {b}: a sampled time can include the launch of its kernel."
             ),
             None if self.unit.is_some() => {
                 writeln!(f, "A run has no kernel times, so the change cannot be split by cause.")

@@ -10,11 +10,7 @@ use hsatrace_trace::{
 use super::{CRASH, Evidence, Finding, GPU_FAULT, HANG, Subject};
 use crate::{
     activity,
-    collect::{
-        calls::Failure,
-        context::Incident,
-        queues::{Queue, Stall},
-    },
+    collect::{calls::Failure, context::Incident, queues::Queue, samples::Stall},
 };
 
 /// The most crashes, and kinds of failed call, that are told.
@@ -96,7 +92,7 @@ fn hangs(evidence: &Evidence) -> Vec<Finding> {
 
 fn hang(evidence: &Evidence, queue: &Queue) -> Option<Finding> {
     let queues = &evidence.analysis.queues;
-    let Stall { site, time: (start, end), .. } = queue.stall()?;
+    let Stall { site, time: (start, end), .. } = queue.join.stall()?;
     let ns = Some(end - start).filter(|&ns| ns >= HANG_NS)?;
     let kernel = site.map(|site| queues.sites[site].kernel);
     let subject = evidence.subject(queue.process, queue.gpu_id);

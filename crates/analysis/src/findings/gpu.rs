@@ -1,148 +1,116 @@
-//! Why a GPU is not computing: it communicates, or it waits for the host.
+//! Why a GPU that has work is not computing: it communicates, copies, or does not start.
 
-use hsatrace_trace::text::{count, counted, short_names};
+use hsatrace_trace::text::short_names;
 
-use super::{Evidence, Finding};
+use super::{Evidence, Finding, idle};
 use crate::{
-    Basis,
     profile::Profile,
-    timeline::occupancy::{GapSum, LONG_NS, Occupancy, Shares},
-    words::{NAME_IN_SENTENCE, amount, if_sampled, share, time},
+    timeline::occupancy::{Activity, Gap, Longest, Occupancy},
+    words::{NAME_IN_SENTENCE, if_sampled, share, time},
 };
 
 /// The shares of the time from which each is a finding.
 const EXPOSED: f64 = 0.15;
-const LONG_GAPS: f64 = 0.05;
-const STALLS: f64 = 0.1;
-const BRIEF_GAPS: f64 = 0.3;
-/// Kernels that average less than this are short.
-const SHORT_KERNEL_NS: f64 = 100_000.0;
-/// Fewer dispatches than this show no habit.
-const MIN_DISPATCHES: u64 = 30;
-/// Samples show none in less than this many of the shortest stalls that they can resolve.
-const MIN_SAMPLED_STALLS: f64 = 10.0;
+const COPIES: f64 = 0.1;
+const WAITS: f64 = 0.1;
+
+/// One GPU, and the process that uses it most.
+pub struct Gpu<'a> {
+    pub evidence: &'a Evidence<'a>,
+    pub occupancy: &'a Occupancy,
+    pub lead: &'a Profile,
+    pub process: usize,
+}
 
 pub fn all(evidence: &Evidence, profiles: &[Profile]) -> Vec<Finding> {
-    let of_gpus = evidence.timeline.gpus.iter().flat_map(|gpu| {
-        let (occupancy, lead) = (evidence.timeline.occupancy(gpu), &profiles[gpu.lead]);
-        let is_known = occupancy.basis.is_some() && occupancy.whole.span_ns > 0.0;
-        let findings = is_known.then(|| {
-            [
-                exposed(occupancy, lead),
-                idle(evidence, occupancy, lead),
-                launch_bound(occupancy, lead),
-            ]
-        });
-        findings
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|finding| Finding { subject: lead.subject, ..finding })
-    });
-    of_gpus.collect()
-}
-
-/// Such as `69% of the steady steps (sampled), 32.1 ms a step`.
-fn of_the_time(ns: f64, occupancy: &Occupancy, lead: &Profile) -> String {
-    let (share, sampled) = (share(ns, occupancy.usual().span_ns), if_sampled(occupancy.basis));
-    match lead.steps {
-        Some(pace) => {
-            format!("{share} of the steady steps{sampled}, {} a step", time(ns / pace.steps))
+    let (timeline, mut findings) = (evidence.timeline, Vec::new());
+    for gpu in &timeline.gpus {
+        let (occupancy, lead) = (timeline.occupancy(gpu), &profiles[gpu.lead]);
+        if occupancy.basis.is_some() && occupancy.whole.span_ns > 0.0 {
+            let gpu =
+                Gpu { evidence, occupancy, lead, process: timeline.workers[gpu.lead].process };
+            let own = [gpu.exposed(), gpu.copies(), gpu.waits()].into_iter().flatten();
+            findings.extend(
+                own.chain(idle::all(&gpu)).map(|it| Finding { subject: lead.subject, ..it }),
+            );
         }
-        None => format!("{share} of the time{sampled}"),
     }
+    findings
 }
 
-fn exposed(occupancy: &Occupancy, lead: &Profile) -> Option<Finding> {
-    let (ns, span) = (occupancy.usual().exposed_ns(), occupancy.usual().span_ns);
-    let collective = lead.main_collective().filter(|_| ns >= EXPOSED * span)?;
-    let text = format!(
-        "{} runs collectives with nothing beside them for {}; the largest is {}. Overlap them with \
-         compute, send fewer and larger ones, or give `report` every rank's trace to find a late one.",
-        lead.subject.gpu(),
-        of_the_time(ns, occupancy, lead),
-        short_names(&[collective.shown()], NAME_IN_SENTENCE).concat(),
-    );
-    Some(Finding {
-        id: "exposed-communication",
-        text,
-        cost_ns: Some(ns as u64),
-        symbol: collective.symbol.clone(),
-        weight: ns / span,
-        ..Finding::default()
-    })
-}
-
-fn idle(evidence: &Evidence, occupancy: &Occupancy, lead: &Profile) -> Option<Finding> {
-    let (whole, usual) = (&occupancy.whole, occupancy.usual());
-    let is_stalled = |of: &Shares| {
-        of.long.ns >= LONG_GAPS * of.span_ns || of.stalled_ns() >= STALLS * of.span_ns
-    };
-    let at_least = |ns: u64| format!(" of {} ms or more", amount((ns as f64 / 1e5).round() / 10.0));
-    let (gaps, size, usual_ns) = if !is_stalled(whole) && !is_stalled(usual) {
-        runs_dry(occupancy).filter(|&mean_ns| mean_ns >= SHORT_KERNEL_NS)?;
-        (whole.brief, " between kernels".into(), usual.brief.ns)
-    } else if whole.long.ns >= whole.stalls.ns {
-        (whole.long, at_least(LONG_NS.max(occupancy.stall_ns)), usual.long.ns)
-    } else {
-        let gaps = GapSum { count: whole.stalls.count + whole.long.count, ns: whole.stalled_ns() };
-        (gaps, at_least(occupancy.stall_ns), usual.stalled_ns())
-    };
-    let mut text = format!(
-        "{} waits for the host in {}{size}: {}, or {} of the time{}",
-        lead.subject.gpu(),
-        counted(gaps.count, "gap", "gaps"),
-        time(gaps.ns),
-        share(gaps.ns, whole.span_ns),
-        if_sampled(occupancy.basis),
-    );
-    if lead.steps.is_some() {
-        text += &format!(" and {} of the steady steps", share(usual_ns, usual.span_ns));
+impl Gpu<'_> {
+    /// Such as `69% of the steady steps (sampled), 32.1 ms of the mean step of 46.5 ms`.
+    pub fn of_the_time(&self, ns: f64) -> String {
+        let span_ns = self.occupancy.usual().span_ns;
+        let (share, sampled) = (share(ns, span_ns), if_sampled(self.occupancy.basis));
+        match self.lead.steps.filter(|pace| pace.steps > 1.0) {
+            Some(pace) => {
+                let (each, step) = (time(ns / pace.steps), time(span_ns / pace.steps));
+                format!("{share} of the steady steps{sampled}, {each} of a mean step of {step}")
+            }
+            None => format!("{share} of the time{sampled}"),
+        }
     }
-    let longest = occupancy.longest.iter().map(|gap| {
-        let place = evidence.place(gap.blame);
-        format!("{} at {} {place}", time(gap.ns as f64), evidence.when(gap.start)).trim_end().into()
-    });
-    if !occupancy.longest.is_empty() {
-        text += &format!(". The longest: {}", longest.collect::<Vec<String>>().join("; "));
+
+    pub fn finding(&self, id: &'static str, ns: f64, text: String) -> Finding {
+        let weight = ns / self.occupancy.usual().span_ns;
+        Finding { id, text, cost_ns: Some(ns as u64), weight, ..Finding::default() }
     }
-    text +=
-        ". See what the host does then, such as loading data, compiling or saving a checkpoint.";
-    let function = occupancy.longest.first().and_then(|gap| gap.blame.function);
-    Some(Finding {
-        id: "idle-gaps",
-        text,
-        cost_ns: Some(gaps.ns as u64),
-        name: function.map(|id| evidence.function(id as usize).into()),
-        moment: occupancy.longest.first().map(|gap| evidence.moment(gap.start, gap.ns)),
-        weight: usual_ns / usual.span_ns,
-        ..Finding::default()
-    })
-}
 
-/// The mean time of a kernel, if the queues are often empty between them.
-fn runs_dry(occupancy: &Occupancy) -> Option<f64> {
-    let shares = occupancy.usual();
-    let is_resolved = occupancy.basis == Some(Basis::Measured)
-        || shares.span_ns >= MIN_SAMPLED_STALLS * occupancy.stall_ns as f64;
-    let launching_ns = shares.span_ns - shares.stalled_ns();
-    let is_dry = shares.brief.ns >= (BRIEF_GAPS * launching_ns).max(STALLS * shares.span_ns);
-    (is_dry && is_resolved && shares.dispatches >= MIN_DISPATCHES)
-        .then(|| shares.busy_ns / shares.dispatches as f64)
-}
+    /// The time in which this alone went on, if that is at least `least` of it all.
+    fn only(&self, activity: Activity, least: f64) -> Option<f64> {
+        let shares = self.occupancy.usual();
+        Some(shares.only(activity)).filter(|&ns| ns >= least * shares.span_ns)
+    }
 
-fn launch_bound(occupancy: &Occupancy, lead: &Profile) -> Option<Finding> {
-    let shares = occupancy.usual();
-    let mean_ns = runs_dry(occupancy).filter(|&mean_ns| mean_ns < SHORT_KERNEL_NS)?;
-    let text = format!(
-        "{} runs dry between short kernels for {}: {} dispatches average {}, with {} of waiting \
-         for each. Launch them as a graph, fuse them, or give each more work.",
-        lead.subject.gpu(),
-        of_the_time(shares.brief.ns, occupancy, lead),
-        count(shares.dispatches),
-        time(mean_ns),
-        time(shares.brief.ns / shares.dispatches as f64),
-    );
-    let (cost_ns, weight) = (Some(shares.brief.ns as u64), shares.brief.ns / shares.span_ns);
-    Some(Finding { id: "launch-bound", text, cost_ns, weight, ..Finding::default() })
+    /// Its advice depends on the other ranks, and is added when those are known.
+    fn exposed(&self) -> Option<Finding> {
+        let (ns, collective) =
+            (self.only(Activity::Communication, EXPOSED)?, self.lead.main_collective()?);
+        let text = format!(
+            "{} runs collectives with nothing beside them for {}; the largest is {}.",
+            self.lead.subject.gpu(),
+            self.of_the_time(ns),
+            short_names(&[collective.shown()], NAME_IN_SENTENCE).concat(),
+        );
+        Some(Finding {
+            symbol: collective.symbol.clone(),
+            ..self.finding("exposed-communication", ns, text)
+        })
+    }
+
+    fn copies(&self) -> Option<Finding> {
+        let (ns, gap) = (self.only(Activity::Copy, COPIES)?, self.occupancy.longest_copy.gap);
+        let text = format!(
+            "{} runs copies and no kernel for {}. Keep the data on the GPU, or copy it ahead from \
+             pinned memory on another stream.",
+            self.lead.subject.gpu(),
+            self.of_the_time(ns),
+        );
+        Some(self.at(gap, self.finding("exposed-copies", ns, text)))
+    }
+
+    fn waits(&self) -> Option<Finding> {
+        let (ns, Longest { gap, kernel }) =
+            (self.only(Activity::Waiting, WAITS)?, self.occupancy.longest_wait);
+        let text = format!(
+            "{} has work queued and runs none for {}. {} waited {} at {}. Look for an event of \
+             another stream or GPU that it depends on, for work that is not in the trace, or for an eviction.",
+            self.lead.subject.gpu(),
+            self.of_the_time(ns),
+            kernel.map_or("A barrier", |id| self.evidence.kernel(id)),
+            time(gap.ns as f64),
+            self.evidence.when(gap.start),
+        );
+        let symbol =
+            kernel.and_then(|id| self.evidence.analysis.queues.kernels.names[id].symbol.clone());
+        Some(self.at(gap, Finding { symbol, ..self.finding("delayed-start", ns, text) }))
+    }
+
+    /// Points a finding at a gap, and at the call that was open in it.
+    pub fn at(&self, gap: Gap, finding: Finding) -> Finding {
+        let name = gap.blame.function.map(|id| self.evidence.function(id as usize).into());
+        let moment = (gap.ns > 0).then(|| self.evidence.moment(gap.start, gap.ns));
+        Finding { name, moment, ..finding }
+    }
 }

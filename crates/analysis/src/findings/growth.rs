@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use hsatrace_trace::text::{bytes, counted};
 
 use super::{Evidence, Finding};
-use crate::collect::memory::Origin;
+use crate::collect::{gaps::Need, memory::Origin};
 
 /// Growth is steady if each of this many slices of the time adds to it. Loading a model adds only
 /// to the first, and a buffer that is replaced only to the last.
@@ -28,11 +28,16 @@ pub fn all(evidence: &Evidence) -> Vec<Finding> {
     }
     let span = |process: usize| {
         let steady = timeline.hosts[process].periods.steady.extent();
-        steady.or(spans[process]).unwrap_or(analysis.shared.clock.extent())
+        let (start, end) = steady.or(spans[process]).unwrap_or(analysis.shared.clock.extent());
+        // What is older than a gap in the watch may have been freed in it.
+        let blind =
+            analysis.gaps.blind_for(analysis.context.processes[process].owner, &[Need::Memory]);
+        (blind.map(|(_, end)| end).fold(start, u64::max), end)
     };
+    let spans: Vec<_> = (0..spans.len()).map(span).collect();
     let mut pools = BTreeMap::<usize, Survivors>::new();
     for (&(process, _), allocation) in &analysis.memory.live {
-        let (start, end) = span(process);
+        let (start, end) = spans[process];
         if (start..end).contains(&allocation.time_ns) {
             let survivors = pools.entry(allocation.pool as usize).or_default();
             survivors.count += 1;
@@ -48,7 +53,7 @@ pub fn all(evidence: &Evidence) -> Vec<Finding> {
         survivors.slices.iter().all(|&added| added) && survivors.count > 2 * replaced
     });
     growing
-        .map(|(pool, of)| finding(evidence, pool, &of, span(analysis.memory.pools[pool].process)))
+        .map(|(pool, of)| finding(evidence, pool, &of, spans[analysis.memory.pools[pool].process]))
         .collect()
 }
 
@@ -57,7 +62,10 @@ fn finding(evidence: &Evidence, pool: usize, survivors: &Survivors, span: (u64, 
     let (process, gpu_id) = (memory.pools[pool].process, memory.pools[pool].gpu_id);
     let subject = evidence.subject(process, gpu_id);
     let growth = match &evidence.timeline.hosts[process].steps {
-        Some(steps) => bytes((survivors.bytes / steps.steady_count) as u64) + " a step",
+        Some(steps) => {
+            let watched = steps.steady.overlap(span.0, span.1) as f64 / steps.steady.total() as f64;
+            bytes((survivors.bytes / (watched * steps.steady_count).max(1.0)) as u64) + " a step"
+        }
         None => bytes((survivors.bytes * 1e9 / (span.1 - span.0) as f64) as u64) + " a second",
     };
     let origin =

@@ -3,7 +3,11 @@
 use super::{Evidence, Finding};
 use crate::{
     collect::calls::Role,
-    timeline::{host::Habit, occupancy::Shares, steps::Steps},
+    timeline::{
+        host::Habit,
+        occupancy::{Activity, Shares},
+        steps::Steps,
+    },
     words::{amount, share, time},
 };
 
@@ -20,13 +24,20 @@ pub fn all(evidence: &Evidence) -> Vec<Finding> {
     for worker in &timeline.workers {
         let (occupancy, load) =
             (timeline.occupancy(&timeline.gpus[worker.gpu]), &mut loads[worker.process]);
-        if occupancy.basis.is_some() && load.is_none_or(|l| l.busy_ns < occupancy.usual().busy_ns) {
+        if occupancy.basis.is_some()
+            && load.is_none_or(|l| l.busy_ns() < occupancy.usual().busy_ns())
+        {
             *load = Some(occupancy.usual());
         }
     }
     let stepping =
         timeline.hosts.iter().zip(loads).enumerate().filter_map(|(process, (host, load))| {
-            Some(Loop { evidence, process, steps: host.steps.as_ref()?, load })
+            // One step shows no habit.
+            let steps = host
+                .steps
+                .as_ref()
+                .filter(|steps| steps.steady_count * host.calls_watched >= 2.0)?;
+            Some(Loop { evidence, process, steps, watched: host.calls_watched, load })
         });
     stepping.flat_map(|of| [of.allocation(), of.sync(), of.copy()]).flatten().collect()
 }
@@ -35,6 +46,8 @@ struct Loop<'a> {
     evidence: &'a Evidence<'a>,
     process: usize,
     steps: &'a Steps,
+    /// The share of them in which calls were watched.
+    watched: f64,
     /// That of its busiest GPU.
     load: Option<&'a Shares>,
 }
@@ -54,10 +67,15 @@ impl Loop<'_> {
         self.steps.steady.total() as f64
     }
 
+    fn watched_steps(&self) -> f64 {
+        self.watched * self.steps.steady_count
+    }
+
     fn recurs(&self, habit: &Habit) -> bool {
         let (spans, calls) = (habit.spans as f64, habit.calls as f64);
         // A call near a step's edge falls now on one side of it, and now on the other.
-        spans >= self.steps.steady_spans / 2.0 && calls >= EVERY * self.steps.steady_count
+        spans >= self.watched * self.steps.steady_spans / 2.0
+            && calls >= EVERY * self.watched_steps()
     }
 
     fn recurring(&self, roles: &[Role]) -> Option<Recurring> {
@@ -69,7 +87,7 @@ impl Loop<'_> {
         // Name what allocates before what frees.
         habits.sort_by_key(|(f, habit)| (f.role == Role::Free, -habit.time_ns as i64, &f.row.name));
         let names: Vec<_> = habits.iter().map(|(function, _)| function.row.name.as_str()).collect();
-        let steps = self.steps.steady_count;
+        let steps = self.watched_steps();
         let per_step = habits.iter().map(|(_, habit)| habit.calls as f64).sum::<f64>() / steps;
         let time_ns = habits.iter().map(|(_, habit)| habit.time_ns).sum::<f64>();
         let (list, calls, each) = (names.join(" and "), amount(per_step), time(time_ns / steps));
@@ -107,7 +125,7 @@ impl Loop<'_> {
         let habits = &self.evidence.timeline.hosts[self.process].habits;
         let has_calls = self.evidence.analysis.context.processes[self.process].calls > 0;
         let habit = habits.get(&None).filter(|habit| !has_calls && self.recurs(habit))?;
-        let per_step = habit.calls as f64 / self.steps.steady_count;
+        let per_step = habit.calls as f64 / self.watched_steps();
         let phrase = format!("allocates in every step ({} a step)", amount(per_step));
         let calls = Recurring { name: None, per_step, time_ns: 0.0, phrase };
         Some(self.finding("allocation-in-loop", calls, None, advice))
@@ -117,7 +135,7 @@ impl Loop<'_> {
         let calls = self.recurring(&[Role::Sync])?;
         let is_several = calls.per_step > 1.5;
         let cost = self.load.map(|load| match is_several {
-            true => load.brief.ns + load.stalled_ns(),
+            true => load.starved_ns(),
             false => load.brief.ns.min(REFILL_NS * self.steps.steady_count),
         });
         let rest = self.harm(cost, is_several)?
@@ -127,7 +145,8 @@ impl Loop<'_> {
 
     fn copy(&self) -> Option<Finding> {
         let calls = self.recurring(&[Role::Copy])?;
-        let cost = self.load.map(|load| calls.time_ns.min(load.brief.ns + load.stalled_ns()));
+        let cost =
+            self.load.map(|load| calls.time_ns.min(load.starved_ns() + load.only(Activity::Copy)));
         let rest = self.harm(cost, calls.time_ns >= HARMFUL * self.span_ns())?
             + ". Keep the data on the GPU, or copy it ahead from pinned memory on another stream.";
         Some(self.finding("copy-in-loop", calls, cost, &rest))

@@ -3,18 +3,20 @@
 mod faults;
 mod gpu;
 mod growth;
+mod idle;
 mod loops;
-mod ranks;
+mod mismatch;
+mod stragglers;
 
 use std::fmt::{self, Write};
 
 use hsatrace_trace::text::{counted, duration};
-pub use ranks::stragglers;
 use serde::Serialize;
 
 use crate::{
     evidence::{Evidence, Subject},
     profile::Profile,
+    ranks::{Group, Member},
     registry::merged,
     words::paragraph,
 };
@@ -48,6 +50,7 @@ pub struct Finding {
 /// Weights above any share of the time: faults come first, and a straggler before its symptoms.
 const CRASH: f64 = 5.0;
 const GPU_FAULT: f64 = 4.0;
+const MISMATCH: f64 = 3.5;
 const HANG: f64 = 3.0;
 const STRAGGLER: f64 = 2.0;
 
@@ -56,11 +59,37 @@ pub fn of_file(evidence: &Evidence, profiles: &[Profile]) -> Vec<Finding> {
     let hangs = findings.iter().filter(|finding| finding.id == "hang");
     let hung: Vec<_> = hangs.map(|finding| finding.subject.gpu_id).collect();
     // How a hung GPU's time divides says nothing of the job's speed.
-    let shares = gpu::all(evidence, profiles).into_iter();
-    findings.extend(shares.filter(|finding| !hung.contains(&finding.subject.gpu_id)));
-    findings.extend(loops::all(evidence));
+    let (shares, loops) = (gpu::all(evidence, profiles).into_iter(), loops::all(evidence));
+    // A copy in every step is the same time, and has a name.
+    let is_told = |finding: &Finding| {
+        let is_its =
+            |it: &Finding| it.id == "copy-in-loop" && it.subject.pid == finding.subject.pid;
+        finding.id == "exposed-copies" && loops.iter().any(is_its)
+    };
+    findings.extend(shares.filter(|it| !hung.contains(&it.subject.gpu_id) && !is_told(it)));
+    findings.extend(loops);
     findings.extend(growth::all(evidence));
     findings
+}
+
+/// What only the ranks together show.
+pub fn of_ranks(members: &[Member]) -> Vec<Finding> {
+    let groups = Group::all(members);
+    [mismatch::mismatches(&groups), stragglers::stragglers(&groups)].concat()
+}
+
+/// Ends each `exposed-communication` with the advice that fits what is known of the ranks.
+pub fn advise(findings: &mut [Finding], has_all_ranks: bool) {
+    let advice = match findings.iter().any(|it| it.id == "straggler" && it.weight >= STRAGGLER) {
+        true => " Deal with the straggler first: the wait for it is a part of this.",
+        false if has_all_ranks => " Overlap them with compute, or send fewer and larger ones.",
+        false => {
+            " Overlap them with compute, send fewer and larger ones, or give `report` every rank's trace to find a late one."
+        }
+    };
+    for finding in findings.iter_mut().filter(|it| it.id == "exposed-communication") {
+        finding.text += advice;
+    }
 }
 
 /// Puts the gravest first. What holds for many ranks is said once, of the worst.
@@ -68,7 +97,8 @@ pub fn ranked(mut findings: Vec<Finding>) -> Vec<Finding> {
     findings.sort_by(|a, b| b.weight.total_cmp(&a.weight));
     let key = |(place, finding, _): &(usize, Finding, u64)| {
         let stands_alone =
-            ["crash", "failed-calls", "straggler", "unknown-result"].contains(&finding.id);
+            ["collective-mismatch", "crash", "failed-calls", "straggler", "unknown-result"]
+                .contains(&finding.id);
         // Ranks that hang in different kernels are the clue to why.
         let kernel = finding.symbol.clone().filter(|_| finding.id == "hang");
         (finding.id, finding.name.clone().or(kernel), stands_alone.then_some(*place))

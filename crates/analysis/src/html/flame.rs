@@ -3,11 +3,10 @@
 use std::{collections::VecDeque, mem};
 
 use hsatrace_trace::{Call, Packet, Stack, Timing};
-use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::lanes::Texts;
-use crate::registry::Registry;
+use crate::registry::{Recent, Registry};
 
 /// How far apart a call and its dispatches may stand among their kind, in either order.
 const NEARBY: usize = 100_000;
@@ -27,9 +26,9 @@ pub struct Flame {
     /// The path of each of the file's stacks, by process and stack.
     #[serde(skip)]
     stacks: Registry<(u32, u32), usize, { 1 << 17 }>,
-    /// The paths of the latest calls, and of those before them.
+    /// The paths of the latest calls.
     #[serde(skip)]
-    calls: [FxHashMap<CallId, usize>; 2],
+    calls: Recent<CallId, usize, NEARBY>,
     /// Dispatches whose calls may be yet to come.
     #[serde(skip)]
     waiting: VecDeque<Launch>,
@@ -81,11 +80,7 @@ impl Flame {
         let Some(id) = call.stack.and_then(|stack| self.stacks.find(&(process, stack))) else {
             return;
         };
-        if self.calls[0].len() == NEARBY {
-            self.calls.swap(0, 1);
-            self.calls[0].clear();
-        }
-        self.calls[0].insert((process, call.correlation), self.stacks[id]);
+        self.calls.insert((process, call.correlation), self.stacks[id]);
     }
 
     pub fn dispatch(&mut self, packet: &Packet, kernel: Option<usize>) {
@@ -117,8 +112,7 @@ impl Flame {
     }
 
     fn count(&mut self, launch: &Launch) -> Option<()> {
-        let (path, kernel) =
-            (*self.calls.iter().find_map(|of| of.get(&launch.call))?, launch.kernel);
+        let (path, kernel) = (self.calls.get(&launch.call)?, launch.kernel);
         let leaf = self.leaves.row(&(path, kernel), || Leaf { path, kernel, ..Leaf::default() })?;
         leaf.dispatches += 1;
         leaf.measured += u64::from(launch.measured_ns.is_some());

@@ -1,25 +1,29 @@
 //! The report: a value that is JSON as it stands, and text through [`Report::text`].
 
+pub(crate) mod shares;
 pub(crate) mod tables;
 pub(crate) mod text;
 
-use std::{cmp::Reverse, mem};
+use std::{cmp::Reverse, collections::BTreeSet, mem};
 
+use hsatrace_trace::text::counted;
 use serde::Serialize;
 
 pub use crate::rows::*;
-use crate::{Basis, Finding, findings, profile::Profile, registry::merged, tally::percent};
+use crate::{Finding, StepRules, findings, ranks::Member, registry::merged, step_rules::Vote};
 
-/// Shares of kernel time are given only if the untimed kernels have at most this many of the
-/// dispatches.
-const UNTIMED: f64 = 0.1;
+const HOW_TO_MEASURE: &str = "To have every kernel measured, start the program with \
+    GPU_FORCE_QUEUE_PROFILING=1 (HIP_FORCE_QUEUE_PROFILING=1 before ROCm 5.6), or record with \
+    --dispatch-log where the driver has that.";
 
 /// Where a job's time went. Each table is in order, largest first.
 #[derive(Debug, Default, Serialize)]
 #[expect(missing_docs, reason = "the fields are the JSON's, which the manual describes")]
 pub struct Report {
     pub duration_ns: u64,
+    pub window_ns: Option<(u64, u64)>,
     pub complete: bool,
+    pub notices: Vec<String>,
     pub findings: Vec<Finding>,
     pub gpus: Vec<GpuRow>,
     pub steps: Steps,
@@ -32,12 +36,32 @@ pub struct Report {
     pub collectives: Vec<CollectiveRow>,
     pub lost: Vec<LossRow>,
     pub not_watched: Vec<UnwatchedRow>,
+    #[serde(skip)]
+    pub(crate) votes: Vec<Vote>,
 }
 
 impl Report {
+    /// If the ranks' files were not alike in what they took for a step: the rules by which to
+    /// analyse them again.
+    pub fn common_rules(&self) -> Option<StepRules> {
+        Some(StepRules::elect(&self.votes)).filter(|rules| rules.overrule(&self.votes))
+    }
+
+    /// Whether it has every rank of its job, as far as it can tell.
+    pub(crate) fn has_all_ranks(&self) -> bool {
+        let workers = || self.processes.iter().filter(|process| process.dispatches > 0);
+        let ranks: BTreeSet<_> = workers().filter_map(|process| process.rank).collect();
+        match workers().filter_map(|process| process.world_size).max() {
+            Some(size) => ranks.len() >= size as usize,
+            None => self.gpus.len() > 1,
+        }
+    }
+
     /// Compares the ranks, and puts every table in order, once all files have been added.
-    pub(crate) fn finish(&mut self, profiles: &[Profile]) {
-        self.findings.extend(findings::stragglers(profiles));
+    pub(crate) fn finish(&mut self, members: &[Member]) {
+        self.findings.extend(findings::of_ranks(members));
+        let has_all_ranks = self.has_all_ranks();
+        findings::advise(&mut self.findings, has_all_ranks);
         self.findings = findings::ranked(mem::take(&mut self.findings));
         self.time_kernels();
         self.sort();
@@ -57,7 +81,10 @@ impl Report {
             *rows = merged(mem::take(rows).into_iter().chain(more), key, add);
         }
         self.duration_ns = self.duration_ns.max(more.duration_ns);
+        self.window_ns = self.window_ns.max(more.window_ns);
         self.complete &= more.complete;
+        self.votes.extend(more.votes);
+        merge(&mut self.notices, more.notices, String::clone, |_, _| {});
         self.findings.extend(more.findings);
         self.gpus.extend(more.gpus);
         self.processes.extend(more.processes);
@@ -82,22 +109,20 @@ impl Report {
     }
 
     fn time_kernels(&mut self) {
-        self.kernels.retain(|row| row.tally.dispatches > 0 || row.tally.sampled_ns > 0.0);
-        let (mut total_ns, mut untimed, mut dispatches) = (0.0, 0, 0);
-        for row in &mut self.kernels {
-            row.dispatches = row.tally.dispatches;
-            row.basis = row.tally.basis();
-            row.time_ns = row.basis.map(|basis| row.tally.time_ns(basis) as u64);
-            row.samples =
-                (row.basis == Some(Basis::Sampled)).then(|| row.tally.samples.round() as u64);
-            total_ns += row.time_ns.unwrap_or(0) as f64;
-            dispatches += row.dispatches;
-            untimed += if row.basis.is_none() { row.dispatches } else { 0 };
+        let thin = shares::fill(&mut self.kernels);
+        let untimed = self.kernels.iter().map(|row| row.untimed).sum();
+        if untimed > 0 && self.kernels.iter().any(|row| row.basis.is_some()) {
+            let dispatches = counted(untimed, "dispatch has", "dispatches have");
+            self.notices.push(format!(
+                "{dispatches} neither stamps nor samples. Kernel times leave those out."
+            ));
         }
-        if untimed as f64 <= UNTIMED * dispatches as f64 {
-            for row in &mut self.kernels {
-                row.time_percent = row.time_ns.and_then(|ns| percent(ns as f64, total_ns));
-            }
+        if thin > 0 {
+            let kernels = counted(thin as u64, "kernel", "kernels");
+            self.notices.push(format!(
+                "The share of {kernels} is too unsure to give: there are too few samples, or they \
+                 cannot tell a short kernel from its wait to start. {HOW_TO_MEASURE}"
+            ));
         }
         for row in self.collectives.iter_mut().filter(|row| row.time_ns.is_none()) {
             row.basis = None;
@@ -106,6 +131,7 @@ impl Report {
 
     fn sort(&mut self) {
         self.calls.retain(|row| row.calls > 0);
+        self.markers.retain(|row| row.count > 0);
         self.gpus.sort_by_key(|row| (row.rank, row.host.clone(), row.gpu_index, row.gpu_id));
         self.processes.sort_by_key(|row| (row.rank, row.host.clone(), row.pid));
         self.kernels.sort_by_key(|row| Reverse((row.time_ns, row.dispatches)));

@@ -1,9 +1,14 @@
 //! Each of a report's tables as text.
 
-use hsatrace_trace::text::{Table, bytes, count, cut, duration, printable, short_names, word};
+use hsatrace_trace::text::{
+    Table, bytes, count, counted, cut, duration, printable, short_names, word,
+};
 
 use super::*;
-use crate::words::{PAGE, amount, cell};
+use crate::{
+    Basis,
+    words::{PAGE, amount, cell},
+};
 
 /// A last column is never narrower than this, even if that makes the line too long.
 const MIN_NAME: usize = 24;
@@ -98,19 +103,28 @@ pub fn processes(rows: &[ProcessRow]) -> Table {
 }
 
 pub fn kernels(rows: &[KernelRow]) -> Table {
-    let rows = rows.iter().map(|row| {
-        // No sample says only that it is small.
-        let time_ns = row.time_ns.filter(|_| row.samples != Some(0));
+    let cells = |row: &KernelRow| {
+        let (time_ns, timed) = (row.sure_time_ns(), row.dispatches - row.untimed);
         [
             cell(time_ns, duration),
             tenths(time_ns.and(row.time_percent)),
+            cell(row.time_percent_range, |(low, high)| {
+                format!("{:.0}-{:.0}%", low.floor(), high.ceil())
+            }),
             count(row.dispatches),
-            cell(time_ns.and_then(|ns| ns.checked_div(row.dispatches)), duration),
+            cell(time_ns.and_then(|ns| ns.checked_div(timed)), duration),
             plain(row.basis),
             row.kernel.as_deref().unwrap_or(crate::collect::kernels::UNNAMED).into(),
         ]
-    });
-    fitted([">TIME", ">SHARE", ">COUNT", ">MEAN", "BASIS", "KERNEL"], rows, short_names)
+    };
+    let headings = [">TIME", ">SHARE", ">RANGE", ">COUNT", ">MEAN", "BASIS", "KERNEL"];
+    if rows.iter().any(|row| row.basis == Some(Basis::Sampled)) {
+        return fitted(headings, rows.iter().map(cells), short_names);
+    }
+    fn exact<T>([time, share, _, count, mean, basis, name]: [T; 7]) -> [T; 6] {
+        [time, share, count, mean, basis, name]
+    }
+    fitted(exact(headings), rows.iter().map(cells).map(exact), short_names)
 }
 
 pub fn calls(rows: &[CallRow]) -> Table {
@@ -119,12 +133,20 @@ pub fn calls(rows: &[CallRow]) -> Table {
             cell(row.time_ns, duration),
             count(row.calls),
             count(row.errors),
-            cell(row.time_ns.and_then(|ns| ns.checked_div(row.calls)), duration),
+            cell(row.mean_ns(), duration),
             cell(row.longest_ns, duration),
             row.name.clone(),
         ]
     });
     fitted([">TIME", ">CALLS", ">ERRORS", ">MEAN", ">LONGEST", "FUNCTION"], rows, cut_each)
+}
+
+/// What the times of the calls leave out.
+pub fn runtime_waits(rows: &[CallRow]) -> Option<String> {
+    let row =
+        rows.iter().filter(|row| row.runtime_wait_ns > 0).max_by_key(|row| row.runtime_wait_ns)?;
+    let time = duration(row.runtime_wait_ns);
+    Some(format!("Left out: {time} in which the runtime's own threads waited in {}.", row.name))
 }
 
 pub fn markers(rows: &[MarkerRow]) -> Table {
@@ -210,18 +232,18 @@ pub fn collectives(rows: &[CollectiveRow]) -> Table {
 }
 
 pub fn steps(steps: &Steps) -> Option<String> {
-    let (all, steady, median) =
-        (count(steps.count), count(steps.steady), duration(steps.median_ns?));
+    let (median, marked_by) = (duration(steps.median_ns?), steps.marked_by.as_ref()?);
     let work = cell(steps.dispatches.zip(steps.collectives), |(dispatches, collectives)| {
-        format!(
-            ", with {} dispatches, {} of them collectives",
-            amount(dispatches),
-            amount(collectives)
-        )
+        let noun = if amount(dispatches) == "1" { "dispatch" } else { "dispatches" };
+        format!(", with {} {noun}, {} of them collectives", amount(dispatches), amount(collectives))
     });
-    Some(format!(
-        "{all} steps, each from one start of {} to the next. The {steady} steady ones take \
-         {median} (median){work}.",
-        steps.marked_by.as_ref()?
-    ))
+    let all = counted(steps.count, "step", "steps");
+    Some(match steps.steady {
+        1 if steps.count == 1 => format!("{all}, by {marked_by}. It takes {median}{work}."),
+        1 => format!("{all}, each begun by {marked_by}. The steady one takes {median}{work}."),
+        steady => format!(
+            "{all}, each begun by {marked_by}. The {} steady ones take {median} (median){work}.",
+            count(steady)
+        ),
+    })
 }

@@ -5,7 +5,11 @@ use std::fmt::{self, Display, Formatter};
 use hsatrace_trace::text::{Table, count, counted, duration, lost};
 
 use super::{Report, tables};
-use crate::{Basis, findings::write_findings, words::paragraph};
+use crate::{
+    Basis,
+    findings::write_findings,
+    words::{cell, offset, paragraph},
+};
 
 impl Report {
     /// The whole report, with at most `rows` rows in each long table.
@@ -28,6 +32,9 @@ impl Report {
             section(f, "Copies", &self.copies, rows, tables::copies)?;
             section(f, "Memory, against the trace's start", &self.memory, rows, tables::memory)?;
             section(f, "Collectives", &self.collectives, rows, tables::collectives)?;
+            for notice in heading(f, "Notices", &self.notices, usize::MAX)? {
+                paragraph(f, "- ", notice)?;
+            }
             self.omissions(f, rows)
         })
     }
@@ -35,9 +42,14 @@ impl Report {
     fn headline(&self, f: &mut Formatter) -> fmt::Result {
         writeln!(
             f,
-            "{}: {}, {}, {}, {}",
+            "{}{}: {}, {}, {}, {}",
             duration(self.duration_ns),
-            counted(self.processes.len() as u64, "process", "processes"),
+            cell(self.window_ns, |(from, to)| format!(", from {} to {}", offset(from), offset(to))),
+            counted(
+                self.processes.iter().filter(|it| it.uses_gpu).count() as u64,
+                "process",
+                "processes"
+            ),
             counted(self.gpus.len() as u64, "GPU", "GPUs"),
             counted(self.kernels.iter().map(|row| row.dispatches).sum(), "dispatch", "dispatches"),
             counted(self.calls.iter().map(|row| row.calls).sum(), "call", "calls"),
@@ -60,13 +72,14 @@ impl Report {
         if shows(Some(Basis::Sampled)) {
             writeln!(
                 f,
-                "A sampled time is an estimate, from how often the kernel headed its queue."
+                "A sampled time is an estimate, from how often the kernel headed its queue. Its share lies in RANGE."
             )?;
         }
         if shows(None) {
             writeln!(f, "A kernel with no basis was neither measured nor sampled.")?;
         }
-        section(f, "Calls", &self.calls, rows, tables::calls)
+        section(f, "Calls", &self.calls, rows, tables::calls)?;
+        tables::runtime_waits(&self.calls).map_or(Ok(()), |waits| paragraph(f, "", &waits))
     }
 
     fn omissions(&self, f: &mut Formatter, rows: usize) -> fmt::Result {

@@ -13,24 +13,86 @@ pub struct Event {
 }
 
 impl Event {
-    /// A site's kernel, by the GPU's stamps. `detail` is its wait since it was submitted, if known.
+    /// A site's kernel, by the GPU's stamps. See [`Event::launched_ns`].
     pub const MEASURED: u32 = 0;
-    /// A site's kernel, of which we know one instant.
+    /// A site's kernel, of which we know one instant. See [`Event::launched_ns`].
     pub const UNMEASURED: u32 = 1;
-    /// A site's kernel headed its queue for `detail` samples.
+    /// A site's kernel headed its queue. Its [`Event::value`] is the number of samples.
     pub const SAMPLED: u32 = 2;
-    /// A barrier headed a queue.
+    /// A barrier headed a queue for `detail` samples.
     pub const BLOCKED: u32 = 3;
+    /// A queue moved on while the tracer was late.
+    pub const UNSAMPLED: u32 = 4;
+    /// A site's measured kernel had been launched, and had not started.
+    pub const QUEUED: u32 = 5;
+    /// A copy ran on the GPU of a row of copiers.
+    pub const COPY: u32 = 6;
     /// A function was called. `detail` is the process's row, and the thread below it.
-    pub const CALL: u32 = 4;
-    /// A range of a marker's row. `detail` is 1 unless the selection cut its start.
-    pub const MARKER: u32 = 5;
+    pub const CALL: u32 = 7;
+    /// A range of a marker's row.
+    pub const MARKER: u32 = 8;
+    /// A row of threads was sampled. See [`Event::thread_shares`].
+    pub const THREAD: u32 = 9;
     /// A pool gained `detail` bytes.
-    pub const ALLOCATE: u32 = 6;
+    pub const ALLOCATE: u32 = 10;
     /// A pool lost `detail` bytes.
-    pub const FREE: u32 = 7;
+    pub const FREE: u32 = 11;
     /// The first of a row of incidents.
-    pub const INCIDENT: u32 = 8;
+    pub const INCIDENT: u32 = 12;
+
+    /// A flag of a kernel: it came to an idle queue, and so waited there to be fetched.
+    pub const FIRST: u64 = 1;
+    /// A flag of a kernel or a range: its end was seen.
+    pub const ENDED: u64 = 2;
+    /// A flag of samples: nothing was queued behind the kernel, which may have been the first too.
+    pub const ALONE: u64 = 2;
+    /// A flag of samples: the kernel has stamps.
+    pub const STAMPED: u64 = 4;
+    /// A flag of a range: its start was seen.
+    pub const BEGUN: u64 = 1;
+
+    /// The unit of [`Event::thread_shares`].
+    const WHOLE: f64 = u16::MAX as f64;
+
+    /// The `detail` of a number and some flags.
+    #[inline]
+    pub fn detail(value: u64, flags: u64) -> u64 {
+        value.min(u64::MAX >> 3) << 3 | flags
+    }
+
+    #[inline]
+    pub fn value(&self) -> u64 {
+        self.detail >> 3
+    }
+
+    #[inline]
+    pub fn has(&self, flag: u64) -> bool {
+        self.detail & flag != 0
+    }
+
+    /// The value of a kernel at `start`.
+    #[inline]
+    pub fn launch_value(launched_ns: Option<u64>, start: u64) -> u64 {
+        launched_ns.map_or(0, |launched| start.saturating_sub(launched).saturating_add(1))
+    }
+
+    /// When a kernel had been launched, if the trace says.
+    #[inline]
+    pub fn launched_ns(&self) -> Option<u64> {
+        Some(self.start.saturating_sub(self.value().checked_sub(1)?))
+    }
+
+    /// The `detail` of a thread that ran and waited for these shares of the time.
+    pub fn thread_detail(running: f64, runnable: f64) -> u64 {
+        let [running, runnable] = [running, runnable].map(|share| (share * Self::WHOLE) as u16);
+        u64::from(running) << 16 | u64::from(runnable)
+    }
+
+    /// The shares of the time for which a thread ran, and waited for a CPU.
+    pub fn thread_shares(&self) -> (f64, f64) {
+        let share = |bits: u64| f64::from(bits as u16) / Self::WHOLE;
+        (share(self.detail >> 16), share(self.detail))
+    }
 }
 
 impl Entry for Event {

@@ -18,8 +18,6 @@ const KINDS: usize = Event::INCIDENT as usize + 1;
 pub type Events = Sorted<Event>;
 
 pub struct Spill {
-    /// If set, events are thrown away.
-    pub off: bool,
     sorter: Sorter<Event>,
     failure: Option<io::Error>,
 }
@@ -27,7 +25,7 @@ pub struct Spill {
 impl Default for Spill {
     fn default() -> Self {
         let sorter = Sorter::new(RUN_EVENTS * size_of::<Event>(), SOURCES * KINDS);
-        Self { off: false, sorter, failure: None }
+        Self { sorter, failure: None }
     }
 }
 
@@ -42,12 +40,12 @@ impl Spill {
         (start, end): (u64, u64),
         detail: u64,
     ) {
-        if self.off {
+        if self.failure.is_some() {
             return;
         }
         let event = Event { start, end, detail, id: id as u32, kind };
         if let Err(error) = self.sorter.push(source % SOURCES * KINDS + kind as usize, event) {
-            (self.failure, self.off) = (Some(error), true);
+            self.failure = Some(error);
         }
     }
 

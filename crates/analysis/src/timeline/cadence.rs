@@ -1,62 +1,189 @@
-//! Finds what marks a step: a kernel that runs once in each, or a marker range.
+//! Finds what begins a step: a marker range, or else a kernel's turn in a repeating sequence.
 
-use crate::collect::{
-    cadence::MIN_STEPS,
-    markers::{Family, STEP_WORDS},
-    queues::Site,
+use crate::{
+    collect::{
+        cadence::{Cadence, MIN_STEPS, strict_period},
+        markers::{Claim, Family},
+    },
+    step_rules::{Rule, name_hash},
 };
 
-/// A range that calls itself a step is believed sooner.
-const MIN_NAMED_STEPS: u64 = 3;
+/// A range that is only a part of a step must come this often to count steps.
+const MIN_PHASES: u64 = 3;
+/// A model has at most this many layers, and a pass through them takes at most this long. A loop
+/// of more, or for longer, is taken for steps.
+const MAX_LAYERS: u64 = 256;
+const MAX_PASS_NS: u64 = 1_000_000_000;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub enum Anchor {
-    Site(usize),
-    Marker(usize),
+    /// Every `every`th dispatch of a site.
+    Site { id: usize, every: u64 },
+    /// Any range of these families. If `is_whole`, each range is a step, and not a part of one.
+    Markers { ids: Vec<usize>, is_whole: bool },
 }
 
-/// The anchor of a process's steps, and how often it came. `sites` are those of its busiest queue.
-pub fn choose(
-    sites: &[(usize, &Site)],
-    markers: &[(usize, &Family)],
-    duration_ns: u64,
-) -> Option<(Anchor, u64)> {
-    let longest = |wanted: &dyn Fn(&Family) -> bool| {
-        let fit = markers.iter().filter(|(_, family)| wanted(family) && !overlaps_itself(family));
-        let (id, family) = fit.max_by_key(|(_, family)| family.row.time_ns)?;
-        Some((Anchor::Marker(*id), family.ranges))
-    };
-    let named = longest(&|family| {
-        let text = family.row.text.to_lowercase();
-        // One or two that fill the trace show that whatever repeats in them is a layer.
-        let fills = family.row.time_ns.is_some_and(|ns| ns >= duration_ns / 10 * 9);
-        (family.ranges >= MIN_NAMED_STEPS || fills)
-            && text
-                .split(|c: char| !c.is_alphabetic())
-                .any(|word| STEP_WORDS.contains(&word) || word.ends_with("step"))
-    });
-    match (by_kernel(sites), named) {
-        // Where both agree, the kernel is on the GPU's time, which the host may run ahead of.
-        (Some(kernel), Some(marker)) if kernel.1.abs_diff(marker.1) > 2 + marker.1 / 10 => named,
-        (kernel, _) => kernel.or(named).or_else(|| longest(&|family| family.ranges >= MIN_STEPS)),
+#[derive(Clone)]
+pub struct Choice {
+    pub anchor: Anchor,
+    pub rule: Rule,
+    /// In the whole trace.
+    pub steps: u64,
+}
+
+/// A kernel of a process's busiest queue.
+#[derive(Clone, Copy)]
+pub struct Beat<'a> {
+    pub site: usize,
+    pub name: &'a str,
+    pub cadence: &'a Cadence,
+}
+
+/// What a process's steps may be told by.
+#[derive(Default)]
+pub struct Candidates<'a> {
+    pub markers: Vec<(usize, &'a Family)>,
+    /// Those of its busiest queue, and how that began.
+    pub beats: Vec<Beat<'a>>,
+    pub sequence: &'a [u32],
+    /// How often the host waited for the GPU.
+    pub waits: u64,
+    pub duration_ns: u64,
+}
+
+impl Beat<'_> {
+    fn choice(&self, every: u64) -> Choice {
+        let (anchor, name) = (Anchor::Site { id: self.site, every }, name_hash(self.name));
+        Choice {
+            anchor,
+            rule: Rule::Kernel { name, every },
+            steps: self.cadence.count.div_ceil(every),
+        }
     }
 }
 
-fn overlaps_itself(family: &Family) -> bool {
-    family.row.time_ns.is_some_and(|time| time > family.extent.1 - family.extent.0)
+impl Candidates<'_> {
+    pub fn choose(&self) -> Option<Choice> {
+        // One or two that fill the trace show that whatever repeats in them is a layer.
+        let is_believed = |family: &Family| match family.claim {
+            Claim::None => false,
+            Claim::Phase => {
+                family.ranges >= MIN_PHASES || family.time_ns >= self.duration_ns / 10 * 9
+            }
+            _ => true,
+        };
+        let named = || self.ranges().filter(|family| is_believed(family));
+        // A profiler that is never told of steps puts all of them in one.
+        let has_others = named().any(|family| family.claim == Claim::Step);
+        let is_all = |it: &Family| it.claim == Claim::PyTorch && it.ranges == 1 && has_others;
+        if let Some(family) = named().max_by_key(|it| (!is_all(it), it.claim, it.time_ns)) {
+            return Some(self.by_marker(family));
+        }
+        let repeating = || self.ranges().filter(|family| family.ranges >= MIN_STEPS);
+        self.by_sequence()
+            .or_else(|| self.by_rhythm())
+            .or_else(|| repeating().max_by_key(|it| it.time_ns).map(|it| self.by_marker(it)))
+    }
+
+    /// Every choice that it could make if its job's other ranks do.
+    pub fn possible(&self) -> impl Iterator<Item = Choice> {
+        let (dispatches, turn) =
+            (self.dispatches(), strict_period(self.sequence).unwrap_or_default());
+        let periodic = self.beats.iter().filter(move |beat| beat.cadence.is_periodic(dispatches));
+        let markers = self.ranges().filter(|it| it.claim != Claim::None || it.ranges >= MIN_STEPS);
+        (periodic.map(|beat| beat.choice(1)))
+            .chain(self.in_turn(turn).into_iter().map(|(beat, every)| beat.choice(every)))
+            .chain(markers.take(MAX_LAYERS as usize).map(|family| self.by_marker(family)))
+    }
+
+    fn dispatches(&self) -> u64 {
+        self.beats.iter().map(|beat| beat.cadence.count).sum()
+    }
+
+    /// The families whose ranges follow each other, and do not overlap.
+    fn ranges(&self) -> impl Iterator<Item = &Family> {
+        let families = self.markers.iter().map(|it| it.1);
+        families.filter(|it| it.ranges > 0 && it.time_ns <= it.extent.1 - it.extent.0)
+    }
+
+    fn by_marker(&self, family: &Family) -> Choice {
+        let is_frameworks = family.claim > Claim::Step;
+        let is_kin = |other: &Family| {
+            if is_frameworks {
+                other.claim == family.claim
+            } else {
+                other.pattern == family.pattern
+            }
+        };
+        let kin = || self.markers.iter().filter(|(_, other)| is_kin(other));
+        let is_whole = is_frameworks || family.time_ns >= (family.extent.1 - family.extent.0) / 2;
+        let pattern = if is_frameworks { family.claim as u64 } else { name_hash(&family.pattern) };
+        Choice {
+            anchor: Anchor::Markers { ids: kin().map(|it| it.0).collect(), is_whole },
+            rule: Rule::Marker { pattern },
+            steps: kin().map(|it| it.1.ranges).sum(),
+        }
+    }
+
+    /// The kernels of one turn, each with how often it runs there.
+    fn in_turn(&self, turn: &[u32]) -> Vec<(&Beat<'_>, u64)> {
+        let mut turn = turn.to_vec();
+        turn.sort_unstable();
+        let place =
+            |site: u32| self.beats.binary_search_by_key(&(site as usize), |beat| beat.site).ok();
+        let kernels = turn.chunk_by(|a, b| a == b);
+        kernels.filter_map(|same| Some((&self.beats[place(same[0])?], same.len() as u64))).collect()
+    }
+
+    /// For a loop in which no kernel runs just once, and so none keeps its rhythm.
+    fn by_sequence(&self) -> Option<Choice> {
+        let kernels = self.in_turn(strict_period(self.sequence)?);
+        let (first, every) = kernels.iter().min_by_key(|(beat, _)| beat.cadence.first)?;
+        kernels.iter().all(|&(_, every)| every > 1).then(|| first.choice(*every))
+    }
+
+    /// A model's layers repeat too, and so does the logging of every tenth step. The step is the
+    /// slowest rhythm that a fair number of kernels keep, unless that is one of layers.
+    fn by_rhythm(&self) -> Option<Choice> {
+        let dispatches = self.dispatches();
+        let mut even: Vec<_> =
+            self.beats.iter().filter(|it| it.cadence.is_even(dispatches)).copied().collect();
+        even.sort_by_key(|beat| beat.cadence.count);
+        // A trace that starts or ends inside a step has some kernels once more than others.
+        let rhythms: Vec<_> =
+            even.chunk_by(|a, b| b.cadence.count - a.cadence.count <= 1).collect();
+        let count = |rhythm: &[Beat]| rhythm[rhythm.len() - 1].cadence.count;
+        let lasting = || rhythms.iter().filter(|rhythm| count(rhythm) >= MIN_STEPS);
+        let most = lasting().map(|rhythm| rhythm.len()).max()?;
+        let rhythm = *lasting().find(|rhythm| rhythm.len() * 5 >= most)?;
+        let has_layers =
+            lasting().any(|it| count(it) >= 4 * count(rhythm) && it.len() * 2 >= rhythm.len());
+        let (first, last) = (earliest(rhythm)?, rhythm.iter().map(|it| it.cadence.last).max()?);
+        let Cadence { count: turns, first_ns, last_ns, .. } = *first.cadence;
+        // The host waits for the GPU between steps, if at all, and never between layers.
+        let are_layers_of = |passes: u64| {
+            !has_layers
+                && self.waits * 2 < turns
+                && (2 * passes..=MAX_LAYERS * passes).contains(&turns)
+                && last_ns.saturating_sub(first_ns) / passes < MAX_PASS_NS
+        };
+        // A pass has kernels of its own: an embedding before its layers, and a head after them.
+        if let Some(slower) = rhythms.iter().find(|it| it.len() >= 2 && are_layers_of(count(it))) {
+            return earliest(slower).map(|beat| beat.choice(1));
+        }
+        let once: Vec<_> = self
+            .beats
+            .iter()
+            .filter(|it| it.cadence.count == 1)
+            .map(|it| it.cadence.first)
+            .collect();
+        let is_one_pass = once.iter().any(|&at| at < first.cadence.first)
+            && once.iter().any(|&at| at > last)
+            && are_layers_of(1);
+        (!is_one_pass).then(|| first.choice(1))
+    }
 }
 
-/// A model's layers repeat too, and so does the logging of every tenth step. The step is the
-/// slowest rhythm that a fair number of kernels keep.
-fn by_kernel(sites: &[(usize, &Site)]) -> Option<(Anchor, u64)> {
-    let dispatches = sites.iter().map(|(_, site)| site.cadence.count).sum();
-    let cadences = sites.iter().map(|(id, site)| (*id, &site.cadence));
-    let mut periodic: Vec<_> = cadences.filter(|(_, c)| c.is_periodic(dispatches)).collect();
-    periodic.sort_by_key(|(_, cadence)| cadence.count);
-    // A trace that starts or ends inside a step has some kernels once more than others.
-    let rhythms: Vec<_> = periodic.chunk_by(|a, b| b.1.count - a.1.count <= 1).collect();
-    let most = rhythms.iter().map(|kernels| kernels.len()).max()?;
-    let rhythm = rhythms.iter().find(|kernels| kernels.len() * 5 >= most)?;
-    let (id, first) = rhythm.iter().min_by_key(|(_, cadence)| cadence.first)?;
-    Some((Anchor::Site(*id), first.count))
+fn earliest<'a, 'b>(rhythm: &'a [Beat<'b>]) -> Option<&'a Beat<'b>> {
+    rhythm.iter().min_by_key(|beat| beat.cadence.first)
 }

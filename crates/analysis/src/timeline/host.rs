@@ -2,10 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{
-    occupancy::{Blame, Periods},
-    steps::Steps,
-};
+use super::{occupancy::Blame, periods::Periods, steps::Steps};
 use crate::{collect::calls::NOTABLE_NS, spill::Event};
 
 const MAX_SPANS: usize = 128;
@@ -15,6 +12,8 @@ const MAX_CULPRITS: usize = 256;
 pub struct Host {
     pub steps: Option<Steps>,
     pub periods: Periods,
+    /// The share of the steady time in which its calls were watched.
+    pub calls_watched: f64,
     /// The steady steps' calls, by function. `None` stands for `memory` records.
     pub habits: FxHashMap<Option<u32>, Habit>,
     /// The time of gaps, by what was open in them.
@@ -33,8 +32,8 @@ pub struct Habit {
 }
 
 impl Host {
-    pub fn new(steps: Option<Steps>, periods: Periods) -> Self {
-        Self { steps, periods, ..Self::default() }
+    pub fn new(steps: Option<Steps>, periods: Periods, calls_watched: f64) -> Self {
+        Self { steps, periods, calls_watched, ..Self::default() }
     }
 
     pub fn open(&mut self, span: &Event) {
@@ -72,10 +71,9 @@ impl Host {
         Blame { function: innermost(Event::CALL), marker: innermost(Event::MARKER) }
     }
 
-    pub fn charge(&mut self, blame: Blame, (start, end): (u64, u64)) {
+    pub fn charge(&mut self, blame: Blame, gap: (u64, u64)) {
         let has_room = self.culprits.len() < MAX_CULPRITS || self.culprits.contains_key(&blame);
-        let ns = self.steps.as_ref().map_or(end - start, |steps| steps.steady.overlap(start, end));
-        *self.culprits.entry(if has_room { blame } else { Blame::default() }).or_default() +=
-            ns as f64;
+        let blame = if has_room { blame } else { Blame::default() };
+        *self.culprits.entry(blame).or_default() += self.periods.usual(gap);
     }
 }

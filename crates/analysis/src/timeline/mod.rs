@@ -1,22 +1,30 @@
-//! The two passes over events in time order: one finds the steps, and one divides the time.
+//! The two passes over events in time order: one estimates times and finds the steps, and one
+//! divides the time.
 
 pub mod cadence;
+mod estimate;
 pub mod host;
 pub mod level;
 pub mod occupancy;
+pub mod periods;
 mod plan;
+mod spent;
 pub mod steps;
+mod work;
 
 use std::{io, mem};
 
 use hsatrace_trace::Domain;
 
+pub use self::spent::Spent;
 use self::{
+    estimate::Estimate,
     host::Host,
     level::Level,
-    occupancy::{Gap, Occupancy},
+    occupancy::{Activity, Occupancy},
+    work::Work,
 };
-use crate::{Analysis, Basis, collect::calls::Role, spill::Event, tally::Tally};
+use crate::{Analysis, collect::calls::Role, spill::Event, step_rules::Vote, tally::Tally};
 
 /// What the sweep found. Its lists are numbered as the tables of the [`Analysis`] are.
 #[derive(Default)]
@@ -24,13 +32,19 @@ pub struct Timeline {
     pub hosts: Vec<Host>,
     pub workers: Vec<Worker>,
     pub gpus: Vec<Gpu>,
-    /// Each queue's worker.
+    /// Each queue's worker, and each copier's.
     pub worker_of: Vec<usize>,
-    /// Each site's work in its process's steady steps.
-    pub steady: Vec<Tally>,
+    copiers: Vec<Option<usize>>,
+    /// For each site: its estimate, and its work in the time for which its process is judged.
+    estimates: Vec<Estimate>,
+    pub usual: Vec<Tally>,
+    /// For each run of a collective, how its worker had spent the time before it.
+    pub before_runs: Vec<Spent>,
+    pub threads: Vec<Scheduling>,
     pub levels: Vec<Level>,
     /// The kernel that ran at the first of each row of incidents.
     pub ran_then: Vec<Option<usize>>,
+    pub votes: Vec<Vote>,
 }
 
 /// A process on one GPU.
@@ -40,6 +54,10 @@ pub struct Worker {
     pub gpu: usize,
     pub tally: Tally,
     pub occupancy: Occupancy,
+    /// The end of its last kernel.
+    last_ns: u64,
+    /// The starts and ids of the collectives that the sweep has yet to reach, the next one last.
+    runs: Vec<(u64, usize)>,
 }
 
 #[derive(Default)]
@@ -50,8 +68,22 @@ pub struct Gpu {
     pub lead: usize,
     /// Its own occupancy, if several workers share it.
     shared: Option<Occupancy>,
+    last_ns: u64,
     /// The kernel that ends last of those that have begun, and when.
     running: Option<(u64, usize)>,
+}
+
+/// How a thread spent the time for which its process is judged, as far as it waited for a CPU.
+#[derive(Clone, Copy, Default)]
+pub struct Scheduling {
+    pub running_ns: f64,
+    pub runnable_ns: f64,
+}
+
+/// The first pass alone. Gives each site's estimate.
+pub fn estimate(analysis: &mut Analysis) -> io::Result<Vec<Estimate>> {
+    let mut spill = mem::take(&mut analysis.shared.spill).finish()?;
+    Ok(plan::plan(analysis, &mut spill)?.estimates)
 }
 
 pub fn sweep(analysis: &mut Analysis) -> io::Result<Timeline> {
@@ -66,9 +98,8 @@ pub fn sweep(analysis: &mut Analysis) -> io::Result<Timeline> {
     let workers = timeline.workers.iter_mut().enumerate().map(|(id, w)| (&mut w.occupancy, id));
     for (occupancy, worker) in gpus.chain(workers) {
         let Some((first, last)) = occupancy.extent else { continue };
-        let (start, end) = analysis.shared.clock.span(first, last);
-        occupancy.whole.span_ns = (end - start) as f64 - occupancy.blind_ns;
-        occupancy.steady.span_ns = timeline.hosts[leads[worker]].periods.steady.total() as f64;
+        let span = analysis.shared.clock.span(first, last);
+        occupancy.finish(span, &timeline.hosts[leads[worker]].periods);
     }
     Ok(timeline)
 }
@@ -81,8 +112,27 @@ impl Timeline {
     #[inline(never)]
     fn take(&mut self, event: &Event, analysis: &Analysis) {
         let id = event.id as usize;
+        let work = |activity, kernel| Work { event, activity, kernel, running: 1.0 };
         match event.kind {
-            Event::BLOCKED => self.occupy(self.worker_of[id], event, false),
+            Event::BLOCKED | Event::UNSAMPLED => {
+                self.occupy(self.worker_of[id], work(Activity::Waiting, None), analysis)
+            }
+            Event::QUEUED => {
+                let site = &analysis.queues.sites[id];
+                let work = work(Activity::Waiting, Some(site.kernel));
+                self.occupy(self.worker_of[site.queue], work, analysis);
+            }
+            Event::COPY => {
+                self.copiers[id]
+                    .inspect(|&it| self.occupy(it, work(Activity::Copy, None), analysis));
+            }
+            Event::THREAD => {
+                let (process, _) = analysis.context.threads[id];
+                let ns = self.hosts[process].periods.usual((event.start, event.end));
+                let (running, runnable) = event.thread_shares();
+                self.threads[id].running_ns += running * ns;
+                self.threads[id].runnable_ns += runnable * ns;
+            }
             Event::CALL => {
                 let (process, tid) = ((event.detail >> 32) as usize, event.detail as u32);
                 let function = &analysis.calls.functions[id];
@@ -95,10 +145,8 @@ impl Timeline {
                 if launches {
                     self.hosts[process].open(event);
                 }
-                match function.role {
-                    Role::Launch | Role::Other => {}
-                    Role::Sync if !launches => {}
-                    _ => self.hosts[process].did(Some(event.id), event),
+                if function.role.is_costly() && (launches || function.role != Role::Sync) {
+                    self.hosts[process].did(Some(event.id), event);
                 }
             }
             Event::MARKER => self.hosts[analysis.markers.families[id].process].open(event),
@@ -128,62 +176,49 @@ impl Timeline {
         if running.is_none_or(|(until, _)| until <= event.end) {
             *running = Some((event.end, site.kernel));
         }
-        let steady = &self.hosts[process].periods.steady;
-        let tally = &mut self.steady[event.id as usize];
+        let (periods, estimate) =
+            (&self.hosts[process].periods, &self.estimates[event.id as usize]);
+        let (tally, mut running) = (&mut self.usual[event.id as usize], 1.0);
         if event.kind == Event::SAMPLED {
-            let ns = steady.overlap(event.start, event.end) as f64;
-            tally.sampled_ns += ns;
-            tally.samples += event.detail as f64 * ns / (event.end - event.start).max(1) as f64;
-        } else if steady.contains(event.start) {
+            running = estimate.running_share(event);
+            if !event.has(Event::STAMPED) {
+                let ns = periods.usual((event.start, event.end)) * running * estimate.lateness;
+                tally.estimated_ns += ns;
+                tally.sampling_variance += estimate::variance(ns, event.value());
+            }
+        } else if periods.is_usual(event.start) {
             tally.dispatches += 1;
             if event.kind == Event::MEASURED {
                 tally.measure(event.end - event.start);
             }
         }
-        self.occupy(worker, event, analysis.queues.kernels.names[site.kernel].communication);
+        let activity = match analysis.queues.kernels.names[site.kernel].communication {
+            true => Activity::Communication,
+            false => Activity::Compute,
+        };
+        self.occupy(worker, Work { event, activity, kernel: None, running }, analysis);
     }
 
     #[inline]
-    fn occupy(&mut self, worker: usize, event: &Event, communication: bool) {
-        let Worker { process, gpu, .. } = self.workers[worker];
-        let host = &mut self.hosts[process];
-        let own = &mut self.workers[worker].occupancy;
-        if let Some((blame, gap)) = occupy(own, event, communication, host) {
-            host.charge(blame, gap);
+    fn occupy(&mut self, worker: usize, work: Work, analysis: &Analysis) {
+        let Worker { process, gpu, occupancy, last_ns, runs, .. } = &mut self.workers[worker];
+        let (host, gpu) = (&mut self.hosts[*process], *gpu);
+        let is_kernel = work.activity <= Activity::Communication;
+        if let Some(time) = work.time(occupancy, *last_ns) {
+            if let Some((blame, gap)) = work.end_gap(time, occupancy, host, analysis) {
+                host.charge(blame, gap);
+            }
+            while let Some((_, run)) = runs.pop_if(|next| is_kernel && next.0 <= work.event.start) {
+                self.before_runs[run] = Spent::of(&occupancy.whole);
+            }
+            work.add(time, occupancy, host);
         }
-        if let Gpu { shared: Some(shared), lead, .. } = &mut self.gpus[gpu] {
-            occupy(shared, event, communication, &self.hosts[self.workers[*lead].process]);
+        if let Gpu { shared: Some(shared), lead, last_ns, .. } = &mut self.gpus[gpu]
+            && let Some(time) = work.time(shared, *last_ns)
+        {
+            let host = &self.hosts[self.workers[*lead].process];
+            work.end_gap(time, shared, host, analysis);
+            work.add(time, shared, host);
         }
     }
-}
-
-/// Gives the gap that the event ends, if it is long enough to charge.
-#[inline]
-fn occupy(
-    occupancy: &mut Occupancy,
-    event: &Event,
-    communication: bool,
-    host: &Host,
-) -> Option<(occupancy::Blame, (u64, u64))> {
-    let (mut time, mut given) = ((event.start, event.end), event.start);
-    let steady = &host.periods.steady;
-    if matches!(event.kind, Event::MEASURED | Event::UNMEASURED) {
-        occupancy.whole.dispatches += 1;
-        occupancy.steady.dispatches += u64::from(steady.contains(event.start));
-    }
-    match (event.kind, occupancy.basis) {
-        (Event::MEASURED, Some(Basis::Measured)) => {
-            given = event.start.saturating_sub(event.detail);
-            occupancy.run(time, communication, steady);
-        }
-        (Event::SAMPLED, Some(Basis::Sampled)) => occupancy.run(time, communication, steady),
-        (Event::BLOCKED, Some(Basis::Sampled)) if occupancy.extent.is_some() => {}
-        (Event::SAMPLED | Event::BLOCKED, _) => return None,
-        // It is too short for a sample, but shows that the host was at work.
-        _ => time.1 = time.0,
-    }
-    let gap = occupancy.work(time, given, &host.periods)?;
-    let blame = host.blame(gap);
-    occupancy.list(Gap { start: gap.0, ns: gap.1 - gap.0, blame });
-    Some((blame, gap))
 }

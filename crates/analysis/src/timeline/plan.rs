@@ -1,34 +1,75 @@
-//! Lays out a timeline: who works on which GPU, and when each process's steps were.
+//! The first pass: each kernel's time, each process's steps, and who works on which GPU.
 
 use std::io;
 
 use super::{
     Gpu, Timeline, Worker,
-    cadence::{self, Anchor},
+    cadence::{Anchor, Beat, Candidates, Choice},
+    estimate::Sampling,
     host::Host,
     level::Level,
-    occupancy::{Occupancy, Periods},
+    occupancy::Occupancy,
+    periods::{self, Periods},
     steps::Starts,
 };
 use crate::{
     Analysis,
+    collect::{context::ProcessFacts, gaps::Need},
     registry::Registry,
     spill::{Event, Events},
+    step_rules::{StepRules, Vote},
+    tally::Tally,
+    windows::Windows,
 };
 
 /// How many starts of steps are kept, over all processes.
 const MAX_STARTS: u64 = 1 << 19;
 
-pub fn plan(analysis: &Analysis, spill: &mut Events) -> io::Result<Timeline> {
+pub fn plan(analysis: &mut Analysis, spill: &mut Events) -> io::Result<Timeline> {
     let (pools, (start, end)) = (analysis.memory.pools.len(), analysis.shared.clock.extent());
     let mut timeline = Timeline {
-        hosts: hosts(analysis, spill)?,
-        steady: vec![Default::default(); analysis.queues.sites.len()],
+        usual: vec![Tally::default(); analysis.queues.sites.len()],
         levels: vec![Level::new(end - start, pools); pools],
         ran_then: vec![None; analysis.context.incidents.len()],
+        threads: vec![Default::default(); analysis.context.threads.len()],
         ..Timeline::default()
     };
     assign_workers(analysis, &mut timeline);
+    let (busiest, unsampled) = (busiest_queues(analysis), periods::unsampled(analysis));
+    let mut starts = starts(analysis, &busiest, &mut timeline.votes);
+    let mut samplings = vec![Sampling::default(); analysis.queues.sites.len()];
+    let Analysis { queues, markers, .. } = &*analysis;
+    spill.for_each(|event| {
+        let id = event.id as usize;
+        if event.kind == Event::MARKER {
+            starts[markers.families[id].process].iter_mut().for_each(|starts| starts.marker(event));
+        }
+        if !matches!(event.kind, Event::MEASURED | Event::UNMEASURED | Event::SAMPLED) {
+            return;
+        }
+        let place = queues.sites[id].queue;
+        let (queue, worker) =
+            (&queues.queues[place], &mut timeline.workers[timeline.worker_of[place]]);
+        worker.last_ns = worker.last_ns.max(event.end);
+        match event.kind {
+            Event::SAMPLED => return samplings[id].samples(event, &unsampled[queue.process]),
+            Event::UNMEASURED => samplings[id].dispatch(event, queue, &unsampled[queue.process]),
+            _ => {}
+        }
+        if let Some(starts) =
+            starts[queue.process].as_mut().filter(|_| busiest[queue.process] == Some(place))
+        {
+            starts.kernel(event);
+        }
+    })?;
+    let queues = &mut analysis.queues;
+    let estimates = queues.sites.iter_mut().zip(samplings).map(|(site, sampling)| {
+        let is_collective = queues.kernels.names[site.kernel].communication;
+        sampling.estimate(site, &queues.queues[site.queue], is_collective)
+    });
+    timeline.estimates = estimates.collect();
+    add_up(analysis, &mut timeline);
+    timeline.hosts = hosts(analysis, &timeline.workers, starts, &unsampled);
     Ok(timeline)
 }
 
@@ -42,14 +83,31 @@ fn assign_workers(analysis: &Analysis, timeline: &mut Timeline) {
         workers.id(&(process, gpu), || Worker { process, gpu, ..Worker::default() })
     });
     timeline.worker_of = worker_of.collect();
+    let copier = |&(process, gpu_id): &(usize, Option<u32>)| match gpu_id {
+        Some(_) => workers.find(&(process, gpus.find(&gpu_id)?)),
+        // A file may not say which GPU a copy is of, and most processes have one.
+        None => workers.iter().position(|worker| worker.process == process),
+    };
+    timeline.copiers = analysis.memory.copiers.iter().map(copier).collect();
+    let runs = &analysis.shared.collectives.runs;
+    for (id, run) in runs.iter().enumerate() {
+        workers[timeline.worker_of[run.queue]].runs.push((run.time.0, id));
+    }
+    workers.iter_mut().for_each(|worker| worker.runs.sort_unstable_by(|a, b| b.cmp(a)));
+    timeline.before_runs = vec![Default::default(); runs.len()];
+    (timeline.workers, timeline.gpus) = (workers.into_rows(), gpus.into_rows());
+}
+
+fn add_up(analysis: &Analysis, Timeline { workers, gpus, worker_of, .. }: &mut Timeline) {
     for site in analysis.queues.sites.iter() {
-        let worker = &mut workers[timeline.worker_of[site.queue]];
+        let worker = &mut workers[worker_of[site.queue]];
         worker.tally += site.tally;
         gpus[worker.gpu].tally += site.tally;
     }
     for id in 0..workers.len() {
         workers[id].occupancy = Occupancy::new(&workers[id].tally);
         let (gpu, dispatches) = (&mut gpus[workers[id].gpu], workers[id].tally.dispatches);
+        gpu.last_ns = gpu.last_ns.max(workers[id].last_ns);
         if dispatches > workers[gpu.lead].tally.dispatches {
             gpu.lead = id;
         }
@@ -57,65 +115,104 @@ fn assign_workers(analysis: &Analysis, timeline: &mut Timeline) {
             gpu.shared = Some(Occupancy::new(&gpu.tally));
         }
     }
-    (timeline.workers, timeline.gpus) = (workers.into_rows(), gpus.into_rows());
 }
 
-fn hosts(analysis: &Analysis, spill: &mut Events) -> io::Result<Vec<Host>> {
-    let Analysis { queues, markers, context, gaps, .. } = analysis;
-    let mut starts = anchors(analysis);
-    if starts.iter().any(Option::is_some) {
-        spill.for_each(|event| {
-            let id = event.id as usize;
-            let (process, anchor) = match event.kind {
-                Event::MEASURED | Event::UNMEASURED => {
-                    (queues.queues[queues.sites[id].queue].process, Anchor::Site(id))
-                }
-                Event::MARKER if event.detail == 1 => {
-                    (markers.families[id].process, Anchor::Marker(id))
-                }
-                _ => return,
-            };
-            if let Some(starts) = starts[process].as_mut().filter(|of| of.anchor == anchor) {
-                starts.saw(event.start);
-            }
-        })?;
-    }
-    let host = |(starts, owner): (Option<Starts>, _)| {
-        let blind = gaps.blind_for(owner);
-        let steps = starts.and_then(|starts| starts.into_steps(&blind));
+fn hosts(
+    analysis: &Analysis,
+    workers: &[Worker],
+    starts: Vec<Option<Starts>>,
+    unsampled: &[Windows],
+) -> Vec<Host> {
+    let mut tallies = vec![None::<Tally>; starts.len()];
+    workers
+        .iter()
+        .for_each(|worker| *tallies[worker.process].get_or_insert_default() += worker.tally);
+    let host = |(process, (starts, tally)): (usize, (Option<Starts>, Option<Tally>))| {
+        if starts.is_none() && tally.is_none() {
+            return Host::default();
+        }
+        let (gaps, owner) = (&analysis.gaps, analysis.context.processes[process].owner);
+        let blind =
+            periods::blind(analysis, process, tally.and_then(|it| it.basis()), &unsampled[process]);
+        let steps = starts.and_then(|starts| match starts.anchor {
+            Anchor::Markers { .. } => starts
+                .into_steps(&gaps.blind_for(owner, &[Need::Markers]).chain(blind.iter()).collect()),
+            Anchor::Site { .. } => starts.into_steps(&blind),
+        });
         let steady = steps.as_ref().map(|steps| steps.steady.clone()).unwrap_or_default();
-        Host::new(steps, Periods { steady, blind })
+        let uncalled: Windows = gaps.blind_for(owner, &[Need::Calls]).collect();
+        let missed: u64 = uncalled.iter().map(|(start, end)| steady.overlap(start, end)).sum();
+        let calls_watched = 1.0 - missed as f64 / steady.total().max(1) as f64;
+        Host::new(steps, Periods { steady, blind }, calls_watched)
     };
-    Ok(starts
-        .into_iter()
-        .zip(context.processes.iter().map(|facts| facts.owner))
-        .map(host)
-        .collect())
+    starts.into_iter().zip(tallies).enumerate().map(host).collect()
 }
 
-fn anchors(analysis: &Analysis) -> Vec<Option<Starts>> {
-    let Analysis { queues, markers, context, .. } = analysis;
-    let processes = context.processes.len();
-    let mut busiest = vec![(0, 0); processes];
+/// For each process.
+fn busiest_queues(Analysis { queues, context, .. }: &Analysis) -> Vec<Option<usize>> {
+    let mut busiest = vec![None; context.processes.len()];
     for (id, queue) in queues.queues.iter().enumerate() {
-        busiest[queue.process] = busiest[queue.process].max((queue.dispatches, id));
+        busiest[queue.process] = busiest[queue.process].max(Some((queue.dispatches, id)));
     }
-    let mut candidates = vec![(Vec::new(), Vec::new()); processes];
+    busiest.into_iter().map(|most| Some(most?.1)).collect()
+}
+
+fn candidates<'a>(analysis: &'a Analysis, busiest: &[Option<usize>]) -> Vec<Candidates<'a>> {
+    let Analysis { queues, markers, context, shared, .. } = analysis;
+    let new = |(facts, busiest): (&ProcessFacts, &Option<usize>)| {
+        let queue = busiest.map(|id| &queues.queues[id]);
+        Candidates {
+            sequence: queue.map_or(&[][..], |queue| &queue.sequence),
+            waits: if facts.calls > 0 {
+                facts.syncs
+            } else {
+                queue.map_or(0, |queue| queue.barriers)
+            },
+            duration_ns: shared.clock.offset(shared.clock.latest),
+            ..Candidates::default()
+        }
+    };
+    let mut all: Vec<_> = context.processes.iter().zip(busiest).map(new).collect();
     for (id, site) in queues.sites.iter().enumerate() {
-        let process = queues.queues[site.queue].process;
-        if busiest[process].1 == site.queue {
-            candidates[process].0.push((id, site));
+        let (process, name) =
+            (queues.queues[site.queue].process, queues.kernels.names[site.kernel].shown());
+        if busiest[process] == Some(site.queue) && site.cadence.count > 0 {
+            all[process].beats.push(Beat { site: id, name, cadence: &site.cadence });
         }
     }
     for (id, family) in markers.families.iter().enumerate() {
-        candidates[family.process].1.push((id, family));
+        all[family.process].markers.push((id, family));
     }
-    let (start, end) = analysis.shared.clock.extent();
-    let chosen: Vec<_> =
-        candidates.iter().map(|of| cadence::choose(&of.0, &of.1, end - start)).collect();
-    let room = MAX_STARTS / chosen.iter().flatten().count().max(1) as u64;
-    chosen
-        .into_iter()
-        .map(|of| of.map(|(anchor, count)| Starts::new(anchor, count, room)))
-        .collect()
+    all
+}
+
+/// Each process makes its own choice, and a rank then follows its job's. Adds the ranks' votes.
+fn starts(
+    analysis: &Analysis,
+    busiest: &[Option<usize>],
+    votes: &mut Vec<Vote>,
+) -> Vec<Option<Starts>> {
+    let candidates = candidates(analysis, busiest);
+    let mut choices: Vec<_> = candidates.iter().map(Candidates::choose).collect();
+    let mut ranks = Vec::new();
+    for (process, facts) in analysis.context.processes.iter().enumerate() {
+        if let Some(Choice { rule, steps, .. }) =
+            choices[process].clone().filter(|_| facts.row.rank.is_some())
+        {
+            let possible = candidates[process].possible().map(|it| it.rule).chain([rule]).collect();
+            votes.push(Vote { job: facts.row.job_key(), rule, steps, possible });
+            ranks.push(process);
+        }
+    }
+    let own = StepRules::elect(votes);
+    for (vote, process) in votes.iter_mut().zip(ranks) {
+        let rule = analysis.rules.for_rank(vote).or_else(|| own.for_rank(vote)).map(|it| it.0);
+        if let Some(choice) = candidates[process].possible().find(|it| Some(it.rule) == rule) {
+            (vote.rule, vote.steps) = (choice.rule, choice.steps);
+            choices[process] = Some(choice);
+        }
+    }
+    let room = MAX_STARTS / choices.iter().flatten().count().max(1) as u64;
+    let start = |choice: Choice| Starts::new(choice.anchor, choice.steps, room);
+    choices.into_iter().map(|choice| choice.map(start)).collect()
 }

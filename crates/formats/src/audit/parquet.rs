@@ -19,7 +19,7 @@ use crate::{
     names::demangle,
     table::{
         self, Table,
-        Type::{self, Flag, Integer, Integers, Real, Text, Texts},
+        Type::{self, Flag, Integer, Integers, Real, Text, Texts, Timestamp},
     },
 };
 
@@ -37,11 +37,15 @@ const TABLES: [(&str, &[(&str, Type)]); 4] = [
         ("pod_uid", Text), ("pod_verified", Flag), ("job_verified", Flag), ("job_sluid", Text),
         ("job_step", Text), ("job_array", Text), ("job_het", Text), ("boot_time", Text),
         ("sampled_ns", Integer), ("user_gpu_seconds", Real), ("job_gpu_seconds", Real),
-        ("namespace_gpu_seconds", Real),
+        ("namespace_gpu_seconds", Real), ("start_timestamp", Timestamp), ("open_timestamp", Timestamp),
+        ("last_seen_timestamp", Timestamp), ("end_timestamp", Timestamp),
     ]),
     ("kernel", &[("id", Text), ("symbol", Text), ("kernel", Text), ("dispatches", Integer)]),
     ("code_object", &[("id", Text), ("hash", Text), ("uri", Text), ("bytes", Integer)]),
-    ("gap", &[("host", Text), ("start_time", Text), ("end_time", Text), ("cause", Text)]),
+    ("gap", &[
+        ("host", Text), ("start_time", Text), ("end_time", Text), ("cause", Text),
+        ("start_timestamp", Timestamp), ("end_timestamp", Timestamp),
+    ]),
 ];
 /// A process's own GPU time, and then the columns that count a GPU once for its holder.
 const GPU_TIMES: [&str; 4] =
@@ -208,12 +212,23 @@ impl<A: Accounting> Host<A> {
                 .iter()
                 .zip(times)
                 .for_each(|(name, time)| row[name] = time.as_secs_f64().into());
-            self.tables[0].push_object(&row)?;
+            self.tables[0].push_object(&with_timestamps(row))?;
         }
-        self.gaps.values().try_for_each(|gap| self.tables[3].push_object(gap))?;
+        self.gaps
+            .into_values()
+            .try_for_each(|gap| self.tables[3].push_object(&with_timestamps(gap)))?;
         self.tables.into_iter().try_for_each(Table::finish)?;
         Ok(self.lock)
     }
+}
+
+/// The text stays beside each: Spark cannot merge files in which one column has two types, and
+/// those of a host that is gone are never written again.
+fn with_timestamps(mut row: Value) -> Value {
+    for time in ["start", "open", "last_seen", "end"] {
+        row[format!("{time}_timestamp")] = row[format!("{time}_time")].clone();
+    }
+    row
 }
 
 fn progress(entry: &Entry) -> Progress {

@@ -16,6 +16,8 @@ pub(super) struct Caveats {
     untimed_copies: u64,
     open_ended: u64,
     gaps: GapTally,
+    /// Whether a report would give no share for some kernels.
+    pub is_thin: bool,
 }
 
 impl Caveats {
@@ -48,14 +50,20 @@ impl Caveats {
             all.estimated_copies += part.estimated_copies;
             all.untimed_copies += part.untimed_copies;
             all.open_ended += part.open_ended;
+            all.is_thin |= part.is_thin;
             all.gaps.merge(&part.gaps);
         }
         all
     }
 
     pub fn sentences(&self) -> Vec<String> {
-        let estimate = "drawn as an estimate from bounded times, not measured: a tool that sums \
-                        these slices will be misled";
+        let estimate = match self.is_thin {
+            false => "drawn as an estimate, not measured: only each kernel's total has a meaning",
+            true => {
+                "drawn as an estimate from too few samples for even the totals to be sure: record for longer"
+            }
+        };
+        let window = "drawn as the window in which it ran: a tool that sums these will be misled";
         let dispatches = |count, what| (count, "dispatch is", "dispatches are", what);
         let copies = |count, what| (count, "copy is", "copies are", what);
         let untimed = "drawn with no length, since the GPU time is unknown";
@@ -64,7 +72,7 @@ impl Caveats {
             dispatches(self.estimated_dispatches, estimate),
             dispatches(self.untimed_dispatches, untimed),
             dispatches(self.unnamed_dispatches, "of a kernel that could not be named"),
-            copies(self.estimated_copies, estimate),
+            copies(self.estimated_copies, window),
             copies(self.untimed_copies, untimed),
             (self.open_ended, "call or range is", "calls or ranges are", open),
         ];

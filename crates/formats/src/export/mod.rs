@@ -6,6 +6,7 @@
 mod caveats;
 mod chrome;
 mod ctf;
+mod estimates;
 mod flows;
 mod lanes;
 mod line;

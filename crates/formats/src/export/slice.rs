@@ -4,9 +4,8 @@ use std::borrow::Cow;
 
 use hsatrace_analysis::UNNAMED;
 use hsatrace_trace::{
-    Barrier, Dispatch, Loss, MemoryCopy, Owner, Packet, Record, State, Timing, text::lost,
+    Barrier, Dispatch, Loss, MemoryCopy, Packet, Record, State, Timing, text::lost,
 };
-use rustc_hash::FxHashMap;
 
 use crate::rocprofv3::{COPY_OPERATIONS, copy_operation};
 
@@ -19,7 +18,7 @@ pub(super) struct Span {
 
 impl Span {
     /// Never of negative length, and within the signed numbers that most readers use.
-    fn between(start_ns: u64, end_ns: u64) -> Self {
+    pub fn between(start_ns: u64, end_ns: u64) -> Self {
         let end_ns = end_ns.min(i64::MAX as u64);
         Self { start_ns: start_ns.min(end_ns), end_ns: Some(end_ns) }
     }
@@ -73,6 +72,13 @@ impl Work {
         Some(Self { correlation, submit_ns, start_ns, end_ns, timing })
     }
 
+    /// Its stamps, or the window in which it ran. It must have an end.
+    pub fn window(&self) -> Span {
+        let submit_ns = self.submit_ns.filter(|_| self.timing == Timing::Bounded);
+        let end_ns = self.end_ns.unwrap_or(0);
+        Span::between(self.start_ns.max(submit_ns).unwrap_or(end_ns), end_ns)
+    }
+
     pub fn timing_word(&self) -> &'static str {
         match self.timing {
             Timing::Measured => "measured",
@@ -82,11 +88,10 @@ impl Work {
     }
 }
 
-/// Gives the records of one trace their spans, in the order that the trace has them.
+/// Gives the records of one trace their spans, in the order that the trace has them. That of
+/// bounded work is its window.
 #[derive(Default)]
 pub(super) struct Placer {
-    /// The index and the end of each queue's latest packet that had an end.
-    queue_ends: FxHashMap<(Owner, u64), (u64, u64)>,
     /// The latest time seen, which places what has no time of its own.
     pub now_ns: u64,
 }
@@ -108,7 +113,12 @@ impl Placer {
                 let end_ns = end_ns.unwrap_or(self.now_ns.max(start_ns.unwrap_or(0)));
                 Span::between(start_ns.unwrap_or(end_ns), end_ns)
             }
-            _ => self.work_span(Work::of(record)?, packet(record)),
+            _ => match Work::of(record)? {
+                Work { timing: Timing::None, submit_ns, start_ns, .. } => {
+                    Span::instant(submit_ns.or(start_ns).unwrap_or(self.now_ns))
+                }
+                work => work.window(),
+            },
         };
         self.now_ns = self.now_ns.max(span.closed_end_ns());
         Some(span)
@@ -118,25 +128,6 @@ impl Placer {
         let start_ns = start_ns.or(end_ns).unwrap_or(self.now_ns);
         let span = Span::between(start_ns, end_ns.unwrap_or(start_ns));
         Span { end_ns: span.end_ns.filter(|_| state != State::Unfinished), ..span }
-    }
-
-    /// A bounded packet runs from when it could first start, and the packet before it was seen to
-    /// have ended, to when it was seen to have ended itself. Of packets that were seen to end
-    /// together the first takes the whole window, since nothing says how to divide it.
-    fn work_span(&mut self, work: Work, packet: Option<&Packet>) -> Span {
-        let Some(end_ns) = work.end_ns.filter(|_| work.timing != Timing::None) else {
-            return Span::instant(work.submit_ns.or(work.start_ns).unwrap_or(self.now_ns));
-        };
-        let previous_end_ns = packet.and_then(|packet| {
-            let latest = self.queue_ends.entry((packet.owner, packet.queue));
-            let latest = latest.or_insert((packet.index, end_ns));
-            (latest.0 < packet.index).then(|| std::mem::replace(latest, (packet.index, end_ns)).1)
-        });
-        let start_ns = match work.timing {
-            Timing::Measured => work.start_ns,
-            _ => work.start_ns.max(work.submit_ns).max(previous_end_ns),
-        };
-        Span::between(start_ns.unwrap_or(end_ns), end_ns)
     }
 }
 
@@ -194,30 +185,5 @@ impl Slice {
             Ok(serde_json::Value::Object(fields)) => fields,
             _ => serde_json::Map::new(),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_bounded_packet_is_drawn_from_the_end_of_the_one_before() {
-        let mut placer = Placer::default();
-        let mut place = |index, submit_ns, end_ns: Option<u64>| {
-            let timing = if end_ns.is_some() { Timing::Bounded } else { Timing::None };
-            let start_ns = end_ns.and(submit_ns);
-            let packet = Packet { index, submit_ns, start_ns, end_ns, timing, ..Packet::default() };
-            let span =
-                placer.place(&Record::Barrier(Barrier { packet, waits_on: vec![] })).unwrap();
-            (span.start_ns, span.end_ns.unwrap())
-        };
-        assert_eq!(place(1, Some(10), Some(50)), (10, 50));
-        assert_eq!(place(2, Some(20), Some(50)), (50, 50), "seen to end with the one before");
-        assert_eq!(place(3, Some(30), Some(70)), (50, 70));
-        assert_eq!(place(4, Some(90), Some(95)), (90, 95), "the queue had run dry");
-        assert_eq!(place(5, Some(92), None), (92, 92));
-        assert_eq!(place(6, None, None), (95, 95), "polled, and never seen to end");
-        assert_eq!(place(0, Some(5), Some(99)), (5, 99), "it came late, and follows none");
     }
 }

@@ -156,6 +156,12 @@ impl Subjects {
         number
     }
 
+    /// The machine of the input being read, and that input.
+    pub fn machine(&mut self) -> (&mut Subject, &Trace) {
+        let trace = &self.traces[self.traces.len() - 1];
+        (&mut self.all[trace.machine], trace)
+    }
+
     /// The subject of a record of the input being read, and that input.
     pub fn of(&mut self, record: &Record) -> (&mut Subject, &mut Trace) {
         let trace = self.traces.len() - 1;

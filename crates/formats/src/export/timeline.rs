@@ -6,6 +6,7 @@ use hsatrace_trace::{Barrier, Dispatch, Record, gaps::LossKind};
 
 use super::{
     Request, Selection,
+    estimates::Deferred,
     flows::{Flows, Links},
     in_window,
     slice::{Placer, Slice, Span, Work},
@@ -36,29 +37,22 @@ pub(super) struct Timeline<'a> {
     total: u64,
 }
 
-struct Loader<'a> {
+struct Loader {
     order: Order,
     window: Selection,
     subjects: Subjects,
     sorter: RecordSorter,
     links: Links,
     total: u64,
-    watch: &'a mut dyn FnMut(usize, &Record),
 }
 
 /// Reads all the inputs.
-pub(super) fn load(request: Request<'_>, order: Order) -> Result<(Subjects, Timeline<'_>)> {
-    load_watching(request, order, &mut |_, _| {})
-}
-
-/// Reads all the inputs, and shows `watch` each record, in the window or not, and its input's number.
-pub(super) fn load_watching<'a>(
-    Request { inputs, window, progress }: Request<'a>,
+pub(super) fn load(
+    Request { inputs, window, progress }: Request<'_>,
     order: Order,
-    watch: &mut dyn FnMut(usize, &Record),
-) -> Result<(Subjects, Timeline<'a>)> {
+) -> Result<(Subjects, Timeline<'_>)> {
     let (subjects, sorter, links) = Default::default();
-    let mut loader = Loader { order, window, subjects, sorter, links, total: 0, watch };
+    let mut loader = Loader { order, window, subjects, sorter, links, total: 0 };
     for records in inputs {
         loader.read(records?)?;
     }
@@ -69,26 +63,32 @@ pub(super) fn load_watching<'a>(
     Ok((subjects, Timeline { sorted, flows, progress, given: 0, total }))
 }
 
-impl Loader<'_> {
+impl Loader {
     fn read(&mut self, records: Records) -> Result<()> {
         self.subjects.begin_trace();
-        let (mut placer, mut ended) = (Placer::default(), false);
+        let (mut placer, mut deferred, mut ended) =
+            (Placer::default(), Deferred::new(self.window), false);
         for record in records {
             let record = record?;
             ended |= matches!(record, Record::End(_));
-            self.add(record, &mut placer)?;
+            let is_deferred = deferred.takes(&record)?;
+            self.add(record, is_deferred, &mut placer)?;
         }
         if !ended {
             let cause = "it was cut short, so what came after its last record is unknown";
-            self.add(Record::Loss(LossKind::Any.because(cause)), &mut placer)?;
+            self.add(Record::Loss(LossKind::Any.because(cause)), false, &mut placer)?;
         }
-        Ok(())
+        let (machine, trace) = self.subjects.machine();
+        let at = |offset: u64| trace.session.start_ns.saturating_add(offset);
+        let Selection { from_ns, to_ns } = self.window;
+        let drawn = deferred.finish((from_ns.map_or(0, at), to_ns.map_or(u64::MAX, at)))?;
+        machine.caveats.is_thin = drawn.is_thin;
+        Ok(drawn.each(&mut |record, span| self.push(record, span))?)
     }
 
     #[inline(always)]
-    fn add(&mut self, mut record: Record, placer: &mut Placer) -> io::Result<()> {
+    fn add(&mut self, record: Record, is_deferred: bool, placer: &mut Placer) -> io::Result<()> {
         let (subject, trace) = self.subjects.of(&record);
-        (self.watch)(subject.trace, &record);
         match &record {
             Record::Dispatch(_) => subject.has_dispatched = true,
             Record::Exit(exit) => subject.exit_ns = Some(exit.time_ns),
@@ -106,6 +106,12 @@ impl Loader<'_> {
             return Ok(());
         };
         trace.end_ns = placer.now_ns;
+        if is_deferred { Ok(()) } else { self.push(record, span) }
+    }
+
+    #[inline(always)]
+    fn push(&mut self, mut record: Record, span: Span) -> io::Result<()> {
+        let (subject, trace) = self.subjects.of(&record);
         if !in_window(self.window, trace.session.start_ns, &record, span) {
             return Ok(());
         }

@@ -1,7 +1,7 @@
 //! Makes one trace of what the importers find, in whatever order they find it.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     iter,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -9,11 +9,13 @@ use std::{
 
 use hsatrace_analysis::UNNAMED;
 use hsatrace_trace::{
-    Agent, Call, Dispatch, Domain, End, Function, Kernel, Marker, MarkerType, Memory, MemoryCopy,
-    Owner, Process, Queue, Record, Session, Source, State, Thread, Timing,
+    Agent, Args, Call, Dispatch, Domain, End, Function, Kernel, Marker, MarkerType, Memory,
+    MemoryCopy, Owner, Process, Queue, Record, Session, Source, State, Thread, Timing,
+    text::counted,
 };
 use rustc_hash::FxHashMap;
 
+use super::overruns::{self, Overruns};
 use crate::{
     Records,
     error::{Result, refuse},
@@ -31,6 +33,7 @@ const ENTRY_BYTES: usize = 256;
 pub(super) type Times = [u64; 2];
 
 /// Something that a thread did.
+#[derive(Clone, Copy)]
 pub(super) struct HostEvent {
     pub owner: Owner,
     pub tid: u32,
@@ -47,6 +50,8 @@ pub(super) struct Assembly {
     pub host: Option<String>,
     /// The Unix time at which the file's clock read zero.
     pub epoch_ns: Option<u64>,
+    /// What whoever reads the trace must be told.
+    pub notices: BTreeSet<String>,
     agents: BTreeMap<u32, Agent>,
     processes: Vec<Process>,
     threads: BTreeMap<(Owner, u32), String>,
@@ -57,6 +62,7 @@ pub(super) struct Assembly {
     functions: FxHashMap<String, Arc<Function>>,
     table_bytes: usize,
     events: RecordSorter,
+    overruns: Overruns,
     event_count: u64,
     span: Option<Times>,
 }
@@ -147,11 +153,31 @@ impl Assembly {
     }
 
     pub fn call(&mut self, event: HostEvent, domain: Domain, name: &str) -> Result<()> {
-        if !self.functions.contains_key(name) {
+        self.call_with(event, domain, name, &[], Args::default()).map(drop)
+    }
+
+    /// Adds a call that has arguments, and gives its correlation.
+    pub fn call_with(
+        &mut self,
+        event: HostEvent,
+        domain: Domain,
+        name: &str,
+        params: &[&str],
+        args: Args,
+    ) -> Result<u64> {
+        if self
+            .functions
+            .get(name)
+            .is_none_or(|it| it.domain != domain || it.params.len() != params.len())
+        {
             self.reserve(3 * name.len())?;
-            let function = Function { domain, name: name.to_owned(), ..Function::default() };
+            let params = params.iter().map(|&param| param.to_owned()).collect();
+            let function =
+                Function { domain, name: name.to_owned(), params, ..Function::default() };
             self.functions.insert(name.to_owned(), Arc::new(function));
         }
+        // A call with no id of its own gets one far above any tool's.
+        let correlation = event.correlation.unwrap_or((1 << 48) + self.event_count);
         let (end_ns, state) = event.ending();
         let call = Call {
             owner: event.owner,
@@ -160,12 +186,12 @@ impl Assembly {
             start_ns: event.times[0],
             end_ns,
             state,
-            // A call with no id of its own gets one far above any tool's.
-            correlation: event.correlation.unwrap_or((1 << 48) + self.event_count),
+            correlation,
+            args,
             parent: event.parent.filter(|&parent| Some(parent) != event.correlation),
             ..Call::default()
         };
-        self.push(event.times, &Record::Call(call))
+        self.push(event.times, &Record::Call(call)).map(|()| correlation)
     }
 
     /// Adds a marker. `function` is the roctx function that rocprofv3 names it by, if known.
@@ -206,6 +232,7 @@ impl Assembly {
         }
         (packet.queue, packet.source) = (self.queues[&key], Source::Import);
         (packet.start_ns, packet.end_ns, packet.timing) = gpu_times(times, measured);
+        self.overruns.add(packet)?;
         for shape in [&mut dispatch.grid, &mut dispatch.workgroup] {
             shape.take_if(|sizes| *sizes == [0; 3]);
         }
@@ -233,14 +260,25 @@ impl Assembly {
             self.span = Some([first.min(start), last.max(end)]);
         }
         self.event_count += 1;
-        Ok(self.events.push([start, !end, 0, 0], record)?)
+        let key = match record {
+            Record::Dispatch(dispatch) => overruns::key(&dispatch.packet, start, end),
+            _ => [start, !end, 0, 0],
+        };
+        Ok(self.events.push(key, record)?)
     }
 
-    pub fn finish(self) -> Result<Records> {
+    pub fn finish(mut self) -> Result<Records> {
         if self.event_count == 0 {
             refuse!("it holds no dispatch, call, marker, copy or allocation");
         }
         let [start_ns, end_ns] = self.span.unwrap_or_default();
+        let (overruns, mut next_starts) = self.overruns.finish()?;
+        if overruns > 0 {
+            self.notices.insert(format!(
+                "{} to outlast later kernels of the same stream, which cannot be. Such a kernel is taken to end where the next begins.",
+                counted(overruns, "kernel's stamp claims", "kernels' stamps claim")
+            ));
+        }
         let pids: Vec<_> = self.processes.iter().map(|p| (p.owner.pid, p.rank)).collect();
         let since_epoch = self.epoch_ns.and_then(|epoch| epoch.checked_add(start_ns));
         let start = since_epoch.map(|ns| SystemTime::UNIX_EPOCH + Duration::from_nanos(ns));
@@ -251,6 +289,7 @@ impl Assembly {
             host: self.host,
             start_ns,
             start_time: start.map(|time| humantime::format_rfc3339_nanos(time).to_string()),
+            notices: self.notices.into_iter().collect(),
             ..Session::default()
         };
         let mut kernels: Vec<_> = self.kernels.into_iter().flat_map(|k| k.into_values()).collect();
@@ -269,10 +308,13 @@ impl Assembly {
         let mut sorted = self.events.finish()?;
         let mut next_index = FxHashMap::<(Owner, u64), u64>::default();
         let events = iter::from_fn(move || sorted.next().transpose()).map(move |event| {
-            let (_, mut record) = event?;
+            let (key, mut record) = event?;
             if let Record::Dispatch(Dispatch { packet, .. }) = &mut record {
                 let next = next_index.entry((packet.owner, packet.queue)).or_default();
                 (packet.index, *next) = (*next, *next + 1);
+                if packet.timing == Timing::Measured {
+                    packet.end_ns = next_starts.find(key)?.or(packet.end_ns);
+                }
             }
             Ok(record)
         });

@@ -1,4 +1,5 @@
-//! rocprofv3's CSV files, in the dialects of ROCm 6.2 onwards and of `rocpd convert`.
+//! rocprofv3's CSV files, in the dialects of ROCm 6.2 onwards and of `rocpd convert`, and the
+//! kernels' files of rocprof v1 and v2.
 
 use std::{io::BufRead, path::Path};
 
@@ -31,16 +32,24 @@ pub(super) fn read(named: &Path, content: impl BufRead, assembly: &mut Assembly)
         processes: FxHashMap::default(),
         threads: FxHashMap::default(),
         first_processes: FxHashMap::default(),
+        logical_nodes: FxHashMap::default(),
+        counted: FxHashMap::default(),
         unmeasured: Unmeasured::default(),
     };
     let paths = files::csv_set(named);
     if paths.is_empty() {
         return set.read(content);
     }
-    for path in paths {
-        set.unmeasured = Unmeasured::beside(&path)?;
-        let result = unpacked(&path).map_err(Into::into).and_then(|(input, _)| set.read(input));
-        result.map_err(|error| if path == named { error } else { in_file(&path, &error) })?;
+    for path in &paths {
+        set.unmeasured = Unmeasured::beside(path)?;
+        let result = unpacked(path).map_err(Into::into).and_then(|(input, _)| set.read(input));
+        result.map_err(|error| if path == named { error } else { in_file(path, &error) })?;
+        // A fault in a later file is told when its turn comes.
+        if *path == paths[0]
+            && paths[1..].iter().any(|it| set.has_other_labels(it).unwrap_or(false))
+        {
+            set.logical_nodes.clear();
+        }
     }
     Ok(())
 }
@@ -52,6 +61,10 @@ struct Set<'a> {
     processes: FxHashMap<(String, u32), Owner>,
     threads: FxHashMap<(String, u32), Owner>,
     first_processes: FxHashMap<String, Owner>,
+    /// The node of each `Logical_Node_Id`, which skips the GPUs that a job was not given.
+    logical_nodes: FxHashMap<u32, u32>,
+    /// The dispatches that have had a counter's row: a bit for each id.
+    counted: FxHashMap<(Owner, u64), u64>,
     /// Of the file being read.
     unmeasured: Unmeasured,
 }
@@ -62,9 +75,16 @@ impl Set<'_> {
         let add_row = match () {
             () if sheet.has("node_id") => Self::agent,
             () if sheet.has("counter_name") => {
-                refuse!("it holds hardware counters, not a trace: run rocprofv3 --kernel-trace")
+                let notice = "Counters were collected, which runs one kernel at a time: the gaps between kernels are the profiler's.";
+                self.assembly.notices.insert(notice.to_owned());
+                Self::counter
             }
-            () if sheet.has("kernel_name") => Self::dispatch,
+            () if sheet.has("kernel_name") => {
+                if !sheet.has("agent_id") {
+                    self.assembly.tool = "rocprof";
+                }
+                Self::dispatch
+            }
             () if sheet.has("function") && sheet.has("domain") => Self::api_event,
             () if sheet.has("direction") => Self::copy,
             () if sheet.has("allocation_size") => Self::memory,
@@ -99,15 +119,37 @@ impl Set<'_> {
         Ok(owner)
     }
 
+    /// Whether a kernel of this file is on an agent that is no GPU by its logical id. Then the
+    /// labels are node ids, as `--agent-index absolute` gives them.
+    fn has_other_labels(&self, path: &Path) -> Result<bool> {
+        if self.logical_nodes.iter().all(|(logical, node)| logical == node) {
+            return Ok(false);
+        }
+        let mut sheet = Sheet::open(unpacked(path)?.0)?;
+        while sheet.has("kernel_name") && sheet.advance()? {
+            if let Ok(label) = sheet.constant("agent_id").trim_start_matches("AGENT").trim().parse()
+            {
+                let node = self.logical_nodes.get(&label);
+                if !self.assembly.agents().any(|it| Some(&it.node) == node && it.gpu_id.is_some()) {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
     /// The node of `Agent 4` or `4`, or of `GPU 0`, which counts GPUs only.
     fn node(&self, row: &Sheet<impl BufRead>, column: &str) -> Result<Option<u32>> {
         let label = row.constant(column);
         let (word, number) = label.split_once(' ').unwrap_or(("", &label));
+        let node = |id: u32| self.logical_nodes.get(&id).copied().unwrap_or(id);
         let agent_type = match word {
             "GPU" => AgentType::Gpu,
             "CPU" => AgentType::Cpu,
-            "AGENT" if let Ok(node) = number.trim().parse() => return Ok(Some(node)),
-            _ => return row.number(column),
+            "AGENT" if let Ok(id) = number.trim().parse() => return Ok(Some(node(id))),
+            // `rocpd convert` writes this for a free.
+            _ if label == "\"" => return Ok(None),
+            _ => return Ok(row.number(column)?.map(node)),
         };
         let Ok(place) = number.trim().parse::<u32>() else { return row.number(column) };
         let mut agents = self.assembly.agents().filter(|agent| agent.agent_type == agent_type);
@@ -120,7 +162,12 @@ impl Set<'_> {
     }
 
     fn agent<R: BufRead>(&mut self, row: &mut Sheet<R>) -> Result<()> {
-        row.required::<u32>("node_id")?;
+        let node = row.required("node_id")?;
+        if let Some(logical) = row.number("logical_node_id")?
+            && self.logical_nodes.insert(logical, node).is_none()
+        {
+            self.assembly.reserve(0)?;
+        }
         let value = |name: &str| match row.number::<u64>(name) {
             Ok(Some(number)) => Value::from(number),
             _ => Value::from(row.text(name)),
@@ -140,7 +187,24 @@ impl Set<'_> {
         };
         let category = row.constant("domain");
         let name = if category.starts_with("MARKER") { Sheet::text } else { Sheet::name };
-        self.assembly.api_event(event, &category, &name(row, "function"))
+        match &*name(row, "function") {
+            // `rocpd convert` may give the function in place of its text.
+            function @ ("roctxMarkA" | "roctxThreadRangeA" | "roctxProcessRangeA") => {
+                self.assembly.marker(event, None, Some(function))
+            }
+            name => self.assembly.api_event(event, &category, name),
+        }
+    }
+
+    /// A dispatch has a row for each counter.
+    fn counter<R: BufRead>(&mut self, row: &mut Sheet<R>) -> Result<()> {
+        let (owner, id) = (self.owner(row)?, row.required::<u64>("dispatch_id")?);
+        let bits = self.counted.entry((owner, id / 64)).or_default();
+        match std::mem::replace(bits, *bits | 1 << (id % 64)) {
+            0 => self.assembly.reserve(0).and_then(|()| self.dispatch(row)),
+            before if before >> (id % 64) & 1 == 0 => self.dispatch(row),
+            _ => Ok(()),
+        }
     }
 
     fn dispatch<R: BufRead>(&mut self, row: &mut Sheet<R>) -> Result<()> {
@@ -162,7 +226,7 @@ impl Set<'_> {
             packet: Packet {
                 owner,
                 tid: row.number("thread_id")?.and_then(known),
-                gpu_id: self.gpu(row, "agent_id")?,
+                gpu_id: self.gpu(row, if row.has("agent_id") { "agent_id" } else { "gpu_id" })?,
                 queue: row.number("queue_id")?.unwrap_or(0),
                 stream: row.number("stream_id")?.map(Address),
                 correlation: correlation(row)?,

@@ -7,26 +7,35 @@ use std::{
 
 use rustc_hash::FxHashSet;
 
-use super::in_file;
+use super::{in_file, stray};
 use crate::error::{Result, refuse};
 
 /// The CSV files of a set that are read, in order: later ones rely on the agents and the process
 /// ids of earlier ones.
-const TABLES: [&str; 9] = [
+const TABLES: [&str; 12] = [
     "agent_info",
+    "regions_trace",
     "hip_api_trace",
     "hsa_api_trace",
     "rccl_api_trace",
     "kfd_api_trace",
     "marker_api_trace",
     "kernel_trace",
+    "counter_collection",
+    "counter_collection_trace",
     "memory_copy_trace",
     "memory_allocation_trace",
 ];
 
 /// The other files of a set. Each table may also have a `_stats` file, and in an export of ours a
 /// `_timing` file.
-const OTHER_TABLES: [&str; 3] = ["counter_collection", "domain_stats", "scratch_memory_trace"];
+const OTHER_TABLES: [&str; 5] = [
+    "domain_stats",
+    "graph_launch_trace",
+    "hip_event_trace",
+    "scratch_memory_trace",
+    "spm_counter_collection_trace",
+];
 
 /// What else `out/*` brings of a run.
 const COMPANIONS: [&str; 4] = ["_notes.txt", "_config.json", "_results.pftrace", "_results.otf2"];
@@ -34,8 +43,8 @@ const COMPANIONS: [&str; 4] = ["_notes.txt", "_config.json", "_results.pftrace",
 /// One path for each run among `paths`, in their order.
 ///
 /// A directory gives the runs in it and in its subdirectories. Files that share rocprofv3's prefix
-/// are one run, so `out/*.csv` counts nothing twice.
-pub fn runs(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+/// are one run, so `out/*.csv` counts nothing twice. `warn` is told of the stray files of a directory.
+pub fn runs(paths: &[PathBuf], warn: &mut dyn FnMut(&str)) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for path in paths {
         if !path.is_dir() {
@@ -43,10 +52,18 @@ pub fn runs(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
             continue;
         }
         let mut found = traces_in(path, 2).map_err(|error| in_file(path, &error.into()))?;
+        found.sort();
+        found.retain(|file| {
+            let is_vague =
+                without_gz(file).is_some_and(|it| it.ends_with(".json") || it.ends_with(".db"));
+            let cause = is_vague.then(|| stray(file)).flatten();
+            cause
+                .inspect(|cause| warn(&format!("{} is skipped: {cause}", file.display())))
+                .is_none()
+        });
         if found.is_empty() {
             refuse!("{} holds no trace: {}", path.display(), super::WHAT_IS_READ);
         }
-        found.sort();
         files.extend(found);
     }
     // Where a run was saved in several formats, CSV says the least.
@@ -81,8 +98,9 @@ fn traces_in(directory: &Path, depth: u32) -> io::Result<Vec<PathBuf>> {
     for entry in fs::read_dir(directory)? {
         let path = entry?.path();
         let name = without_gz(&path).unwrap_or_default();
-        let is_trace = [".hsat", ".json", ".db"].iter().any(|end| name.ends_with(end))
-            || TABLES[1..].iter().any(|table| name.ends_with(&format!("{table}.csv")));
+        let is_trace =
+            [".hsat", ".json", ".db", "/results.csv"].iter().any(|end| name.ends_with(end))
+                || TABLES[1..].iter().any(|table| name.ends_with(&format!("{table}.csv")));
         if path.is_dir() && depth > 0 {
             found.extend(traces_in(&path, depth - 1)?);
         } else if is_trace && path.is_file() && !name.ends_with("_config.json") {
@@ -110,7 +128,7 @@ pub(super) fn csv_prefix(path: &Path) -> Option<&str> {
     let stem = without_gz(path)?.strip_suffix(".csv")?;
     // `my_kernel.csv` is in no set.
     let has_role = |table: &&&str| (without_role(table) == **table) == (without_role(stem) == stem);
-    let mut tables = TABLES.iter().chain(&OTHER_TABLES).filter(has_role);
+    let mut tables = OTHER_TABLES.iter().chain(&TABLES).filter(has_role);
     tables.find_map(|table| without_role(stem).strip_suffix(without_role(table))?.strip_suffix('_'))
 }
 
@@ -124,7 +142,15 @@ fn csv_table(named: &Path, table: &str) -> Option<PathBuf> {
 
 /// The files to read of the set that `named` belongs to.
 pub(super) fn csv_set(named: &Path) -> Vec<PathBuf> {
-    TABLES.iter().filter_map(|table| csv_table(named, table)).collect()
+    // These tables repeat what another has.
+    let repeats = |table: &str| match table {
+        "counter_collection" => csv_table(named, "kernel_trace"),
+        "counter_collection_trace" => {
+            csv_table(named, "kernel_trace").or(csv_table(named, "counter_collection"))
+        }
+        _ => csv_table(named, "regions_trace").filter(|_| table.ends_with("_api_trace")),
+    };
+    TABLES.iter().filter(|it| repeats(it).is_none()).filter_map(|it| csv_table(named, it)).collect()
 }
 
 /// The `_timing.csv` file of a `_trace.csv` file, if it has one.

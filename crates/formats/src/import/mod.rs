@@ -5,6 +5,7 @@ mod csv;
 mod files;
 mod json;
 mod kineto;
+mod overruns;
 mod rocpd;
 mod rocprofv3_json;
 mod sheet;
@@ -31,7 +32,7 @@ use crate::{
 pub fn open(path: &Path) -> Result<Records> {
     let mut assembly = Assembly::default();
     if path.is_dir() {
-        for run in runs(&[path.to_owned()])? {
+        for run in runs(&[path.to_owned()], &mut |_| {})? {
             read(&run, &mut assembly).map_err(|error| in_file(&run, &error))?;
         }
     } else {
@@ -40,10 +41,31 @@ pub fn open(path: &Path) -> Result<Records> {
     assembly.finish()
 }
 
+const SQLITE: &[u8] = b"SQLite format 3\0";
+/// The endings of other files of AMD's profilers, and their formats.
+const NOT_READ: [(&str, &str); 4] = [
+    ("pftrace", "Perfetto's"),
+    ("proto", "Perfetto's"),
+    ("otf2", "the OTF2"),
+    ("att", "a thread trace's"),
+];
+
+/// Why a file that has the ending of a trace is none, if that shows at a first look.
+fn stray(path: &Path) -> Option<String> {
+    let (mut input, gzipped) = unpacked(path).ok()?;
+    if input.fill_buf().ok()?.starts_with(SQLITE) {
+        return rocpd::open(path)
+            .err()
+            .filter(|error| !gzipped && matches!(error, Error::Invalid(_)))
+            .map(|it| it.to_string());
+    }
+    (!json::is_trace(input)).then(|| "it is no trace".to_owned())
+}
+
 fn read(path: &Path, assembly: &mut Assembly) -> Result<()> {
     let (mut input, gzipped) = unpacked(path)?;
     let start = input.fill_buf()?;
-    if start.starts_with(b"SQLite format 3\0") {
+    if start.starts_with(SQLITE) {
         if !gzipped {
             return rocpd::read(path, assembly);
         }
@@ -51,9 +73,13 @@ fn read(path: &Path, assembly: &mut Assembly) -> Result<()> {
         io::copy(&mut input, &mut copy)?;
         return rocpd::read(copy.path(), assembly);
     }
+    let not_read = NOT_READ.iter().find(|row| path.extension().is_some_and(|it| it == row.0));
     match start.trim_ascii_start().first() {
         None if start.is_empty() => refuse!("the file is empty"),
         Some(b'{') => json::read(input, assembly),
+        _ if let Some((_, format)) = not_read => {
+            refuse!("{format} format is not read: {WHAT_IS_READ}")
+        }
         _ => csv::read(path, input, assembly),
     }
 }

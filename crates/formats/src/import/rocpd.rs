@@ -18,23 +18,53 @@ use crate::{
 
 const MAX_VALUE_BYTES: i32 = 4 << 20;
 
-pub(super) fn read(path: &Path, assembly: &mut Assembly) -> Result<()> {
+/// Opens a database, and gives the suffix of each run's tables. It fails if there are none.
+pub(super) fn open(path: &Path) -> Result<(Connection, Vec<String>)> {
     let database = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
     database.set_limit(Limit::SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)?;
     // A view is a program, which need never end. Only the tables are read.
     database.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_VIEW, false)?;
     database.set_db_config(DbConfig::SQLITE_DBCONFIG_TRUSTED_SCHEMA, false)?;
-    let list_runs = "SELECT substr(name, length('rocpd_info_process') + 1) FROM sqlite_schema
-        WHERE type = 'table' AND name GLOB 'rocpd_info_process*' AND name NOT GLOB '*[^0-9A-Za-z_]*'";
-    let mut list_runs = database.prepare(list_runs)?;
-    let suffixes = list_runs.query_map([], |row| row.get(0))?.collect::<Result<Vec<_>, _>>()?;
-    if suffixes.is_empty() {
+    let suffixes = suffixes(&database, "rocpd_info_process")?;
+    if !suffixes.is_empty() {
+        return Ok((database, suffixes));
+    }
+    let has = |condition| {
+        database.prepare(&format!("SELECT 1 FROM sqlite_schema WHERE {condition}"))?.exists([])
+    };
+    if has("name = 'rocpd_op'")? {
         refuse!(
-            "this SQLite database is not rocprofv3's rocpd: it has no rocpd_info_process table"
+            "it is a database of RPD (rocmProfileData), which is not read: profile with rocprofv3"
         );
     }
+    if has("sql GLOB '*BeginNs*'")? {
+        refuse!("it is the database of rocprof v1, which is not read: name the CSV file beside it");
+    }
+    refuse!("this SQLite database is not rocprofv3's rocpd: it has no rocpd_info_process table")
+}
+
+fn suffixes(database: &Connection, table: &str) -> Result<Vec<String>> {
+    let query = "SELECT substr(name, length(?1) + 1) FROM sqlite_schema
+        WHERE type = 'table' AND name GLOB ?1 || '*' AND name NOT GLOB '*[^0-9A-Za-z_]*'";
+    Ok(database.prepare(query)?.query_map([table], |row| row.get(0))?.collect::<Result<_, _>>()?)
+}
+
+fn check_version(row: Cells<'_>) -> Result<()> {
+    match row.text(0).split('.').next().unwrap_or_default() {
+        "3" => Ok(()),
+        major => refuse!(
+            "it is rocpd of schema {major:.20}, and only schema 3 is read: make CSV files of it with `rocpd convert -f csv`"
+        ),
+    }
+}
+
+pub(super) fn read(path: &Path, assembly: &mut Assembly) -> Result<()> {
+    let (database, runs) = open(path)?;
+    for suffix in suffixes(&database, "rocpd_metadata")? {
+        Tables { database: &database, suffix }.each(VERSION, check_version)?;
+    }
     assembly.tool = "rocprofv3";
-    for suffix in suffixes {
+    for suffix in runs {
         let tables = Tables { database: &database, suffix };
         let mut run = Run { assembly, owners: FxHashMap::default(), gpus: FxHashMap::default() };
         tables.each(PROCESSES, |row| run.process(row))?;
@@ -50,6 +80,8 @@ pub(super) fn read(path: &Path, assembly: &mut Assembly) -> Result<()> {
 }
 
 // In these, `@` stands for the run's suffix. Joins are outer, so that no row vanishes.
+const VERSION: &str =
+    "SELECT CAST(value AS TEXT) FROM rocpd_metadata@ WHERE tag = 'schema_version'";
 const PROCESSES: &str = "SELECT p.id, p.pid, p.ppid, p.command, p.environment, n.hostname
     FROM rocpd_info_process@ p LEFT JOIN rocpd_info_node@ n ON n.id = p.nid";
 const THREADS: &str = "SELECT pid, tid, name FROM rocpd_info_thread@ WHERE name != ''";

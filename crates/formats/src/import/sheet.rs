@@ -31,8 +31,18 @@ pub(super) struct Sheet<R> {
     long_times: (u64, u64),
 }
 
+/// A column's name in lower case. Those of rocprof v1 and v2 become rocprofv3's.
 fn column_name(cell: &str) -> String {
-    cell.trim().trim_matches('"').trim().to_ascii_lowercase().replace(' ', "_")
+    let name = cell.trim().trim_matches('"').trim().to_ascii_lowercase().replace([' ', '-'], "_");
+    let newer = match &*name {
+        "kernelname" => "kernel_name",
+        "beginns" => "start_timestamp",
+        "endns" => "end_timestamp",
+        "pid" => "process_id",
+        "tid" => "thread_id",
+        _ => return name,
+    };
+    newer.to_owned()
 }
 
 impl<R: BufRead> Sheet<R> {
@@ -48,6 +58,11 @@ impl<R: BufRead> Sheet<R> {
                     refuse!("it holds totals, not events: name a `_trace.csv` file of the run");
                 }
                 if !names().any(|name| name == "start_timestamp" || name == "node_id") {
+                    if names().any(|name| name == "kernel_name") {
+                        refuse!(
+                            "it lists kernels, but not their times: run rocprofv3 --kernel-trace, or rocprof --timestamp on"
+                        );
+                    }
                     continue;
                 }
                 if line.trim_end().contains('\r') {

@@ -80,13 +80,16 @@ fn a_set_of_csv_files_is_one_run_however_it_is_named() {
     let whole = imported(&exported.path("")).unwrap();
     let csv_files = exported.names().into_iter().filter(|name| name.ends_with(".csv"));
     let files: Vec<_> = csv_files.map(|name| exported.path(&name)).collect();
-    assert_eq!(import::runs(&files).unwrap(), files[..1]);
+    assert_eq!(import::runs(&files, &mut |_| {}).unwrap(), files[..1]);
     for file in &files {
         assert_eq!(imported(file).unwrap(), whole, "{}", file.display());
     }
     let other = Exported::directory(&one_process(), export::rocpd);
     fs::copy(other.path("100_results.db"), exported.path("100_results.db")).unwrap();
-    assert_eq!(import::runs(&[exported.path("")]).unwrap(), [exported.path("100_results.db")]);
+    assert_eq!(
+        import::runs(&[exported.path("")], &mut |_| {}).unwrap(),
+        [exported.path("100_results.db")]
+    );
 }
 
 #[test]

@@ -148,7 +148,13 @@ impl Dispatches {
 
     /// Takes a packet that a doorbell revealed, in a call that began at `called_ns`.
     #[inline]
-    pub fn take_doorbell(&mut self, event: &PacketEvent, called_ns: Option<u64>, gpus: &Gpus, out: &mut Vec<Record>) {
+    pub fn take_doorbell(
+        &mut self,
+        event: &PacketEvent,
+        called_ns: Option<u64>,
+        gpus: &Gpus,
+        out: &mut Vec<Record>,
+    ) {
         let (time_ns, has) = (event.header.time_ns, |flag: u8| event.header.flags & flag != 0);
         let Some(queue) = self.queues.get_mut(&event.queue) else { return };
         if !queue.take_probed_indexes(event.write_index, event.read_index, time_ns) {
@@ -208,7 +214,8 @@ impl Dispatches {
     pub fn settle_names(&mut self, now_ns: u64, out: &mut Vec<Record>) {
         self.namer.settle(now_ns, out, |packet, kernel| {
             if let Some(queue) = self.queues.get_mut(&packet.queue) {
-                queue.has_named_kernels |= kernel.as_ref().is_some_and(|it| it.code_object.is_some());
+                queue.has_named_kernels |=
+                    kernel.as_ref().is_some_and(|it| it.code_object.is_some());
                 queue.tracker.name(packet.index, kernel);
             }
         });
@@ -266,8 +273,12 @@ fn see(
         Some(body) => {
             let (address, sent_after_ns, time_ns) =
                 (body.kernel_object, sent.start_ns, sent.end_ns);
-            let (gpu, may_be_built_in) = (queue.gpu, !queue.has_named_kernels && is_like_built_in(&body));
-            namer.look_up(Lookup { packet, address, gpu, sent_after_ns, time_ns, may_be_built_in }, out)
+            let (gpu, may_be_built_in) =
+                (queue.gpu, !queue.has_named_kernels && is_like_built_in(&body));
+            namer.look_up(
+                Lookup { packet, address, gpu, sent_after_ns, time_ns, may_be_built_in },
+                out,
+            )
         }
         None => Name::Unknown,
     };

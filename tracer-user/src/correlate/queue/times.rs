@@ -72,8 +72,11 @@ impl Times {
         if let Some((start, end)) = self.measured() {
             (packet.start_ns, packet.end_ns, packet.timing) =
                 (Some(start), Some(end), Timing::Measured);
-        } else if let Some((start, (end, rule))) =
-            self.start_ns().max(called_ns).zip(self.not_after).filter(|(start, end)| *start <= end.0)
+        } else if let Some((start, (end, rule))) = self
+            .start_ns()
+            .max(called_ns)
+            .zip(self.not_after)
+            .filter(|(start, end)| *start <= end.0)
         {
             (packet.start_ns, packet.end_ns, packet.timing) =
                 (Some(start), Some(end), Timing::Bounded);

@@ -63,7 +63,9 @@ impl<'a> Tracer<'a> {
                 Probed::Load { time_ns, base } => {
                     dispatches.namer.loaded(time_ns, base, String::new(), Vec::new())
                 }
-                Probed::Packet(event) => dispatches.take_doorbell(&event, None, &Gpus::default(), out),
+                Probed::Packet(event) => {
+                    dispatches.take_doorbell(&event, None, &Gpus::default(), out)
+                }
                 Probed::Lost { time_ns } => dispatches.note_lost_doorbells(time_ns),
             }
         }

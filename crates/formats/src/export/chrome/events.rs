@@ -3,6 +3,7 @@
 use hsatrace_trace::{Direction, Domain, MarkerType, Record, Timing};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::collectives::Collectives;
 use crate::export::{
     lanes::Lanes,
     line::Line,
@@ -71,14 +72,15 @@ pub(super) struct ProcessWriter<'a> {
     /// By track and lane.
     rows: FxHashMap<(Track, u32), Row>,
     gpu_pids: FxHashMap<Option<u32>, u64>,
+    collectives: Collectives,
 }
 
 impl<'a> ProcessWriter<'a> {
     pub fn start(file: &mut File<'_>, subject: &'a Subject, correlation_base: u64) -> Self {
         let title = subject.title(&file.subjects.traces[subject.trace]);
         file.name("process_name", (subject.unique_pid.into(), 0), &title);
-        let (lanes, rows, gpu_pids) = Default::default();
-        Self { subject, correlation_base, lanes, rows, gpu_pids }
+        let (lanes, rows, gpu_pids, collectives) = Default::default();
+        Self { subject, correlation_base, lanes, rows, gpu_pids, collectives }
     }
 
     pub fn add(&mut self, file: &mut File<'_>, slice: &Slice, has_flow: bool) {
@@ -106,6 +108,9 @@ impl<'a> ProcessWriter<'a> {
             Record::Exit(_) | Record::GpuEvent(_) => ("event", Track::Named("events")),
             _ => return,
         };
+        if let Record::Call(call) = record {
+            self.collectives.called(call);
+        }
         let lane =
             self.lanes.entry(track).or_default().place(*span, matches!(track, Track::Thread(_)));
         let row = self.row(file, track, lane);
@@ -155,6 +160,7 @@ impl<'a> ProcessWriter<'a> {
                 line.known(",\"grid\":", groups).known(",\"block\":", dispatch.workgroup);
                 line.known(",\"shared memory\":", dispatch.lds_bytes);
                 line.number(",\"queue\":", dispatch.packet.queue);
+                line.raw(self.collectives.of(dispatch).unwrap_or_default());
             }
             Record::Copy(copy) => {
                 line.known(",\"bytes\":", copy.bytes);

@@ -1,5 +1,6 @@
 //! Chrome's trace events in Kineto's dialect, for Holistic Trace Analysis and TraceLens.
 
+mod collectives;
 mod events;
 
 use std::{

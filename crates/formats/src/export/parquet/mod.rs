@@ -92,7 +92,8 @@ fn add(table: &mut Table<File>, record: &Record, line: &mut Line) -> Result<()> 
         Record::Dispatch(dispatch) => table.push(|row| {
             let kernel = dispatch.kernel.as_deref();
             row.packet(&dispatch.packet, line).integer(kernel.map(|kernel| kernel.kernel_id));
-            row.text(kernel.and_then(Kernel::real_symbol)).text(kernel.map(|kernel| &kernel.kernel));
+            row.text(kernel.and_then(Kernel::real_symbol))
+                .text(kernel.map(|kernel| &kernel.kernel));
             row.sizes(dispatch.grid).sizes(dispatch.workgroup);
             row.integer(dispatch.lds_bytes).integer(dispatch.scratch_bytes);
         }),

@@ -13,6 +13,8 @@ use serde::{
     de::{IgnoredAny, MapAccess, Visitor},
 };
 
+use serde_json::de::IoRead;
+
 use self::lists::Each;
 pub(super) use self::{
     lists::{Held, Item, Short, Spilled},
@@ -25,9 +27,42 @@ const MAX_DEPTH: u32 = 100;
 /// The longest string or number, and the most that is kept of a value of no fixed type.
 const MAX_VALUE_BYTES: usize = 4 << 20;
 
-pub(super) fn read(input: impl Read, assembly: &mut Assembly) -> Result<()> {
+fn parser(input: impl Read) -> serde_json::Deserializer<IoRead<impl Read>> {
     let limited = Limited { input, depth: 0, token_bytes: 0, in_string: false, escaped: false };
-    let mut json = serde_json::Deserializer::from_reader(BufReader::new(limited));
+    serde_json::Deserializer::from_reader(BufReader::new(limited))
+}
+
+/// Whether it has the key of a trace. Nothing after that key is read.
+pub(super) fn is_trace(input: impl Read) -> bool {
+    let mut is_found = false;
+    // To stop before the object's end is an error too.
+    let _ = parser(input).deserialize_map(TraceKey(&mut is_found));
+    is_found
+}
+
+struct TraceKey<'a>(&'a mut bool);
+
+impl<'de> Visitor<'de> for TraceKey<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
+        while let Some(name) = fields.next_key::<String>()? {
+            if ["rocprofiler-sdk-tool", "traceEvents"].contains(&&*name) {
+                *self.0 = true;
+                break;
+            }
+            fields.next_value::<IgnoredAny>()?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn read(input: impl Read, assembly: &mut Assembly) -> Result<()> {
+    let mut json = parser(input);
     let read = json.deserialize_map(Document(assembly)).and_then(|rest| json.end().map(|()| rest));
     match read {
         Ok(Rest::Nothing) => Ok(()),
@@ -69,14 +104,17 @@ impl<'de> Visitor<'de> for Document<'_> {
                     fields.next_value_seed(Each::new(|run: Run| run.add_to(self.0)))?;
                     has_runs = true;
                 }
-                "traceEvents" => (trace.events, has_events) = (fields.next_value()?, true),
+                "traceEvents" => {
+                    fields.next_value_seed(Each::new(|event| trace.take(event)))?;
+                    has_events = true;
+                }
                 "deviceProperties" => trace.devices = fields.next_value()?,
                 "distributedInfo" => trace.job = fields.next_value()?,
                 "baseTimeNanoseconds" => trace.epoch_ns = fields.next_value()?,
                 "host_name" => trace.host = fields.next_value()?,
                 other => {
                     fields.next_value::<IgnoredAny>()?;
-                    trace.through_roctracer |= other == "roctracer_version";
+                    trace.is_ours |= other == "hsatraceNotes";
                 }
             }
         }

@@ -9,10 +9,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use hsatrace_trace::text::printable;
+use hsatrace_trace::{Timing, text::printable};
 
 use rows::{ALLOCATION_COLUMNS, API_COLUMNS, COPY_COLUMNS, Cells, KERNEL_COLUMNS};
-use statistics::{Sampler, Statistics};
+use statistics::Statistics;
 
 use super::{Numbers, Table, agents};
 use crate::{
@@ -30,17 +30,10 @@ use crate::{
 /// its `Dispatch_Id`.
 const TIMING_COLUMNS: &str = "Row Start_Timestamp Timing Earliest_Start Latest_End";
 
-const SAMPLED: &str = "the kernel statistics are of sampled time: the time for which each kernel \
-    headed its queue, which tells nothing of single dispatches";
-const ONLY_MEASURED: &str = "the kernel statistics count only the measured dispatches";
-
 /// Writes `PID_kernel_trace.csv` and the rest of a set, for each process.
 pub fn csv(request: Request<'_>, directory: &Path) -> Result<Vec<String>> {
-    let (mut sampler, order) =
-        (Sampler::new(request.window), Order::ProcessAndSection(Table::section));
     let (subjects, mut timeline) =
-        timeline::load_watching(request, order, &mut |input, record| sampler.push(input, record))?;
-    let (mut sampled, mut warnings) = (sampler.finish(), subjects.warnings());
+        timeline::load(request, Order::ProcessAndSection(Table::section))?;
     while let Some(subject) = timeline.next_subject(&subjects) {
         let mut set = Set {
             directory,
@@ -48,20 +41,16 @@ pub fn csv(request: Request<'_>, directory: &Path) -> Result<Vec<String>> {
             trace: &subjects.traces[subject.trace],
             numbers: Numbers::new(subject),
             line: Line::default(),
-            sampled: sampled.remove(&(subject.trace, subject.process.owner)),
             domains: Statistics::default(),
-            statistics_note: None,
         };
         set.write_tables(&mut timeline)?;
-        let note = set.statistics_note.map(String::from);
-        warnings.extend(note.clone().filter(|note| !warnings.contains(note)));
-        let notes = subjects.notes([subject]).into_iter().chain(note);
+        let notes = subjects.notes([subject]).into_iter();
         let notes: String = notes.map(|note| format!("{}\n", printable(&note))).collect();
         if !notes.is_empty() {
             fs::write(set.path("notes.txt"), notes)?;
         }
     }
-    Ok(warnings)
+    Ok(subjects.warnings())
 }
 
 /// The files of one table.
@@ -80,10 +69,7 @@ struct Set<'a> {
     trace: &'a Trace,
     numbers: Numbers,
     line: Line,
-    /// What stands for the kernels' measured statistics, if anything does.
-    sampled: Option<Statistics>,
     domains: Statistics,
-    statistics_note: Option<&'static str>,
 }
 
 impl Set<'_> {
@@ -152,11 +138,6 @@ impl Set<'_> {
     fn close(&mut self, mut files: Files) -> Result<()> {
         files.trace.flush()?;
         files.timing.as_mut().map_or(Ok(()), Write::flush)?;
-        if files.table == Table::KernelDispatch && files.timing.is_some() {
-            self.statistics_note =
-                Some(if self.sampled.is_some() { SAMPLED } else { ONLY_MEASURED });
-            files.statistics = self.sampled.take().unwrap_or(files.statistics);
-        }
         if !files.statistics.is_empty() {
             self.domains.add(&files.table.name().to_uppercase(), files.statistics.sum());
         }
@@ -181,6 +162,11 @@ impl Set<'_> {
             }
         };
         let work = Work::of(&slice.record);
+        if files.table == Table::KernelDispatch
+            && work.is_some_and(|it| it.timing == Timing::Bounded)
+        {
+            files.statistics.estimate(&slice.name(), slice.span.length_ns());
+        }
         let line =
             self.line.number("", files.rows).number(",", slice.span.start_ns).quoted(",", timing);
         line.raw(",").known("", work.and_then(|work| work.start_ns));

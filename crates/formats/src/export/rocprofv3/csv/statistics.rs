@@ -1,7 +1,5 @@
-//! The `_stats.csv` files. Only measured or sampled time enters them, and never both in one.
+//! The `_stats.csv` files.
 
-use hsatrace_analysis::{SampledTimes, Selection, UNNAMED};
-use hsatrace_trace::{Owner, Record};
 use rustc_hash::FxHashMap;
 
 use super::rows::Cells;
@@ -18,7 +16,7 @@ const OTHER_NAMES: &str = "(other names)";
 pub(super) struct Totals {
     calls: u64,
     total_ns: u128,
-    /// Samples tell nothing of single calls, so they give none.
+    /// Estimates tell nothing of single calls, so they give none.
     spread: Option<Spread>,
 }
 
@@ -36,7 +34,7 @@ impl Totals {
     }
 
     fn add(&mut self, other: Self) {
-        if self.calls == 0 && self.total_ns == 0 {
+        if self.calls == 0 {
             return *self = other;
         }
         let (ours, theirs) = (self.calls as f64, other.calls as f64);
@@ -61,6 +59,10 @@ impl Statistics {
     pub fn measure(&mut self, name: &str, ns: u64) {
         let spread = Some(Spread { min_ns: ns, max_ns: ns, squares: 0.0 });
         self.add(name, Totals { calls: 1, total_ns: ns.into(), spread });
+    }
+
+    pub fn estimate(&mut self, name: &str, ns: u64) {
+        self.add(name, Totals { calls: 1, total_ns: ns.into(), spread: None });
     }
 
     pub fn add(&mut self, name: &str, totals: Totals) {
@@ -89,7 +91,7 @@ impl Statistics {
         rows.sort_by_key(|&(name, row)| (std::cmp::Reverse(row.total_ns), name));
         for (name, row) in rows {
             line.quoted("", name).number(",", row.calls).number(",", row.total_ns).raw(",");
-            line.raw(&if row.calls > 0 { real(row.mean()) } else { String::new() });
+            line.raw(&real(row.mean()));
             line.raw(",").raw(&percentage(100.0 * row.total_ns as f64 / whole_ns));
             match row.spread {
                 Some(Spread { min_ns, max_ns, squares }) => {
@@ -100,43 +102,6 @@ impl Statistics {
             };
             line.raw("\n");
         }
-    }
-}
-
-/// Gathers the kernel statistics of the processes whose GPU time is best known from samples.
-pub(super) struct Sampler {
-    window: Selection,
-    /// The input being read, with its number.
-    current: Option<(usize, SampledTimes)>,
-    done: FxHashMap<(usize, Owner), Statistics>,
-}
-
-impl Sampler {
-    pub fn new(window: Selection) -> Self {
-        Self { window, current: None, done: FxHashMap::default() }
-    }
-
-    pub fn push(&mut self, input: usize, record: &Record) {
-        if self.current.as_ref().is_some_and(|(current, _)| *current != input) {
-            self.end_input();
-        }
-        self.current.get_or_insert_with(|| (input, SampledTimes::new(self.window))).1.push(record);
-    }
-
-    fn end_input(&mut self) {
-        let Some((input, times)) = self.current.take() else { return };
-        for row in times.finish() {
-            let totals =
-                Totals { calls: row.dispatches, total_ns: row.time_ns.into(), spread: None };
-            let statistics = self.done.entry((input, row.owner)).or_default();
-            statistics.add(row.kernel.as_deref().unwrap_or(UNNAMED), totals);
-        }
-    }
-
-    /// By input and process.
-    pub fn finish(mut self) -> FxHashMap<(usize, Owner), Statistics> {
-        self.end_input();
-        self.done
     }
 }
 

@@ -73,7 +73,7 @@ fn machine(run: Run<'_>, referred: &Referred) -> Result<()> {
     row.text(run.trace.host()).known_text(run.trace.session.host.as_ref()).flush()?;
 
     let columns = "id absolute_index logical_index type type_index name product_name user_name \
-                   vendor_name='AMD' model_name=''";
+                   extdata vendor_name='AMD' model_name=''";
     let mut rows = run.owned_batch("info_agent", columns);
     for agent in run.trace.agents.values() {
         rows.number(agent.node)
@@ -81,7 +81,8 @@ fn machine(run: Run<'_>, referred: &Referred) -> Result<()> {
             .number(agent.node)
             .text(agents::type_name(agent));
         rows.number(agents::type_index(agent, run.trace) as u64).known_text(agent.name.as_ref());
-        rows.known_text(agent.product.as_ref()).known_text(agent.product.as_ref()).end_row()?;
+        rows.known_text(agent.product.as_ref()).known_text(agent.product.as_ref());
+        rows.text(json!(agents::fields(agent)).to_string()).end_row()?;
     }
     rows.flush()?;
     if referred.unknown_agent {

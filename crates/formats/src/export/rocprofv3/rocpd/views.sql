@@ -1,5 +1,5 @@
 -- The views that people query with sqlite3. The `rocpd` command makes its own.
--- Those that total time leave out each row whose event has a `timing`, which is no measurement.
+-- Those that total time count measurements, and the kernels' estimates, which are drawn to add up.
 
 CREATE VIEW processes AS
 SELECT p.nid, n.machine_id, n.system_name, n.hostname, p.guid, p.ppid, p.pid, p.init, p.start,
@@ -86,13 +86,13 @@ LEFT JOIN rocpd_info_agent a ON a.id = m.agent_id;
 CREATE VIEW top_kernels AS
 SELECT name, count(*) AS total_calls, sum(duration) / 1e3 AS total_duration,
     avg(duration) / 1e3 AS average, 1e2 * sum(duration) / sum(sum(duration)) OVER () AS percentage
-FROM kernels WHERE timing = 'measured' GROUP BY name ORDER BY total_duration DESC;
+FROM kernels WHERE timing != 'none' GROUP BY name ORDER BY total_duration DESC;
 
 CREATE VIEW top AS
 SELECT name, count(*) AS total_calls, sum(duration) / 1e3 AS total_duration,
     avg(duration) / 1e3 AS average, 1e2 * sum(duration) / sum(sum(duration)) OVER () AS percentage
 FROM (
-    SELECT name, duration FROM kernels WHERE timing = 'measured'
+    SELECT name, duration FROM kernels WHERE timing != 'none'
     UNION ALL SELECT name, duration FROM memory_copies WHERE timing = 'measured'
     UNION ALL SELECT name, duration FROM regions WHERE json_extract(extdata, '$.timing') IS NULL
 )
@@ -104,7 +104,7 @@ SELECT *, 1.0 * GpuTime / WallTime AS Busy FROM (
         max(max(finish)) OVER () - min(min(start)) OVER () AS WallTime
     FROM (
         SELECT agent_abs_index AS agent, agent_type AS type, start, "end" AS finish, duration
-        FROM kernels WHERE timing = 'measured'
+        FROM kernels WHERE timing != 'none'
         UNION ALL SELECT dst_agent_abs_index, dst_agent_type, start, "end", duration
         FROM memory_copies WHERE timing = 'measured'
     )
