@@ -2,35 +2,9 @@
 
 import assert from "node:assert/strict";
 
+import { find, firstColumn, picture, shows, view } from "./reading.js";
+
 /** @typedef {import("playwright-core").Page} Page */
-
-/** @param {Page} page @param {string} selector @param {RegExp} expected */
-async function shows(page, selector, expected) {
-  assert.match(await page.locator(selector).innerText(), expected);
-}
-
-/** Selects the next event of this name. @param {Page} page @param {string} name */
-async function find(page, name) {
-  await page.fill("#find", name);
-  await page.press("#find", "Enter");
-}
-
-/** @param {Page} page @param {string} section */
-const firstColumn = (page, section) => page.locator(`${section} td:first-child`).allInnerTexts();
-
-/** The start and the length of the time in view, in microseconds. @param {Page} page */
-async function view(page) {
-  const [, from, to] = (await page.innerText("#range")).match(/--from (\d+)us --to (\d+)us/)?.map(Number) ?? [];
-  return { from, length: to - from };
-}
-
-/** The timeline as it is drawn. @param {Page} page */
-function picture(page) {
-  return page.locator("#canvas").evaluate(async (/** @type {HTMLCanvasElement} */ canvas) => {
-    for (let frame = 0; frame < 2; frame++) await new Promise(requestAnimationFrame);
-    return canvas.toDataURL();
-  });
-}
 
 /** @param {Page} page */
 async function zoomsAndPans(page) {
@@ -93,7 +67,10 @@ export const checks = {
       ...stamped("1 dispatch, 33.3%"),
     ]);
     await shows(page, "#stacks", /want of a stack: 1 dispatch/);
-    await page.locator(".flame").getByText("forward").click();
+    await page.locator(".flame").getByText("backward").focus();
+    await shows(page, "#stacks .key", /^backward: 2 dispatches, 66.7%/);
+    await page.locator(".flame").getByText("forward").tap();
+    await shows(page, "#stacks .key", /^forward: 1 dispatch, 33.3%/);
     assert.deepEqual((await frames()).slice(1), stamped("1 dispatch, 33.3%"));
     // The bounded windows add nothing.
     await page.selectOption("#stacks select", { index: 1 });
@@ -198,6 +175,9 @@ export const checks = {
     await jump("exposed-communication");
     await shows(page, "#chosen", /^ncclDevKernel_Generic_1.*\nMeasured/);
     await shows(page, "#found", /^1,310 found/);
+    await shows(page, "#findings", /32.7\sms of a mean step of 47.6\sms/);
+    await page.fill("#kernels input", "vectorized_elementwise_kernel<4, bfloat16");
+    assert.ok((await firstColumn(page, "#kernels")).length >= 2);
     await jump("idle-gaps");
     // The longest gap, with an eighth of it on each side.
     assert.equal(Math.round((await view(page)).length / 1250), 2625);

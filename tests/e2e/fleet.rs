@@ -100,7 +100,11 @@ fn the_documented_queries_give_the_right_answers() -> Outcome {
         Err(_) => ("python3".into(), "tests/tools/duckdb_query.py", blocks[0]),
     };
     let mut engine = Command::new(python);
-    engine.arg(in_checkout(tool)).args(blocks[2..].iter().map(|query| format!("{views}{query}")));
+    let long =
+        "SELECT count(*) FROM process WHERE last_seen_timestamp - open_timestamp > INTERVAL 3 HOUR";
+    engine
+        .arg(in_checkout(tool))
+        .args(blocks[2..].iter().chain([&long]).map(|query| format!("{views}{query}")));
     // With no deadline, since Spark can take minutes to start.
     let output = engine.current_dir(top).output()?;
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -110,6 +114,7 @@ fn the_documented_queries_give_the_right_answers() -> Outcome {
         json!([["a", "bob", "2", 10.0, 0.0]]),
         json!([["b", 2, 50.0], ["a", 2, 20.0]]),
         json!([["ann", 2, 50], ["cy", 1, 40]]),
+        json!([[2]]),
     ];
     assert_eq!(*answers, expected);
 

@@ -93,6 +93,97 @@ fn each_sort_of_time_is_told_apart_and_work_is_tied_to_its_call_and_stack() {
 }
 
 #[test]
+fn long_names_shared_slices_and_wrappers_are_shown_as_they_are() {
+    let name = |functor: &str| {
+        format!(
+            "void at::native::elementwise_kernel<4, at::native::{functor}, {}>(int)",
+            "Pad, ".repeat(350)
+        )
+    };
+    let wrapper = Owner { pid: 7, process: 9 };
+    let (what, cause) = ("rccl".into(), "it is not loaded".into());
+    let mut records = vec![
+        Record::Coverage(Coverage {
+            owner: Some(wrapper),
+            time_ns: 0,
+            what,
+            covered: false,
+            cause,
+        }),
+        Record::Exit(Exit {
+            owner: wrapper,
+            time_ns: MS,
+            reason: ExitReason::Exec,
+            code: None,
+            signal: None,
+        }),
+        dispatch(&name("Zero"), 0, 1, (1, 9), Timing::Measured),
+        dispatch(&format!("void zed::{}", &name("Add")[5..]), 1, 1, (9, 12), Timing::Measured),
+        dispatch("mul_mat_vec_f", 2, 1, (12, 13), Timing::Measured),
+        Record::Call(call("hipMemsetAsync", 2, (20, 21), None)),
+        dispatch("fill", 3, 2, (1, 22), Timing::Bounded),
+        Record::Call(call("hipGraphLaunch", 3, (30, 31), None)),
+    ];
+    for index in 4..34 {
+        let Record::Dispatch(node) =
+            dispatch(&format!("node_{index}"), index, 3, (30, 60), Timing::Bounded)
+        else {
+            unreachable!()
+        };
+        records.push(Record::Dispatch(Dispatch {
+            grid: Some([512, 1, 1]),
+            workgroup: Some([64, 1, 1]),
+            ..node
+        }));
+    }
+    let run = QueueSample {
+        owner: OWNER,
+        index: Some(4),
+        start_ns: 30 * MS,
+        end_ns: 50 * MS,
+        samples: 9,
+        ..QueueSample::default()
+    };
+    let delay = QueueSample { start_ns: 50 * MS, end_ns: 60 * MS, samples: 0, ..run };
+    records.extend([run, delay].map(Record::QueueSample));
+    let directory = TempDir::new().unwrap();
+    browse("names", &saved(&directory, "t.hsat", in_100_ms(records)), "");
+}
+
+#[test]
+fn a_finding_leads_to_its_gap_and_the_place_is_kept() {
+    let directory = TempDir::new().unwrap();
+    let trace = |fault, steps| {
+        let job = Job { ranks: 4, view: View::Measured, fault: Some(fault), ..Job::default() };
+        saved(&directory, "t.hsat", job.steps(steps))
+    };
+    browse("gap", &trace(Fault::LateHost(3), 40), "");
+    browse("place", &trace(Fault::HostStall, 40), "");
+    browse("inside", &trace(Fault::HostStall, 40), "--from 454ms --to 460ms");
+    browse("brief", &trace(Fault::TinyKernels, 40), "");
+}
+
+#[test]
+fn the_slowest_step_can_be_told() {
+    let mut now_ms = 0;
+    let steps = (0..50).flat_map(|step| {
+        let start = now_ms;
+        now_ms += [(7, 5000), (20, 118)].iter().find(|it| it.0 == step + 1).map_or(20, |it| it.1);
+        [("embed", 0), ("gemm", 1)].map(|(name, at)| {
+            dispatch(
+                name,
+                2 * step + at,
+                2 * step + at,
+                (start + 5 * at, start + 5 * at + 5),
+                Timing::Measured,
+            )
+        })
+    });
+    let directory = TempDir::new().unwrap();
+    browse("steps", &saved(&directory, "t.hsat", in_100_ms(steps.collect())), "");
+}
+
+#[test]
 fn a_job_can_be_explored_by_mouse_and_keyboard() {
     let job = Job { ranks: 2, view: View::Probed, fault: Some(Fault::Leak), ..Job::default() };
     let directory = TempDir::new().unwrap();

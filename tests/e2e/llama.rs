@@ -4,14 +4,20 @@
 //! `libggml0-backend-hip` are unpacked, with all that they need.
 
 use std::{
-    collections::BTreeSet, env, fs, os::unix::fs::symlink, path::PathBuf, process::Command, thread,
+    collections::{BTreeSet, HashMap},
+    env, fs,
+    os::unix::fs::symlink,
+    path::PathBuf,
+    process::Command,
+    thread,
     time::Duration,
 };
 
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use serde_json::Value;
 
 use crate::support::{
-    Fields, Finished, Machine, Recording, Running, Trace, dispatches, in_checkout,
+    Fields, Finished, Machine, Recording, Running, Trace, dispatches, hsatrace, in_checkout,
 };
 
 /// A token is one graph of about 115 kernels, and is waited for before the next is sent.
@@ -99,4 +105,84 @@ fn probes_miss_and_misname_no_dispatch() {
 fn polling_misses_and_misnames_no_dispatch() {
     let trace = traced_exactly("--no-probes");
     assert!(trace.of("dispatch").all(|dispatch| dispatch["source"] == "poll"));
+}
+
+/// Each kernel's percentage of the sum of these times.
+fn shares<'a>(times: impl Iterator<Item = (&'a str, u64)>) -> HashMap<&'a str, f64> {
+    let mut sums = HashMap::<_, f64>::new();
+    times.for_each(|(name, ns)| *sums.entry(name).or_default() += ns as f64);
+    let total: f64 = sums.values().sum();
+    sums.into_iter().map(|(name, ns)| (name, 100.0 * ns / total)).collect()
+}
+
+/// Each kernel's time in the CSV export, as a tool that sums its rows finds it.
+fn exported_times(trace: &Trace, machine: &Machine) -> Value {
+    Finished::run(hsatrace("export --format csv -o").arg(machine.path("csv")).arg(&trace.path))
+        .code(0);
+    let query = "select Kernel_Name, sum(End_Timestamp - Start_Timestamp) from 'csv/*_kernel_trace.csv' group by 1";
+    let mut duckdb = Command::new("python3");
+    duckdb.arg(in_checkout("tests/tools/duckdb_query.py")).arg(query).current_dir(machine.path(""));
+    Finished::run(&mut duckdb).code(0).json()
+}
+
+#[test]
+#[ignore = "needs llama.cpp"]
+fn each_share_that_is_given_is_true_and_the_export_agrees() {
+    for device in
+        ["--kernel-us 200", "--kernel mul_mat=60 --kernel flash_attn_ext=300", "--kernel-us 10"]
+    {
+        for options in ["", "--no-probes"] {
+            let machine = Machine::boot_alone(device);
+            let cores = sched_getaffinity(None).unwrap();
+            machine.give_the_device_a_core();
+            let bench = llama_bench(&machine);
+            let recording = Recording::attach(&bench, options);
+            thread::sleep(Duration::from_secs(3));
+            let trace = recording.stop();
+            until_tokens(&machine, &bench, 3);
+            drop(bench);
+            sched_setaffinity(None, &cores).unwrap();
+
+            let (truth, report) = (machine.truth(), trace.view("report --format json").json());
+            let pairs = dispatches(&trace, &truth).exact();
+            let real = shares(pairs.iter().map(|(seen, real)| {
+                (seen.text("kernel"), real.number("end_ns") - real.number("start_ns"))
+            }));
+            let rows = exported_times(&trace, &machine);
+            let exported = shares(
+                rows.as_array()
+                    .unwrap()
+                    .iter()
+                    .map(|row| (row[0].as_str().unwrap(), row[1].as_u64().unwrap())),
+            );
+            let (kernels, page) =
+                (report["kernels"].as_array().unwrap(), trace.view("report").stdout);
+            let given: Vec<_> = kernels
+                .iter()
+                .filter_map(|it| Some((it.text("kernel"), it["time_percent"].as_f64()?)))
+                .collect();
+            for &(name, share) in &given {
+                assert!(
+                    (share - real[name]).abs() <= 5.0,
+                    "{device} {options}: {name} has {}%\n{page}",
+                    real[name]
+                );
+                assert!(
+                    (share - exported[name]).abs() <= 2.0,
+                    "{device} {options}: {name} has {}%\n{page}",
+                    exported[name]
+                );
+            }
+            assert!(given.len() >= kernels.len() / 2, "{device} {options}\n{page}");
+            assert!(
+                real.values().all(|&share| share <= real[kernels[0].text("kernel")]),
+                "{device} {options}\n{page}"
+            );
+            assert!(
+                !page.contains("as a graph")
+                    && report["calls"][0]["name"] != "AMDKFD_IOC_WAIT_EVENTS",
+                "{page}"
+            );
+        }
+    }
 }

@@ -8,6 +8,7 @@
 mod agents;
 mod auditing;
 mod calls;
+mod cases;
 mod choosing_targets;
 mod collectives;
 mod containers;
@@ -49,6 +50,7 @@ mod stacks;
 mod support;
 mod targets;
 mod trace_file;
+mod unwatched_time;
 mod version_1;
 #[path = "../vm/mod.rs"]
 mod vm;

@@ -5,7 +5,7 @@ use hsatrace_formats::import;
 use hsatrace_trace::{Packet, QueueSample, Record, Timing, testing::shared_data};
 use serde_json::Value;
 
-use crate::support::{Finished, hsatrace};
+use crate::support::{Fields, Finished, finding_ids, hsatrace};
 
 const TRAINING: &str = "908_results.json.gz";
 
@@ -46,9 +46,7 @@ fn shared_data_the_training_trace_has_its_right_values() {
         (kernels.len(), kernels.iter().filter(|k| k["communication"] == true).count()),
         (80, 1)
     );
-    let findings: Vec<_> =
-        report["findings"].as_array().unwrap().iter().map(|f| &f["id"]).collect();
-    assert_eq!(findings, ["exposed-communication", "idle-gaps"]);
+    assert_eq!(finding_ids(&report), ["exposed-communication", "idle-gaps"]);
 }
 
 #[test]
@@ -60,7 +58,36 @@ fn shared_data_a_busy_gpu_is_not_launch_bound_and_a_starved_one_is() {
     assert_eq!(vllm["findings"], serde_json::json!([]));
     assert_eq!(bert["findings"][0]["id"], "launch-bound");
     // Each is one pass, whose layers are no steps.
-    assert_eq!([&vllm["steps"]["count"], &bert["steps"]["count"]], [0, 0]);
+    assert_eq!([&vllm["steps"]["count"], &bert["steps"]["count"]], [1, 1]);
+}
+
+#[test]
+#[ignore = "reads ../shared/data"]
+fn shared_data_rank_7_is_the_one_straggler_of_dlrm() {
+    let report = report("real/dlrm-8-ranks");
+    let (first, ids) = (&report["findings"][0], finding_ids(&report));
+    assert_eq!((ids.iter().rposition(|&id| id == "straggler"), first.number("rank")), (Some(0), 7));
+    assert!(first.text("text").contains("last to reach 5 of 8"), "{first}");
+    let share = |rank: usize| &report["processes"][rank]["communication_percent"];
+    assert_eq!(rounded(share(7), 1.0, 1), "16.6");
+    assert!((0..7).all(|rank| (31.5..61.5).contains(&share(rank).as_f64().unwrap())), "{report:#}");
+}
+
+#[test]
+#[ignore = "reads ../shared/data"]
+fn shared_data_the_host_is_not_blamed_for_copies_or_for_work_that_was_queued() {
+    assert_eq!(finding_ids(&report("real/copies-in-gaps.json.gz")), ["copy-in-loop"]);
+    let sglang = report("real/sglang-decode.json.gz");
+    assert_eq!(finding_ids(&sglang), ["delayed-start"]);
+    assert!(sglang["findings"][0]["symbol"].is_string(), "{sglang:#}");
+}
+
+#[test]
+#[ignore = "reads ../shared/data"]
+fn shared_data_steps_are_those_of_the_frameworks_markers() {
+    for (name, steps) in [("two-steps", 2), ("vllm-one-step", 1), ("resnet-mi300", 3)] {
+        assert_eq!(report(&format!("real/{name}.json.gz"))["steps"]["count"], steps, "{name}");
+    }
 }
 
 fn analysed(records: &[Record]) -> Part {

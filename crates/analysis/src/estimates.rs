@@ -57,7 +57,11 @@ impl Estimator {
         analysis.end_records();
         let estimates = timeline::estimate(&mut analysis)?;
         let Analysis { context, queues, .. } = &analysis;
-        let sites = queues.sites.iter().zip(estimates).filter(|(site, _)| site.tally.estimated > 0);
+        let sites = queues
+            .sites
+            .iter()
+            .zip(estimates)
+            .filter(|(site, _)| site.tally.estimated > 0 || site.tally.estimated_ns > 0.0);
         let kernels = sites.map(|(site, estimate)| KernelEstimate {
             owner: context.processes[queues.queues[site.queue].process].owner,
             queue: queues.queues[site.queue].id,

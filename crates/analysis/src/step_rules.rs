@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, hash::BuildHasher};
 
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 /// A job's id and size, which tell ranks that work together.
 pub type JobKey = (Option<String>, Option<u32>);
@@ -30,15 +30,17 @@ pub struct Vote {
     pub job: JobKey,
     pub rule: Rule,
     pub steps: u64,
-    /// The rules that it could follow.
-    pub possible: FxHashSet<Rule>,
+    /// The rules that it could follow, and how many steps each would give it.
+    pub possible: FxHashMap<Rule, u64>,
 }
 
 impl Vote {
-    /// Markers outrank rhythm, so a rank keeps to its kind of rule.
-    fn can_follow(&self, rule: Rule) -> bool {
+    /// Markers outrank rhythm, so a rank keeps to its kind of rule. And one rank's step may begin
+    /// with a kernel that another runs in every layer.
+    fn can_follow(&self, (rule, steps): (Rule, u64)) -> bool {
         let is_marker = |rule| matches!(rule, Rule::Marker { .. });
-        is_marker(self.rule) == is_marker(rule) && self.possible.contains(&rule)
+        let is_alike = |own: &u64| *own.max(&steps) < 2 * own.min(&steps);
+        is_marker(self.rule) == is_marker(rule) && self.possible.get(&rule).is_some_and(is_alike)
     }
 }
 
@@ -58,7 +60,7 @@ impl StepRules {
                 let count =
                     |is: &dyn Fn(&Vote) -> bool| votes.iter().filter(|vote| is(vote)).count();
                 Reverse((
-                    count(&|vote| vote.can_follow(rule)),
+                    count(&|vote| vote.can_follow((rule, steps))),
                     count(&|vote| vote.rule == rule),
                     steps,
                 ))
@@ -70,7 +72,7 @@ impl StepRules {
 
     /// The rule for a rank, and about how many steps that gives.
     pub(crate) fn for_rank(&self, vote: &Vote) -> Option<(Rule, u64)> {
-        self.0.get(&vote.job)?.iter().copied().find(|&(rule, _)| vote.can_follow(rule))
+        self.0.get(&vote.job)?.iter().copied().find(|&rule| vote.can_follow(rule))
     }
 
     /// Whether any rank counts other steps than these rules would give it.

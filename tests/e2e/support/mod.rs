@@ -31,7 +31,7 @@ pub use daemon::{Daemon, audit, http};
 pub use machine::{Machine, NOBODY, built};
 pub use namespace::PidNamespace;
 pub use receiver::Receiver;
-pub use records::{Fields, Records};
+pub use records::{Fields, Records, finding_ids};
 pub use running::{Finished, Running};
 pub use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};

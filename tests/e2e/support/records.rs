@@ -8,6 +8,11 @@ use serde_json::Value;
 #[derive(Clone, Debug, Default)]
 pub struct Records(Vec<Value>);
 
+/// The ids of the findings of a report or a diff.
+pub fn finding_ids(report: &Value) -> Vec<&str> {
+    report["findings"].as_array().expect("findings").iter().map(|it| it.text("id")).collect()
+}
+
 impl Records {
     /// Parses every complete line, so the text may still be growing.
     pub fn parse(text: &str) -> Self {

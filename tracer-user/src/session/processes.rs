@@ -202,7 +202,7 @@ impl Processes {
                 tracee.cover(CoverageKind::Library, false, now_ns, &cause);
             }
             Event::Code(answer) => dispatches.namer.answer(answer, now_ns),
-            Event::Ready => tracee.is_ready = true,
+            Event::Ready => (tracee.is_ready, dispatches.awaits_search) = (true, false),
             Event::Child(pid) => _ = self.add(pid, Origin::Found { is_rocm: false }),
             Event::Replaced(_) if tracee.exit.is_some() => {}
             Event::Replaced(target) => {

@@ -43,10 +43,6 @@ impl Cadence {
             && self.same_call * 3 < self.count
             && (self.last - self.first) * 2 >= dispatches
     }
-
-    pub fn is_periodic(&self, dispatches: u64) -> bool {
-        self.count >= MIN_STEPS && self.is_even(dispatches)
-    }
 }
 
 /// One turn of a sequence that repeats exactly, apart from how it starts and ends.

@@ -22,6 +22,8 @@ const LONG_WAIT_NS: f64 = 20e6;
 const OF_ALL_AT_ONCE: f64 = 0.01;
 /// They must wait this many times as long for it as for a usual rank.
 const STANDS_OUT: f64 = 2.0;
+/// And for this share of what they wait for the latest.
+const OF_THE_LATEST: f64 = 0.5;
 /// Ranks that come within this share of the wait are last together.
 const TIED: f64 = 0.1;
 const MOST: usize = 4;
@@ -168,7 +170,8 @@ fn straggler(place: usize, all: &[Lateness], members: &[&Member]) -> Option<Find
     let (usual_ns, usual_longest_ns) = (usual(&|it| it.wait_ns)?, usual(&|it| it.longest.0)?);
     let span_ns = median(others().map(|it| members[it].span_ns)).filter(|&ns| ns > 0.0)?;
     let communication_ns = median(others().map(|it| members[it].communication_ns))?;
-    let is_lasting = wait_ns >= STANDS_OUT * usual_ns
+    let most_ns = all.iter().map(|it| it.wait_ns).fold(0.0, f64::max);
+    let is_lasting = wait_ns >= (STANDS_OUT * usual_ns).max(OF_THE_LATEST * most_ns)
         && wait_ns - usual_ns >= (OF_ALL * span_ns).max(OF_COLLECTIVES * communication_ns);
     let long_ns = late.step_ns.map_or(LONG_WAIT_NS, |step_ns| step_ns / 2.0);
     let is_sudden = longest_ns
@@ -177,8 +180,9 @@ fn straggler(place: usize, all: &[Lateness], members: &[&Member]) -> Option<Find
 
     let steps = late
         .step_ns
-        .map(|step_ns| span_ns / step_ns)
-        .filter(|&steps| steps >= 1.5 && longest_ns < wait_ns / 2.0);
+        .zip(late.spacing_ns())
+        .map(|(step_ns, spacing_ns)| its.compared as f64 / (step_ns / spacing_ns).round().max(1.0));
+    let steps = steps.filter(|&steps| steps >= 1.5 && longest_ns < wait_ns / 2.0);
     let start_ns = when.wrapping_sub(late.origin_ns).saturating_sub(longest_ns as u64);
     let mut text = format!(
         "{} is late: it was last to reach {} of {}, and the others waited there for {}{}{}. The longest wait was {}, at {}.",

@@ -22,6 +22,8 @@ const SCRIPTS: &[&str] = &[
     include_str!("web/paint.js"),
     include_str!("web/key.js"),
     include_str!("web/timeline.js"),
+    include_str!("web/place.js"),
+    include_str!("web/jump.js"),
     include_str!("web/gestures.js"),
     include_str!("web/table.js"),
     include_str!("web/tables.js"),

@@ -85,7 +85,9 @@ impl Timeline {
                 self.packet(&barrier.packet, Kind::Barrier, span);
             }
             Record::QueueSample(run) => {
-                let Some(index) = run.index else { return self.clock.saw(run.end_ns) };
+                let Some(index) = run.index.filter(|_| run.samples > 0) else {
+                    return self.clock.saw(run.end_ns);
+                };
                 let span = Span { index: index as u32, ..self.named("work pending", None) };
                 let when = (run.start_ns, run.end_ns, Look::Sampled);
                 self.add(Some(run.owner), Kind::Sample, run.queue, Some(when), span);
@@ -101,6 +103,9 @@ impl Timeline {
             Record::Exit(exit) => {
                 let signal = exit.signal.map(|signal| format!("killed by signal {signal}"));
                 self.event(Some(exit.owner), exit.time_ns, &signal.unwrap_or(word(exit.reason)));
+                for gap in self.gaps.end_process(exit.owner) {
+                    self.not_watched(gap, exit.time_ns);
+                }
                 if let Some(group) = self.group(Some(exit.owner)) {
                     self.legend.groups[group].exit_ns = Some(self.offset(exit.time_ns));
                 }

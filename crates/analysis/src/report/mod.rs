@@ -135,6 +135,11 @@ impl Report {
         self.gpus.sort_by_key(|row| (row.rank, row.host.clone(), row.gpu_index, row.gpu_id));
         self.processes.sort_by_key(|row| (row.rank, row.host.clone(), row.pid));
         self.kernels.sort_by_key(|row| Reverse((row.time_ns, row.dispatches)));
+        // One whose share is unsure goes by the least that it may be.
+        let share = |row: &KernelRow| {
+            row.time_percent.or(row.time_percent_range.map(|it| it.0)).unwrap_or(-1.0)
+        };
+        self.kernels.sort_by(|a, b| share(b).total_cmp(&share(a)));
         self.calls.sort_by_key(|row| Reverse((row.time_ns, row.calls)));
         self.markers.sort_by_key(|row| Reverse((row.time_ns, row.count)));
         self.copies.sort_by_key(|row| Reverse((row.bytes, row.copies)));

@@ -6,8 +6,10 @@ use crate::{Basis, rows::KernelRow, tally::Tally};
 const UNTIMED: f64 = 0.1;
 /// A share's range reaches this many standard deviations of sampling to each side.
 const SIGMAS: f64 = 2.0;
-/// A share is given only if its range is at most this many points wide.
-const WIDEST: f64 = 10.0;
+/// A share is given only if its range reaches at most this many points to either side, or
+/// this part of the share if that is more.
+const MARGIN: f64 = 4.5;
+const RELATIVE_MARGIN: f64 = 0.07;
 
 /// A kernel's time, or that of all.
 #[derive(Clone, Copy, Default)]
@@ -86,8 +88,10 @@ pub fn fill(rows: &mut Vec<KernelRow>) -> usize {
         let (time, unseen_ns) = (Time::of(row), row.samples.map_or(0.0, |_| tally.period_ns()));
         let (share, (below, above)) = (100.0 * time.ns / all.ns, time.margins(all, unseen_ns));
         let (low, high) = ((share - 100.0 * below).max(0.0), (share + 100.0 * above).min(100.0));
-        (row.time_percent, row.time_percent_range) =
-            ((high - low <= WIDEST).then_some(share), Some((low, high)));
+        let is_sure = (share - low).max(high - share) <= MARGIN.max(RELATIVE_MARGIN * share);
+        (row.time_percent, row.time_percent_range) = (is_sure.then_some(share), Some((low, high)));
+        // More samples would not tell such a time from a wait.
+        row.time_ns.take_if(|_| !is_sure && time.least_ns < time.ns / 2.0);
     }
     rows.iter().filter(|row| row.basis.is_some() && row.time_percent.is_none()).count()
 }

@@ -87,11 +87,10 @@ impl Candidates<'_> {
 
     /// Every choice that it could make if its job's other ranks do.
     pub fn possible(&self) -> impl Iterator<Item = Choice> {
-        let (dispatches, turn) =
-            (self.dispatches(), strict_period(self.sequence).unwrap_or_default());
-        let periodic = self.beats.iter().filter(move |beat| beat.cadence.is_periodic(dispatches));
+        let turn = strict_period(self.sequence).unwrap_or_default();
+        let repeating = self.beats.iter().filter(|beat| beat.cadence.count >= MIN_STEPS);
         let markers = self.ranges().filter(|it| it.claim != Claim::None || it.ranges >= MIN_STEPS);
-        (periodic.map(|beat| beat.choice(1)))
+        (repeating.map(|beat| beat.choice(1)))
             .chain(self.in_turn(turn).into_iter().map(|(beat, every)| beat.choice(every)))
             .chain(markers.take(MAX_LAYERS as usize).map(|family| self.by_marker(family)))
     }

@@ -193,7 +193,7 @@ impl Occupancy {
         } else {
             &mut self.longest_wait
         };
-        if gap.ns > longest.gap.ns && periods.is_usual(gap.start) {
+        if gap.ns > longest.gap.ns && periods.usual((gap.start, gap.start + gap.ns)) > 0.0 {
             *longest = Longest { gap, ..cause };
         }
     }

@@ -199,7 +199,11 @@ fn starts(
         if let Some(Choice { rule, steps, .. }) =
             choices[process].clone().filter(|_| facts.row.rank.is_some())
         {
-            let possible = candidates[process].possible().map(|it| it.rule).chain([rule]).collect();
+            let possible = candidates[process]
+                .possible()
+                .map(|it| (it.rule, it.steps))
+                .chain([(rule, steps)])
+                .collect();
             votes.push(Vote { job: facts.row.job_key(), rule, steps, possible });
             ranks.push(process);
         }

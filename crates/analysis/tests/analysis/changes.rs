@@ -89,3 +89,10 @@ fn a_new_library_is_told_and_an_empty_run_is_not_compared() {
     assert_eq!(diff.findings[0].text, "libamdhip64 changed from version 6.3 to 6.4.");
     assert_eq!(diff.is_slower_than(5.0), None);
 }
+
+#[test]
+fn a_gpu_that_is_less_idle_has_no_host_stall() {
+    let run =
+        |idle_us, us| part(rank_of(0, [("embed", idle_us, 100), ("gemm", 0, us)].repeat(100)));
+    assert_eq!(ids(&Diff::new(run(5000, 5000), run(7000, 9000)).findings), ["slower-kernel"]);
+}

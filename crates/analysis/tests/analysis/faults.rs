@@ -268,3 +268,24 @@ fn the_result_of_an_unknown_function_is_told_and_is_not_called_a_failure() {
         assert_eq!(ids(&report(result, name).findings), [""; 0]);
     }
 }
+
+#[test]
+fn a_program_that_launches_graphs_is_not_told_to() {
+    let advice = |launch: &str| {
+        let function =
+            Function { domain: Domain::Hip, name: launch.into(), ..Function::default() }.into();
+        let call = Call {
+            owner: Owner { pid: 700, process: 1 },
+            function,
+            end_ns: Some(1),
+            ..Call::default()
+        };
+        let mut records = rank_of(0, [("k", 40, 5)].repeat(1000));
+        records.insert(1, Record::Call(call));
+        report(records).findings.remove(0).text
+    };
+    assert!(
+        advice("hipLaunchKernel").contains("as a graph")
+            && !advice("hipGraphLaunch").contains("graph")
+    );
+}

@@ -50,6 +50,7 @@ fn steps_are_found_by_kernels_in_every_view_or_by_markers_alone() {
         // The trace starts inside a step.
         let records = job(view, None)
             .steps(61)
+            .filter(|r| !matches!(r, Record::Marker(_)))
             .filter(|r| !matches!(r, Record::Dispatch(r) if r.packet.index < 30));
         let steps = report(records).steps;
         assert_eq!(steps.count, 61, "{view:?}");
@@ -161,7 +162,7 @@ fn a_hung_kernel_that_comes_last_gets_its_samples_and_a_barrier_gets_none() {
     ]);
     let times: Vec<_> =
         report.kernels.iter().map(|row| (row.symbol.as_deref(), row.time_ns)).collect();
-    assert_eq!(times, [(Some("hung"), Some(80)), (None, Some(20)), (Some("later"), Some(0))]);
+    assert_eq!(times, [(Some("hung"), Some(80)), (None, Some(20)), (Some("later"), None)]);
 }
 
 #[test]

@@ -60,7 +60,7 @@ impl Caveats {
         let estimate = match self.is_thin {
             false => "drawn as an estimate, not measured: only each kernel's total has a meaning",
             true => {
-                "drawn as an estimate from too few samples for even the totals to be sure: record for longer"
+                "drawn as an estimate, and even some kernels' totals are unsure: `report` says which"
             }
         };
         let window = "drawn as the window in which it ran: a tool that sums these will be misled";

@@ -186,7 +186,7 @@ impl Drawn {
                     (of.rest_ns, of.dispatches) =
                         (of.rest_ns - share_ns, of.dispatches.saturating_sub(1));
                 } else {
-                    budget = None;
+                    (wanted_ns, budget) = (certain_ns + share_ns, None);
                 }
             }
             (Record::Dispatch(Dispatch { packet: Packet { timing, .. }, .. }), None) => {

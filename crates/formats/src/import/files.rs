@@ -53,17 +53,20 @@ pub fn runs(paths: &[PathBuf], warn: &mut dyn FnMut(&str)) -> Result<Vec<PathBuf
         }
         let mut found = traces_in(path, 2).map_err(|error| in_file(path, &error.into()))?;
         found.sort();
+        let mut strays = Vec::new();
         found.retain(|file| {
             let is_vague =
                 without_gz(file).is_some_and(|it| it.ends_with(".json") || it.ends_with(".db"));
             let cause = is_vague.then(|| stray(file)).flatten();
             cause
-                .inspect(|cause| warn(&format!("{} is skipped: {cause}", file.display())))
+                .map(|cause| strays.push(format!("{} is skipped: {cause}", file.display())))
                 .is_none()
         });
         if found.is_empty() {
-            refuse!("{} holds no trace: {}", path.display(), super::WHAT_IS_READ);
+            let stray = strays.first().map(|it| format!(". {it}")).unwrap_or_default();
+            refuse!("{} holds no trace: {}{stray}", path.display(), super::WHAT_IS_READ);
         }
+        strays.iter().for_each(|notice| warn(notice));
         files.extend(found);
     }
     // Where a run was saved in several formats, CSV says the least.

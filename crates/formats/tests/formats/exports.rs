@@ -1,5 +1,6 @@
 //! Each export of the sample, through a reader that is not ours.
 
+use hsatrace_analysis::synthetic::Job;
 use hsatrace_formats::export::{self, Selection};
 use hsatrace_trace::Record;
 use serde_json::{Value, json};
@@ -50,7 +51,7 @@ fn check_timeline(exported: &Exported, kernel_category: &str, prefix: &str) {
     assert_eq!(lost, json!(vec![("lost: 12 dispatch records", 80_000); 3]));
     let titles = ["0, pid 100 on node-a", "1, pid 200 on node-a", "2, pid 100 on node-b"];
     assert_eq!(processes, json!(titles.map(|title| [format!("python3 (rank {title})")])));
-    assert!(exported.warnings[0].starts_with("12 dispatches are drawn as an estimate"));
+    assert!(exported.warnings[0].starts_with("9 dispatches are drawn as an estimate"));
 }
 
 #[test]
@@ -78,8 +79,8 @@ fn holistic_trace_analysis_loads_each_rank() {
     assert_eq!(exported.names(), ["rank-0.json", "rank-1.json", "rank-2.json"]);
     let (out, _) = exported.read_with("python3", &["TOOLS/hta_breakdown.py", "."]);
     let rows: Value = serde_json::from_str(out.lines().last().unwrap()).unwrap();
-    // Compute is 100 to 300, 410 to 500 and 620 to 640. The rest is the collective and the copy.
-    assert_eq!(rows, json!([0, 1, 2].map(|rank| [rank, 8, 7, 310, 110])));
+    // Compute is 100 to 300 and 410 to 482. The rest is the collective and the copy.
+    assert_eq!(rows, json!([0, 1, 2].map(|rank| [rank, 8, 7, 272, 128])));
 }
 
 #[test]
@@ -124,25 +125,23 @@ fn csv_has_a_row_for_each_dispatch_and_says_which_are_estimates() {
 }
 
 #[test]
-fn kernel_statistics_total_sampled_or_measured_time_and_never_estimates() {
+fn kernel_statistics_total_the_rows_and_give_no_spread_for_estimates() {
     let statistics = |inputs: &[Vec<Record>]| {
         let query = "select Name, Calls, TotalDurationNs, MaxNs from '100_kernel_stats.csv'";
         let exported = Exported::directory(inputs, export::csv);
         (exported.duckdb([query])[0].clone(), exported.text("100_notes.txt"))
     };
     let mut inputs = one_process();
-    // Without the dispatch on a queue that was not sampled.
-    inputs[0].retain(|record| !matches!(record, Record::Dispatch(d) if d.kernel.is_none()));
     let (rows, notes) = statistics(&inputs);
-    assert_eq!(rows[0], json!([PLAIN, 4, 180_000, null]));
-    assert_eq!(rows[1], json!([COLLECTIVE, 1, 120_000, null]));
-    assert!(notes.contains("sampled"), "{notes}");
+    assert_eq!(rows[0], json!([PLAIN, 3, 182_000, null]));
+    assert_eq!(rows[1], json!([COLLECTIVE, 1, 118_000, null]));
+    assert!(notes.contains("3 dispatches are drawn as an estimate"), "{notes}");
 
     inputs[0].retain(|record| !matches!(record, Record::QueueSample(_)));
     let (rows, notes) = statistics(&inputs);
     let measured = [(PLAIN.into(), 110_000), (hostile(), 100_000), (format!("'{FORMULA}"), 30_000)];
     assert_eq!(rows, json!(measured.map(|(name, ns)| (name, 1, ns, ns))));
-    assert!(notes.contains("only the measured"), "{notes}");
+    assert!(notes.contains("5 dispatches are drawn with no length"), "{notes}");
 }
 
 #[test]
@@ -178,8 +177,11 @@ fn rocpd_is_whole_and_its_views_lose_no_row() {
     let kernels = rows("name, start, duration, timing", "FROM kernels ORDER BY dispatch_id");
     assert_eq!(kernels, json!(drawn_dispatches()));
     assert_eq!(rows("count(*)", "FROM sqlite_schema WHERE name GLOB 'rocpd_*'"), json!([[40]]));
-    assert_eq!(rows("sum(total_duration)", "FROM top_kernels"), json!([[240.0]]));
-    assert_eq!(rows("agent_id, GpuTime, WallTime", "FROM busy"), json!([[2, 250_000, 580_000]]));
+    assert_eq!(rows("sum(total_duration)", "FROM top_kernels"), json!([[430.0]]));
+    assert_eq!(rows("agent_id, GpuTime, WallTime", "FROM busy"), json!([[2, 440_000, 580_000]]));
+    let agent =
+        rows("json_extract(extdata, '$.gpu_id')", "FROM rocpd_info_agent WHERE type = 'GPU'");
+    assert_eq!(agent, json!([[7001]]));
     let mark = rows("json_extract(extdata, '$.message'), timestamp", "FROM samples");
     assert_eq!(mark, json!([[FORMULA, at(45)]]));
     assert_eq!(
@@ -194,7 +196,7 @@ fn rocpd_is_whole_and_its_views_lose_no_row() {
         ("code_objects", 2),
         ("processes", 1),
         ("threads", 2),
-        ("top", 10),
+        ("top", 11),
     ] {
         assert_eq!(rows("count(*)", &format!("FROM {view}")), json!([[count]]), "{view}");
     }
@@ -274,11 +276,11 @@ fn a_window_keeps_whole_what_overlaps_it() {
     let exported = Exported::within(window, &one_process(), export::rocpd);
     let kernels =
         exported.sqlite("100_results.db", "name, start, duration, timing", "FROM kernels");
-    assert_eq!(kernels, json!([drawn_dispatches()[1], drawn_dispatches()[3]]));
+    assert_eq!(kernels, json!([drawn_dispatches()[1], [PLAIN, at(410), 55_000, "bounded"]]));
     let exported = Exported::within(window, &one_process(), export::parquet);
     assert_eq!(
         exported.duckdb(["select index from 'dispatch/**/*.parquet'"]),
-        [json!([[1], [15]])]
+        [json!([[1], [15], [16], [17]])]
     );
 }
 
@@ -291,4 +293,27 @@ fn an_empty_or_cut_trace_is_said_to_be_so() {
     );
     let [slices] = exported.perfetto("trace", ["select name from slice"]);
     assert_eq!(slices, json!([["lost: an unknown number of records"]]));
+}
+
+#[test]
+fn chrome_gives_rccls_kernels_the_arguments_that_kineto_does() {
+    let records = Job { ranks: 2, ..Job::default() }.steps(3).collect();
+    let trace: Value = Exported::file(&[records], export::chrome).text("trace").parse().unwrap();
+    let events = trace["traceEvents"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|it| it["args"]["Collective name"].is_string());
+    let facts = events.map(|it| {
+        json!([
+            it["name"],
+            it["args"]["Collective name"],
+            it["args"]["In msg nelems"],
+            it["args"]["Group size"]
+        ])
+    });
+    assert_eq!(
+        Vec::from_iter(facts),
+        vec![json!(["ncclDevKernel_Generic_1", "allreduce", 50_000_000, 2]); 6]
+    );
 }

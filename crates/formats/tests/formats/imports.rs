@@ -112,13 +112,79 @@ fn kineto_grids_become_work_items_and_times_stay_exact() {
         ]
     };
     let events = [launch(1, "hipLaunchKernel"), launch(2, "hipExtModuleLaunchKernel")].concat();
-    let file =
-        json!({"traceEvents": events, "roctracer_version": 4.1, "distributedInfo": {"rank": 3}});
+    let file = json!({"traceEvents": events, "distributedInfo": {"rank": 3}});
     let records = read(file.to_string()).unwrap();
     assert_eq!(fields(&records, "process", "pid rank"), [json!([9, 3])]);
     let expected = [(131_072, 6520618853488683_u64, 0), (512, 6520618853489683, 1)];
     let expected = expected.map(|(x, start, index)| json!([9, [x, 1, 1], start, start + 1, index]));
     assert_eq!(fields(&records, "dispatch", "pid grid start_ns end_ns index"), expected);
+}
+
+#[test]
+fn kinetos_collectives_keep_their_names_sizes_and_groups_both_ways() {
+    let collective = json!({"Collective name": "_allgather_base", "In msg nelems": 1024, "Out msg nelems": 8192,
+        "dtype": "BFloat16", "Group size": 8, "Process Group Name": "3", "Seq": 41});
+    let mut args = collective.clone();
+    [args["correlation"], args["device"], args["grid"], args["block"]] =
+        [json!(5), json!(0), json!([1 << 30, 1, 1]), json!([256, 1, 1])];
+    let kernel = json!({"ph": "X", "cat": "kernel", "name": "ncclDevKernel_Generic", "ts": 14, "dur": 9, "args": args});
+    let launch = json!({"ph": "X", "cat": "cuda_runtime", "name": "cudaLaunchKernelExC", "pid": 9, "tid": 9, "ts": 10, "dur": 2, "args": {"correlation": 5}});
+    for events in [vec![&kernel, &launch], vec![&kernel]] {
+        let records = read(json!({"traceEvents": events}).to_string()).unwrap();
+        let args = json!({"count": 1024, "out_count": 8192, "datatype": "bfloat16", "bytes": 2048, "world_size": 8, "comm_id": "3", "sequence": 41});
+        let calls = fields(&records, "call", "domain name args");
+        assert!(calls.contains(&json!(["rccl", "_allgather_base", args])), "{calls:?}");
+        assert_eq!(calls.contains(&json!(["cuda", "cudaLaunchKernelExC", {}])), events.len() == 2);
+        assert_eq!(
+            fields(&records, "dispatch", "grid"),
+            [json!([null])],
+            "it has over 2^32 work-items"
+        );
+        let again: serde_json::Value =
+            Exported::file(&[records], export::chrome).text("trace").parse().unwrap();
+        let kernel = again["traceEvents"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["cat"] == "kernel")
+            .unwrap();
+        assert!(
+            collective
+                .as_object()
+                .unwrap()
+                .iter()
+                .all(|(name, value)| kernel["args"][name] == *value),
+            "{kernel}"
+        );
+    }
+}
+
+#[test]
+fn kernels_of_a_graph_or_of_two_streams_may_overlap() {
+    let kernel = |correlation, stream, ts, dur| json!({"ph": "X", "cat": "kernel", "name": "k", "ts": ts, "dur": dur, "args": {"correlation": correlation, "stream": stream}});
+    let first_end = |[second, third]: [u32; 2], stream| {
+        let events =
+            [kernel(1, 0, 10, 90), kernel(second, stream, 20, 5), kernel(third, stream, 30, 5)];
+        fields(&read(json!({"traceEvents": events}).to_string()).unwrap(), "dispatch", "end_ns")[0]
+            [0]
+        .clone()
+    };
+    assert_eq!(
+        [first_end([1, 1], 0), first_end([2, 3], 7), first_end([2, 3], 0)],
+        [100_000, 100_000, 20_000]
+    );
+}
+
+#[test]
+fn other_files_of_amds_profilers_are_refused_by_name() {
+    refused(r#"{"traceEvents": [{}, {"ph": "X", "args": {"BeginNs": "1"}}]}"#, "rocprof v1");
+    refused("Index,KernelName,gpu-id\n0,k,2\n", "but not their times");
+    let directory = tempfile::TempDir::new().unwrap();
+    for (name, format) in [("1_results.pftrace", "Perfetto"), ("1_results.otf2", "OTF2")] {
+        fs::write(directory.path().join(name), b"\n\x80\x01").unwrap();
+        let error = imported(&directory.path().join(name)).unwrap_err().to_string();
+        assert!(error.contains(format), "{error}");
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //! `cargo xtask test` installs the readers.
 #![cfg(test)]
 
+mod estimates;
 mod exports;
 mod imports;
 mod readers;

@@ -27,10 +27,11 @@ pub fn drawn_dispatches() -> Vec<Json> {
         (PLAIN, 100, 110, "measured"),
         (&hostile(), 200, 100, "measured"),
         (FORMULA, 220, 30, "measured"),
-        (PLAIN, 410, 90, "bounded"),
-        (PLAIN, 500, 0, "bounded"),
-        (COLLECTIVE, 500, 100, "bounded"),
-        ("[unnamed]", 620, 20, "bounded"),
+        (PLAIN, 410, 54, "bounded"),
+        (PLAIN, 464, 18, "bounded"),
+        (COLLECTIVE, 482, 118, "bounded"),
+        // Its queue was not sampled.
+        ("[unnamed]", 620, 0, "none"),
         (PLAIN, 705, 0, "none"),
     ];
     drawn
@@ -223,8 +224,8 @@ fn events(owner: Owner) -> Vec<Record> {
         Record::Call(call("hipGraphLaunch", 5, 400, Some(430))),
         sample(100, 210, Some(0)),
         sample(410, 470, Some(15)),
-        sample(470, 480, Some(16)),
-        sample(480, 600, Some(17)),
+        sample(470, 482, Some(16)),
+        sample(482, 600, Some(17)),
         dispatch(Some(0), packet(15, 5, 410, Bounded, Some((410, 500)))),
         dispatch(Some(0), packet(16, 5, 410, Bounded, Some((410, 500)))),
         dispatch(Some(3), packet(17, 5, 410, Bounded, Some((410, 600)))),

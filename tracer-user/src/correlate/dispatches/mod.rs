@@ -38,6 +38,8 @@ pub struct Dispatches {
     pub owner: Owner,
     /// When we began to watch the process.
     pub since_ns: u64,
+    /// The process is older than our watch, and the first search has yet to say which queues are.
+    pub awaits_search: bool,
     pub queues: QueueMap,
     pub namer: Namer,
     /// Whether doorbells are probed.
@@ -57,7 +59,13 @@ pub struct Dispatches {
 impl Dispatches {
     /// `is_new` unless the process is older than the session.
     pub fn new(owner: Owner, since_ns: u64, is_new: bool) -> Self {
-        Self { owner, since_ns, namer: Namer::new(owner, is_new), ..Self::default() }
+        Self {
+            owner,
+            since_ns,
+            awaits_search: !is_new,
+            namer: Namer::new(owner, is_new),
+            ..Self::default()
+        }
     }
 
     #[inline]
@@ -137,6 +145,9 @@ impl Dispatches {
         out: &mut Vec<Record>,
     ) {
         let Range { start: index, end: write_index } = waiting;
+        if self.awaits_search && index > 0 {
+            self.ids.first_new = self.ids.first_new.max(id + 1);
+        }
         // A queue with more packets than it could have taken in our time is older than our watch.
         let is_old = id < self.ids.first_new || !Queue::could_reach(index, self.since_ns, time_ns);
         let QueueState { address: descriptor, ring, size, doorbell, .. } = *state;

@@ -63,6 +63,6 @@ export function describe(span, inFull) {
   const shown = inFull ? name : short;
   const sort = lane.look === "failed" ? "failed calls" : `${lane.kind} records`;
   const title = spans.more[span] ? `${count(spans.more[span] + 1)} ${sort}, merged; one is ${shown}` : shown;
-  const detail = legend.details[spans.detail[span] - 1] ?? [];
+  const detail = legend.details[spans.detail[subjectOf[span]] - 1] ?? [];
   return [title, ...timing(span), detail, `${groupName(lane.group)} · ${trackName(lane)}`].flat();
 }

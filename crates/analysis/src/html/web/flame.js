@@ -8,6 +8,9 @@ const FRAME_PX = 21;
 /** Frames with a smaller share of the view appear only on zooming in. */
 const THINNEST = 0.002;
 
+/** The figures of the frame that was last focused or touched. */
+const reading = element("p", { className: "key" });
+
 /** @typedef {{name: string, sort: string, weight: number, parent?: Branch, children: Map<string, Branch>}} Branch */
 
 /** @param {"dispatches" | "time_ns"} measure */
@@ -39,10 +42,14 @@ function drawFlame(area, root, focus, show) {
   /** @param {Branch} branch @param {number} depth @param {number} left @param {number} width */
   const box = (branch, depth, left, width) => {
     const figure = `${show(branch.weight)}, ${percent((100 * branch.weight) / root.weight)}`;
-    const onclick = () => drawFlame(area, root, branch, show);
+    const onclick = () => {
+      drawFlame(area, root, branch, show);
+      reading.textContent = button.ariaLabel;
+    };
     const button = element("button", { className: branch.sort, ariaLabel: `${branch.name}: ${figure}`, onclick }, branch.name);
     Object.assign(button.style, { top: `${depth * FRAME_PX}px`, left: `${left * 100}%`, width: `${width * 100}%` });
     button.style.setProperty("--shade", String(shade(branch.name)));
+    button.onfocus = () => (reading.textContent = button.ariaLabel);
     explainOnHover(button, () => [branch.name, figure]);
     deepest = Math.max(deepest, depth);
     area.append(button);
@@ -76,11 +83,12 @@ export function showStacks() {
   const choice = element("select", { ariaLabel: "Width of a frame" }, new Option("By dispatches"));
   if (total("time_ns")) choice.append(new Option(`By GPU time of the ${count(total("measured"))} measured of ${count(total("dispatches"))}`));
   const draw = () => {
+    reading.textContent = "";
     const root = grow(choice.selectedIndex ? "time_ns" : "dispatches");
     drawFlame(area, root, root, (weight) => (choice.selectedIndex ? `${duration(weight)} measured` : counted(weight, "dispatch", "dispatches")));
   };
   choice.onchange = draw;
   draw();
   const missing = stackless ? ` Left out for want of a stack: ${counted(stackless, "dispatch", "dispatches")}.` : "";
-  section("stacks", "Launch stacks", choice, element("div", { className: "card" }, area), note(`Callers are on top, and kernels at the bottom. Click a frame to zoom.${missing}`));
+  section("stacks", "Launch stacks", choice, element("div", { className: "card" }, area, reading), note(`Callers are on top, and kernels at the bottom. Click a frame to zoom.${missing}`));
 }

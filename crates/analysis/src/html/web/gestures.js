@@ -34,13 +34,20 @@ function spanUnder({ offsetX, offsetY }) {
 
 /** Moves the selection along its row, or to another row. @param {number} right @param {number} down */
 function moveSelection(right, down) {
-  const shown = rows.filter((row) => row.y >= 0);
-  const span = scene.chosen.at(0);
-  if (span === undefined) return shown.length ? visit(nearest(shown[0], (scene.from + scene.to) / 2)) : undefined;
-  const row = rows[rowOf[span]];
-  const middle = (Math.max(scene.from, spans.start[span]) + Math.min(scene.to, spans.end[span])) / 2;
-  const next = down ? nearest(shown[shown.indexOf(row) + down] ?? row, middle) : row.spans[row.spans.indexOf(span) + right];
-  visit(next ?? span);
+  const { from, to, chosen } = scene;
+  const span = chosen.at(0);
+  if (span !== undefined && right) {
+    const line = rows[rowOf[span]].spans;
+    return visit(line[line.indexOf(span) + right] ?? span);
+  }
+  const [start, end] = span === undefined ? [from, to] : [Math.max(from, spans.start[span]), Math.min(to, spans.end[span])];
+  const middle = start <= end ? (start + end) / 2 : (from + to) / 2;
+  const ahead = span === undefined ? rows : down > 0 ? rows.slice(rowOf[span] + 1) : rows.slice(0, rowOf[span]).reverse();
+  // A row with nothing in view is passed over, so that the view stays.
+  const inView = (/** @type {Row} */ row) =>
+    [middle, (from + to) / 2].map((time) => nearest(row, time)).filter((near) => spans.end[near] >= from && spans.start[near] <= to);
+  const next = ahead.filter((row) => row.y >= 0).flatMap(inView).at(0);
+  if (next !== undefined) visit(next);
 }
 
 /** @param {number} [span] */
@@ -57,7 +64,10 @@ const KEYS = {
   d: () => pan((scene.to - scene.from) / 5),
   0: showAll,
   f: () => frameSpan(scene.chosen.at(0)),
-  escape: () => choose(),
+  escape: () => {
+    scene.shaded = undefined;
+    choose();
+  },
   arrowleft: () => moveSelection(-1, 0),
   arrowright: () => moveSelection(1, 0),
   arrowup: () => moveSelection(0, -1),
@@ -65,15 +75,24 @@ const KEYS = {
 };
 
 function listenToPointer() {
-  let [lastX, travelled] = [0, 0];
+  /** Where each finger or button is that is down. @type {Map<number, number>} */
+  const down = new Map();
+  let travelled = 0;
   canvas.onpointerdown = (pointer) => {
-    [lastX, travelled] = [pointer.clientX, 0];
+    travelled = down.size ? Infinity : 0;
+    down.set(pointer.pointerId, pointer.offsetX);
     canvas.setPointerCapture(pointer.pointerId);
   };
-  canvas.onpointermove = (pointer) => {
-    if (!canvas.hasPointerCapture(pointer.pointerId)) return;
-    pan((lastX - pointer.clientX) * nsPerPixel());
-    [lastX, travelled] = [pointer.clientX, travelled + Math.abs(lastX - pointer.clientX)];
+  canvas.onlostpointercapture = (pointer) => down.delete(pointer.pointerId);
+  canvas.onpointermove = ({ pointerId, offsetX: x }) => {
+    const lastX = down.get(pointerId);
+    if (lastX === undefined) return;
+    const otherX = [...down].find(([id]) => id !== pointerId)?.[1];
+    const spread = (/** @type {number} */ one) => Math.max(2 * REACH_PX, Math.abs(one - (otherX ?? 0)));
+    if (otherX === undefined) pan((lastX - x) * nsPerPixel());
+    else zoom(spread(lastX) / spread(x), timeAt(scene, otherX));
+    travelled += Math.abs(lastX - x);
+    down.set(pointerId, x);
   };
   canvas.onclick = (pointer) => travelled < REACH_PX && choose(spanUnder(pointer));
   canvas.ondblclick = (pointer) => frameSpan(spanUnder(pointer));
@@ -81,7 +100,7 @@ function listenToPointer() {
     const span = pointer.buttons ? undefined : spanUnder(pointer);
     return span === undefined ? [] : describe(span, false);
   });
-  // A plain wheel is left to scroll the page. A pinch comes as a wheel with Ctrl.
+  // A plain wheel is left to scroll the page. A pinch on a touchpad comes as a wheel with Ctrl.
   canvas.addEventListener("wheel", (wheel) => {
     const { deltaX, deltaY } = wheel;
     if (wheel.ctrlKey || wheel.metaKey) {

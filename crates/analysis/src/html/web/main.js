@@ -3,6 +3,7 @@
 import { byId } from "./dom.js";
 import { showStacks } from "./flame.js";
 import { listen } from "./gestures.js";
+import { followAddress } from "./place.js";
 import { showFindings, showHeadline, showOmissions } from "./summary.js";
 import { showGpus, showHostWork, showKernels, showMemory, showSteps } from "./tables.js";
 import { startTimeline } from "./timeline.js";
@@ -20,3 +21,4 @@ showStacks();
 showOmissions();
 byId("plain").remove();
 byId("page").hidden = false;
+followAddress();

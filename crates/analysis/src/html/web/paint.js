@@ -33,7 +33,7 @@ const HUES = {
 /** The page's colours and the textures of the looks, as they are now. */
 export function readTheme() {
   const style = getComputedStyle(document.body);
-  const [paper, ink, faint, line, wash, lightness] = ["paper", "ink", "faint", "line", "wash", "slice-lightness"].map(
+  const [paper, ink, faint, line, wash, dimmed, lightness] = ["paper", "ink", "faint", "line", "wash", "dimmed", "slice-lightness"].map(
     (name) => style.getPropertyValue(`--${name}`),
   );
   /** @param {(x: number, y: number) => boolean} isPale */
@@ -55,7 +55,7 @@ export function readTheme() {
     const [hue, range, saturation] = HUES[sort];
     return `hsl(${hue + range * variant} ${saturation}% ${Number(lightness) + ((variant * 97) % 1) * 10 - 5}%)`;
   };
-  return { paper, ink, faint, line, wash, textures, colour, font: style.fontFamily, known: new Map() };
+  return { paper, ink, faint, line, wash, dimmed, textures, colour, font: style.fontFamily, known: new Map() };
 }
 
 /** @typedef {ReturnType<typeof readTheme>} Theme */
@@ -123,19 +123,20 @@ function fitText(pen, text, x, y, room) {
   if (width <= room || fits > 1) pen.fillText(width <= room ? text : `${text.slice(0, fits)}…`, x, y, room);
 }
 
-/** @param {Pen} pen @param {Theme} theme @param {Scene} scene @param {Run} run @param {number} y */
-function paintRun(pen, theme, scene, run, y) {
+/** @param {Pen} pen @param {Theme} theme @param {Scene} scene @param {Run} run @param {number} y
+ * @param {boolean} isDimmed */
+function paintRun(pen, theme, scene, run, y, isDimmed) {
   eachInView(scene, run, (span, x, width) => {
     const [merged, { look }] = [spans.more[span] > 0, laneOf(span)];
-    paintSlice(pen, theme, colourOf(theme, span), look, merged, x, y, width - Number(width > 3));
+    paintSlice(pen, theme, isDimmed ? theme.dimmed : colourOf(theme, span), look, merged, x, y, width - Number(width > 3));
     if (width < 38 || merged) return;
     const mates = windowMates(span).length;
     const caption = mates > 1 ? `${mates} packets` : nameOf(span).short;
     if (theme.textures[look]) {
       // Text is hard to read on a texture.
-      [pen.fillStyle, pen.globalAlpha] = [theme.paper, pen.globalAlpha * 0.75];
+      [pen.fillStyle, pen.globalAlpha] = [theme.paper, 0.75];
       pen.fillRect(x + 3, y + 4, Math.min(width - 7, pen.measureText(caption).width + 2), ROW - 8);
-      pen.globalAlpha /= 0.75;
+      pen.globalAlpha = 1;
     }
     pen.fillStyle = theme.ink;
     fitText(pen, caption, x + 4, y + ROW / 2 + 0.5, width - 8);
@@ -152,10 +153,8 @@ function paintRows(pen, theme, scene) {
     if (row.startsTrack) pen.fillRect(0, y - 3, width, 1);
     pen.fillStyle = row.startsTrack ? theme.ink : theme.faint;
     fitText(pen, row.label, row.startsTrack ? 10 : 20, y + ROW / 2, gutter - 16);
-    pen.globalAlpha = row.found ? 0.4 : 1;
-    paintRun(pen, theme, scene, row, y);
-    pen.globalAlpha = 1;
-    if (row.found) paintRun(pen, theme, scene, row.found, y);
+    paintRun(pen, theme, scene, row, y, Boolean(row.found));
+    if (row.found) paintRun(pen, theme, scene, row.found, y, false);
   }
 }
 
@@ -177,6 +176,15 @@ function paintBands(pen, theme, scene) {
     pen.fillStyle = theme.ink;
     fitText(pen, groupName(band.group), 10, y + HEADING / 2, scene.width - 20);
   }
+}
+
+/** @param {Pen} pen @param {Scene} scene */
+function paintShade(pen, scene) {
+  const { shaded, from, to } = scene;
+  if (!shaded || shaded[1] < from || shaded[0] > to) return;
+  const [left, right] = [Math.max(from, shaded[0]), Math.min(to, shaded[1])].map((time) => xOf(scene, time));
+  pen.fillStyle = "rgb(235 150 20 / 22%)";
+  pen.fillRect(left, 0, Math.max(2, right - left), scene.height);
 }
 
 /** Outlines the chosen spans, and joins the first to the others.
@@ -220,6 +228,7 @@ export function paintScene(pen, theme, scene) {
   pen.font = `600 12px ${theme.font}`;
   paintBands(pen, theme, scene);
   pen.font = `11.5px ${theme.font}`;
+  paintShade(pen, scene);
   paintRows(pen, theme, scene);
   paintChosen(pen, theme, scene);
   pen.fillStyle = theme.paper;

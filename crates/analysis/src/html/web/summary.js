@@ -2,12 +2,14 @@
 
 import { shortName } from "./describe.js";
 import { byId, element, link, note, section } from "./dom.js";
+import { jumpTo } from "./jump.js";
 import { data, legend, report } from "./load.js";
-import { count, counted, duration, percent, processName } from "./text.js";
-import { jumpTo } from "./timeline.js";
+import { count, counted, duration, instant, percent, processName } from "./text.js";
 
 const FILES_NAMED = 3;
-const GRAVE = ["crash", "gpu-event", "hang"];
+const GRAVE = ["collective-mismatch", "crash", "gpu-event", "hang"];
+/** The findings whose moment is a gap in a GPU's work. */
+const GAPS = ["cpu-starved", "delayed-start", "exposed-copies", "idle-gaps", "launch-bound", "straggler"];
 
 /** @param {string} label @param {string | false} value @param {Basis} [basis] */
 function tile(label, value, basis) {
@@ -29,18 +31,20 @@ export function showHeadline() {
   const names = files.slice(0, FILES_NAMED).map((file) => file.name).join(", ");
   const title = files.length > FILES_NAMED ? `${names} and ${count(files.length - FILES_NAMED)} more` : names;
   const hosts = [...new Set(files.flatMap((file) => file.host ?? []))];
+  const users = report.processes.filter((row) => row.uses_gpu);
   document.title = `${title} · hsatrace report`;
   byId("title").textContent = title;
   byId("origin").textContent = [
     hosts.length > FILES_NAMED ? `${count(hosts.length)} hosts` : hosts.join(", "),
     files[0]?.start_time?.replace(/\.\d+/, ""),
-    report.processes.length === 1 ? processName(report.processes[0]) : `${count(report.processes.length)} processes`,
+    report.window_ns && `only from ${report.window_ns.map((ns) => instant(ns, Math.min(1e6, report.duration_ns / 10))).join(" to ")}`,
+    users.length === 1 ? processName(users[0]) : `${count(users.length)} processes`,
     counted(report.gpus.length, "GPU", "GPUs"),
     `hsatrace ${data.version}`,
   ].filter(Boolean).join(" · ");
   const calls = report.calls.reduce((sum, row) => sum + row.calls, 0);
   byId("tiles").append(
-    ...tile("Duration", duration(report.duration_ns)),
+    ...tile(report.window_ns ? "Window" : "Duration", duration(report.duration_ns)),
     ...tile("Dispatches", count(report.kernels.reduce((sum, row) => sum + row.dispatches, 0))),
     ...tile("Calls", calls > 0 && count(calls)),
     ...tile("Median step", report.steps.median_ns !== null && duration(report.steps.median_ns)),
@@ -50,12 +54,12 @@ export function showHeadline() {
 }
 
 /** @param {Finding} finding @param {number} place */
-function findingCard({ id, text, cost_ns, symbol, name, pid, rank }, place) {
+function findingCard({ id, text, cost_ns, symbol, name, pid, rank, gpu_id }, place) {
   const moment = data.moments[place];
   const query = moment ? "" : symbol ? shortName(symbol) : name;
   const way = id === "memory-growth"
     ? element("a", { href: "#memory" }, "Show the memory")
-    : link("Show in the timeline", () => jumpTo({ pid, rank, moment, query, failed: id === "failed-calls" }));
+    : link("Show in the timeline", () => jumpTo({ pid, rank, gpu_id, moment, query, call: name, isGap: GAPS.includes(id), failed: id === "failed-calls" }));
   const cost = cost_ns !== null && element("span", { className: "cost" }, `costs ${duration(cost_ns)}`);
   const className = `card finding ${GRAVE.includes(id) ? "grave" : ""}`;
   const words = text.replace(/(\d) ([nµm]?s)\b/g, "$1\u00a0$2").split(/`([\w -]+)`/).map((part, i) => (i % 2 ? element("code", {}, part) : part));
@@ -67,6 +71,7 @@ export function showFindings() {
     !report.complete && "The trace was cut short: what came after its last record is unknown.",
     report.lost.length > 0 && "Records were lost, so counts and times are lower bounds.",
     !report.kernels.length && !report.calls.length && "No dispatch or call was recorded in this time.",
+    ...report.notices,
   ].flatMap((text) => (text ? element("p", { className: "caveat" }, text) : []));
   const cards = report.findings.map(findingCard);
   byId("findings").append(...warnings, cards.length ? element("ol", {}, ...cards) : element("p", {}, "No findings."));

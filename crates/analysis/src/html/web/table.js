@@ -27,17 +27,18 @@ function cellOf(row, [title, valueOf, show, cell]) {
   return element("td", { className }, cell?.(row) ?? show?.(Number(value)) ?? String(value));
 }
 
-/** @template R @param {R[]} all @param {Column<R>[]} wanted @param {string} name */
-export function table(all, wanted, name) {
+/** @template R @param {R[]} all @param {Column<R>[]} wanted @param {string} name
+ * @param {(row: R) => (string | null)[]} [aliases] What else a search finds a row by. */
+export function table(all, wanted, name, aliases) {
   const columns = wanted.filter(([, value]) => all.some((row) => value(row) !== null));
-  const texts = new Map(all.map((row) => [row, columns.map(([, value, show]) => (show ? "" : value(row))).join(" ")]));
+  const texts = new Map(all.map((row) => [row, [columns.map(([, value, show]) => (show ? "" : value(row))).join(" "), ...(aliases?.(row) ?? [])]]));
   const [ordered, body, footer] = [[...all], element("tbody", {}), element("p", { className: "note links", role: "status" })];
   const box = element("input", { type: "search", placeholder: "Search", ariaLabel: `Search ${name}`, oninput: () => fill() });
   let most = FIRST_ROWS;
 
   function fill() {
     const matches = matcher(box.value);
-    const found = ordered.filter((row) => matches(texts.get(row) ?? ""));
+    const found = ordered.filter((row) => texts.get(row)?.some((text) => matches(text ?? "")));
     const shown = found.slice(0, most);
     body.replaceChildren(...shown.map((row) => element("tr", {}, ...columns.map((column) => cellOf(row, column)))));
     footer.replaceChildren(shown.length < all.length ? `${count(shown.length)} of ${count(found.length)} ${box.value ? "found" : "rows"}` : "");
@@ -66,7 +67,8 @@ export function table(all, wanted, name) {
 }
 
 /** A section with one table, if there are any rows.
- * @template R @param {string} title @param {R[]} all @param {Column<R>[]} columns @param {string} [remark] */
-export function tableSection(title, all, columns, remark) {
-  if (all.length) section(title.toLowerCase(), title, ...table(all, columns, title), remark && note(remark));
+ * @template R @param {string} title @param {R[]} all @param {Column<R>[]} columns @param {string | null} [remark]
+ * @param {(row: R) => (string | null)[]} [aliases] */
+export function tableSection(title, all, columns, remark, aliases) {
+  if (all.length) section(title.toLowerCase(), title, ...table(all, columns, title, aliases), remark && note(remark));
 }

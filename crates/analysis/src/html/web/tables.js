@@ -3,10 +3,10 @@
 import { lineChart } from "./charts.js";
 import { shortName } from "./describe.js";
 import { element, link, note, section } from "./dom.js";
+import { jumpTo } from "./jump.js";
 import { data, report } from "./load.js";
 import { table, tableSection } from "./table.js";
 import { bytes, count, duration, instant, percent, processName, signedBytes } from "./text.js";
-import { jumpTo } from "./timeline.js";
 
 /** @param {Maybe} ns @param {number} times */
 const mean = (ns, times) => (ns === null || !times ? null : ns / times);
@@ -14,8 +14,25 @@ const mean = (ns, times) => (ns === null || !times ? null : ns / times);
 /** @param {number} perSecond */
 const rate = (perSecond) => `${bytes(perSecond)}/s`;
 
-/** A name that leads to its events. @param {string} query @param {string} title */
-const finder = (query, title = query) => Object.assign(link(query, () => jumpTo({ query })), { title });
+/** A longer name may not fit its cell. */
+const FITS = 48;
+/** Steps are drawn on a logarithmic scale if one takes this many times the median. */
+const OUTLIER = 4;
+
+/** A name that leads to its events, and can be read and copied whole.
+ * @param {string} query @param {string} whole */
+function finder(query, whole = query) {
+  const toEvents = Object.assign(link(query, () => jumpTo({ query })), { title: whole });
+  if (whole === query && whole.length <= FITS) return toEvents;
+  const copy = link("Copy", () => void navigator.clipboard.writeText(whole));
+  const panel = element("div", { className: "whole", hidden: true }, element("code", {}, whole), copy);
+  const toggle = link("full name", () => {
+    panel.hidden = !panel.hidden;
+    toggle.ariaExpanded = String(!panel.hidden);
+  });
+  toggle.ariaExpanded = "false";
+  return element("div", {}, element("div", { className: "brief" }, toEvents, toggle), panel);
+}
 
 export function showGpus() {
   tableSection("GPUs", report.gpus, [
@@ -31,7 +48,8 @@ export function showGpus() {
     ["Exposed, steady", (row) => row.steady.exposed_communication_percent, percent],
     ["Basis", (row) => row.basis],
   ]);
-  tableSection("Processes", report.processes.length > 1 ? report.processes : [], [
+  const users = report.processes.filter((row) => row.uses_gpu);
+  tableSection("Processes", users.length > 1 ? users : [], [
     ["Pid", (row) => row.pid, String],
     ["Rank", (row) => row.rank, String],
     ["Label", (row) => row.label],
@@ -44,51 +62,70 @@ export function showGpus() {
   ]);
 }
 
+/** @param {JobReport["processes"][0]} process */
+function stepPoints({ pid, rank, steps: { times, numbers, open, count: all } }) {
+  const each = numbers.slice(1).reduce((fewest, number, place) => Math.min(fewest, number - numbers[place]), numbers.length > 2 ? all : 1);
+  /** @param {number} number @param {number[]} time @param {string} text @param {number} steps */
+  const point = (number, [start, ns], text, steps) => ({
+    x: number,
+    y: ns,
+    text: `${text}, from ${instant(start, 1e6)}`,
+    onclick: () => jumpTo({ pid, rank, moment: [start, ns * steps] }),
+  });
+  const points = times.map((time, place) => {
+    const [number, length] = [numbers[place], duration(time[1])];
+    const text = each > 1 ? `${count(each)} steps from step ${count(number)}: ${length} on average` : `Step ${count(number)}: ${length}`;
+    return point(number, time, text, each);
+  });
+  const last = open && { ...point(all, open, `Step ${count(all)}: at least ${duration(open[1])}`, 1), isOpen: true };
+  return last ? [...points, last] : points;
+}
+
 export function showSteps() {
   const stepping = report.processes.filter(({ steps }) => steps.times.length);
   if (!stepping.length) return;
-  const series = stepping.map((process) => {
-    const { times, count: all } = process.steps;
-    const each = (all - 1) / times.length;
-    const points = times.map(([start, ns], place) => ({
-      x: Math.round(place * each) + 1,
-      y: ns,
-      text: `${duration(ns)}${each > 1 ? " on average" : ""}, from ${instant(start, 1e6)}`,
-      onclick: () => jumpTo({ pid: process.pid, rank: process.rank, moment: [start, ns * each] }),
-    }));
-    return { name: processName(process), points };
-  });
-  const ceiling = 3 * stepping.reduce((most, { steps }) => Math.max(most, steps.median_ns ?? 0), 0);
-  const isCut = series.some(({ points }) => points.some(({ y }) => y > ceiling));
+  const series = stepping.map((process) => ({ name: processName(process), points: stepPoints(process) }));
+  const slowest = series.flatMap(({ points }) => points).reduce((a, b) => (b.y > a.y ? b : a));
+  const isLog = stepping.some(({ steps }) => slowest.y > OUTLIER * (steps.median_ns ?? 0));
+  const remarks = [
+    "Click a step to see it in the timeline.",
+    isLog && "The scale is logarithmic.",
+    stepping.some(({ steps }) => steps.open) && "A ring is a step whose end was not seen.",
+  ];
   section(
     "steps",
     "Steps",
     element("p", {}, data.steps),
-    lineChart("Step times", series, { x: (x) => `step ${count(x)}`, y: duration, ceiling }),
-    note(`Click a step to see it in the timeline.${isCut ? " ▲ marks one over three times the median." : ""}`),
+    lineChart("Step times", series, { x: (x) => `step ${count(x)}`, y: duration, isLog }),
+    element("p", { className: "note" }, "The slowest: ", link(slowest.text, slowest.onclick), ". ", remarks.filter(Boolean).join(" ")),
   );
 }
 
 export function showKernels() {
-  // No sample says only that it is small.
-  const timeOf = (/** @type {JobReport["kernels"][0]} */ row) => (row.samples === 0 ? null : row.time_ns);
+  // No sample says only that it is small, and a time is as unsure as its share.
+  const timeOf = (/** @type {JobReport["kernels"][0]} */ row) =>
+    row.samples === 0 || (row.basis === "sampled" && row.time_percent_range && row.time_percent === null) ? null : row.time_ns;
   const hasBasis = (/** @type {Basis} */ basis) => report.kernels.some((row) => row.basis === basis);
   const remarks = [
-    hasBasis("sampled") && "A sampled time is an estimate, from how often the kernel headed its queue.",
+    hasBasis("sampled") && "A sampled time is an estimate, from how often the kernel headed its queue. Its share lies in the range.",
     hasBasis(null) && "A kernel with no basis was neither measured nor sampled. Bounded windows are never added up.",
   ];
   tableSection("Kernels", report.kernels, [
-    ["Kernel", (row) => row.kernel ?? "[unnamed]", null, (row) => finder(shortName(row.symbol), row.kernel ?? "")],
+    ["Kernel", (row) => shortName(row.symbol), null, (row) => finder(shortName(row.symbol), row.kernel ?? undefined)],
     ["Time", timeOf, duration],
     ["Share", (row) => (timeOf(row) === null ? null : row.time_percent), percent, ({ time_percent: share, basis }) => {
       const bar = element("span", { className: `bar ${basis}` });
       bar.style.setProperty("--share", `${share}%`);
       return element("span", {}, percent(share ?? 0), bar);
     }],
+    ["Range", (row) => (hasBasis("sampled") ? (row.time_percent_range?.[1] ?? null) : null), percent, (row) => {
+      const [low, high] = row.time_percent_range ?? [0, 0];
+      return element("span", {}, `${Math.floor(low)}–${Math.ceil(high)}%`);
+    }],
     ["Dispatches", (row) => row.dispatches, count],
-    ["Mean", (row) => mean(timeOf(row), row.dispatches), duration],
+    ["Mean", (row) => mean(timeOf(row), row.dispatches - row.untimed), duration],
     ["Basis", (row) => row.basis],
-  ], remarks.filter(Boolean).join(" "));
+  ], remarks.filter(Boolean).join(" "), (row) => [row.kernel, row.symbol]);
 }
 
 export function showHostWork() {
@@ -98,9 +135,9 @@ export function showHostWork() {
     ["Time", (row) => row.time_ns, duration],
     ["Calls", (row) => row.calls, count],
     ["Errors", (row) => row.errors, count],
-    ["Mean", (row) => mean(row.time_ns, row.calls), duration],
+    ["Mean", (row) => mean(row.time_ns, row.calls - row.runtime_waits), duration],
     ["Longest", (row) => row.longest_ns, duration],
-  ]);
+  ], data.runtime_waits);
   tableSection("Markers", report.markers, [
     ["Text", (row) => row.text, null, (row) => finder(row.text)],
     ["Time", (row) => row.time_ns, duration],

@@ -45,13 +45,18 @@ export function printable(text) {
   return text.replace(/[\p{Cc}\u2028-\u202e\u2066-\u2069]/gu, (c) => `\\u{${c.charCodeAt(0).toString(16)}}`);
 }
 
-/** A test for texts that hold each part of the query, where `*` stands between parts.
+/** A test for texts that hold the parts of the query in order, where `*` stands between parts.
  * @param {string} query */
 export function matcher(query) {
   const parts = query.trim().toLowerCase().split("*");
   return (/** @type {string} */ text) => {
     const lower = text.toLowerCase();
-    return parts.every((part) => lower.includes(part));
+    let from = 0;
+    return parts.every((part) => {
+      const place = lower.indexOf(part, from);
+      from = place + part.length;
+      return place >= 0;
+    });
   };
 }
 

@@ -3,14 +3,15 @@
 import { describe, groupName, nameOf } from "./describe.js";
 import { byId, element, link, typed } from "./dom.js";
 import { caveats, drawKey } from "./key.js";
-import { legend, report, spans } from "./load.js";
+import { legend, spans } from "./load.js";
 import { HEADING, ROW, RULER, paintScene, penFor, readTheme } from "./paint.js";
 import { count, duration, matcher } from "./text.js";
-import { laneOf, linked, rowOf, rows, runOf, windowMates } from "./tracks.js";
+import { laneOf, linked, rowOf, rows, runOf, subjectOf, windowMates } from "./tracks.js";
 
 const NARROWEST_NS = 200;
-/** Buttons for the linked spans of one selection. */
-const MOST_BUTTONS = 8;
+/** Buttons for the linked spans of one selection: at first, and each time that more are asked for. */
+const FIRST_BUTTONS = 8;
+const MORE_BUTTONS = 200;
 
 export const viewport = byId("viewport");
 export const canvas = typed("canvas", HTMLCanvasElement);
@@ -28,6 +29,7 @@ let frame = 0;
 export function redraw() {
   const [from, to] = [Math.floor(scene.from / 1e3), Math.ceil(scene.to / 1e3)];
   byId("range").textContent = `${duration(scene.to - scene.from)} in view: --from ${from}us --to ${to}us`;
+  viewport.dispatchEvent(new Event("change"));
   frame ||= requestAnimationFrame(() => {
     frame = 0;
     const { clientWidth: width, clientHeight: height, scrollTop: scroll } = viewport;
@@ -71,23 +73,50 @@ export function arrange() {
   redraw();
 }
 
+/** A line of buttons that each choose a span. @param {string} title @param {number[]} list */
+function buttons(title, list) {
+  const line = element("div", { className: "links" }, title);
+  const button = (/** @type {number} */ span) => link(nameOf(span).short, () => {
+    visit(span);
+    viewport.focus({ preventScroll: true });
+  });
+  /** @param {number} from @param {number} to */
+  function add(from, to) {
+    const added = list.slice(from, to).map(button);
+    const more = link(`and ${count(list.length - to)} more`, () => {
+      more.remove();
+      add(to, to + MORE_BUTTONS).focus({ preventScroll: true });
+    });
+    line.append(...added, ...(to < list.length ? [more] : []));
+    return added[0];
+  }
+  add(0, FIRST_BUTTONS);
+  return list.length ? [line] : [];
+}
+
 /** @param {number} [span] */
 export function choose(span) {
-  const others = span === undefined ? [] : linked(span);
+  const others = span === undefined ? [] : linked(subjectOf[span]);
   scene.chosen = span === undefined ? [] : [span, ...others];
   redraw();
   if (span === undefined) return byId("chosen").replaceChildren();
-  /** @param {string} title @param {number[]} list */
-  const buttons = (title, list) => {
-    const some = list.slice(0, MOST_BUTTONS).map((other) => link(nameOf(other).short, () => visit(other)));
-    const rest = list.length > some.length && `and ${count(list.length - some.length)} more`;
-    return list.length ? [element("div", { className: "links" }, title, ...some, rest)] : [];
-  };
   byId("chosen").replaceChildren(
     ...describe(span, true).map((line) => element("div", {}, line)),
     ...buttons(laneOf(span).kind === "call" ? "It launched" : "Launched by", others),
     ...buttons("In the same slice", windowMates(span).filter((other) => other !== span)),
   );
+}
+
+/** Scrolls the timeline to a span's row. @param {number} span */
+export function showRow(span) {
+  const { y } = rows[rowOf[span]];
+  viewport.scrollTop = Math.max(y + 2 * ROW - viewport.clientHeight, Math.min(viewport.scrollTop, y - RULER - ROW));
+}
+
+/** Scrolls the page to the timeline, and to the details of what is chosen. */
+export function reveal() {
+  byId("timeline").scrollIntoView();
+  byId("chosen").scrollIntoView({ block: "nearest" });
 }
 
 /** Chooses a span and brings it into view. @param {number} span @param {boolean} zoom */
@@ -96,11 +125,11 @@ export function visit(span, zoom = false) {
   if (row.y < 0) showEveryProcess();
   const half = zoom ? Math.max(2 * (end - start), 5000) : (scene.to - scene.from) / 2;
   if (zoom || end < scene.from || start > scene.to) setView((start + end) / 2 - half, (start + end) / 2 + half);
-  viewport.scrollTop = Math.max(row.y + 2 * ROW - viewport.clientHeight, Math.min(viewport.scrollTop, row.y - RULER - ROW));
+  showRow(span);
   choose(span);
 }
 
-function showEveryProcess() {
+export function showEveryProcess() {
   processBox.value = "";
   arrange();
 }
@@ -110,10 +139,11 @@ function showEveryProcess() {
 export function search(isWhole) {
   const [query, known] = [searchBox.value.trim(), new Map()];
   const matches = matcher(query);
+  searchBox.dataset.match = isWhole ? "whole" : "part";
   let total = 0;
   const isFound = (/** @type {number} */ span) => {
     const name = nameOf(span);
-    if (!known.has(name)) known.set(name, isWhole ? name.short === searchBox.value : matches(`${name.name} ${name.short} ${name.symbol ?? ""}`));
+    if (!known.has(name)) known.set(name, isWhole ? name.short === searchBox.value : [name.short, name.name, name.symbol ?? ""].some(matches));
     return !spans.more[span] && known.get(name);
   };
   for (const row of rows) {
@@ -125,7 +155,7 @@ export function search(isWhole) {
 }
 
 /** What the search found, in order of time. @param {(row: Row) => boolean} isWanted */
-function foundSpans(isWanted) {
+export function foundSpans(isWanted) {
   const found = rows.filter((row) => row.kind !== "sample" && isWanted(row)).flatMap((row) => [...(row.found?.spans ?? [])]);
   return found.sort((a, b) => spans.start[a] - spans.start[b]);
 }
@@ -135,34 +165,9 @@ export function visitFound(step) {
   const found = foundSpans((row) => row.y >= 0);
   const place = found.indexOf(scene.chosen[0]);
   const next = place < 0 ? found.find((span) => spans.end[span] >= scene.from) : found.at((place + step) % found.length);
-  if (found.length) visit(next ?? found[0], true);
-}
-
-/** Brings the timeline on screen at a stretch of time, or else at a typical step.
- * @param {{pid?: number, rank?: Maybe, query?: string, moment?: [number, number] | null, failed?: boolean}} target */
-export function jumpTo({ pid, rank, query = "", moment, failed }) {
-  const isMeant = (/** @type {{pid: Maybe, rank: Maybe}} */ of) =>
-    (pid === undefined || of.pid === pid) && (typeof rank !== "number" || of.rank === rank);
-  const { times, median_ns } = (pid !== undefined && report.processes.find(isMeant)?.steps) || report.steps;
-  const oddness = (/** @type {number[]} */ step) => Math.abs(step[1] - (median_ns ?? 0));
-  const stretch = moment ?? [...times].sort((a, b) => oddness(a) - oddness(b))[0];
-  showEveryProcess();
-  searchBox.value = query;
-  search(!query.includes("*"));
-  choose();
-  if (stretch) {
-    const margin = stretch[1] ? 0 : (median_ns ?? 1e7);
-    frameTime(stretch[0] - margin, stretch[0] + stretch[1] + margin);
-  } else showAll();
-  const band = scene.bands.find(({ group }) => isMeant(legend.groups[group]));
-  viewport.scrollTop = (band?.y ?? 0) - RULER;
-  const found = foundSpans((row) => isMeant(legend.groups[row.group])).filter((span) => !failed || laneOf(span).look === "failed");
-  const inView = found.filter((span) => spans.end[span] >= scene.from && spans.start[span] <= scene.to);
-  const length = (/** @type {number} */ span) => spans.end[span] - spans.start[span];
-  if (inView.length) visit(inView.reduce((a, b) => (length(b) > length(a) ? b : a)), !stretch);
-  else if (found.length && !moment) visit(found[0], true);
-  byId("timeline").scrollIntoView();
-  viewport.focus({ preventScroll: true });
+  if (!found.length) return;
+  visit(next ?? found[0], true);
+  reveal();
 }
 
 export function startTimeline() {

@@ -67,12 +67,31 @@ function pack(members, slack, deepest) {
   return packed;
 }
 
+/** Cuts each window that starts before its call, as those of an earlier release can. */
+function startWindowsAtTheirCalls() {
+  /** @type {Map<number, number>[]} */
+  const starts = legend.groups.map(() => new Map());
+  spans.link.forEach((id, span) => id && laneOf(span).kind === "call" && starts[laneOf(span).group].set(id, spans.start[span]));
+  spans.link.forEach((id, span) => {
+    const called = laneOf(span).look === "bounded" ? starts[laneOf(span).group].get(id) : undefined;
+    if (called === undefined || called > spans.end[span]) return;
+    spans.lead[span] = Math.max(0, Math.min(spans.lead[span], spans.start[span] - called));
+    spans.start[span] = Math.max(spans.start[span], called);
+  });
+}
+
+if (legend.lanes.some(({ look }) => look === "bounded")) startWindowsAtTheirCalls();
+
 const threadNames = new Map(legend.threads.map(([group, tid, name]) => [`${group} ${tid}`, name]));
 const queueGpus = new Map(legend.queues.map(({ group, id, gpu_id }) => [`${group} ${id}`, gpu_id]));
 
+/** The GPU of a queue's lane. @param {Lane} lane */
+export const gpuOf = ({ group, id }) => queueGpus.get(`${group} ${id}`);
+
 /** @param {Lane} lane */
-export function trackName({ group, kind, id }) {
-  const [thread, gpu] = [threadNames.get(`${group} ${id}`), queueGpus.get(`${group} ${id}`)];
+export function trackName(lane) {
+  const { group, kind, id } = lane;
+  const [thread, gpu] = [threadNames.get(`${group} ${id}`), gpuOf(lane)];
   const queue = `Queue ${id}${typeof gpu === "number" ? `, GPU ${gpu}` : ""}`;
   return ["Gaps and events", `${thread ?? "Thread"} ${id}`, queue, "Copies"][PLACES[kind][0]];
 }

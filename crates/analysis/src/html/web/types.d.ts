@@ -9,6 +9,7 @@ interface Data {
   /** For each finding, a time and a length. */
   moments: ([number, number] | null)[];
   steps: string | null;
+  runtime_waits: string | null;
   kernels: { symbol: string | null; name: string; short: string; communication: boolean }[];
   timeline: Legend;
   flame: Flame;
@@ -62,12 +63,15 @@ interface Finding {
   name?: string;
   rank?: number;
   pid?: number;
+  gpu_id?: number;
 }
 
 interface Steps {
   count: number;
   median_ns: Maybe;
   times: [start: number, length: number][];
+  numbers: number[];
+  open: [start: number, length: number] | null;
 }
 
 interface Load {
@@ -82,13 +86,15 @@ interface Whose {
 
 interface JobReport {
   duration_ns: number;
+  window_ns: [number, number] | null;
   complete: boolean;
+  notices: string[];
   findings: Finding[];
   steps: Steps;
   gpus: (Load & { gpu_id: Maybe; gpu_index: Maybe; host: string | null; name: string | null; rank: Maybe; dispatches: number; basis: Basis; steady: Load })[];
-  processes: (Whose & { host: string | null; label: string | null; command: string | null; dispatches: number; communication_percent: Maybe; steps: Steps })[];
-  kernels: { symbol: string | null; kernel: string | null; dispatches: number; basis: Basis; time_ns: Maybe; time_percent: Maybe; samples: Maybe }[];
-  calls: { domain: string; name: string; calls: number; errors: number; time_ns: Maybe; longest_ns: Maybe }[];
+  processes: (Whose & { host: string | null; label: string | null; command: string | null; uses_gpu: boolean; dispatches: number; communication_percent: Maybe; steps: Steps })[];
+  kernels: { symbol: string | null; kernel: string | null; dispatches: number; untimed: number; basis: Basis; time_ns: Maybe; time_percent: Maybe; time_percent_range: [number, number] | null; samples: Maybe }[];
+  calls: { domain: string; name: string; calls: number; runtime_waits: number; errors: number; time_ns: Maybe; longest_ns: Maybe }[];
   markers: { text: string; count: number; time_ns: Maybe }[];
   copies: { direction: string | null; copies: number; bytes: Maybe; measured: number; time_ns: Maybe; bytes_per_s: Maybe }[];
   memory: (Whose & { gpu_id: Maybe; space: string | null; allocations: number; frees: number; allocated_bytes: number; peak_change_bytes: number; change_bytes: number; over_time: [number, number][] })[];
@@ -134,4 +140,6 @@ interface Scene {
   bands: { group: number; y: number; height: number }[];
   /** The selected span, and then those linked to it. */
   chosen: number[];
+  /** The time that a finding is about. */
+  shaded?: [from: number, to: number];
 }

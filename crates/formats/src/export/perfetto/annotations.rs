@@ -45,7 +45,10 @@ pub(super) fn describe(out: &mut Packets<'_>, slice: &Slice, subject: &Subject, 
         out.number("delta_ns", Some(span.length_ns()));
         if work.timing == Timing::Bounded {
             out.text("drawn_as", "estimate");
+        }
+        if work.timing != Timing::Measured {
             out.number("earliest_start_ns", work.start_ns);
+            out.number("latest_end_ns", work.end_ns);
         }
     } else if let Some(state) = doubt(record) {
         out.text("state", state);

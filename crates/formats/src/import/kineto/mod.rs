@@ -138,7 +138,7 @@ fn add_host_event((event, placed): (Event, HostEvent), assembly: &mut Assembly) 
     assembly.call(placed, domain, &event.name)
 }
 
-/// Adds a call with no length, as the parent of the kernel's launch, or else as that launch.
+/// Adds a call with no length just before the kernel's launch, as its parent, or else in its place.
 fn add_collective(
     of: Collective,
     kernel: &HostEvent,
@@ -149,7 +149,12 @@ fn add_collective(
         Some(launch) => HostEvent { correlation: None, ..**launch },
         None => HostEvent { tid: 0, ..*kernel },
     };
-    let call = HostEvent { times: [call.times[0]; 2], measured: false, parent: None, ..call };
+    let call = HostEvent {
+        times: [call.times[0].saturating_sub(1); 2],
+        measured: false,
+        parent: None,
+        ..call
+    };
     let datatype = DATATYPES.iter().find(|row| Some(row.0) == of.dtype.as_deref());
     let bytes = datatype.and_then(|row| of.count?.checked_mul(row.2));
     let number = |value: Option<u64>| value.map_or(Value::Unknown, Value::Unsigned);

@@ -1,0 +1,109 @@
+//! The time of kernels without stamps, against a queue whose truth is known.
+
+use hsatrace_trace::QueueSample;
+
+use super::*;
+
+/// Each burst is a kernel that waits 90 µs to be fetched and runs for 50, and nine of 100 µs behind
+/// it. A sample comes about each millisecond, and windows end at most 10 µs late.
+fn bursts(count: u64) -> Vec<Record> {
+    const BURST_NS: u64 = 2_000_000;
+    let end_of = |index: u64| index / 10 * BURST_NS + 140_000 + index % 10 * 100_000;
+    let mut rng = fastrand::Rng::with_seed(count);
+    let (mut records, mut now_ns) = (Vec::new(), 0);
+    for index in 0..count * 10 {
+        let (submit_ns, end_ns) = (index / 10 * BURST_NS, end_of(index));
+        // A doorbell sometimes finds the packet before it still waiting.
+        let start_ns = if index % 100 == 0 { end_ns - 50_000 } else { submit_ns };
+        let (start_ns, end_ns) = (Some(start_ns), Some(end_ns + rng.u64(..10_000)));
+        let packet = Packet {
+            index,
+            submit_ns: Some(submit_ns),
+            start_ns,
+            end_ns,
+            timing: Timing::Bounded,
+            ..Packet::default()
+        };
+        records.push(dispatch(if index % 10 == 0 { "copy" } else { "gemm" }, packet));
+    }
+    while now_ns < count * BURST_NS - 1_200_000 {
+        let (start_ns, end_ns) = (now_ns, now_ns + rng.u64(800_000..1_200_000));
+        let first = end_ns / BURST_NS * 10;
+        let index = (first..first + 10).find(|&index| end_of(index) > end_ns);
+        let pending = index.map_or(0, |index| first + 10 - index);
+        records.push(Record::QueueSample(QueueSample {
+            start_ns,
+            end_ns,
+            samples: 1,
+            index,
+            pending,
+            ..QueueSample::default()
+        }));
+        now_ns = end_ns;
+    }
+    records
+}
+
+#[test]
+fn the_wait_to_be_fetched_is_kept_apart_from_running() {
+    let report = report(bursts(5000));
+    let copy = &report.kernels[1];
+    assert_near(copy.time_percent, 100.0 * 50.0 / 950.0, 1.0);
+    assert_near(ms(copy.wait_ns), 5000.0 * 0.09, 100.0);
+    let (low, high) = copy.time_percent_range.unwrap();
+    assert!((low..high).contains(&(100.0 * 50.0 / 950.0)), "{copy:?}");
+}
+
+#[test]
+fn a_late_sample_is_not_charged_to_the_kernel_that_it_saw() {
+    let mut records = bursts(5000);
+    // The tracer is held up for two seconds, after a sample of the copy.
+    let saw_copy = |it: &Record| matches!(it, Record::QueueSample(it) if it.index.is_some_and(|it| it % 10 == 0 && it > 10_000));
+    let place = records.iter().position(saw_copy).unwrap();
+    let late: Vec<_> = records.drain(place + 1..place + 2000).collect();
+    let (Record::QueueSample(last), Some(Record::QueueSample(next))) =
+        (&records[place], late.last())
+    else {
+        unreachable!()
+    };
+    let delay = QueueSample { start_ns: last.end_ns, end_ns: next.end_ns, samples: 0, ..*last };
+    records.insert(place + 1, Record::QueueSample(delay));
+    let report = report(records);
+    assert_near(report.kernels[1].time_percent, 100.0 * 50.0 / 950.0, 1.0);
+    assert_near(ms(report.kernels[0].time_ns), 5000.0 * 0.9, 150.0);
+    assert_near(report.gpus[0].whole.busy_percent, 47.5, 2.0);
+}
+
+#[test]
+fn no_kernel_gets_more_than_its_windows_allow() {
+    let packet = |index| Packet {
+        index,
+        start_ns: Some(index * 1_000_000),
+        end_ns: Some(index * 1_000_000 + 200_000),
+        timing: Timing::Bounded,
+        ..Packet::default()
+    };
+    let sample = |index| QueueSample {
+        start_ns: (index - 1) * 1_000_000,
+        end_ns: index * 1_000_000,
+        samples: 1,
+        index: Some(index),
+        pending: 2,
+        ..QueueSample::default()
+    };
+    let records = (1..=100)
+        .flat_map(|index| [dispatch("k", packet(index)), Record::QueueSample(sample(index))]);
+    assert_near(ms(report(records).kernels[0].time_ns), 20.0, 0.01);
+}
+
+#[test]
+fn too_few_samples_give_no_share_and_say_how_to_measure() {
+    let report = report(bursts(20));
+    assert!(
+        report
+            .kernels
+            .iter()
+            .all(|row| row.time_percent.is_none() && row.time_percent_range.is_some())
+    );
+    assert!(report.notices[0].contains("GPU_FORCE_QUEUE_PROFILING=1"), "{:?}", report.notices);
+}
