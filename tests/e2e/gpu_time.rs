@@ -219,6 +219,18 @@ fn samples_name_no_kernel_once_the_read_index_is_seen_to_run_ahead() {
 }
 
 #[test]
+fn the_runtimes_own_kernels_are_named_and_its_waiting_thread_does_not_head_the_calls() {
+    let machine = Machine::boot("");
+    let recording = Recording::start(machine.hsatrace(""), "-- hip-load --count 600 --rate 2000");
+    let report = recording.wait().succeeded().view("report --format json").json();
+    let rows = |table: &str| report[table].as_array().unwrap().iter();
+    let names: Vec<_> = rows("kernels").map(|row| row.text("kernel")).collect();
+    assert!(names.contains(&"[ROCr copy or fill]"), "{names:?}");
+    let waits = rows("calls").position(|row| row.number("runtime_wait_ns") > 200_000_000);
+    assert!(waits.is_some_and(|place| place > 0), "{report:#}");
+}
+
+#[test]
 #[ignore = "reads ../shared/data"]
 fn shared_data_samples_of_a_real_training_run_give_its_shares() {
     // Its median kernel takes 5 µs, so the device must not take longer than that to react.

@@ -164,7 +164,9 @@ fn names(cell: &str) -> BTreeSet<&str> {
 
 #[test]
 fn each_kind_of_record_has_the_documented_fields() {
-    let dumped = Finished::run(hsatrace("dump").arg(sample("trace.hsat"))).code(0).records();
+    let released = Finished::run(hsatrace("dump").arg(sample("trace.hsat"))).code(0).stdout;
+    let newer = serde_json::json!(hsatrace_trace::Record::ThreadSample(Default::default()));
+    let dumped = crate::support::Records::parse(&format!("{released}{newer}\n"));
     let page = Page::read(in_checkout("docs/records.md"));
     let (mut documented, mut is_of_kinds) = (BTreeSet::new(), false);
     for row in page.prose.lines().map(|line| line.split('|').skip(1).collect::<Vec<_>>()) {

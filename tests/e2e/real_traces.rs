@@ -1,5 +1,7 @@
 //! The report's values on traces from real GPUs.
 
+use std::collections::HashMap;
+
 use hsatrace_analysis::{Analysis, Basis, Part, Selection, diff::Diff, report::Report};
 use hsatrace_formats::import;
 use hsatrace_trace::{Packet, QueueSample, Record, Timing, testing::shared_data};
@@ -99,14 +101,22 @@ fn analysed(records: &[Record]) -> Part {
 /// The records that polling each millisecond would have given.
 fn polled(records: &[Record]) -> Vec<Record> {
     const PERIOD: u64 = 1_000_000;
-    let mut seen = Vec::new();
+    let starts = records.iter().filter_map(|record| match record {
+        Record::Dispatch(it) => Some(((it.packet.queue, it.packet.index), it.packet.start_ns?)),
+        _ => None,
+    });
+    let (starts, mut seen) = (HashMap::<_, _>::from_iter(starts), Vec::new());
     for mut record in records.iter().cloned() {
         if let Record::Dispatch(dispatch) = &mut record {
             let Packet { owner, queue, index, start_ns, end_ns, .. } = dispatch.packet;
             let [first, last] = [start_ns, end_ns].map(|time| time.expect("a stamp") / PERIOD);
             let (start_ns, end_ns, samples) =
                 (first * PERIOD, last * PERIOD, (last - first) as u32);
-            let (index, pending) = ((samples > 0).then_some(index), 1);
+            // A kernel that follows at once had been queued behind it.
+            let next_ns = starts.get(&(queue, index + 1)).map(|ns| ns.saturating_sub(5000));
+            let pending =
+                1 + u64::from(next_ns.is_some_and(|ns| Some(ns) <= dispatch.packet.end_ns));
+            let index = (samples > 0).then_some(index);
             let run = QueueSample { owner, queue, start_ns, end_ns, samples, index, pending };
             seen.push(Record::QueueSample(run));
             (dispatch.packet.start_ns, dispatch.packet.end_ns) =
@@ -125,7 +135,8 @@ fn shared_data_samples_of_the_training_trace_tell_the_same_story() {
         import::open(&shared_data(TRAINING)).unwrap().map(Result::unwrap).collect();
     let polled = polled(&measured);
     let report = Report::new([analysed(&polled)]);
-    let near = |value: Option<f64>, expected: f64| (value.unwrap() - expected).abs() < 1.5;
+    let near =
+        |value: Option<f64>, expected: f64| value.is_some_and(|it| (it - expected).abs() < 1.5);
     let page = report.text(5);
     assert_eq!((report.kernels[0].basis, report.steps.count), (Some(Basis::Sampled), 50));
     assert!(near(report.kernels[0].time_percent, 93.63), "{page}");

@@ -112,6 +112,10 @@ impl Queues {
         for id in 0..self.queues.len() {
             let Join { early, passed, packets, .. } = &mut self.queues[id].join;
             *packets = VecDeque::new();
+            // The last sample or two may have seen a packet that was still being written.
+            if early.iter().map(|samples| samples.count).sum::<f64>() <= 2.0 {
+                early.clear();
+            }
             for samples in mem::take(passed).into_iter().chain(mem::take(early)) {
                 self.credit(id, None, samples, shared);
             }

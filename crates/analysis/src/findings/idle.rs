@@ -117,11 +117,13 @@ fn launch_bound(gpu: &Gpu) -> Option<Finding> {
         false => "Fuse them, or give each more work.",
     };
     let text = format!(
-        "{} runs dry between short kernels for {}: {} dispatches average {}, with {} of waiting \
+        "{} runs dry between short kernels for {}: {} dispatches average {}{}, with {} of waiting \
          for each. {advice}",
         gpu.lead.subject.gpu(),
         gpu.of_the_time(shares.brief.ns),
         count(shares.dispatches),
+        // Samples cannot tell a short kernel from its wait to be fetched.
+        if gpu.occupancy.basis == Some(Basis::Sampled) { "up to " } else { "" },
         time(mean_ns),
         time(shares.brief.ns / shares.dispatches as f64),
     );

@@ -276,7 +276,7 @@ fn a_window_keeps_whole_what_overlaps_it() {
     let exported = Exported::within(window, &one_process(), export::rocpd);
     let kernels =
         exported.sqlite("100_results.db", "name, start, duration, timing", "FROM kernels");
-    assert_eq!(kernels, json!([drawn_dispatches()[1], [PLAIN, at(410), 55_000, "bounded"]]));
+    assert_eq!(kernels, json!([drawn_dispatches()[1], [PLAIN, at(410), 58_333, "bounded"]]));
     let exported = Exported::within(window, &one_process(), export::parquet);
     assert_eq!(
         exported.duckdb(["select index from 'dispatch/**/*.parquet'"]),
