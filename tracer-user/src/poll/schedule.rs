@@ -4,6 +4,8 @@ use crate::correlate::{Backlog, Dispatches, MILLISECOND, SampleTime};
 
 const MICROSECOND: u64 = 1000;
 
+/// Wake-ups on a free core differ by less than this.
+const WAKE_UP_NS: u64 = 100 * MICROSECOND;
 const SHORTEST_NS: u64 = 50 * MICROSECOND;
 /// Without sampling, polls only bound times and recover packets.
 const UNSAMPLED_NS: u64 = 10 * MILLISECOND;
@@ -32,6 +34,8 @@ pub struct PollIntervals {
 pub struct Schedule {
     pub intervals: PollIntervals,
     next_sample_ns: u64,
+    /// About the median of how late the samples come.
+    usual_late_ns: u64,
     pub next_poll_ns: u64,
     /// Until then, a growing backlog may wait.
     deferred_until_ns: u64,
@@ -44,7 +48,7 @@ impl Schedule {
     /// `None` if a poll at this time is no sample.
     pub fn sample_at(&self, time_ns: u64) -> Option<SampleTime> {
         let late_ns = self.intervals.sample_ns.and(time_ns.checked_sub(self.next_sample_ns))?;
-        Some(SampleTime { time_ns, late_ns })
+        Some(SampleTime { time_ns, late_ns, is_held_up: late_ns > self.usual_late_ns + WAKE_UP_NS })
     }
 
     /// Whether a poll that found this may leave its packets to a later one.
@@ -74,7 +78,13 @@ impl Schedule {
         }
         let idle = |active_ns| (now_ns.saturating_sub(active_ns) / IDLE_SHARE).min(idle_ns);
         let period_ns = active_ns.map_or(asleep_ns, idle).max(sample_ns.unwrap_or(UNSAMPLED_NS));
-        if self.sample_at(now_ns).is_some() || self.next_sample_ns > now_ns + 2 * period_ns {
+        let sample = self.sample_at(now_ns);
+        if let Some(SampleTime { late_ns, .. }) = sample {
+            let step_ns = MICROSECOND + self.usual_late_ns / 64;
+            self.usual_late_ns = late_ns
+                .clamp(self.usual_late_ns.saturating_sub(step_ns), self.usual_late_ns + step_ns);
+        }
+        if sample.is_some() || self.next_sample_ns > now_ns + 2 * period_ns {
             // Jitter keeps the samples from falling into step with the program's own rhythm.
             self.next_sample_ns = now_ns + period_ns / 2 + self.random.u64(..=period_ns);
         }

@@ -9,7 +9,7 @@ const SIGMAS: f64 = 2.0;
 /// A share is given only if its range reaches at most this many points to either side, or
 /// this part of the share if that is more.
 const MARGIN: f64 = 4.5;
-const RELATIVE_MARGIN: f64 = 0.07;
+const RELATIVE_MARGIN: f64 = 0.1;
 
 /// A kernel's time, or that of all.
 #[derive(Clone, Copy, Default)]
