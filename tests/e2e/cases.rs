@@ -153,7 +153,12 @@ fn a_file_of_another_profiler_is_read_or_refused_by_its_name() {
 fn a_stray_file_in_a_directory_is_skipped_with_a_notice() {
     let directory = TempDir::new().unwrap();
     fs::copy(case("kineto-grid/in.json"), directory.path().join("rank0.json")).unwrap();
-    let strays = [("config.json", "{\"lr\": 0.1}"), ("list.json", "[1]"), ("cache.db", "text")];
+    let strays = [
+        ("config.json", "{\"lr\": 0.1}"),
+        ("list.json", "[1]"),
+        ("cache.db", "text"),
+        ("results.csv", "epoch,loss"),
+    ];
     strays.iter().for_each(|(name, text)| fs::write(directory.path().join(name), text).unwrap());
     for command in ["report", "dump"] {
         let stderr = Finished::run(hsatrace(command).arg(directory.path())).code(0).stderr;

@@ -29,6 +29,7 @@ mod hooked_tables;
 mod html_report;
 mod installing;
 mod ioctls;
+mod kineto_jobs;
 mod layout;
 mod leaving_alone;
 mod library;

@@ -86,6 +86,13 @@ fn shared_data_the_host_is_not_blamed_for_copies_or_for_work_that_was_queued() {
 
 #[test]
 #[ignore = "reads ../shared/data"]
+fn shared_data_kinetos_collectives_have_the_time_of_their_kernels() {
+    let report = report("real/resnet-mi300.json.gz");
+    assert!(report["collectives"][0].number("time_ns") > 0, "{:#}", report["collectives"]);
+}
+
+#[test]
+#[ignore = "reads ../shared/data"]
 fn shared_data_steps_are_those_of_the_frameworks_markers() {
     for (name, steps) in [("two-steps", 2), ("vllm-one-step", 1), ("resnet-mi300", 3)] {
         assert_eq!(report(&format!("real/{name}.json.gz"))["steps"]["count"], steps, "{name}");

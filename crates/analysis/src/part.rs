@@ -10,7 +10,7 @@ use hsatrace_trace::{
 
 use crate::{
     Analysis, Finding,
-    collect::{collectives::MAX_MATCHED, context::ProcessFacts, gaps::Need},
+    collect::{collectives::MAX_MATCHED, context::ProcessFacts, gaps::Need, queues::Queue},
     evidence::Evidence,
     findings,
     profile::Profile,
@@ -20,6 +20,9 @@ use crate::{
     timeline::{self, Timeline, cadence::Anchor, occupancy::Shares},
     windows::Windows,
 };
+
+/// The time in which samples came too late is told, if it is this much of that in which they did not.
+const LATE: f64 = 0.1;
 
 /// The analysis of one file, for [`Report::new`] or [`Diff::new`](crate::diff::Diff::new).
 pub struct Part {
@@ -166,7 +169,11 @@ fn notices(evidence: &Evidence) -> Vec<String> {
         let most = count(MAX_MATCHED as u64);
         format!("Ranks are compared in their first {most} collectives at most. For later ones, give --from.")
     });
-    evidence.analysis.context.notices.iter().cloned().chain(unmatched).collect()
+    let is_late = |queue: &Queue| queue.join.unsampled_ns > LATE * queue.join.sampled_ns;
+    let late = evidence.analysis.queues.queues.iter().any(is_late).then(|| {
+        "The tracer often had no CPU when a sample was due, so sampled shares are less sure than their ranges say.".into()
+    });
+    evidence.analysis.context.notices.iter().cloned().chain(unmatched).chain(late).collect()
 }
 
 fn calls_watched_ns(Analysis { context, gaps, shared, .. }: &Analysis) -> u64 {

@@ -124,8 +124,12 @@ impl Collectives {
         role: Role,
         clock: &mut Clock,
     ) -> Option<()> {
-        if role == Role::Launch && call.parent.is_some() {
-            self.unsettled((process, call.correlation)).parent = call.parent;
+        if let Some(parent) = call.parent.filter(|_| role == Role::Launch) {
+            // In an import, a call comes before those that it made, and so is settled before them.
+            let earlier = self.calls.get_mut(&(process, parent)).and_then(|it| it.moves.as_mut());
+            let moves = earlier.map(|moves| Moves { bytes: mem::take(&mut moves.bytes), ..*moves });
+            let launch = self.unsettled((process, call.correlation));
+            (launch.parent, launch.moves) = (Some(parent), moves);
         }
         if call.function.domain != Domain::Rccl
             || clock.clip(call.start_ns, call.start_ns).is_none()
@@ -254,7 +258,8 @@ impl Collectives {
             let basis = if call.unmeasured == 0 { Basis::Measured } else { Basis::Sampled };
             self.rows[row].add_kernels(bytes, call.time_ns, Some(basis));
             let (operation, run) = (operation?, call.run? as usize);
-            (self.operations[operation].run, self.runs[run].has_operation) = (Some(run), true);
+            self.operations[operation].run.get_or_insert(run);
+            self.runs[run].has_operation = true;
         } else {
             let parent = self.calls.get_mut(&(key.0, call.parent?))?;
             parent.kernels += call.kernels;

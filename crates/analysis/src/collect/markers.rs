@@ -7,14 +7,15 @@ use crate::{registry::Registry, rows::MarkerRow, spill::Event};
 
 /// What people call a turn of their main loop.
 const STEP_WORDS: [&str; 4] = ["step", "iter", "iteration", "batch"];
-/// With one of these, such a word means a part of the turn.
-const PHASE_WORDS: [&str; 7] = ["optimizer", "optim", "scheduler", "lr", "load", "data", "wait"];
+/// With any other word, it may mean a part of the turn, or another loop.
+const MAIN_WORDS: [&str; 7] =
+    ["train", "training", "global", "main", "decode", "inference", "engine"];
 
 /// How surely a marker's text says that it is a step, the surest last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Claim {
     None,
-    /// Such as `load_batch`, which comes once in a step.
+    /// Such as `load_batch` or `eval_step`, which may come once in a step.
     Phase,
     /// Such as `iteration 7`.
     Step,
@@ -34,8 +35,9 @@ impl Claim {
             _ if text.starts_with("step[") => Self::SgLang,
             _ if text.starts_with("ProfilerStep#") => Self::PyTorch,
             _ if !words().any(is_step) => Self::None,
-            _ if words().any(|word| PHASE_WORDS.contains(&word)) => Self::Phase,
-            _ if words().next_back().is_some_and(is_step) => Self::Step,
+            _ if words().all(|word| STEP_WORDS.contains(&word) || MAIN_WORDS.contains(&word)) => {
+                Self::Step
+            }
             _ => Self::Phase,
         }
     }
@@ -151,6 +153,7 @@ mod tests {
             ("Optimizer.step#SGD.step", Claim::Phase),
             ("## load_batch ##", Claim::Phase),
             ("batch_norm", Claim::Phase),
+            ("warmup_step", Claim::Phase),
             ("forward", Claim::None),
         ] {
             assert_eq!(Claim::of(text), claim, "{text}");

@@ -118,7 +118,19 @@ impl Memory {
         self.callers.id(&(process, stack.stack), || kept(&names.collect::<Vec<_>>().join(" < ")));
     }
 
-    pub fn copy(&mut self, process: usize, copy: &MemoryCopy, shared: &mut Shared) -> Option<()> {
+    /// Whether there are copies, and all have stamps.
+    pub fn measures_copies(&self) -> bool {
+        !self.copies.is_empty() && self.copies.iter().all(|row| row.measured == row.copies)
+    }
+
+    /// `launched_ns` is when the host had handed it over.
+    pub fn copy(
+        &mut self,
+        process: usize,
+        copy: &MemoryCopy,
+        launched_ns: Option<u64>,
+        shared: &mut Shared,
+    ) -> Option<()> {
         let stamps = copy.start_ns.zip(copy.end_ns).filter(|_| copy.timing == Timing::Measured);
         let instant = copy.submit_ns.or(copy.end_ns).unwrap_or(shared.clock.latest);
         let (start, end) = stamps.unwrap_or((instant, instant));
@@ -128,7 +140,8 @@ impl Memory {
         self.copies.row(&copy.direction, new)?.add(row);
         if stamps.is_some() && copy.direction != Some(Direction::HostToHost) {
             let key = (process, copy.src_gpu_id.or(copy.dst_gpu_id));
-            shared.spill.push(Event::COPY, process, self.copiers.id(&key, || key)?, time, 0);
+            let launch = Event::detail(Event::launch_value(launched_ns, time.0), 0);
+            shared.spill.push(Event::COPY, process, self.copiers.id(&key, || key)?, time, launch);
         }
         Some(())
     }

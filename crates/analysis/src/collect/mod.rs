@@ -85,7 +85,11 @@ impl Analysis {
             }
             Record::Marker(r) => self.markers.add(context.process(r.owner)?, r, shared)?,
             Record::Memory(r) => self.memory.add(context.process(r.owner)?, r, shared)?,
-            Record::Copy(copy) => self.memory.copy(context.process(copy.owner)?, copy, shared)?,
+            Record::Copy(copy) => {
+                let process = context.process(copy.owner)?;
+                let returned_ns = || self.returns.get(&(process, copy.correlation?));
+                self.memory.copy(process, copy, copy.submit_ns.or_else(returned_ns), shared)?
+            }
             Record::Stack(stack) => self.memory.stack(context.process(stack.owner)?, stack),
             Record::Session(session) => {
                 shared.clock.start(session.start_ns);

@@ -16,7 +16,7 @@ use crate::{activity::Progress, registry::Registry, spill::Event, tally::Tally};
 /// How many kernels a crash lists for each queue.
 const LISTED: usize = 3;
 /// A kernel that starts within this time of its launch was not held up.
-const LAUNCH_LATENCY_NS: u64 = 50_000;
+pub const LAUNCH_LATENCY_NS: u64 = 50_000;
 /// How many of its first dispatches a queue remembers, and how many all queues do.
 const SEQUENCE: usize = 1 << 15;
 const ALL_SEQUENCES: usize = 1 << 21;

@@ -13,6 +13,9 @@ use crate::{
 const EXPOSED: f64 = 0.15;
 const COPIES: f64 = 0.1;
 const WAITS: f64 = 0.1;
+const BRIEF_WAITS: f64 = 0.3;
+/// Shorter waits are the GPU's own cost of starting a kernel.
+const BRIEF_NS: u64 = 200_000;
 
 /// One GPU, and the process that uses it most.
 pub struct Gpu<'a> {
@@ -91,17 +94,21 @@ impl Gpu<'_> {
     }
 
     fn waits(&self) -> Option<Finding> {
-        let (ns, Longest { gap, kernel }) =
-            (self.only(Activity::Waiting, WAITS)?, self.occupancy.longest_wait);
-        let text = format!(
-            "{} has work queued and runs none for {}. {} waited {} at {}. Look for an event of \
-             another stream or GPU that it depends on, for work that is not in the trace, or for an eviction.",
-            self.lead.subject.gpu(),
-            self.of_the_time(ns),
-            kernel.map_or("A barrier", |id| self.evidence.kernel(id)),
-            time(gap.ns as f64),
-            self.evidence.when(gap.start),
-        );
+        let Longest { gap, kernel } = self.occupancy.longest_wait;
+        let ns =
+            self.only(Activity::Waiting, if gap.ns < BRIEF_NS { BRIEF_WAITS } else { WAITS })?;
+        let advice = match gap.ns {
+            ..BRIEF_NS => "No wait is long, so fuse the kernels, or give each more work.".into(),
+            _ => format!(
+                "{} waited {} at {}. Look for an event of another stream or GPU that it depends on, \
+                 for work that is not in the trace, or for an eviction.",
+                kernel.map_or("A barrier or a copy", |id| self.evidence.kernel(id)),
+                time(gap.ns as f64),
+                self.evidence.when(gap.start),
+            ),
+        };
+        let (gpu, share) = (self.lead.subject.gpu(), self.of_the_time(ns));
+        let text = format!("{gpu} has work queued and runs none for {share}. {advice}");
         let symbol =
             kernel.and_then(|id| self.evidence.analysis.queues.kernels.names[id].symbol.clone());
         Some(self.at(gap, Finding { symbol, ..self.finding("delayed-start", ns, text) }))

@@ -50,44 +50,70 @@ pub fn stragglers(groups: &[Group]) -> Vec<Finding> {
     merged(findings, key, |_, _| {}).into_iter().take(MOST).collect()
 }
 
+/// If the trace names no communicator, a group may be several.
 fn in_group(group: &Group) -> Vec<Finding> {
+    let late = compare(group, false);
+    let may_be_several = group.members[0].communicator.is_none() && group.members.len() > 2;
+    if late.is_empty() && may_be_several { compare(group, true) } else { late }
+}
+
+/// With `by_pace`, only ranks that took as long from their last collective to this one.
+fn compare(group: &Group, by_pace: bool) -> Vec<Finding> {
     let mut all = vec![Lateness::default(); group.members.len()];
+    let pace = |it: &Attendance| since(it).filter(|_| by_pace).unwrap_or(0.0);
+    let error = |it: &Attendance| error(it, &group.members);
     for mut ranks in group.collectives() {
         // Ranks start up at their own pace.
         let counts = |it: &Attendance| {
             it.arrival.length_ns.is_some() && it.arrival.end_ns > group.members[it.member].steady_ns
         };
         ranks.retain(counts);
-        ranks.sort_by(|a, b| length(a).total_cmp(&length(b)));
-        let Some((first, others)) = ranks.split_first().filter(|it| !it.1.is_empty()) else {
-            continue;
-        };
-        let peer = &others[others.len() / 2];
-        ranks.iter().for_each(|it| all[it.member].compared += 1);
-        let tied = length(first) + TIED * (length(peer) - length(first));
-        for late in ranks.iter().take_while(|it| length(it) <= tied) {
-            all[late.member].add(late, peer, &group.members);
+        ranks.sort_by(|a, b| pace(a).total_cmp(&pace(b)));
+        for ranks in
+            ranks.chunk_by_mut(|a, b| pace(b) - pace(a) <= TIED * pace(a) + error(a) + error(b))
+        {
+            ranks.sort_by(|a, b| length(a).total_cmp(&length(b)));
+            let Some((first, others)) = ranks.split_first().filter(|it| !it.1.is_empty()) else {
+                continue;
+            };
+            let peer = &others[others.len() / 2];
+            ranks.iter().for_each(|it| all[it.member].compared += 1);
+            let tied = length(first) + TIED * (length(peer) - length(first));
+            for late in ranks.iter().take_while(|it| length(it) <= tied) {
+                all[late.member].add(late, peer, &group.members);
+            }
         }
     }
-    (0..all.len()).filter_map(|late| straggler(late, &all, &group.members)).collect()
+    let late: Vec<_> =
+        (0..all.len()).filter_map(|late| straggler(late, &all, &group.members)).collect();
+    // Half of the ranks may be a communicator of their own, if the trace names none.
+    let is_split =
+        group.members[0].communicator.is_none() && late.len() > 1 && 2 * late.len() >= all.len();
+    if is_split { Vec::new() } else { late }
 }
 
 fn length(rank: &Attendance) -> f64 {
     rank.arrival.length_ns.map_or(0.0, f64::from)
 }
 
+/// The time from the end of its collective before.
+fn since(rank: &Attendance) -> Option<f64> {
+    Some(rank.arrival.end_ns.abs_diff(rank.previous?.end_ns) as f64)
+}
+
+fn error(rank: &Attendance, members: &[&Member]) -> f64 {
+    if rank.arrival.is_measured { 0.0 } else { members[rank.member].period_ns }
+}
+
 impl Lateness {
     fn add(&mut self, late: &Attendance, peer: &Attendance, members: &[&Member]) {
-        let error = |it: &Attendance| {
-            if it.arrival.is_measured { 0.0 } else { members[it.member].period_ns }
-        };
-        let (wait_ns, error_ns) = (length(peer) - length(late), error(late) + error(peer));
+        let (wait_ns, error_ns) =
+            (length(peer) - length(late), error(late, members) + error(peer, members));
         if wait_ns <= error_ns {
             return;
         }
         self.last += 1;
         // Ranks that did not leave together were not waiting for each other.
-        let since = |it: &Attendance| Some(it.arrival.end_ns.abs_diff(it.previous?.end_ns) as f64);
         if since(late)
             .zip(since(peer))
             .is_some_and(|(a, b)| (a - b).abs() > wait_ns / 2.0 + error_ns)
@@ -98,8 +124,13 @@ impl Lateness {
         if wait_ns > self.longest.0 {
             self.longest = (wait_ns, late.arrival.end_ns.wrapping_sub(length(late) as u64));
         }
-        let spent =
-            |it: &Attendance| it.arrival.spent - it.previous.map(|it| it.spent).unwrap_or_default();
+        let spent = |it: &Attendance| {
+            let Some(previous) = it.previous else { return it.arrival.spent };
+            let mut spent = it.arrival.spent - previous.spent;
+            spent.communication_ns =
+                (spent.communication_ns - previous.length_ns.map_or(0.0, f64::from)).max(0.0);
+            spent
+        };
         let mut extra = spent(late) - spent(peer);
         // Nothing shows a GPU's wait before its first kernel, but a late launch is the host's.
         if late.previous.is_none()
@@ -120,6 +151,9 @@ impl Lateness {
         let explains = |ns: f64, others: [f64; 2]| {
             ns >= least_ns && others.iter().all(|other| ns >= 2.0 * other)
         };
+        if communication_ns >= self.wait_ns / 2.0 {
+            return None;
+        }
         Some(if explains(compute_ns, [held_ns, starved_ns]) {
             let longer = format!("Its other kernels took {} longer than theirs", time(compute_ns));
             match dispatches > 0.1 * self.dispatches {
@@ -152,8 +186,6 @@ impl Lateness {
                 "Its kernels are no slower, but waited {} longer for copies or to start.",
                 time(held_ns)
             )
-        } else if communication_ns >= self.wait_ns / 2.0 {
-            return None;
         } else {
             "The trace does not show why.".into()
         })
@@ -170,8 +202,10 @@ fn straggler(place: usize, all: &[Lateness], members: &[&Member]) -> Option<Find
     let (usual_ns, usual_longest_ns) = (usual(&|it| it.wait_ns)?, usual(&|it| it.longest.0)?);
     let span_ns = median(others().map(|it| members[it].span_ns)).filter(|&ns| ns > 0.0)?;
     let communication_ns = median(others().map(|it| members[it].communication_ns))?;
+    // A few waits can fall on one rank by chance.
+    let by_chance = 1.0 + 3.0 / (its.last as f64).sqrt();
     let most_ns = all.iter().map(|it| it.wait_ns).fold(0.0, f64::max);
-    let is_lasting = wait_ns >= (STANDS_OUT * usual_ns).max(OF_THE_LATEST * most_ns)
+    let is_lasting = wait_ns >= (STANDS_OUT * by_chance * usual_ns).max(OF_THE_LATEST * most_ns)
         && wait_ns - usual_ns >= (OF_ALL * span_ns).max(OF_COLLECTIVES * communication_ns);
     let long_ns = late.step_ns.map_or(LONG_WAIT_NS, |step_ns| step_ns / 2.0);
     let is_sudden = longest_ns
@@ -200,7 +234,8 @@ fn straggler(place: usize, all: &[Lateness], members: &[&Member]) -> Option<Find
         time(longest_ns),
         offset(start_ns),
     );
-    if is_lasting && late.span_ns > 0.0 {
+    // The shares are of the steady steps, which a long wait may be no part of.
+    if is_lasting && late.span_ns > 0.0 && wait_ns < 2.0 * communication_ns {
         let (its, theirs) =
             (share(late.communication_ns, late.span_ns), share(communication_ns, span_ns));
         text += &format!(" It spends {its} of its time in collectives, and they {theirs}.");

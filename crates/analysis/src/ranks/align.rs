@@ -9,6 +9,7 @@ use crate::tally::median;
 /// How far from what the clocks say a better fit is looked for, and by how many collectives.
 const SEARCHED: isize = 32;
 const COMPARED: usize = 2048;
+const RARE: f64 = 0.05;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Alignment {
@@ -63,9 +64,12 @@ impl Fit {
 
 impl Alignment {
     /// Neither list is empty.
-    pub fn of(a: &[Arrival], b: &[Arrival]) -> Self {
+    pub fn of(a: &[Arrival], b: &[Arrival], is_one_clock: bool) -> Self {
         if let Some(shift) = by_sequence(a, b).or_else(|| Some(-by_sequence(b, a)?)) {
             return Self { shift, is_certain: true };
+        }
+        if sequence(&a[0]).and(sequence(&b[0])).is_some() {
+            return Self { shift: b.len() as isize, is_certain: false };
         }
         let (by_clock, is_as_long) = (by_clock(a, b), a.len() == b.len());
         let together = by_clock.filter(|&shift| end_together(a, b, shift));
@@ -86,15 +90,25 @@ impl Alignment {
             && best.pairs >= 4
             && best.jitter_ns < likely.jitter_ns / 4.0;
         let chosen = if calls_fit && !is_steadier { likely } else { best };
-        Self { shift: chosen.shift, is_certain: by_clock.is_some() || is_as_long }
+        // Where sizes vary by step, a wrong shift makes many calls differ. A true mismatch is rare,
+        // or is where the ranks hang.
+        let is_last = || pairs(a, b, chosen.shift).skip_while(|(a, b)| !a.differs(b)).count() <= 2;
+        let is_placed = together == Some(chosen.shift) || is_as_long && chosen.shift == 0;
+        let is_certain = is_one_clock && by_clock.is_some()
+            || is_placed && is_last() && (by_clock.is_some() || chosen.pairs > 2)
+            || together == Some(chosen.shift) && chosen.misfit_share() <= RARE;
+        Self { shift: chosen.shift, is_certain }
     }
+}
+
+fn sequence(arrival: &Arrival) -> Option<u64> {
+    arrival.call.as_ref()?.sequence
 }
 
 /// By the number of the first list's first call, if the second has that.
 fn by_sequence(a: &[Arrival], b: &[Arrival]) -> Option<isize> {
-    let number = |arrival: &Arrival| arrival.call.as_ref()?.sequence;
-    let first = number(&a[0])?;
-    b.iter().position(|arrival| number(arrival) == Some(first)).map(|place| place as isize)
+    let first = sequence(&a[0])?;
+    b.iter().position(|arrival| sequence(arrival) == Some(first)).map(|place| place as isize)
 }
 
 /// By the ends that are nearest in the middle of the time that both lists cover.
@@ -138,8 +152,8 @@ mod tests {
             let a: Vec<_> = ends[..last].iter().map(|&ns| arrival(ns)).collect();
             let b: Vec<_> =
                 ends[first..].iter().map(|ns| arrival(ns + skew_ns + rng.u64(..20_000))).collect();
-            assert_eq!(Alignment::of(&a, &b).shift, -(first as isize), "seed {seed}");
-            assert_eq!(Alignment::of(&b, &a).shift, first as isize, "seed {seed}");
+            assert_eq!(Alignment::of(&a, &b, false).shift, -(first as isize), "seed {seed}");
+            assert_eq!(Alignment::of(&b, &a, false).shift, first as isize, "seed {seed}");
         }
     }
 }

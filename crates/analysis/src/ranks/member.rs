@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
 use crate::{
     Basis, Operation,
@@ -14,14 +14,18 @@ use crate::{
     windows::Windows,
 };
 
+/// PyTorch's collectives over lists of tensors, whose sizes may differ by rank.
+const UNEVEN: [&str; 3] = ["all_gather", "allgather", "reduce_scatter"];
+
 #[derive(Default)]
 pub struct Member {
     pub subject: Subject,
     pub job: JobKey,
     pub communicator: Option<String>,
     pub size: Option<u64>,
-    /// Its other kernels, which tell its role.
-    pub kernels: FxHashSet<u64>,
+    pub host: Option<String>,
+    /// Its other kernels, which tell its role, and the share of their time that each takes.
+    pub kernels: FxHashMap<u64, f32>,
     /// The longest stretch of them in which none can have been missed.
     pub arrivals: Vec<Arrival>,
     /// When its trace and its steady steps began, on the clock of the arrivals.
@@ -92,6 +96,7 @@ impl Member {
         for of in &collectives.operations {
             let ((name, operation), bytes, sequence) =
                 (names[of.row].clone(), of.bytes, of.sequence);
+            let bytes = bytes.filter(|_| !UNEVEN.contains(&&*name));
             if operation.is_some_and(Operation::is_point_to_point) {
                 continue;
             }
@@ -151,6 +156,7 @@ impl Member {
         let member = Self {
             subject: evidence.subject(process, None),
             job: facts.row.job_key(),
+            host: analysis.context.host.clone(),
             arrivals: watched
                 .unwrap_or_default()
                 .iter()
@@ -166,10 +172,13 @@ impl Member {
             return member;
         };
         let kernels = profile.kernels.iter().filter(|(name, _)| !name.communication);
+        let compute_ns = profile.cost(false).time_ns.max(1.0);
         let culprit = profile.culprits.iter().max_by(|a, b| a.1.total_cmp(&b.1));
         Self {
             subject: profile.subject,
-            kernels: kernels.map(|(name, _)| name_hash(name.shown())).collect(),
+            kernels: kernels
+                .map(|(name, cost)| (name_hash(name.shown()), (cost.time_ns / compute_ns) as f32))
+                .collect(),
             basis: profile.basis,
             span_ns: profile.shares.span_ns,
             communication_ns: profile.cost(true).time_ns,

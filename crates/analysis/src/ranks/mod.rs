@@ -10,6 +10,8 @@ pub use member::{Arrival, Call, Member};
 
 /// Without a communicator's id, ranks work together if this share of their kernels is common.
 const ALIKE: f64 = 0.5;
+/// And if those that only one of them runs take less than this share of its time.
+const OWN: f32 = 0.25;
 /// And if neither's collectives come this many times as often as the other's.
 const OTHER_PACE: f64 = 1.5;
 
@@ -51,10 +53,14 @@ impl<'a> Group<'a> {
     }
 
     fn new(members: Vec<&'a Member>) -> Self {
-        let lists = || members.iter().map(|member| &member.arrivals[..]);
-        let longest = lists().rev().max_by_key(|list| list.len()).unwrap_or_default();
-        let alignments = lists().map(|list| Alignment::of(longest, list)).collect();
-        Self { alignments, length: longest.len(), members }
+        let longest =
+            members.iter().rev().copied().max_by_key(|it| it.arrivals.len()).unwrap_or(members[0]);
+        let align = |member: &&Member| {
+            let is_one_clock = member.host.is_some() && member.host == longest.host;
+            Alignment::of(&longest.arrivals, &member.arrivals, is_one_clock)
+        };
+        let alignments = members.iter().map(align).collect();
+        Self { alignments, length: longest.arrivals.len(), members }
     }
 
     /// Each collective in order, as the members that have it saw it.
@@ -79,8 +85,12 @@ impl<'a> Group<'a> {
 /// The stages of a pipeline, or a server's prefill and decode workers, run other kernels or
 /// communicate at another pace.
 fn have_one_role(a: &Member, b: &Member) -> bool {
-    let common = a.kernels.intersection(&b.kernels).count() as f64;
+    let common = a.kernels.keys().filter(|kernel| b.kernels.contains_key(kernel)).count() as f64;
+    let own = |a: &Member, b: &Member| -> f32 {
+        a.kernels.iter().filter(|it| !b.kernels.contains_key(it.0)).map(|it| it.1).sum()
+    };
     let paces = a.spacing_ns().zip(b.spacing_ns());
     common >= ALIKE * ((a.kernels.len() + b.kernels.len()) as f64 - common)
+        && own(a, b).max(own(b, a)) < OWN
         && paces.is_none_or(|(a, b)| a.max(b) <= OTHER_PACE * a.min(b))
 }

@@ -72,7 +72,7 @@ impl Report {
         if shows(Some(Basis::Sampled)) {
             writeln!(
                 f,
-                "A sampled time is an estimate, from how often the kernel headed its queue. RANGE is its likely share."
+                "A sampled time is an estimate, from how often the kernel headed its queue. RANGE is how sure it is."
             )?;
         }
         if shows(None) {

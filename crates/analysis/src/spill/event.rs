@@ -25,7 +25,7 @@ impl Event {
     pub const UNSAMPLED: u32 = 4;
     /// A site's measured kernel had been launched, and had not started.
     pub const QUEUED: u32 = 5;
-    /// A copy ran on the GPU of a row of copiers.
+    /// A copy ran on the GPU of a row of copiers. See [`Event::launched_ns`].
     pub const COPY: u32 = 6;
     /// A function was called. `detail` is the process's row, and the thread below it.
     pub const CALL: u32 = 7;

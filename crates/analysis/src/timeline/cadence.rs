@@ -64,13 +64,36 @@ impl Beat<'_> {
 
 impl Candidates<'_> {
     pub fn choose(&self) -> Option<Choice> {
-        // One or two that fill the trace show that whatever repeats in them is a layer.
-        let is_believed = |family: &Family| match family.claim {
-            Claim::None => false,
-            Claim::Phase => {
-                family.ranges >= MIN_PHASES || family.time_ns >= self.duration_ns / 10 * 9
+        let by_kernels = self.by_sequence().or_else(|| self.by_rhythm());
+        let (firsts, lasts) = (
+            self.beats.iter().map(|it| it.cadence.first_ns),
+            self.beats.iter().map(|it| it.cadence.last_ns),
+        );
+        let work_ns = firsts
+            .min()
+            .zip(lasts.max())
+            .map_or(self.duration_ns, |(first, last)| last.saturating_sub(first));
+        let is_believed = |family: &Family| {
+            let extent_ns = family.extent.1 - family.extent.0;
+            let agrees = |it: &Choice| it.steps.abs_diff(family.ranges) <= 1 + it.steps / 4;
+            match family.claim {
+                Claim::None => false,
+                // A host that is far ahead may have marked all of them before the selected time.
+                _ if family.row.count == 0 && family.ranges >= MIN_STEPS => false,
+                // One or two that fill the trace show that whatever repeats in them is a layer.
+                Claim::Phase
+                    if family.time_ns >= work_ns / 10 * 9 && family.ranges < MIN_PHASES =>
+                {
+                    true
+                }
+                Claim::Phase => {
+                    family.ranges >= MIN_PHASES
+                        && extent_ns >= work_ns / 2
+                        && by_kernels.as_ref().is_none_or(agrees)
+                }
+                Claim::Step => extent_ns >= work_ns / 10,
+                _ => true,
             }
-            _ => true,
         };
         let named = || self.ranges().filter(|family| is_believed(family));
         // A profiler that is never told of steps puts all of them in one.
@@ -79,10 +102,11 @@ impl Candidates<'_> {
         if let Some(family) = named().max_by_key(|it| (!is_all(it), it.claim, it.time_ns)) {
             return Some(self.by_marker(family));
         }
-        let repeating = || self.ranges().filter(|family| family.ranges >= MIN_STEPS);
-        self.by_sequence()
-            .or_else(|| self.by_rhythm())
-            .or_else(|| repeating().max_by_key(|it| it.time_ns).map(|it| self.by_marker(it)))
+        let is_layer = |it: &Family| {
+            ["layer", "block"].iter().any(|word| it.pattern.to_lowercase().contains(word))
+        };
+        let repeating = || self.ranges().filter(|it| it.ranges >= MIN_STEPS && !is_layer(it));
+        by_kernels.or_else(|| repeating().max_by_key(|it| it.time_ns).map(|it| self.by_marker(it)))
     }
 
     /// Every choice that it could make if its job's other ranks do.

@@ -207,10 +207,9 @@ impl Occupancy {
         self.until = self.until.map(|until| until.max(end));
     }
 
-    /// There was work in hand, which the host gave at `given`. Returns the gap that it ends, unless
-    /// that was not the host's doing.
+    /// There was work in hand. Returns the gap that it ends.
     #[inline]
-    pub fn work(&mut self, time: (u64, u64), given: u64, periods: &Periods) -> Option<(u64, u64)> {
+    pub fn work(&mut self, time: (u64, u64), periods: &Periods) -> Option<(u64, u64)> {
         let (start, end) = (self.worked_until, time.0);
         self.worked_until = start.max(time.1);
         if start == 0 || end <= start || self.basis.is_none() {
@@ -220,7 +219,7 @@ impl Occupancy {
             self.doubtful_ns += periods.parts((start, end)).0;
             return None;
         }
-        (given > start).then_some((start, end))
+        Some((start, end))
     }
 
     /// The GPU had nothing to do.

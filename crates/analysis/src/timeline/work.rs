@@ -4,7 +4,11 @@ use super::{
     host::Host,
     occupancy::{Activity, Blame, Gap, Longest, Occupancy},
 };
-use crate::{Analysis, Basis, collect::calls::Role, spill::Event};
+use crate::{
+    Analysis, Basis,
+    collect::{calls::Role, queues::LAUNCH_LATENCY_NS},
+    spill::Event,
+};
 
 /// From this length on, a gap is charged to what the host was in.
 const BLAMED_NS: u64 = 500_000;
@@ -49,16 +53,29 @@ impl Work<'_> {
     ) -> Option<(Blame, (u64, u64))> {
         let is_stamped =
             self.event.kind == Event::MEASURED && occupancy.basis == Some(Basis::Measured);
-        let launched_ns = self.event.launched_ns().filter(|_| is_stamped);
-        occupancy.knows_queues |= launched_ns.is_some();
+        let launched_ns =
+            self.event.launched_ns().filter(|_| is_stamped || self.event.kind == Event::COPY);
+        occupancy.knows_queues |= is_stamped && launched_ns.is_some();
         // A wait to be fetched is a part of the gap before, as it is for a measured kernel.
-        let time = (self.started(time), time.1);
-        let (start, end) = occupancy.work(time, launched_ns.unwrap_or(time.0), &host.periods)?;
+        let (start, mut end) = occupancy.work((self.started(time), time.1), &host.periods)?;
+        if let Some(given) =
+            launched_ns.filter(|&ns| ns <= start || end.saturating_sub(ns) > LAUNCH_LATENCY_NS)
+        {
+            let kernel = is_stamped.then(|| analysis.queues.sites[self.event.id as usize].kernel);
+            occupancy.fill(
+                Activity::Waiting,
+                (given.max(start), end),
+                Longest { kernel, ..Longest::default() },
+                &host.periods,
+            );
+            end = Some(given).filter(|&given| given > start)?;
+        }
         let is_long = end - start >= BLAMED_NS;
         let blame = if is_long { host.blame((start, end)) } else { Blame::default() };
         let gap = Gap { start, ns: end - start, blame };
         match blame.function.map(|id| analysis.calls.functions[id as usize].role) {
-            Some(Role::Copy) => occupancy.fill(
+            // Its copy has no stamps to say how long it ran.
+            Some(Role::Copy) if !analysis.memory.measures_copies() => occupancy.fill(
                 Activity::Copy,
                 (start, end),
                 Longest { gap, kernel: None },

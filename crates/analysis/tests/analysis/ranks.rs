@@ -48,6 +48,35 @@ fn ranks_that_take_turns_at_being_late_are_no_stragglers() {
 }
 
 #[test]
+fn property_a_few_uneven_steps_seldom_make_a_straggler() {
+    let has_one = |seed: &u64| {
+        let mut rng = fastrand::Rng::with_seed(*seed);
+        let times: Vec<_> = (0..12).map(|_| [rng.u64(3000..5000), rng.u64(3000..5000)]).collect();
+        let of_rank = |rank: usize| {
+            let step = |us: &[u64; 2]| {
+                [("gemm", 0, us[rank]), (COLLECTIVE, 0, 200 + us[0].max(us[1]) - us[rank])]
+            };
+            part(rank_of(rank as u32, times.iter().flat_map(step)))
+        };
+        !stragglers(&Report::new((0..2).map(of_rank))).is_empty()
+    };
+    assert!((0..100).filter(has_one).count() <= 10);
+}
+
+#[test]
+fn a_last_stage_with_the_same_layers_has_another_role() {
+    let layers = [("gemm", 0, 4000), ("attend", 0, 2000)];
+    let stages = [
+        [&layers[..], &[(COLLECTIVE, 0, 3100)]],
+        [&layers[..], &[("head", 0, 3000), (COLLECTIVE, 0, 100)]],
+    ];
+    let report = Report::new(
+        (0..2).map(|rank| part(rank_of(rank, stages[rank as usize].concat().repeat(50)))),
+    );
+    assert_eq!(stragglers(&report), []);
+}
+
+#[test]
 fn ranks_with_other_roles_are_not_compared() {
     let stage = |rank| match rank {
         0 => [("embed", 0, 9000), (COLLECTIVE, 0, 1000)],

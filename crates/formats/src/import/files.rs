@@ -37,6 +37,9 @@ const OTHER_TABLES: [&str; 5] = [
     "spm_counter_collection_trace",
 ];
 
+/// Endings that both traces and other files have. The last is rocprof v1's.
+const VAGUE: [&str; 3] = [".json", ".db", "/results.csv"];
+
 /// What else `out/*` brings of a run.
 const COMPANIONS: [&str; 4] = ["_notes.txt", "_config.json", "_results.pftrace", "_results.otf2"];
 
@@ -56,7 +59,7 @@ pub fn runs(paths: &[PathBuf], warn: &mut dyn FnMut(&str)) -> Result<Vec<PathBuf
         let mut strays = Vec::new();
         found.retain(|file| {
             let is_vague =
-                without_gz(file).is_some_and(|it| it.ends_with(".json") || it.ends_with(".db"));
+                without_gz(file).is_some_and(|it| VAGUE.iter().any(|end| it.ends_with(end)));
             let cause = is_vague.then(|| stray(file)).flatten();
             cause
                 .map(|cause| strays.push(format!("{} is skipped: {cause}", file.display())))
@@ -101,9 +104,8 @@ fn traces_in(directory: &Path, depth: u32) -> io::Result<Vec<PathBuf>> {
     for entry in fs::read_dir(directory)? {
         let path = entry?.path();
         let name = without_gz(&path).unwrap_or_default();
-        let is_trace =
-            [".hsat", ".json", ".db", "/results.csv"].iter().any(|end| name.ends_with(end))
-                || TABLES[1..].iter().any(|table| name.ends_with(&format!("{table}.csv")));
+        let is_trace = VAGUE.iter().chain(&[".hsat"]).any(|end| name.ends_with(end))
+            || TABLES[1..].iter().any(|table| name.ends_with(&format!("{table}.csv")));
         if path.is_dir() && depth > 0 {
             found.extend(traces_in(&path, depth - 1)?);
         } else if is_trace && path.is_file() && !name.ends_with("_config.json") {

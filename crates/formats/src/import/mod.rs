@@ -59,7 +59,11 @@ fn stray(path: &Path) -> Option<String> {
             .filter(|error| !gzipped && matches!(error, Error::Invalid(_)))
             .map(|it| it.to_string());
     }
-    (!json::is_trace(input)).then(|| "it is no trace".to_owned())
+    let is_trace = match input.fill_buf().ok()?.trim_ascii_start().starts_with(b"{") {
+        true => json::is_trace(input),
+        false => sheet::Sheet::open(input).is_ok_and(|sheet| sheet.has("kernel_name")),
+    };
+    (!is_trace).then(|| "it is no trace".to_owned())
 }
 
 fn read(path: &Path, assembly: &mut Assembly) -> Result<()> {

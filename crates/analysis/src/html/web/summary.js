@@ -8,8 +8,8 @@ import { count, counted, duration, instant, percent, processName } from "./text.
 
 const FILES_NAMED = 3;
 const GRAVE = ["collective-mismatch", "crash", "gpu-event", "hang"];
-/** The findings whose moment is a gap in a GPU's work. */
-const GAPS = ["cpu-starved", "delayed-start", "exposed-copies", "idle-gaps", "launch-bound", "straggler"];
+/** The findings whose moment is a gap in a GPU's work, or a call. */
+const GAPS = ["collective-mismatch", "cpu-starved", "delayed-start", "exposed-copies", "idle-gaps", "launch-bound", "straggler"];
 
 /** @param {string} label @param {string | false} value @param {Basis} [basis] */
 function tile(label, value, basis) {
