@@ -88,6 +88,7 @@ pub struct KernelRow {
     pub time_percent_range: Option<(f64, f64)>,
     pub wait_ns: Option<u64>,
     pub untimed: u64,
+    pub unfinished: u64,
     pub communication: bool,
     pub samples: Option<u64>,
     #[serde(skip)]

@@ -35,6 +35,8 @@ pub struct Tally {
     pub measured_squares: f64,
     pub estimated: u64,
     pub estimated_ns: f64,
+    /// Those of `estimated` that were not seen to end, and so may not have run.
+    pub unfinished: u64,
     /// The variance that sampling gives `estimated_ns`.
     pub sampling_variance: f64,
     /// How much less or more that may be, since a sample cannot tell waiting from running.
@@ -108,6 +110,7 @@ impl AddAssign for Tally {
         self.measured_ns += other.measured_ns;
         self.measured_squares += other.measured_squares;
         self.estimated += other.estimated;
+        self.unfinished += other.unfinished;
         self.estimated_ns += other.estimated_ns;
         self.sampling_variance += other.sampling_variance;
         self.less_ns += other.less_ns;

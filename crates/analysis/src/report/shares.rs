@@ -69,6 +69,7 @@ pub fn fill(rows: &mut Vec<KernelRow>) -> usize {
     for row in rows.iter_mut() {
         (row.dispatches, row.untimed, row.basis) =
             (row.tally.dispatches, row.tally.untimed(), row.tally.partial_basis());
+        row.unfinished = row.tally.unfinished;
         row.time_ns = row.basis.map(|basis| row.tally.time_ns(basis) as u64);
         let sampled = Some(row.tally).filter(|_| row.basis == Some(Basis::Sampled));
         row.samples = sampled.map(|tally| tally.samples.round() as u64);

@@ -104,7 +104,8 @@ pub fn processes(rows: &[ProcessRow]) -> Table {
 
 pub fn kernels(rows: &[KernelRow]) -> Table {
     let cells = |row: &KernelRow| {
-        let (time_ns, timed) = (row.sure_time_ns(), row.dispatches - row.untimed);
+        let (time_ns, timed) =
+            (row.sure_time_ns(), row.dispatches.saturating_sub(row.untimed + row.unfinished));
         [
             cell(time_ns, duration),
             tenths(time_ns.and(row.time_percent)),

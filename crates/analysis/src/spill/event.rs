@@ -65,6 +65,12 @@ impl Event {
         self.detail >> 3
     }
 
+    /// Whether a kernel was seen to end. One that is still queued has only the time of its launch.
+    #[inline]
+    pub fn has_run(&self) -> bool {
+        self.kind == Self::MEASURED || self.has(Self::ENDED)
+    }
+
     #[inline]
     pub fn has(&self, flag: u64) -> bool {
         self.detail & flag != 0

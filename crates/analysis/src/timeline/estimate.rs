@@ -30,8 +30,8 @@ pub struct Sampling {
     watched: f64,
     watched_first: f64,
     unwatched: f64,
-    /// Whether a dispatch was still pending at the end.
-    has_pending: bool,
+    /// Dispatches that were not seen to end.
+    unfinished: u64,
     first: Heading,
     others: Heading,
     /// The part of `others` that had nothing queued behind.
@@ -56,8 +56,6 @@ pub struct Estimate {
     /// The share of its time at the head for which it ran: if it came first, and if not.
     first_share: f64,
     other_share: f64,
-    /// Makes up for the time in which the tracer was late.
-    pub lateness: f64,
     pub certain_ns: f64,
 }
 
@@ -83,7 +81,7 @@ impl Sampling {
     pub fn dispatch(&mut self, event: &Event, queue: &Queue, unsampled: &Windows) {
         let Some(since_ns) = queue.join.since_ns else { return };
         if !event.has(Event::ENDED) {
-            self.has_pending = true;
+            self.unfinished += 1;
         } else if event.start.saturating_sub(since_ns) < FIRST_POLL_NS
             || unsampled.contains(event.start)
         {
@@ -110,10 +108,10 @@ impl Sampling {
         self.alone_ns += if event.has(Event::ALONE) { ns } else { 0.0 };
     }
 
-    /// Fills in the estimate of the site's tally.
-    pub fn estimate(&self, site: &mut Site, queue: &Queue, is_collective: bool) -> Estimate {
+    /// Fills in the estimate of the site's tally. `lateness` makes up for the time in which the
+    /// tracer was late.
+    pub fn estimate(&self, site: &mut Site, lateness: f64, is_collective: bool) -> Estimate {
         let Self { watched, watched_first: firsts, unwatched, first, others, .. } = *self;
-        let lateness = 1.0 + queue.join.unsampled_ns / queue.join.sampled_ns.max(1.0);
         let (first_ns, others_ns) = (first.ns * lateness, others.ns * lateness);
         let less_waits = |ns: f64, waits: f64, wait_ns: f64| (ns - waits * wait_ns).max(0.0);
         let surely_ran_ns = less_waits(first_ns, firsts, USUAL_WAIT_NS);
@@ -131,7 +129,7 @@ impl Sampling {
             - less_waits(alone_ns, watched - firsts, USUAL_WAIT_NS);
 
         let all = if watched > 0.0 { 1.0 + unwatched / watched } else { 1.0 };
-        let is_bounded = !self.has_pending
+        let is_bounded = self.unfinished == 0
             && site.bounds.windows > 0
             && site.bounds.windows as f64 >= watched + unwatched;
         let time_ns = (ran_ns + others_ns) * all;
@@ -142,10 +140,11 @@ impl Sampling {
         };
         let (scale, first_share) =
             (all * allowed, if first_ns > 0.0 { ran_ns / first_ns } else { 1.0 });
-        let is_timed = watched > 0.0 || self.has_pending || first.ns + others.ns > 0.0;
+        let is_timed = watched > 0.0 || self.unfinished > 0 || first.ns + others.ns > 0.0;
         let Tally { dispatches, measured, .. } = site.tally;
         site.tally = Tally {
             estimated: if is_timed { dispatches - measured } else { 0 },
+            unfinished: self.unfinished,
             estimated_ns: time_ns * allowed,
             sampling_variance: (first.variance * first_share.powi(2) + others.variance)
                 * (scale * lateness).powi(2),
@@ -157,6 +156,11 @@ impl Sampling {
             ..site.tally
         };
         let certain_ns = first.certain_ns + others.certain_ns;
-        Estimate { first_share: first_share * allowed, other_share: allowed, lateness, certain_ns }
+        Estimate { first_share: first_share * allowed, other_share: allowed, certain_ns }
     }
+}
+
+/// What makes up for `late_ns` without samples, out of `all_ns`.
+pub fn lateness(late_ns: f64, all_ns: f64) -> f64 {
+    if late_ns < all_ns { all_ns / (all_ns - late_ns) } else { 1.0 }
 }

@@ -38,6 +38,8 @@ pub struct Timeline {
     /// For each site: its estimate, and its work in the time for which its process is judged.
     estimates: Vec<Estimate>,
     pub usual: Vec<Tally>,
+    /// For each queue, the part of that time in which the tracer was late.
+    usual_late_ns: Vec<f64>,
     /// For each run of a collective, how its worker had spent the time before it.
     pub before_runs: Vec<Spent>,
     pub threads: Vec<Scheduling>,
@@ -93,6 +95,15 @@ pub fn sweep(analysis: &mut Analysis) -> io::Result<Timeline> {
         Event::MEASURED | Event::UNMEASURED | Event::SAMPLED => timeline.kernel(event, analysis),
         _ => timeline.take(event, analysis),
     })?;
+    for (site, usual) in analysis.queues.sites.iter().zip(&mut timeline.usual) {
+        let periods = &timeline.hosts[analysis.queues.queues[site.queue].process].periods;
+        let (late_ns, all_ns) =
+            (timeline.usual_late_ns[site.queue], periods.usual(analysis.shared.clock.extent()));
+        let added_ns = usual.estimated_ns * (estimate::lateness(late_ns, all_ns) - 1.0);
+        // Any kernel may have had none of the time that was not sampled.
+        usual.sampling_variance += added_ns.powi(2);
+        usual.estimated_ns += added_ns;
+    }
     let gpus = timeline.gpus.iter_mut().filter_map(|gpu| Some((gpu.shared.as_mut()?, gpu.lead)));
     let leads: Vec<_> = timeline.workers.iter().map(|worker| worker.process).collect();
     let workers = timeline.workers.iter_mut().enumerate().map(|(id, w)| (&mut w.occupancy, id));
@@ -115,6 +126,10 @@ impl Timeline {
         let work = |activity, kernel| Work { event, activity, kernel, running: 1.0 };
         match event.kind {
             Event::BLOCKED | Event::UNSAMPLED => {
+                if event.kind == Event::UNSAMPLED {
+                    let periods = &self.hosts[analysis.queues.queues[id].process].periods;
+                    self.usual_late_ns[id] += periods.usual((event.start, event.end));
+                }
                 self.occupy(self.worker_of[id], work(Activity::Waiting, None), analysis)
             }
             Event::QUEUED => {
@@ -182,11 +197,11 @@ impl Timeline {
         if event.kind == Event::SAMPLED {
             running = estimate.running_share(event);
             if !event.has(Event::STAMPED) {
-                let ns = periods.usual((event.start, event.end)) * running * estimate.lateness;
+                let ns = periods.usual((event.start, event.end)) * running;
                 tally.estimated_ns += ns;
                 tally.sampling_variance += estimate::variance(ns, event.value());
             }
-        } else if periods.is_usual(event.start) {
+        } else if event.has_run() && periods.is_usual(event.start) {
             tally.dispatches += 1;
             if event.kind == Event::MEASURED {
                 tally.measure(event.end - event.start);

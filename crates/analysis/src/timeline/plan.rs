@@ -5,7 +5,7 @@ use std::io;
 use super::{
     Gpu, Timeline, Worker,
     cadence::{Anchor, Beat, Candidates, Choice},
-    estimate::Sampling,
+    estimate::{Sampling, lateness},
     host::Host,
     level::Level,
     occupancy::Occupancy,
@@ -30,6 +30,7 @@ pub fn plan(analysis: &mut Analysis, spill: &mut Events) -> io::Result<Timeline>
     let mut timeline = Timeline {
         usual: vec![Tally::default(); analysis.queues.sites.len()],
         levels: vec![Level::new(end - start, pools); pools],
+        usual_late_ns: vec![0.0; analysis.queues.queues.len()],
         ran_then: vec![None; analysis.context.incidents.len()],
         threads: vec![Default::default(); analysis.context.threads.len()],
         ..Timeline::default()
@@ -39,10 +40,15 @@ pub fn plan(analysis: &mut Analysis, spill: &mut Events) -> io::Result<Timeline>
     let mut starts = starts(analysis, &busiest, &mut timeline.votes);
     let mut samplings = vec![Sampling::default(); analysis.queues.sites.len()];
     let Analysis { queues, markers, .. } = &*analysis;
+    let mut late_ns = vec![0.0; queues.queues.len()];
     spill.for_each(|event| {
         let id = event.id as usize;
         if event.kind == Event::MARKER {
             starts[markers.families[id].process].iter_mut().for_each(|starts| starts.marker(event));
+        }
+        if event.kind == Event::UNSAMPLED {
+            let blind_ns = unsampled[queues.queues[id].process].overlap(event.start, event.end);
+            late_ns[id] += (event.end - event.start - blind_ns) as f64;
         }
         if !matches!(event.kind, Event::MEASURED | Event::UNMEASURED | Event::SAMPLED) {
             return;
@@ -56,8 +62,9 @@ pub fn plan(analysis: &mut Analysis, spill: &mut Events) -> io::Result<Timeline>
             Event::UNMEASURED => samplings[id].dispatch(event, queue, &unsampled[queue.process]),
             _ => {}
         }
-        if let Some(starts) =
-            starts[queue.process].as_mut().filter(|_| busiest[queue.process] == Some(place))
+        if let Some(starts) = starts[queue.process]
+            .as_mut()
+            .filter(|_| busiest[queue.process] == Some(place) && event.has_run())
         {
             starts.kernel(event);
         }
@@ -65,7 +72,9 @@ pub fn plan(analysis: &mut Analysis, spill: &mut Events) -> io::Result<Timeline>
     let queues = &mut analysis.queues;
     let estimates = queues.sites.iter_mut().zip(samplings).map(|(site, sampling)| {
         let is_collective = queues.kernels.names[site.kernel].communication;
-        sampling.estimate(site, &queues.queues[site.queue], is_collective)
+        let (late_ns, sampled_ns) =
+            (late_ns[site.queue], queues.queues[site.queue].join.sampled_ns);
+        sampling.estimate(site, lateness(late_ns, late_ns + sampled_ns), is_collective)
     });
     timeline.estimates = estimates.collect();
     add_up(analysis, &mut timeline);

@@ -102,7 +102,7 @@ impl Work<'_> {
                 if time.0 < time.1 {
                     occupancy.cover(self.activity, (self.started(time), time.1), periods);
                 }
-                if kind != Event::SAMPLED {
+                if kind != Event::SAMPLED && self.event.has_run() {
                     occupancy.whole.dispatches += u64::from(!periods.blind.contains(start));
                     occupancy.steady.dispatches += u64::from(periods.steady.contains(start));
                 }

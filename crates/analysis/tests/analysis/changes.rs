@@ -96,3 +96,38 @@ fn a_gpu_that_is_less_idle_has_no_host_stall() {
         |idle_us, us| part(rank_of(0, [("embed", idle_us, 100), ("gemm", 0, us)].repeat(100)));
     assert_eq!(ids(&Diff::new(run(5000, 5000), run(7000, 9000)).findings), ["slower-kernel"]);
 }
+
+#[test]
+fn neither_a_late_tracer_during_the_attach_nor_work_still_queued_changes_a_kernels_time() {
+    let plain: Vec<_> = job(View::Probed, None).steps(30).collect();
+    let (Record::Session(session), Some(Record::End(end))) = (&plain[0], plain.last()) else {
+        unreachable!()
+    };
+    let attached_ns = session.start_ns + 100_000_000;
+    let odd = plain.iter().cloned().map(|mut record| {
+        match &mut record {
+            Record::Session(session) => session.attached_ns = Some(attached_ns),
+            Record::QueueSample(run) if run.end_ns < attached_ns => run.samples = 0,
+            Record::Dispatch(Dispatch { packet, .. })
+                if packet.end_ns > Some(end.time_ns - 25_000_000) =>
+            {
+                // The host is ahead, so these were launched in steps that have ended.
+                let submit_ns = packet.submit_ns.map(|ns| ns - 50_000_000);
+                *packet = Packet {
+                    submit_ns,
+                    start_ns: None,
+                    end_ns: None,
+                    timing: Timing::None,
+                    ..*packet
+                };
+            }
+            _ => {}
+        }
+        record
+    });
+    let odd = odd.filter(|record| !matches!(record, Record::Marker(_)));
+    let diff = Diff::new(part(plain.clone()), part(odd));
+    let gemm = diff.kernels.iter().find(|it| it.symbol.as_deref() == Some("gemm")).unwrap();
+    assert_near(ms(gemm.b.mean_ns), 0.9, 0.04);
+    assert_eq!((ids(&diff.findings), diff.significant), (vec![], false), "{}", diff.text(5));
+}

@@ -123,7 +123,7 @@ export function showKernels() {
       return element("span", {}, `${Math.floor(low)}–${Math.ceil(high)}%`);
     }],
     ["Dispatches", (row) => row.dispatches, count],
-    ["Mean", (row) => mean(timeOf(row), row.dispatches - row.untimed), duration],
+    ["Mean", (row) => mean(timeOf(row), row.dispatches - row.untimed - row.unfinished), duration],
     ["Basis", (row) => row.basis],
   ], remarks.filter(Boolean).join(" "), (row) => [row.kernel, row.symbol]);
 }

@@ -93,7 +93,7 @@ interface JobReport {
   steps: Steps;
   gpus: (Load & { gpu_id: Maybe; gpu_index: Maybe; host: string | null; name: string | null; rank: Maybe; dispatches: number; basis: Basis; steady: Load })[];
   processes: (Whose & { host: string | null; label: string | null; command: string | null; uses_gpu: boolean; dispatches: number; communication_percent: Maybe; steps: Steps })[];
-  kernels: { symbol: string | null; kernel: string | null; dispatches: number; untimed: number; basis: Basis; time_ns: Maybe; time_percent: Maybe; time_percent_range: [number, number] | null; samples: Maybe }[];
+  kernels: { symbol: string | null; kernel: string | null; dispatches: number; untimed: number; unfinished: number; basis: Basis; time_ns: Maybe; time_percent: Maybe; time_percent_range: [number, number] | null; samples: Maybe }[];
   calls: { domain: string; name: string; calls: number; runtime_waits: number; errors: number; time_ns: Maybe; longest_ns: Maybe }[];
   markers: { text: string; count: number; time_ns: Maybe }[];
   copies: { direction: string | null; copies: number; bytes: Maybe; measured: number; time_ns: Maybe; bytes_per_s: Maybe }[];
