@@ -9,7 +9,7 @@ use hsatrace_trace::{
 
 use super::side::{Side, Unit};
 use crate::{
-    Finding,
+    Basis, Finding,
     collect::kernels::KernelName,
     profile::Cost,
     timeline::occupancy::{Activity, Shares},
@@ -24,6 +24,9 @@ const SIGMAS: f64 = 3.0;
 const KERNEL_SIGMAS: f64 = 4.0;
 /// A kernel must have slowed by this share of its own time.
 const OWN: f64 = 0.05;
+/// On a loaded machine, samples shift between kernels. So if the step is no slower, a sampled
+/// kernel must have gained this share of it.
+const UNCONFIRMED_FLOOR: f64 = 0.1;
 /// What no single kernel explains is told if it is this share of the whole change.
 const REST: f64 = 0.25;
 /// The share of the time with no kernel must have grown by this much.
@@ -147,7 +150,10 @@ impl<'a> Causes<'a> {
             let variance =
                 of.a.variance + of.b.variance + if communication { self.variance } else { 0.0 };
             let least = self.floor_ns.max(OWN * of.a.time_ns).max(KERNEL_SIGMAS * variance.sqrt());
-            of.slower_ns() > least
+            let is_confirmed = of.a.basis.max(of.b.basis) == Some(Basis::Measured)
+                || self.change_ns() > 0.0 && self.is_significant()
+                || of.slower_ns() > UNCONFIRMED_FLOOR * self.a.unit_ns();
+            of.slower_ns() > least && is_confirmed
         });
         let single = |of: &Change| {
             let (before, after) = (Change::mean_ns(of.a), Change::mean_ns(of.b));
