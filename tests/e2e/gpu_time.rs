@@ -224,7 +224,8 @@ fn the_runtimes_own_kernels_are_named_and_its_waiting_thread_does_not_head_the_c
     let recording = Recording::start(machine.hsatrace(""), "-- hip-load --count 600 --rate 2000");
     let report = recording.wait().succeeded().view("report --format json").json();
     let rows = |table: &str| report[table].as_array().unwrap().iter();
-    let names: Vec<_> = rows("kernels").map(|row| row.text("kernel")).collect();
+    let launched = rows("kernels").filter(|row| row["dispatches"] != 0);
+    let names: Vec<_> = launched.map(|row| row.text("kernel")).collect();
     assert!(names.contains(&"[ROCr copy or fill]"), "{names:?}");
     let waits = rows("calls").position(|row| row.number("runtime_wait_ns") > 200_000_000);
     assert!(waits.is_some_and(|place| place > 0), "{report:#}");

@@ -161,7 +161,8 @@ impl Analysis {
 
     /// Settles what waited for later records.
     pub(crate) fn end_records(&mut self) {
-        self.queues.finish(&mut self.shared);
+        let is_whole = self.complete && self.left_out == 0 && self.gaps.tally.lost().is_empty();
+        self.queues.finish(is_whole, &mut self.shared);
         self.shared.collectives.finish();
         self.gaps.finish(&self.shared.clock);
         let launchers = self.context.processes.iter().enumerate();

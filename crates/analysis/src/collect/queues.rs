@@ -182,11 +182,11 @@ impl Queues {
         Some(())
     }
 
-    pub fn finish(&mut self, shared: &mut Shared) {
+    pub fn finish(&mut self, is_whole: bool, shared: &mut Shared) {
         for window in self.queues.iter_mut().filter_map(|queue| queue.window.take()) {
             self.sites[window.site].bounds.add(window);
         }
-        self.finish_samples(shared);
+        self.finish_samples(is_whole, shared);
     }
 
     /// Takes a queue's next packet, and gives the one just before it, if that came.

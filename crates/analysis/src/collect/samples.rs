@@ -107,8 +107,9 @@ impl Queues {
         Some(())
     }
 
-    /// Gives the samples whose packets never came to the unnamed kernel.
-    pub(super) fn finish_samples(&mut self, shared: &mut Shared) {
+    /// Gives the samples whose packets never came to the unnamed kernel. If the trace lacks
+    /// nothing, a packet that was passed over was no kernel, but one such as that of a code load.
+    pub(super) fn finish_samples(&mut self, is_whole: bool, shared: &mut Shared) {
         for id in 0..self.queues.len() {
             let Join { early, passed, packets, .. } = &mut self.queues[id].join;
             *packets = VecDeque::new();
@@ -116,8 +117,11 @@ impl Queues {
             if early.iter().map(|samples| samples.count).sum::<f64>() <= 2.0 {
                 early.clear();
             }
-            for samples in mem::take(passed).into_iter().chain(mem::take(early)) {
-                self.credit(id, None, samples, shared);
+            let other = is_whole.then_some(Seen { has_ended: true, ..Seen::default() });
+            let passed = mem::take(passed).into_iter().map(|samples| (other, samples));
+            for (packet, samples) in passed.chain(mem::take(early).into_iter().map(|it| (None, it)))
+            {
+                self.credit(id, packet, samples, shared);
             }
         }
     }
