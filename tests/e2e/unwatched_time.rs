@@ -109,13 +109,16 @@ fn a_paused_region_is_not_an_idle_gpu() {
 
 #[test]
 fn a_thread_without_a_cpu_is_told_from_one_that_sleeps() {
+    // At an equal priority, the scheduler lets a thread that sleeps in each step go first.
     let machine = Machine::boot_alone("");
-    for (line, hogs_count, expected) in
-        [("", 6, "cpu-starved"), ("--fault host-stall", 0, "idle-gaps")]
+    for (line, hogs_count, nice, expected) in
+        [("", 6, 8, "cpu-starved"), ("--fault host-stall", 0, 0, "idle-gaps")]
     {
         let workload = at_work(
             &machine,
-            &format!("taskset -c 0 hip-train --until-term --quiet --kernel-us 50 {line}"),
+            &format!(
+                "nice -n {nice} taskset -c 0 hip-train --until-term --quiet --kernel-us 50 {line}"
+            ),
         );
         let _hogs = hogs(hogs_count, "0");
         for options in ["", "--no-probes"] {
