@@ -15,6 +15,7 @@ pub mod diff;
 mod estimates;
 mod evidence;
 mod findings;
+mod group;
 pub mod html;
 mod operation;
 mod part;
@@ -40,6 +41,7 @@ pub use collect::{
 pub use estimates::{Estimates, Estimator, KernelEstimate};
 pub use evidence::Subject;
 pub use findings::Finding;
+pub use group::Group;
 pub use operation::Operation;
 pub use part::Part;
 pub use step_rules::StepRules;

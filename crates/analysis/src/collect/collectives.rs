@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::{calls::Role, clock::Clock, context::kept};
 use crate::{
-    Basis,
+    Basis, Group,
     registry::Registry,
     rows::{CollectiveRow, sum_all},
 };
@@ -37,7 +37,7 @@ pub struct Collectives {
     calls: FxHashMap<Key, Unsettled>,
     order: VecDeque<Key>,
     /// By process and thread.
-    groups: Registry<(usize, u32), Group, 4096>,
+    groups: Registry<(usize, u32), Group<Option<Moves>>, 4096>,
 }
 
 /// A process's place in a communicator, as far as it is known.
@@ -101,20 +101,6 @@ struct Moves {
     bytes: f64,
 }
 
-#[derive(Default)]
-struct Group {
-    depth: u32,
-    moves: Option<Moves>,
-}
-
-fn number(call: &Call, name: &str) -> Option<u64> {
-    match *call.arg(name)? {
-        Value::Unsigned(number) => Some(number),
-        Value::Signed(number) => number.try_into().ok(),
-        _ => None,
-    }
-}
-
 impl Collectives {
     #[inline]
     pub fn called(
@@ -139,22 +125,12 @@ impl Collectives {
         let id = self.groups.id(&(process, call.tid), Group::default)?;
         let mut group = mem::take(&mut self.groups[id]);
         let mut taken = Some(());
-        match call.function.name.as_str() {
-            "ncclGroupStart" => group.depth = group.depth.saturating_add(1),
-            "ncclGroupEnd" => group.depth = group.depth.saturating_sub(1),
-            // It ends the group, and launches nothing.
-            "ncclGroupSimulateEnd" => {
-                group.depth = group.depth.saturating_sub(1);
-                group.moves.take_if(|_| group.depth == 0);
-            }
-            _ if call.arg("count").or(call.arg("bytes")).is_some() && !call.failed() => {
-                taken = self.operation(process, call).map(|moves| {
-                    group.moves.get_or_insert(Moves { bytes: 0.0, ..moves }).bytes += moves.bytes;
-                });
-            }
-            _ => {}
-        }
-        if let Some(moves) = group.moves.take_if(|_| group.depth == 0) {
+        let launched = group.launched_by(call, |sum| {
+            taken = self.operation(process, call).map(|moves| {
+                sum.get_or_insert(Moves { bytes: 0.0, ..moves }).bytes += moves.bytes;
+            });
+        });
+        if let Some(moves) = launched {
             self.unsettled((process, call.correlation)).moves = Some(moves);
         }
         self.groups[id] = group;
@@ -162,7 +138,7 @@ impl Collectives {
     }
 
     fn operation(&mut self, process: usize, call: &Call) -> Option<Moves> {
-        let (size, bytes) = (number(call, "world_size"), number(call, "bytes"));
+        let (size, bytes) = (call.unsigned_arg("world_size"), call.unsigned_arg("bytes"));
         let key = (kept(&call.function.name), size);
         let row = self.rows.id(&key, || CollectiveRow::new(key.0.clone(), size))?;
         self.rows[row].calls += 1;
@@ -172,9 +148,9 @@ impl Collectives {
             Some(Value::Text(name)) => Some(kept(name)),
             _ => None,
         };
-        let place = Communicator { process, id, rank: number(call, "rank"), size };
+        let place = Communicator { process, id, rank: call.unsigned_arg("rank"), size };
         let communicator = self.communicators.id(&place, || place.clone())?;
-        let (sequence, called_ns) = (number(call, "sequence"), call.start_ns);
+        let (sequence, called_ns) = (call.unsigned_arg("sequence"), call.start_ns);
         let operation = self.has_room(process, 0, called_ns).then(|| {
             self.operations.push(Operation {
                 communicator,

@@ -113,6 +113,15 @@ impl Call {
     pub fn arg(&self, name: &str) -> Option<&Value> {
         self.args.get(self.function.params.iter().position(|param| param == name)?)
     }
+
+    /// The argument of this name, if it is an integer that is not negative.
+    pub fn unsigned_arg(&self, name: &str) -> Option<u64> {
+        match *self.arg(name)? {
+            Value::Unsigned(number) => Some(number),
+            Value::Signed(number) => number.try_into().ok(),
+            _ => None,
+        }
+    }
 }
 
 impl Serialize for Call {

@@ -1,8 +1,8 @@
 //! What Kineto says of a collective in the arguments of its kernel, for the tools that read them.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 
-use hsatrace_analysis::{Operation, is_communication};
+use hsatrace_analysis::{Group, Operation, is_communication};
 use hsatrace_trace::{Call, Dispatch, Domain, Value};
 use rustc_hash::FxHashMap;
 
@@ -15,9 +15,11 @@ const MAX_AWAITED: usize = 1 << 17;
 #[derive(Default)]
 pub(super) struct Collectives {
     /// By correlation: of the RCCL call, and of each call that it made.
-    arguments: BTreeMap<u64, String>,
-    /// By thread: how deep it is in groups, and the arguments of the first two operations there.
-    groups: FxHashMap<u32, (u32, Vec<String>)>,
+    arguments: FxHashMap<u64, String>,
+    /// Those correlations, oldest first.
+    order: VecDeque<u64>,
+    /// By thread: the arguments of the first two operations of its group.
+    groups: FxHashMap<u32, Group<Vec<String>>>,
 }
 
 impl Collectives {
@@ -32,22 +34,21 @@ impl Collectives {
         };
         if let Some(arguments) = arguments {
             self.arguments.insert(call.correlation, arguments);
-            if self.arguments.len() > MAX_AWAITED {
-                self.arguments.pop_first();
+            self.order.push_back(call.correlation);
+            if self.order.len() > MAX_AWAITED {
+                self.order.pop_front().and_then(|oldest| self.arguments.remove(&oldest));
             }
         }
     }
 
     /// A group's kernel is launched at its end, and has arguments only if it is of one operation.
     fn launched_by(&mut self, call: &Call) -> Option<String> {
-        let (depth, operations) = self.groups.entry(call.tid).or_default();
-        match call.function.name.as_str() {
-            "ncclGroupStart" => *depth = depth.saturating_add(1),
-            "ncclGroupEnd" => *depth = depth.saturating_sub(1),
-            _ if operations.len() < 2 && !call.failed() => operations.extend(arguments(call)),
-            _ => {}
-        }
-        let [only] = (*depth == 0).then(|| std::mem::take(operations))?.try_into().ok()?;
+        let launched = self.groups.entry(call.tid).or_default().launched_by(call, |operations| {
+            if operations.len() < 2 {
+                operations.extend(arguments(call));
+            }
+        });
+        let [only] = launched.try_into().ok()?;
         Some(only)
     }
 
@@ -60,11 +61,7 @@ impl Collectives {
 }
 
 fn arguments(call: &Call) -> Option<String> {
-    let number = |name| match *call.arg(name)? {
-        Value::Unsigned(number) => Some(number),
-        Value::Signed(number) => number.try_into().ok(),
-        _ => None,
-    };
+    let number = |name| call.unsigned_arg(name);
     let (name, count, size) = (&call.function.name, number("count"), number("world_size"));
     call.arg("count")?;
     let operation = Operation::of(name).filter(|_| name.starts_with("nccl"));
@@ -93,4 +90,51 @@ fn arguments(call: &Call) -> Option<String> {
     line.known(",\"dtype\":", datatype).known(",\"Group size\":", size);
     line.known(",\"Process Group Name\":", text("comm_id")).known(",\"Seq\":", number("sequence"));
     String::from_utf8(line.0).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use hsatrace_trace::{Function, Kernel, Packet};
+
+    use super::*;
+
+    fn call(domain: Domain, name: &str, correlation: u64, parent: Option<u64>) -> Call {
+        let params = Vec::from_iter((name == "ncclAllReduce").then(|| "count".into()));
+        let args = params.iter().map(|_| Value::Unsigned(8)).collect();
+        let function = Function { domain, name: name.into(), params, returns_status: true }.into();
+        Call { function, correlation, parent, args, ..Call::default() }
+    }
+
+    fn has_arguments(collectives: &Collectives, correlation: u64) -> bool {
+        let kernel = Kernel { kernel: "ncclDevKernel_Generic".into(), ..Kernel::default() };
+        let packet = Packet { correlation: Some(correlation), ..Packet::default() };
+        let dispatch = Dispatch { packet, kernel: Some(kernel.into()), ..Dispatch::default() };
+        collectives.of(&dispatch).is_some()
+    }
+
+    #[test]
+    fn a_simulated_group_launches_nothing_and_is_over() {
+        let mut collectives = Collectives::default();
+        let names = ["ncclGroupStart", "ncclAllReduce", "ncclGroupSimulateEnd", "ncclAllReduce"];
+        for (name, correlation) in names.into_iter().zip(1..) {
+            collectives.called(&call(Domain::Rccl, name, correlation, None));
+        }
+        assert_eq!([2, 3, 4].map(|it| has_arguments(&collectives, it)), [false, false, true]);
+    }
+
+    #[test]
+    fn the_oldest_call_is_forgotten_first_whatever_its_correlation() {
+        let (mut collectives, imported) = (Collectives::default(), 1 << 48);
+        for launch in 0..2 * MAX_AWAITED as u64 {
+            collectives.called(&call(Domain::Rccl, "ncclAllReduce", imported + launch, None));
+            collectives.called(&call(
+                Domain::Hip,
+                "hipLaunchKernel",
+                launch,
+                Some(imported + launch),
+            ));
+            assert!(has_arguments(&collectives, launch), "{launch}");
+        }
+        assert_eq!(collectives.arguments.len(), MAX_AWAITED);
+    }
 }
