@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 /// A refresh reads the counter at least this often, and goes on while its bracket is wide.
 const MIN_READS: usize = 4;
 const MAX_READS: usize = 32;
-/// The first has no earlier anchor to narrow it, so it may go on for this long.
-const FIRST_REFRESH_NS: u64 = 30_000_000;
+/// The first may go on for this long, and so may one that is much wider than this clock has been.
+const LONG_REFRESH_NS: u64 = 30_000_000;
 const NARROW_NS: f64 = 16_000.0;
 /// A minute or so of refreshes.
 const MAX_ANCHORS: usize = 256;
@@ -72,6 +72,8 @@ impl Timeline {
     /// `read` returns the host's time, the counter, and the host's time again.
     pub fn refresh(&mut self, mut read: impl FnMut() -> Option<(u64, u64, u64)>) {
         let (mut best, mut began_ns) = (None::<Anchor>, None);
+        let narrowest = self.anchors.iter().map(|anchor| anchor.width()).min_by(f64::total_cmp);
+        let wide_ns = narrowest.map_or(0.0, |width| 2.0 * width.max(NARROW_NS));
         for reads in 1.. {
             let Some((before, ticks, after)) = read() else { break };
             let new =
@@ -81,8 +83,8 @@ impl Timeline {
                 new.narrowed(best, self.tick_ns, 0.0).unwrap_or(new)
             });
             best = Some(new);
-            let is_early = after < *began_ns.get_or_insert(before) + FIRST_REFRESH_NS;
-            let may_go_on = reads < MAX_READS || is_early && self.anchors.is_empty();
+            let is_early = after < *began_ns.get_or_insert(before) + LONG_REFRESH_NS;
+            let may_go_on = reads < MAX_READS || is_early && new.width() > wide_ns;
             if reads >= MIN_READS && new.width() <= NARROW_NS || !may_go_on {
                 break;
             }
@@ -188,12 +190,28 @@ mod tests {
     }
 
     #[test]
-    fn property_the_first_refresh_waits_for_a_quick_read() {
+    fn property_a_refresh_waits_for_a_quick_read() {
         for seed in cases(500) {
             let (mut model, mut timeline) = (Model::new(seed), Timeline::new(40.0));
-            model.refresh(&mut timeline, 2);
-            assert!(model.error(&timeline, model.now) < 15_000, "seed {seed}");
+            for (fast_percent, limit_ns) in [(2, 15_000), (40, 15_000), (2, 20_000), (2, 20_000)] {
+                model.refresh(&mut timeline, fast_percent);
+                assert!(model.error(&timeline, model.now) < limit_ns, "seed {seed}");
+            }
         }
+    }
+
+    #[test]
+    fn a_clock_that_is_always_slow_is_read_at_length_only_once() {
+        let (mut timeline, mut now) = (Timeline::new(40.0), 0);
+        let reads = [(); 3].map(|()| {
+            let began = now;
+            timeline.refresh(|| {
+                now += 100_000;
+                Some((now - 100_000, (now - 50_000) / 40, now))
+            });
+            (now - began) as usize / 100_000
+        });
+        assert_eq!(reads, [300, MAX_READS, MAX_READS]);
     }
 
     #[test]
