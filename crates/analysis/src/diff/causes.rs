@@ -27,6 +27,8 @@ const OWN: f64 = 0.05;
 /// On a loaded machine, samples shift between kernels. So if the step is no slower, a sampled
 /// kernel must have gained this share of it.
 const UNCONFIRMED_FLOOR: f64 = 0.1;
+/// A run is on a loaded machine if its launching thread waits for a CPU for this share of the time.
+const LOADED: f64 = 0.1;
 /// What no single kernel explains is told if it is this share of the whole change.
 const REST: f64 = 0.25;
 /// The share of the time with no kernel must have grown by this much.
@@ -41,6 +43,8 @@ pub struct Causes<'a> {
     floor_ns: f64,
     /// The variance of the change in a unit's time.
     variance: f64,
+    /// The change that the scheduler alone can make, if both runs were on a loaded machine.
+    pub load_noise_ns: Option<f64>,
     kernels: Vec<Change<'a>>,
 }
 
@@ -86,6 +90,7 @@ impl<'a> Causes<'a> {
             unit,
             floor_ns: a.unit_ns() * if is_exact { FLOOR } else { ROUGH_FLOOR },
             variance: variance(a) + variance(b),
+            load_noise_ns: load_noise_ns(a, b),
             kernels: kernels.collect(),
         }
     }
@@ -99,7 +104,11 @@ impl<'a> Causes<'a> {
         let change = self.change_ns().abs();
         // A few long stalls make a step's time vary widely, and must not hide themselves so.
         let sigmas = if change > self.a.unit_ns() / 4.0 { 2.0 } else { SIGMAS };
-        change > self.floor_ns.max(sigmas * self.variance.sqrt())
+        change > self.floor_ns.max(sigmas * self.variance.sqrt()) && self.is_beyond_load(change)
+    }
+
+    fn is_beyond_load(&self, ns: f64) -> bool {
+        self.load_noise_ns.is_none_or(|noise_ns| ns > noise_ns)
     }
 
     pub fn findings(&self) -> Vec<Finding> {
@@ -152,7 +161,8 @@ impl<'a> Causes<'a> {
             let least = self.floor_ns.max(OWN * of.a.time_ns).max(KERNEL_SIGMAS * variance.sqrt());
             let is_confirmed = of.a.basis.max(of.b.basis) == Some(Basis::Measured)
                 || self.change_ns() > 0.0 && self.is_significant()
-                || of.slower_ns() > UNCONFIRMED_FLOOR * self.a.unit_ns();
+                || of.slower_ns() > UNCONFIRMED_FLOOR * self.a.unit_ns()
+                    && self.is_beyond_load(of.slower_ns());
             of.slower_ns() > least && is_confirmed
         });
         let single = |of: &Change| {
@@ -189,9 +199,7 @@ impl<'a> Causes<'a> {
         let copying = |of: &Shares| of.only(Activity::Copy);
         let waiting = |of: &Shares| of.only(Activity::Waiting);
         let empty = |of: &Shares| of.span_ns - of.busy_ns() - copying(of) - waiting(of);
-        let runnable =
-            |side: &Side| side.per_unit(|of| of.starvation.map_or(0.0, |it| it.runnable_ns));
-        let host = |ns: f64| match runnable(self.b) - runnable(self.a) >= ns / 2.0 {
+        let host = |ns: f64| match self.b.runnable_ns() - self.a.runnable_ns() >= ns / 2.0 {
             true => "Its launching thread waits longer for a CPU.".into(),
             false => self.culprit(ns).unwrap_or(
                 "Look at the host: its input, its CPUs, and how fast it launches.".into(),
@@ -277,6 +285,15 @@ impl<'a> Causes<'a> {
         of.name.symbol.is_some()
             && (is_regular || (a - b).abs() > (COUNT * a.min(b)).max(KERNEL_SIGMAS * noise))
     }
+}
+
+/// A scheduler can favour one run from start to end, which the variance of its steps does not show.
+/// It can cost the slower run no more than its thread waited, nor than its GPU ran no kernel.
+fn load_noise_ns(a: &Side, b: &Side) -> Option<f64> {
+    let slower = if b.unit_ns() > a.unit_ns() { b } else { a };
+    let not_busy_ns = slower.per_unit(|of| of.shares.span_ns - of.shares.busy_ns());
+    let is_loaded = |side: &Side| side.runnable_ns() >= LOADED * side.unit_ns();
+    (is_loaded(a) && is_loaded(b)).then(|| slower.runnable_ns().min(not_busy_ns))
 }
 
 pub fn libraries(a: &[Library], b: &[Library]) -> Vec<Finding> {

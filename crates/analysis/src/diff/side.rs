@@ -86,6 +86,11 @@ impl Side {
         self.per_unit(|profile| profile.shares.span_ns)
     }
 
+    /// How long the launching thread waited for a CPU in a unit of work.
+    pub fn runnable_ns(&self) -> f64 {
+        self.per_unit(|of| of.starvation.map_or(0.0, |it| it.runnable_ns))
+    }
+
     pub fn cost(&self, kernel: &str) -> Cost {
         self.kernels.get(kernel).map(|(_, cost)| *cost).unwrap_or_default()
     }

@@ -68,6 +68,13 @@ impl Diff {
                 )?;
             }
         }
+        if let Some(noise) = self.load_noise_percent {
+            let text = format!(
+                "Both runs waited for a CPU, which alone can make a change of up to {noise:.0}%. To \
+                 see a smaller one, record on a machine with less load."
+            );
+            paragraph(f, "", &text)?;
+        }
         match self.a.basis.zip(self.b.basis) {
             Some((a, b)) if a != b => writeln!(
                 f,

@@ -23,6 +23,9 @@ const MIN_DISPATCHES: u64 = 30;
 /// Samples show none in less than this many of the shortest stalls that they can resolve.
 const MIN_SAMPLED_STALLS: f64 = 10.0;
 
+const MORE_CPUS: &str =
+    "Give the job more CPUs, or check its CPU limit, its affinity and what else runs there.";
+
 pub fn all(gpu: &Gpu) -> Vec<Finding> {
     match cpu_starved(gpu) {
         Some(finding) => vec![finding],
@@ -38,7 +41,7 @@ fn cpu_starved(gpu: &Gpu) -> Option<Finding> {
     (is_cause && runnable_ns >= RUNNABLE * shares.span_ns).then_some(())?;
     let text = format!(
         "{} has nothing to do for {}, and thread {tid} could run but had no CPU for {} of that whole \
-         time. Give the job more CPUs, or check its CPU limit, its affinity and what else runs there.",
+         time. {MORE_CPUS}",
         gpu.lead.subject.gpu(),
         gpu.of_the_time(shares.starved_ns()),
         share(runnable_ns.min(shares.span_ns), shares.span_ns),
@@ -82,12 +85,23 @@ fn idle_gaps(gpu: &Gpu) -> Option<Finding> {
     if !occupancy.longest.is_empty() {
         text += &format!(". The longest: {}", longest.collect::<Vec<String>>().join("; "));
     }
-    text += match occupancy.knows_queues {
-        true => {
-            ". See what the host does then, such as loading data, compiling or saving a checkpoint."
+    // A wait for a CPU that is too short to be proved the cause can still be most of these gaps.
+    let starvation = lead.starvation.filter(|it| it.runnable_ns >= (usual_ns / 2.0).max(1.0));
+    text += &match (starvation, occupancy.knows_queues) {
+        (Some(Starvation { tid, runnable_ns, .. }), true) => format!(
+            ". Thread {tid} could run but had no CPU for {}, which may be why. {MORE_CPUS} If that \
+             does not help, see what the host does then.",
+            time(runnable_ns),
+        ),
+        (None, true) => {
+            ". See what the host does then, such as loading data, compiling or saving a \
+                         checkpoint."
+                .into()
         }
-        false => {
-            ". The trace has no launches, so it cannot tell whether work was queued: record HIP's calls and copies too."
+        (_, false) => {
+            ". The trace has no launches, so it cannot tell whether work was queued: record \
+                       HIP's calls and copies too."
+                .into()
         }
     };
     let finding =

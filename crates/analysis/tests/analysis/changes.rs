@@ -55,6 +55,27 @@ fn each_cause_is_named_with_its_cost_in_a_step() {
 }
 
 #[test]
+fn what_a_loaded_machine_can_do_to_equal_runs_is_noise_and_no_more_is() {
+    let run = |idle_us, gemm_us, runnable_percent| {
+        let mut records = rank_of(0, [("load", idle_us, 1000), ("gemm", 0, gemm_us)].repeat(100));
+        records.push(waiting_thread(100_000 * (idle_us + 1000 + gemm_us), runnable_percent));
+        part(records)
+    };
+    for (runnable_in_a, b, expected, is_slower) in [
+        (40, run(2500, 8000, 45), &[][..], false),
+        (0, run(2500, 8000, 45), &["host-stall"], true),
+        (15, run(6000, 8000, 15), &["host-stall"], true),
+        (40, run(1000, 10_000, 40), &["slower-kernel"], true),
+        (40, run(1000, 8500, 40), &["slower-kernel"], false),
+    ] {
+        let diff = Diff::new(run(1000, 8000, runnable_in_a), b);
+        let text = diff.text(9).to_string();
+        assert_eq!((&ids(&diff.findings)[..], diff.significant), (expected, is_slower), "{text}");
+        assert_eq!(text.contains("Both runs waited for a CPU"), runnable_in_a > 0, "{text}");
+    }
+}
+
+#[test]
 fn a_faster_run_is_no_regression() {
     let run = |fault| part(job(View::Probed, fault).steps(STEPS));
     let diff = Diff::new(run(Some(Fault::SlowKernel)), run(None));

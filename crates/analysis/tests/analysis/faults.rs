@@ -28,6 +28,20 @@ fn faults_that_the_queues_show_are_named_in_every_view() {
 }
 
 #[test]
+fn gaps_tell_of_a_wait_for_a_cpu_that_could_be_most_of_them() {
+    // 17% of the time is in gaps.
+    let step = [("load", 2000, 2000), ("gemm", 0, 8000)];
+    for (runnable_percent, is_told) in [(3, false), (15, true)] {
+        let mut records = rank_of(0, step.repeat(100));
+        records.push(waiting_thread(1_200_000_000, runnable_percent));
+        let findings = report(records).findings;
+        assert_eq!(ids(&findings), ["idle-gaps"]);
+        let text = &findings[0].text;
+        assert_eq!(text.contains("Thread 701 could run but had no CPU"), is_told, "{text}");
+    }
+}
+
+#[test]
 fn faults_that_calls_show_are_named_with_their_function() {
     for view in [View::Measured, View::Probed] {
         for (fault, id, name) in [

@@ -13,7 +13,7 @@ use hsatrace_analysis::{
     report::Report,
     synthetic::{Fault, Job, View},
 };
-use hsatrace_trace::{Dispatch, Kernel, Owner, Packet, Process, Record, Timing};
+use hsatrace_trace::{Dispatch, Kernel, Owner, Packet, Process, Record, ThreadSample, Timing};
 
 const VIEWS: [View; 3] = [View::Measured, View::Probed, View::Polled];
 const STEPS: u64 = 150;
@@ -80,4 +80,16 @@ fn rank_of<'a>(rank: u32, beats: impl IntoIterator<Item = Beat<'a>>) -> Vec<Reco
         dispatch(name, Packet { timing: Timing::Measured, correlation: Some(index + 1), ..packet })
     });
     [Record::Process(process.into())].into_iter().chain(dispatches).collect()
+}
+
+/// A thread of the first of those ranks, which could run but had no CPU for a share of its trace.
+fn waiting_thread(duration_ns: u64, runnable_percent: u64) -> Record {
+    Record::ThreadSample(ThreadSample {
+        owner: Owner { pid: 700, process: 1 },
+        tid: 701,
+        start_ns: 1_000_000,
+        end_ns: 1_000_000 + duration_ns,
+        running_ns: duration_ns / 50,
+        runnable_ns: duration_ns * runnable_percent / 100,
+    })
 }
