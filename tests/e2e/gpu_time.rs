@@ -60,7 +60,8 @@ fn a_profiled_queue_is_measured_with_recycled_signals_and_the_tail() {
 #[test]
 fn a_gpu_that_does_not_wait_for_doorbells_gets_no_wrong_time() {
     let pairs = timed("--eager", "hsa-load --profile --count 1500 --threads 2 --rate 10000", "");
-    assert!(share_with("measured", &pairs) >= 0.99);
+    let measured = share_with("measured", &pairs);
+    assert!(measured >= 0.99, "{measured}");
 }
 
 #[test]
@@ -221,7 +222,9 @@ fn samples_name_no_kernel_once_the_read_index_is_seen_to_run_ahead() {
 #[test]
 fn the_runtimes_own_kernels_are_named_and_its_waiting_thread_does_not_head_the_calls() {
     let machine = Machine::boot("");
-    let recording = Recording::start(machine.hsatrace(""), "-- hip-load --count 600 --rate 2000");
+    // With no copy engine, every ROCr copies by a kernel of its own.
+    let line = "-- env HSA_ENABLE_SDMA=0 hsa-load --count 600 --rate 2000 --copy-every 100";
+    let recording = Recording::start(machine.hsatrace(""), line);
     let report = recording.wait().succeeded().view("report --format json").json();
     let rows = |table: &str| report[table].as_array().unwrap().iter();
     let launched = rows("kernels").filter(|row| row["dispatches"] != 0);

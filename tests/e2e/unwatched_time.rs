@@ -109,17 +109,14 @@ fn a_paused_region_is_not_an_idle_gpu() {
 
 #[test]
 fn a_thread_without_a_cpu_is_told_from_one_that_sleeps() {
-    // At an equal priority, the scheduler lets a thread that sleeps in each step go first.
     let machine = Machine::boot_alone("");
-    for (line, hogs_count, nice, expected) in
-        [("", 6, 8, "cpu-starved"), ("--fault host-stall", 0, 0, "idle-gaps")]
-    {
-        let workload = at_work(
-            &machine,
-            &format!(
-                "nice -n {nice} taskset -c 0 hip-train --until-term --quiet --kernel-us 50 {line}"
-            ),
-        );
+    // The first launches enough to need more than its seventh of a core, even where HIP sleeps in waits.
+    for (line, hogs_count, expected) in [
+        ("--kernel-us 5 --layers 100", 6, "cpu-starved"),
+        ("--kernel-us 50 --fault host-stall", 0, "idle-gaps"),
+    ] {
+        let workload =
+            at_work(&machine, &format!("taskset -c 0 hip-train --until-term --quiet {line}"));
         let _hogs = hogs(hogs_count, "0");
         for options in ["", "--no-probes"] {
             let report = report(&for_a_while(&workload, options, 2000));
@@ -131,16 +128,20 @@ fn a_thread_without_a_cpu_is_told_from_one_that_sleeps() {
 }
 
 #[test]
-fn equal_runs_on_a_loaded_machine_give_no_finding() {
+fn on_a_loaded_machine_equal_runs_give_no_finding_and_a_slower_kernel_does() {
     let machine = Machine::boot_alone("");
+    machine.let_the_device_go_first();
     let cores = thread::available_parallelism().unwrap().get();
     let _hogs = hogs(cores, &format!("0-{}", cores - 1));
+    let run = |fault: &str, pair: usize| {
+        let line = format!("hip-train --count 100 --quiet --kernel-us 150 --fault {fault}");
+        Trace::of_run(&mut machine.start(&line), ["", "--no-probes"][pair % 2])
+    };
     for pair in 0..10 {
-        let [a, b] = [(); 2].map(|()| {
-            let mut workload = machine.start("hip-train --count 100 --quiet --kernel-us 150");
-            Trace::of_run(&mut workload, ["", "--no-probes"][pair % 2])
-        });
-        let diff = diff(&a, &b, "");
+        let diff = diff(&run("none", pair), &run("none", pair), "--fail-over 0");
         assert_eq!(finding_ids(&diff), [""; 0], "pair {pair}: {diff:#}");
     }
+    let diff = diff(&run("none", 0), &run("slow-kernel", 0), "");
+    let first = &diff["findings"][0];
+    assert!(first["id"] == "slower-kernel" && first.text("symbol").contains("softmax"), "{diff:#}");
 }

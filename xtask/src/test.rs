@@ -68,8 +68,16 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
 }
 
 /// The end-to-end tests of what happens after a trace is written, and of the services around it.
-const SAME_ON_ANY_ROCM: [&str; 6] =
-    ["deploying::", "exporting::", "html_report::", "secrets::", "sending_events::", "slurm::"];
+const SAME_ON_ANY_ROCM: &[&str] = &[
+    "cases::",
+    "deploying::",
+    "exporting::",
+    "html_report::",
+    "kineto_jobs::",
+    "secrets::",
+    "sending_events::",
+    "slurm::",
+];
 
 /// The prefix of the ROCm under test, when that is not the distribution's.
 const ROCM_VARIABLE: &str = "HSATRACE_TEST_ROCM";

@@ -79,6 +79,12 @@ impl Machine {
         sched_setaffinity(None, &others).expect("a second core");
     }
 
+    /// Gives the device a real-time priority, as a real GPU's kernels take no longer on a loaded host.
+    pub fn let_the_device_go_first(&self) {
+        let pid = self.device.pid().to_string();
+        Finished::run(Command::new("chrt").args(["--fifo", "--pid", "1", &pid])).code(0);
+    }
+
     /// A file in a directory that lasts as long as the machine, and where its commands start.
     pub fn path(&self, name: &str) -> PathBuf {
         self.scratch.path().join(name)
