@@ -128,19 +128,24 @@ fn exported_times(trace: &Trace, machine: &Machine) -> Value {
 #[test]
 #[ignore = "needs llama.cpp"]
 fn each_share_that_is_given_is_true_and_the_export_agrees() {
-    for device in
-        ["--kernel-us 200", "--kernel mul_mat=60 --kernel flash_attn_ext=300", "--kernel-us 10"]
-    {
+    for (device, is_loaded) in [
+        ("--kernel-us 200", true),
+        ("--kernel mul_mat=60 --kernel flash_attn_ext=300", false),
+        ("--kernel-us 10", false),
+    ] {
         for options in ["", "--no-probes"] {
             let machine = Machine::boot_alone(device);
             let cores = sched_getaffinity(None).unwrap();
-            machine.give_the_device_a_core();
+            if !is_loaded {
+                machine.give_the_device_a_core();
+            }
             let bench = llama_bench(&machine);
+            let hogs = is_loaded.then(|| machine.load_the_host());
             let recording = Recording::attach(&bench, options);
             thread::sleep(Duration::from_secs(3));
             let trace = recording.stop();
             until_tokens(&machine, &bench, 3);
-            drop(bench);
+            drop((bench, hogs));
             sched_setaffinity(None, &cores).unwrap();
 
             let (truth, report) = (machine.truth(), trace.view("report --format json").json());

@@ -1,6 +1,6 @@
 //! Is that the program's time, or the tracer's, or the machine's?
 
-use std::{process::Command, thread, time::Duration};
+use std::{thread, time::Duration};
 
 use serde_json::Value;
 
@@ -29,20 +29,6 @@ fn diff(a: &Trace, b: &Trace, options: &str) -> Value {
         Finished::run(hsatrace(&format!("diff --format json {options}")).args([&a.path, &b.path]));
     assert!(done.status.success(), "{:#}", done.json());
     done.json()
-}
-
-/// Programs that use all the CPU that they can get, of these cores.
-fn hogs(count: usize, cores: &str) -> Vec<Running> {
-    let hog = |_| {
-        Running::spawn(Command::new("taskset").args([
-            "-c",
-            cores,
-            "sh",
-            "-c",
-            "while :; do :; done",
-        ]))
-    };
-    (0..count).map(hog).collect()
 }
 
 #[test]
@@ -130,9 +116,7 @@ fn a_thread_without_a_cpu_is_told_from_one_that_sleeps() {
 #[test]
 fn on_a_loaded_machine_equal_runs_give_no_finding_and_a_slower_kernel_does() {
     let machine = Machine::boot_alone("");
-    machine.let_the_device_go_first();
-    let cores = thread::available_parallelism().unwrap().get();
-    let _hogs = hogs(cores, &format!("0-{}", cores - 1));
+    let _hogs = machine.load_the_host();
     let run = |fault: &str, pair: usize| {
         let line = format!("hip-train --count 100 --quiet --kernel-us 150 --fault {fault}");
         Trace::of_run(&mut machine.start(&line), ["", "--no-probes"][pair % 2])

@@ -12,6 +12,7 @@ use std::{
     path::{Path, PathBuf},
     process::Command,
     sync::{Condvar, LazyLock, Mutex},
+    thread,
 };
 
 use rustix::thread::{
@@ -19,7 +20,7 @@ use rustix::thread::{
 };
 use tempfile::TempDir;
 
-use super::{Finished, Records, Running, Workload, hsatrace};
+use super::{Finished, Records, Running, Workload, hogs, hsatrace};
 
 /// The user and group of commands that are not root.
 pub const NOBODY: u32 = 65534;
@@ -79,10 +80,13 @@ impl Machine {
         sched_setaffinity(None, &others).expect("a second core");
     }
 
-    /// Gives the device a real-time priority, as a real GPU's kernels take no longer on a loaded host.
-    pub fn let_the_device_go_first(&self) {
+    /// Keeps every core busy while the result lasts. The device gets a real-time priority, as a
+    /// real GPU's kernels take no longer on a loaded host.
+    pub fn load_the_host(&self) -> Vec<Running> {
         let pid = self.device.pid().to_string();
         Finished::run(Command::new("chrt").args(["--fifo", "--pid", "1", &pid])).code(0);
+        let cores = thread::available_parallelism().expect("our cores").get();
+        hogs(cores, &format!("0-{}", cores - 1))
     }
 
     /// A file in a directory that lasts as long as the machine, and where its commands start.

@@ -32,7 +32,7 @@ pub use machine::{Machine, NOBODY, built};
 pub use namespace::PidNamespace;
 pub use receiver::Receiver;
 pub use records::{Fields, Records, finding_ids};
-pub use running::{Finished, Running};
+pub use running::{Finished, Running, hogs};
 pub use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 pub use tracer::{Recording, Trace, hsatrace};

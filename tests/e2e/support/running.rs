@@ -192,3 +192,9 @@ impl Finished {
         Records::parse(&self.stdout)
     }
 }
+
+/// Programs that use all the CPU that they can get, of these cores.
+pub fn hogs(count: usize, cores: &str) -> Vec<Running> {
+    let words = ["-c", cores, "sh", "-c", "while :; do :; done"];
+    (0..count).map(|_| Running::spawn(Command::new("taskset").args(words))).collect()
+}
