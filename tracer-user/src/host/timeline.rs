@@ -8,9 +8,10 @@ use std::collections::VecDeque;
 /// A refresh reads the counter at least this often, and goes on while its bracket is wide.
 const MIN_READS: usize = 4;
 const MAX_READS: usize = 32;
-/// The first may go on for this long, and so may one that is much wider than this clock has been.
+/// The first may go on for this long, and so may one that is wide if the last was not.
 const LONG_REFRESH_NS: u64 = 30_000_000;
 const NARROW_NS: f64 = 16_000.0;
+const WIDE_NS: f64 = 2.0 * NARROW_NS;
 /// A minute or so of refreshes.
 const MAX_ANCHORS: usize = 256;
 /// The rate is measured over at least this long, and over at most about this many anchors.
@@ -62,18 +63,18 @@ pub struct Timeline {
     nominal_tick_ns: f64,
     tick_ns: f64,
     anchors: VecDeque<Anchor>,
+    /// Whether the last refresh found no quick read.
+    was_wide: bool,
 }
 
 impl Timeline {
     pub fn new(tick_ns: f64) -> Self {
-        Self { nominal_tick_ns: tick_ns, tick_ns, anchors: VecDeque::new() }
+        Self { nominal_tick_ns: tick_ns, tick_ns, anchors: VecDeque::new(), was_wide: false }
     }
 
     /// `read` returns the host's time, the counter, and the host's time again.
     pub fn refresh(&mut self, mut read: impl FnMut() -> Option<(u64, u64, u64)>) {
         let (mut best, mut began_ns) = (None::<Anchor>, None);
-        let narrowest = self.anchors.iter().map(|anchor| anchor.width()).min_by(f64::total_cmp);
-        let wide_ns = narrowest.map_or(0.0, |width| 2.0 * width.max(NARROW_NS));
         for reads in 1.. {
             let Some((before, ticks, after)) = read() else { break };
             let new =
@@ -84,13 +85,15 @@ impl Timeline {
             });
             best = Some(new);
             let is_early = after < *began_ns.get_or_insert(before) + LONG_REFRESH_NS;
-            let may_go_on = reads < MAX_READS || is_early && new.width() > wide_ns;
+            let may_go_on = reads < MAX_READS
+                || is_early && (self.anchors.is_empty() || new.width() > WIDE_NS && !self.was_wide);
             if reads >= MIN_READS && new.width() <= NARROW_NS || !may_go_on {
                 break;
             }
         }
         if let Some(anchor) = best {
             self.add(anchor);
+            self.was_wide = anchor.width() > WIDE_NS;
         }
     }
 
@@ -201,17 +204,17 @@ mod tests {
     }
 
     #[test]
-    fn a_clock_that_is_always_slow_is_read_at_length_only_once() {
+    fn a_clock_that_stays_slow_is_read_at_length_only_once() {
         let (mut timeline, mut now) = (Timeline::new(40.0), 0);
-        let reads = [(); 3].map(|()| {
+        let reads = [100_000, 100_000, 5000, 100_000, 100_000, 100_000].map(|read_ns| {
             let began = now;
             timeline.refresh(|| {
-                now += 100_000;
-                Some((now - 100_000, (now - 50_000) / 40, now))
+                now += read_ns;
+                Some((now - read_ns, (now - read_ns / 2) / 40, now))
             });
-            (now - began) as usize / 100_000
+            ((now - began) / read_ns) as usize
         });
-        assert_eq!(reads, [300, MAX_READS, MAX_READS]);
+        assert_eq!(reads, [300, MAX_READS, MIN_READS, 300, MAX_READS, MAX_READS]);
     }
 
     #[test]
