@@ -52,6 +52,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     )?;
     if regressed {
         log::info!("B takes more than {limit}% longer than A");
+    } else if let Some(warning) = diff.load_warning() {
+        log::warn!("{warning}");
     }
     Ok(if regressed { ExitCode::from(REGRESSED) } else { status })
 }

@@ -61,6 +61,11 @@ impl Change<'_> {
         cost.time_ns / cost.dispatches
     }
 
+    /// Whether its time is the same on a loaded host. A collective waits for other ranks' hosts.
+    fn is_free_of_load(&self) -> bool {
+        self.a.basis.max(self.b.basis) == Some(Basis::Measured) && !self.name.communication
+    }
+
     /// What the dispatches that both runs make have gained.
     fn slower_ns(&self) -> f64 {
         let both = self.a.dispatches.min(self.b.dispatches);
@@ -84,13 +89,14 @@ impl<'a> Causes<'a> {
         let is_exact = unit == Unit::Step && a.basis == b.basis;
         let variance =
             |side: &Side| side.pace().filter(|_| unit == Unit::Step).map_or(0.0, |p| p.variance);
+        let floor_ns = a.unit_ns() * if is_exact { FLOOR } else { ROUGH_FLOOR };
         Self {
             a,
             b,
             unit,
-            floor_ns: a.unit_ns() * if is_exact { FLOOR } else { ROUGH_FLOOR },
+            floor_ns,
             variance: variance(a) + variance(b),
-            load_noise_ns: load_noise_ns(a, b),
+            load_noise_ns: load_noise_ns(a, b).filter(|&ns| ns > floor_ns),
             kernels: kernels.collect(),
         }
     }
@@ -104,7 +110,10 @@ impl<'a> Causes<'a> {
         let change = self.change_ns().abs();
         // A few long stalls make a step's time vary widely, and must not hide themselves so.
         let sigmas = if change > self.a.unit_ns() / 4.0 { 2.0 } else { SIGMAS };
-        change > self.floor_ns.max(sigmas * self.variance.sqrt()) && self.is_beyond_load(change)
+        let exact = self.kernels.iter().filter(|of| of.is_free_of_load());
+        let exact_ns: f64 = exact.map(|of| of.b.time_ns - of.a.time_ns).sum();
+        change > self.floor_ns.max(sigmas * self.variance.sqrt())
+            && (self.is_beyond_load(change) || exact_ns * self.change_ns().signum() > self.floor_ns)
     }
 
     fn is_beyond_load(&self, ns: f64) -> bool {
@@ -159,10 +168,11 @@ impl<'a> Causes<'a> {
             let variance =
                 of.a.variance + of.b.variance + if communication { self.variance } else { 0.0 };
             let least = self.floor_ns.max(OWN * of.a.time_ns).max(KERNEL_SIGMAS * variance.sqrt());
-            let is_confirmed = of.a.basis.max(of.b.basis) == Some(Basis::Measured)
+            let is_measured = of.a.basis.max(of.b.basis) == Some(Basis::Measured);
+            let stands_alone = is_measured || of.slower_ns() > UNCONFIRMED_FLOOR * self.a.unit_ns();
+            let is_confirmed = of.is_free_of_load()
                 || self.change_ns() > 0.0 && self.is_significant()
-                || of.slower_ns() > UNCONFIRMED_FLOOR * self.a.unit_ns()
-                    && self.is_beyond_load(of.slower_ns());
+                || stands_alone && self.is_beyond_load(of.slower_ns());
             of.slower_ns() > least && is_confirmed
         });
         let single = |of: &Change| {
@@ -228,7 +238,7 @@ impl<'a> Causes<'a> {
         // Time that only grows with the step is not why it grew.
         let is_larger = now / self.b.unit_ns() >= before / self.a.unit_ns() + LARGER_SHARE;
         let ns = Some((now - before).min(self.change_ns()))
-            .filter(|&ns| is_larger && self.is_part(ns))?;
+            .filter(|&ns| is_larger && self.is_part(ns) && self.is_beyond_load(ns))?;
         let text = format!(
             "The GPU {state} for {} of the time, against {}, which costs {}. {}",
             share(now, self.b.unit_ns()),
@@ -288,12 +298,14 @@ impl<'a> Causes<'a> {
 }
 
 /// A scheduler can favour one run from start to end, which the variance of its steps does not show.
-/// It can cost the slower run no more than its thread waited, nor than its GPU ran no kernel.
+/// That is taken to cost no more than both runs waited, nor than the slower one did not compute.
 fn load_noise_ns(a: &Side, b: &Side) -> Option<f64> {
     let slower = if b.unit_ns() > a.unit_ns() { b } else { a };
-    let not_busy_ns = slower.per_unit(|of| of.shares.span_ns - of.shares.busy_ns());
+    let not_computing_ns =
+        slower.per_unit(|of| of.shares.span_ns - of.shares.busy_ns() + of.shares.exposed_ns());
     let is_loaded = |side: &Side| side.runnable_ns() >= LOADED * side.unit_ns();
-    (is_loaded(a) && is_loaded(b)).then(|| slower.runnable_ns().min(not_busy_ns))
+    (is_loaded(a) && is_loaded(b))
+        .then(|| a.runnable_ns().min(b.runnable_ns()).min(not_computing_ns))
 }
 
 pub fn libraries(a: &[Library], b: &[Library]) -> Vec<Finding> {

@@ -31,6 +31,15 @@ impl Diff {
         })
     }
 
+    /// What to know if both runs were on a loaded machine.
+    pub fn load_warning(&self) -> Option<String> {
+        Some(format!(
+            "Both runs waited for a CPU, so a change of up to {:.0}% is taken for noise, except in \
+             measured kernels. To see a smaller one, record on a machine with less load.",
+            self.load_noise_percent?
+        ))
+    }
+
     fn verdict(&self) -> String {
         let (Some(change), Some(a), Some(b)) =
             (self.change_percent, self.a.unit_ns, self.b.unit_ns)
@@ -38,6 +47,9 @@ impl Diff {
             return "The runs' speeds cannot be compared: one of them has no dispatches.".into();
         };
         let verdict = match change {
+            _ if !self.significant && self.load_noise_percent.is_some() => {
+                format!("B cannot be told from A on so loaded a machine ({change:+.1}%)")
+            }
             _ if !self.significant => format!("B is as fast as A, within noise ({change:+.1}%)"),
             0.0.. => format!("B takes {change:.1}% longer than A"),
             _ => format!("B takes {:.1}% less time than A", -change),
@@ -68,13 +80,7 @@ impl Diff {
                 )?;
             }
         }
-        if let Some(noise) = self.load_noise_percent {
-            let text = format!(
-                "Both runs waited for a CPU, which alone can make a change of up to {noise:.0}%. To \
-                 see a smaller one, record on a machine with less load."
-            );
-            paragraph(f, "", &text)?;
-        }
+        self.load_warning().map_or(Ok(()), |text| paragraph(f, "", &text))?;
         match self.a.basis.zip(self.b.basis) {
             Some((a, b)) if a != b => writeln!(
                 f,

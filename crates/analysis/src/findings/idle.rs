@@ -86,7 +86,8 @@ fn idle_gaps(gpu: &Gpu) -> Option<Finding> {
         text += &format!(". The longest: {}", longest.collect::<Vec<String>>().join("; "));
     }
     // A wait for a CPU that is too short to be proved the cause can still be most of these gaps.
-    let starvation = lead.starvation.filter(|it| it.runnable_ns >= (usual_ns / 2.0).max(1.0));
+    // It is known only for the usual time.
+    let starvation = lead.starvation.filter(|it| it.runnable_ns.min(usual_ns) >= gaps.ns / 2.0);
     text += &match (starvation, occupancy.knows_queues) {
         (Some(Starvation { tid, runnable_ns, .. }), true) => format!(
             ". Thread {tid} could run but had no CPU for {}, which may be why. {MORE_CPUS} If that \

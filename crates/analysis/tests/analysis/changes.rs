@@ -61,17 +61,21 @@ fn what_a_loaded_machine_can_do_to_equal_runs_is_noise_and_no_more_is() {
         records.push(waiting_thread(100_000 * (idle_us + 1000 + gemm_us), runnable_percent));
         part(records)
     };
-    for (runnable_in_a, b, expected, is_slower) in [
-        (40, run(2500, 8000, 45), &[][..], false),
-        (0, run(2500, 8000, 45), &["host-stall"], true),
-        (15, run(6000, 8000, 15), &["host-stall"], true),
-        (40, run(1000, 10_000, 40), &["slower-kernel"], true),
-        (40, run(1000, 8500, 40), &["slower-kernel"], false),
+    for (a, b, expected, is_loaded) in [
+        (run(1000, 8000, 40), run(2500, 8000, 45), &[][..], true),
+        (run(20, 8000, 40), run(20, 8000, 40), &[], false),
+        (run(1000, 8000, 0), run(2500, 8000, 45), &["host-stall"], false),
+        (run(1000, 8000, 15), run(6000, 8000, 15), &["host-stall"], true),
+        (run(1000, 8000, 11), run(41_000, 8000, 82), &["host-stall"], true),
+        (run(3000, 6000, 40), run(3000, 8500, 40), &["slower-kernel"], true),
+        (run(1000, 8000, 40), run(2000, 8500, 40), &["slower-kernel"], true),
     ] {
-        let diff = Diff::new(run(1000, 8000, runnable_in_a), b);
+        let diff = Diff::new(a, b);
         let text = diff.text(9).to_string();
-        assert_eq!((&ids(&diff.findings)[..], diff.significant), (expected, is_slower), "{text}");
-        assert_eq!(text.contains("Both runs waited for a CPU"), runnable_in_a > 0, "{text}");
+        assert_eq!(ids(&diff.findings), expected, "{text}");
+        assert_eq!(diff.is_slower_than(0.0), Some(!expected.is_empty()), "{text}");
+        assert_eq!(text.contains("Both runs waited for a CPU"), is_loaded, "{text}");
+        assert!(!(is_loaded && text.contains("as fast as")), "{text}");
     }
 }
 

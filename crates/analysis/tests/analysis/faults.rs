@@ -29,10 +29,14 @@ fn faults_that_the_queues_show_are_named_in_every_view() {
 
 #[test]
 fn gaps_tell_of_a_wait_for_a_cpu_that_could_be_most_of_them() {
-    // 17% of the time is in gaps.
-    let step = [("load", 2000, 2000), ("gemm", 0, 8000)];
-    for (runnable_percent, is_told) in [(3, false), (15, true)] {
-        let mut records = rank_of(0, step.repeat(100));
+    // 17% of the time is in gaps, or a checkpoint between steps is 83% of it.
+    let stalled = [("load", 2000, 2000), ("gemm", 0, 8000)].repeat(100);
+    let mut paused = [("load", 0, 2000), ("gemm", 0, 8000)].repeat(100);
+    paused[100].1 = 5_000_000;
+    for (beats, runnable_percent, is_told) in
+        [(&stalled, 3, false), (&stalled, 15, true), (&paused, 15, false)]
+    {
+        let mut records = rank_of(0, beats.clone());
         records.push(waiting_thread(1_200_000_000, runnable_percent));
         let findings = report(records).findings;
         assert_eq!(ids(&findings), ["idle-gaps"]);
