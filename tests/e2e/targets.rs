@@ -29,10 +29,10 @@ fn exits(trace: &Trace, pid: u64) -> Vec<Value> {
 /// when its probes came.
 #[track_caller]
 fn assert_calls_follow_coverage(trace: &Trace, log: &Records) {
+    let coverage: Vec<_> = trace.of("coverage").filter(|c| c["what"] == "hsa").collect();
     for call in calls(trace, log, "hsa").none_wrong().missing {
-        let changes =
-            trace.of("coverage").filter(|c| c["pid"] == call["pid"] && c["what"] == "hsa");
-        let last = changes.filter(|c| c.number("time_ns") <= call.number("start_ns")).last();
+        let mut changes = coverage.iter().filter(|c| c["pid"] == call["pid"]);
+        let last = changes.rfind(|c| c.number("time_ns") <= call.number("start_ns"));
         assert!(last.is_some_and(|c| c["covered"] == false), "{call} was missed after {last:?}");
     }
 }

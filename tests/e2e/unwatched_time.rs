@@ -116,16 +116,23 @@ fn a_thread_without_a_cpu_is_told_from_one_that_sleeps() {
 #[test]
 fn on_a_loaded_machine_equal_runs_give_no_finding_and_a_slower_kernel_does() {
     let machine = Machine::boot_alone("");
-    let _hogs = machine.load_the_host();
-    let run = |fault: &str, pair: usize| {
+    let hogs = machine.load_the_host();
+    let run = |fault: &str, options| {
         let line = format!("hip-train --count 100 --quiet --kernel-us 150 --fault {fault}");
-        Trace::of_run(&mut machine.start(&line), ["", "--no-probes"][pair % 2])
+        Trace::of_run(&mut machine.start(&line), options)
     };
-    for pair in 0..10 {
-        let diff = diff(&run("none", pair), &run("none", pair), "--fail-over 0");
-        assert_eq!(finding_ids(&diff), [""; 0], "pair {pair}: {diff:#}");
+    let [probed, polled] =
+        ["", "--no-probes"].map(|options| [(); 5].map(|()| run("none", options)));
+    let slower = run("slow-kernel", "");
+    drop(hogs);
+    // Five runs make ten pairs, and each is compared both ways.
+    for runs in [&probed, &polled] {
+        for (a, b) in runs.iter().flat_map(|a| runs.iter().map(move |b| (a, b))) {
+            let diff = diff(a, b, "--fail-over 0");
+            assert_eq!(finding_ids(&diff), [""; 0], "{diff:#}");
+        }
     }
-    let diff = diff(&run("none", 0), &run("slow-kernel", 0), "");
+    let diff = diff(&probed[0], &slower, "");
     let first = &diff["findings"][0];
     assert!(first["id"] == "slower-kernel" && first.text("symbol").contains("softmax"), "{diff:#}");
 }
