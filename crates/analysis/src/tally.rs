@@ -42,6 +42,8 @@ pub struct Tally {
     /// How much less or more that may be, since a sample cannot tell waiting from running.
     pub less_ns: f64,
     pub more_ns: f64,
+    /// The part of the estimate that makes up for time in which the tracer was late.
+    pub late_ns: f64,
     /// The time at the head of a queue that is taken to be a wait to start.
     pub waited_ns: f64,
     /// The samples that saw any of them, and the time that those stand for.
@@ -115,6 +117,7 @@ impl AddAssign for Tally {
         self.sampling_variance += other.sampling_variance;
         self.less_ns += other.less_ns;
         self.more_ns += other.more_ns;
+        self.late_ns += other.late_ns;
         self.waited_ns += other.waited_ns;
         self.samples += other.samples;
         self.sampled_ns += other.sampled_ns;

@@ -10,6 +10,10 @@ const SIGMAS: f64 = 2.0;
 /// this part of the share if that is more.
 const MARGIN: f64 = 4.5;
 const RELATIVE_MARGIN: f64 = 0.1;
+/// Kernels shorter than this keep step with their launching thread, and so with a tracer that waits
+/// for its core. The late time is then like this many draws among them, a figure fitted to llama.cpp.
+const SHORT_NS: f64 = 50_000.0;
+const LATE_DRAWS: f64 = 25.0;
 
 /// A kernel's time, or that of all.
 #[derive(Clone, Copy, Default)]
@@ -22,10 +26,12 @@ struct Time {
 }
 
 impl Time {
-    fn of(row: &KernelRow) -> Self {
+    /// `all_late_ns` is the sum of every row's [`late_ns`].
+    fn of(row: &KernelRow, all_late_ns: f64) -> Self {
         let ns = row.basis.map_or(0.0, |basis| row.tally.time_ns(basis));
         let Tally { less_ns, more_ns, sampling_variance: variance, .. } =
             if row.basis == Some(Basis::Sampled) { row.tally } else { Tally::default() };
+        let variance = variance + late_ns(row) * all_late_ns / LATE_DRAWS;
         Self { ns, least_ns: (ns - less_ns).max(0.0), most_ns: ns + more_ns, variance }
     }
 
@@ -63,6 +69,13 @@ impl Time {
     }
 }
 
+/// The part of a short kernel's time that stands for late samples.
+fn late_ns(row: &KernelRow) -> f64 {
+    let Tally { estimated, estimated_ns, late_ns, .. } = row.tally;
+    let is_short = row.basis == Some(Basis::Sampled) && estimated_ns < SHORT_NS * estimated as f64;
+    if is_short { late_ns } else { 0.0 }
+}
+
 /// Fills in the rows from their tallies. Gives how many shares are too unsure to give.
 pub fn fill(rows: &mut Vec<KernelRow>) -> usize {
     rows.retain(|row| row.tally.dispatches > 0 || row.tally.sampled_ns > 0.0);
@@ -75,9 +88,10 @@ pub fn fill(rows: &mut Vec<KernelRow>) -> usize {
         row.samples = sampled.map(|tally| tally.samples.round() as u64);
         row.wait_ns = sampled.map(|tally| tally.waited_ns as u64);
     }
+    let all_late_ns = rows.iter().map(late_ns).sum();
     let (tally, all): (Tally, _) = (
         rows.iter().map(|row| row.tally).sum(),
-        rows.iter().map(Time::of).fold(Time::default(), Time::plus),
+        rows.iter().map(|row| Time::of(row, all_late_ns)).fold(Time::default(), Time::plus),
     );
     if tally.untimed() as f64 > UNTIMED * tally.dispatches as f64 || all.ns <= 0.0 {
         return 0;
@@ -86,7 +100,8 @@ pub fn fill(rows: &mut Vec<KernelRow>) -> usize {
     let unseen = rows.iter().filter(|row| row.samples == Some(0)).count().min(1);
     let all = Time { variance: all.variance + unseen as f64 * tally.period_ns().powi(2), ..all };
     for row in rows.iter_mut().filter(|row| row.basis.is_some()) {
-        let (time, unseen_ns) = (Time::of(row), row.samples.map_or(0.0, |_| tally.period_ns()));
+        let (time, unseen_ns) =
+            (Time::of(row, all_late_ns), row.samples.map_or(0.0, |_| tally.period_ns()));
         let (share, (below, above)) = (100.0 * time.ns / all.ns, time.margins(all, unseen_ns));
         let (low, high) = ((share - 100.0 * below).max(0.0), (share + 100.0 * above).min(100.0));
         let is_sure = (share - low).max(high - share) <= MARGIN.max(RELATIVE_MARGIN * share);

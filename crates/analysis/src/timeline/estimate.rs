@@ -150,6 +150,7 @@ impl Sampling {
                 * (scale * lateness).powi(2),
             less_ns: less_ns * scale,
             more_ns: (surely_ran_ns - ran_ns).max(0.0) * scale,
+            late_ns: time_ns * allowed * (1.0 - 1.0 / lateness),
             waited_ns: (first_ns - ran_ns) * all,
             samples: self.samples,
             sampled_ns: self.sampled_ns,

@@ -75,6 +75,33 @@ fn a_late_sample_is_not_charged_to_the_kernel_that_it_saw() {
 }
 
 #[test]
+fn a_late_tracer_leaves_the_shares_of_short_kernels_unsure_and_not_those_of_long_ones() {
+    for (kernel_ns, is_late, is_given) in
+        [(10_000, false, true), (10_000, true, false), (200_000, true, true)]
+    {
+        let dispatches = (0..60_000).map(|index| {
+            let (start_ns, end_ns) = (Some(0), Some((index + 1) * kernel_ns));
+            let packet =
+                Packet { index, submit_ns: start_ns, start_ns, end_ns, ..Packet::default() };
+            dispatch(["a", "b"][index as usize % 2], Packet { timing: Timing::Bounded, ..packet })
+        });
+        // A third of the samples are late, and they fall on both kernels alike.
+        let samples = (0..11_000).map(|n| QueueSample {
+            start_ns: n * 5 * kernel_ns,
+            end_ns: (n + 1) * 5 * kernel_ns,
+            samples: (!is_late || n % 3 != 2).into(),
+            index: Some((n + 1) * 5),
+            pending: 100,
+            ..QueueSample::default()
+        });
+        let report = report(dispatches.chain(samples.map(Record::QueueSample)));
+        let kernel = &report.kernels[0];
+        assert_eq!(kernel.time_percent.is_some(), is_given, "{kernel:?}");
+        assert!(kernel.time_percent_range.is_some_and(|(low, high)| (low..high).contains(&50.0)));
+    }
+}
+
+#[test]
 fn no_kernel_gets_more_than_its_windows_allow() {
     let packet = |index| Packet {
         index,
