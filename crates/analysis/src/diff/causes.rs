@@ -61,9 +61,13 @@ impl Change<'_> {
         cost.time_ns / cost.dispatches
     }
 
+    fn is_measured(&self) -> bool {
+        self.a.basis.max(self.b.basis) == Some(Basis::Measured)
+    }
+
     /// Whether its time is the same on a loaded host. A collective waits for other ranks' hosts.
     fn is_free_of_load(&self) -> bool {
-        self.a.basis.max(self.b.basis) == Some(Basis::Measured) && !self.name.communication
+        self.is_measured() && !self.name.communication
     }
 
     /// What the dispatches that both runs make have gained.
@@ -163,15 +167,16 @@ impl<'a> Causes<'a> {
             (true, None) => " Check the network, and `report` on all ranks for a late one.".into(),
         };
         let kernels = self.kernels.iter().filter(|of| of.name.communication == communication);
+        let is_slower = self.change_ns() > 0.0 && self.is_significant();
         let (clear, mut rest): (Vec<_>, Vec<_>) = kernels.partition(|of| {
             // A collective takes up whatever else varies in any rank's step.
             let variance =
                 of.a.variance + of.b.variance + if communication { self.variance } else { 0.0 };
             let least = self.floor_ns.max(OWN * of.a.time_ns).max(KERNEL_SIGMAS * variance.sqrt());
-            let is_measured = of.a.basis.max(of.b.basis) == Some(Basis::Measured);
-            let stands_alone = is_measured || of.slower_ns() > UNCONFIRMED_FLOOR * self.a.unit_ns();
+            let stands_alone =
+                of.is_measured() || of.slower_ns() > UNCONFIRMED_FLOOR * self.a.unit_ns();
             let is_confirmed = of.is_free_of_load()
-                || self.change_ns() > 0.0 && self.is_significant()
+                || is_slower
                 || stands_alone && self.is_beyond_load(of.slower_ns());
             of.slower_ns() > least && is_confirmed
         });
