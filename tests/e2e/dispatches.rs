@@ -155,9 +155,21 @@ fn threads_that_share_a_small_ring_in_batches() {
 #[test]
 fn packets_that_the_gpu_consumed_before_their_doorbell() {
     let load = "hsa-load --count 16000 --batch 2000 --ring-late --no-signal --kernel-us 0";
-    let run = Run::new("--eager", load);
-    run.trace.assert_lossless();
-    assert!(run.trace.of("dispatch").any(|dispatch| dispatch["recovered"] == true));
+    Run::new("--eager", load).trace.assert_lossless();
+
+    // A poll can see any of them before the GPU does. A stopped tracer leaves them all to the probe.
+    let machine = Machine::boot("--eager");
+    let mut workload = machine.start(load);
+    let recording = Recording::attach(&workload, "--trace dispatch");
+    recording.freeze();
+    workload.run();
+    recording.signal(Signal::CONT);
+    let trace = recording.stop();
+    trace.assert_lossless();
+    assert_eq!(dispatches(&trace, &machine.truth()).exact().len(), 16000);
+    for dispatch in trace.of("dispatch").filter(|dispatch| dispatch.number("index") % 2000 < 1000) {
+        assert_eq!(dispatch["recovered"], true, "{dispatch}");
+    }
 }
 
 #[test]

@@ -14,6 +14,10 @@ use tracer_common::maps::{
 };
 
 use super::take_map;
+use crate::process::queues::Found;
+
+/// `BPF_NOEXIST`.
+const IF_ABSENT: u64 = 1;
 
 /// aya takes arrays of numbers as they are, so the shared structs pass through those.
 pub struct Maps {
@@ -74,7 +78,6 @@ impl Maps {
 
     /// Makes `pid` a target, unless a fork has, and gives its number.
     pub fn add_target(&mut self, pid: u32) -> io::Result<u32> {
-        const IF_ABSENT: u64 = 1;
         self.processes_added += 1;
         let number = self.processes_added | ADDED_BY_COLLECTOR;
         let added = self.targets.0.lock().numbers.insert(pid, number, IF_ABSENT);
@@ -85,6 +88,18 @@ impl Maps {
 
     pub fn queue(&self, process: u32, id: u64) -> Option<QueueState> {
         self.queues.get(&[process.into(), id], 0).ok().map(cast)
+    }
+
+    /// Makes the first walk of a queue begin where a search saw its read index. By its first
+    /// doorbell, the GPU may have consumed some of the batch.
+    pub fn begin_walks(&mut self, process: u32, queue: &Found) {
+        let Found { address, head, doorbell, .. } = *queue;
+        let (cursor, ring, size) =
+            (head.read_index.min(head.write_index), head.ring, head.size.into());
+        let state = QueueState { cursor, address, ring, doorbell, size, ..QueueState::default() };
+        // It fails if a doorbell came first.
+        let _ =
+            self.queues.insert([process.into(), head.id], cast::<_, [u64; 8]>(state), IF_ABSENT);
     }
 
     pub fn queues(&self) -> Vec<(QueueKey, QueueState)> {

@@ -176,6 +176,12 @@ impl Processes {
                         // The attach waits for the first reading, which the first stamps need.
                         (!is_attached).then(|| self.gpus.to_host_ns(queue.gpu_id, 0));
                     }
+                    if dispatches.sees_doorbells
+                        && dispatches.is_new(queue.head.id)
+                        && let Some(bpf) = &mut self.bpf
+                    {
+                        bpf.maps.begin_walks(number, queue);
+                    }
                     let (gpu, id) = (self.gpus.get(Some(queue.gpu_id)), Some(queue.head.id));
                     if dispatches.add_found(queue, gpu, is_old, &mut tracee.out) && is_attached {
                         let loss =
