@@ -14,14 +14,15 @@ bool scratch_ready(struct queue *q, uint32_t private_size)
 	amd_queue_t queue;
 	amd_signal_t signal;
 	int64_t error = INSUFFICIENT_SCRATCH;
+	uint64_t address = q->read_addr - offsetof(amd_queue_t, read_dispatch_id);
 
-	if (!gpu_read(q->proc, q->read_addr - offsetof(amd_queue_t, read_dispatch_id), &queue,
-		      sizeof(queue)) ||
-	    !gpu_read(q->proc, queue.queue_inactive_signal.handle, &signal, sizeof(signal))) {
+	/* The runtime grows the scratch and then clears the signal, so the queue is read again last. */
+	if (!gpu_read(q->proc, address, &queue, sizeof(queue)) ||
+	    !gpu_read(q->proc, queue.queue_inactive_signal.handle, &signal, sizeof(signal)) ||
+	    !gpu_read(q->proc, address, &queue, sizeof(queue))) {
 		queue_fault(q, "the queue's inactive signal is not mapped");
 		return false;
 	}
-	/* The runtime clears the signal once it has dealt with the request. */
 	if (signal.value)
 		return false;
 
