@@ -115,7 +115,7 @@ pub struct QueueKey {
     pub id: u64,
 }
 
-/// A queue whose doorbell has been seen. The collector removes it.
+/// A queue whose doorbell has been seen, or that was there at the attach. The collector removes it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct QueueState {

@@ -176,7 +176,9 @@ impl Processes {
                         // The attach waits for the first reading, which the first stamps need.
                         (!is_attached).then(|| self.gpus.to_host_ns(queue.gpu_id, 0));
                     }
-                    if dispatches.sees_doorbells
+                    // A newer queue is followed from packet 0, which may have rung with no probe.
+                    if is_old
+                        && dispatches.sees_doorbells
                         && dispatches.is_new(queue.head.id)
                         && let Some(bpf) = &mut self.bpf
                     {
