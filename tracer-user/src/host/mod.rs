@@ -20,6 +20,7 @@ pub mod processes;
 mod product;
 mod root;
 pub mod scan;
+mod scheduling;
 #[cfg(test)]
 mod scratch;
 pub mod selector;

@@ -20,7 +20,7 @@ use rustix::time::{
     timerfd_settime,
 };
 
-use super::{clock::now_ns, spawn};
+use super::{clock::now_ns, scheduling, spawn};
 
 type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
@@ -131,8 +131,7 @@ impl Watchdog {
 
     /// Runs the loop until it ends, or goes on without this thread.
     fn drive(&self, left: u64) {
-        // With slack, our timer fires with the target's own, and samples fall just before its launches.
-        let _ = rustix::thread::set_current_timer_slack(Some(std::num::NonZeroU64::MIN));
+        scheduling::prepare_to_sample();
         let take = || Some(self.state.lock()).filter(|state| state.left == left)?.task.take();
         while let Some(mut task) = take() {
             let is_pending =

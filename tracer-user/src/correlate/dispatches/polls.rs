@@ -21,7 +21,11 @@ impl Dispatches {
         let signals = self.due_signals();
         let mut queues: Vec<_> = self.queues.values_mut().filter(|it| !it.is_gone).collect();
         // The queue with the PM4 packets is read last, so that no poll has a kernel without its load.
-        queues.sort_by_key(|it| (it.has_pm4, !it.has_named_kernels, Reverse(it.address.id)));
+        // The fastest is read first: its short kernels can drain during the other reads.
+        queues.sort_by_key(|it| {
+            let pace_ns = it.has_named_kernels.then(|| it.packet_ns.unwrap_or(u64::MAX));
+            (it.has_pm4, !it.has_named_kernels, pace_ns, Reverse(it.address.id))
+        });
         let queues = queues.into_iter().map(|it| it.index_request(now_ns)).collect();
         IndexRequests { signals, queues }
     }

@@ -67,7 +67,7 @@ pub struct Queue {
     pub sampler: Sampler,
     front: Front,
     /// The time that its packets have lately taken each, at the fastest.
-    packet_ns: Option<u64>,
+    pub packet_ns: Option<u64>,
     resident_until_ns: u64,
     /// Whether no packets have been read since its indexes were.
     is_fresh: bool,
