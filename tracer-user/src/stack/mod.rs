@@ -121,13 +121,14 @@ impl Unwinder {
             return frame.clone();
         }
         let Some(index) = self.find(address) else {
-            return Frame { function: None, file: None, offset: Address(address) };
+            return Frame { offset: Address(address), ..Frame::default() };
         };
         let (code, mapping) = (&self.code[index], &self.code[index].mapping);
         let frame = Frame {
             function: code.load(&self.target).and_then(|loaded| Some(loaded.symbol(address)?.1)),
             file: Some(mapping.path.trim_end_matches(" (deleted)").to_owned()),
             offset: Address((address - mapping.range.start).wrapping_add(mapping.offset)),
+            ..Frame::default()
         };
         remember(&mut self.frames, address, frame)
     }

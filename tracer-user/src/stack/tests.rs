@@ -71,7 +71,7 @@ fn an_address_in_no_symbol_has_no_name() {
     // The PLT comes first.
     let frame = unwinder.frame(code.range.start);
     assert_eq!((frame.function, frame.offset), (None, Address(code.offset)));
-    assert_eq!(unwinder.frame(8), Frame { function: None, file: None, offset: Address(8) });
+    assert_eq!(unwinder.frame(8), Frame { offset: Address(8), ..Frame::default() });
     let getpid = libc::getpid as *const () as u64;
     assert!(unwinder.symbol_at(getpid).unwrap().ends_with("getpid"));
     assert_eq!(unwinder.symbol_at(getpid + 1), None);

@@ -14,7 +14,6 @@ use super::Registers;
 use crate::host::{
     Stat,
     perf::{PAGE, PerfRing},
-    processes,
 };
 use crate::process::{Memory, Target};
 
@@ -34,15 +33,21 @@ pub struct Snapshot {
     pub name: Option<String>,
     /// The letter of `ps`: `R` runs, `S` and `D` sleep, `T` and `t` are stopped.
     pub state: Option<char>,
-    /// The number of the system call that it sleeps in.
-    pub syscall: Option<u64>,
+    /// The system call that it sleeps in.
+    pub syscall: Option<Syscall>,
     /// Its registers, and the stack from their `sp`.
     pub stack: io::Result<(Registers, Vec<u8>)>,
 }
 
-/// Every thread. One that has neither slept nor been sampled by `deadline` has no stack.
-pub fn snapshots(target: &Target, deadline: Instant) -> Vec<Snapshot> {
-    let tids = processes::threads(target.pid).into_iter().take(MAX_THREADS);
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Syscall {
+    pub number: u64,
+    pub args: [u64; 6],
+}
+
+/// A thread that has neither slept nor been sampled by `deadline` has no stack.
+pub fn snapshots(target: &Target, tids: &[u32], deadline: Instant) -> Vec<Snapshot> {
+    let tids = tids.iter().copied().take(MAX_THREADS);
     let mut unseen: Vec<(u32, Option<PerfRing>)> = tids.map(|tid| (tid, None)).collect();
     let mut seen = Vec::new();
     while !unseen.is_empty() {
@@ -66,8 +71,8 @@ pub fn snapshots(target: &Target, deadline: Instant) -> Vec<Snapshot> {
     seen
 }
 
-/// A system call's number, if it is in one, with its registers and stack.
-type Caught = (Option<u64>, Registers, Vec<u8>);
+/// Its system call, if it is in one, with its registers and stack.
+type Caught = (Option<Syscall>, Registers, Vec<u8>);
 
 /// `None` if the thread has gone.
 fn describe(pid: u32, tid: u32, caught: io::Result<Caught>) -> Option<Snapshot> {
@@ -98,7 +103,9 @@ fn asleep(target: &Target, tid: u32) -> io::Result<Option<Caught>> {
         stack.extend(bytes.flatten().unwrap_or_else(|| vec![0; size]));
     }
     let registers = Registers { ip, sp, bp: None, is_return_address: false };
-    Ok((read()? == line).then(|| (number.parse().ok(), registers, stack)))
+    let args = std::array::from_fn(|at| words.get(at + 1).copied().and_then(hex).unwrap_or(0));
+    let syscall = number.parse().ok().map(|number| Syscall { number, args });
+    Ok((read()? == line).then_some((syscall, registers, stack)))
 }
 
 fn running(tid: u32, sampler: &mut Option<PerfRing>) -> io::Result<Option<Caught>> {

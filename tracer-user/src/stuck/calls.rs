@@ -10,8 +10,8 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
+use super::thread::ThreadState;
 use crate::process::{
     Target,
     libraries::Mapped,
@@ -22,21 +22,6 @@ use crate::stack::{
     threads::{self, Snapshot},
 };
 use crate::{catalog, host::Root, probe::read_sparsely, sites::Library};
-
-/// Where a thread was.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct ThreadState {
-    pub tid: u32,
-    pub name: Option<String>,
-    /// `running`, `sleeping`, `uninterruptible` or `stopped`.
-    pub state: Option<String>,
-    /// The system call that it sleeps in.
-    pub syscall: Option<String>,
-    /// The outermost ROCm call that the program made.
-    pub call: Option<String>,
-    /// Why it may be in a call although none is named.
-    pub unknown: Option<String>,
-}
 
 /// For each piece of a library's code, by its start: its end, and the call that runs it.
 type Calls = BTreeMap<u64, (u64, String)>;
@@ -56,19 +41,38 @@ const SYSCALLS: [(u64, &str); 24] = [
     (270, "pselect"), (271, "ppoll"), (281, "epoll_pwait"),
 ];
 
-pub fn of_threads(
-    target: &Arc<Target>,
-    maps: &[Mapping],
-    libraries: &[Mapped],
-    exports: &Exports,
-    deadline: Instant,
-) -> Vec<ThreadState> {
-    let mut unwinder = Unwinder::new(target.clone());
-    let code = Libraries { target, maps, libraries, exports };
-    let place = |Snapshot { tid, name, state, syscall, stack }| {
+/// Reads the threads of one process, as often as it is asked.
+pub struct Reader<'a> {
+    unwinder: Unwinder,
+    code: Libraries<'a>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        target: &'a Arc<Target>,
+        maps: &'a [Mapping],
+        libraries: &'a [Mapped],
+        exports: &'a Exports,
+    ) -> Self {
+        let code = Libraries { target, maps, libraries, exports };
+        Self { unwinder: Unwinder::new(target.clone()), code }
+    }
+
+    /// What the stacks that were read so far lack, and why.
+    pub fn notices(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// The main thread comes first. One that has gone is left out.
+    pub fn threads(&mut self, tids: &[u32], deadline: Instant) -> Vec<ThreadState> {
+        let snapshots = threads::snapshots(self.code.target, tids, deadline);
+        snapshots.into_iter().map(|snapshot| self.place(snapshot)).collect()
+    }
+
+    fn place(&mut self, Snapshot { tid, name, state, syscall, stack }: Snapshot) -> ThreadState {
         let call = stack.map_err(|error| why_unseen(&error)).and_then(|(registers, stack)| {
-            let unwound = unwinder.unwind(registers, &stack);
-            code.call_in(&unwound.addresses, unwound.cut)
+            let unwound = self.unwinder.unwind(registers, &stack);
+            self.code.call_in(&unwound.addresses, unwound.cut)
         });
         let state = state.map(|letter| match letter {
             'R' => "running",
@@ -76,20 +80,21 @@ pub fn of_threads(
             'T' | 't' => "stopped",
             _ => "sleeping",
         });
-        let syscall = syscall.map(|number| match SYSCALLS.iter().find(|row| row.0 == number) {
+        let named = |number| match SYSCALLS.iter().find(|row| row.0 == number) {
             Some((_, name)) => (*name).to_owned(),
             None => format!("syscall_{number}"),
-        });
-        let (unknown, call) = (call.clone().err(), call.ok().flatten());
-        ThreadState { tid, name, state: state.map(String::from), syscall, call, unknown }
-    };
-    threads::snapshots(target, deadline).into_iter().map(place).collect()
-}
-
-/// The call to report for a process. A wait comes first, since a watchdog may poll beside it.
-pub fn main_call(threads: &[ThreadState]) -> Option<String> {
-    let calls = threads.iter().filter_map(|thread| thread.call.as_ref());
-    calls.min_by_key(|call| !(call.contains("Synchronize") || call.contains("_wait"))).cloned()
+        };
+        ThreadState {
+            tid,
+            name,
+            state: state.map(String::from),
+            syscall: syscall.map(|syscall| named(syscall.number)),
+            raw_syscall: syscall,
+            unknown: call.clone().err(),
+            call: call.ok().flatten(),
+            ..ThreadState::default()
+        }
+    }
 }
 
 fn why_unseen(error: &io::Error) -> String {

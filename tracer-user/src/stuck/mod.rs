@@ -8,11 +8,16 @@ mod jobs;
 pub mod merge;
 mod observation;
 mod observe;
+mod resources;
 mod ring;
 mod sentence;
+mod source;
+mod stays;
 #[cfg(test)]
 mod tests;
+pub mod thread;
 mod verdict;
+mod waits;
 
 use std::{
     io,

@@ -6,7 +6,8 @@ use hsatrace_analysis::is_communication;
 use hsatrace_trace::{Address, Barrier, Packet, Process};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, host, stuck::calls::ThreadState};
+use super::{resources::Resources, thread::ThreadState};
+use crate::{Error, host};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename = "process")]
@@ -25,6 +26,11 @@ pub struct Observation {
     #[serde(default)]
     pub threads: Vec<ThreadState>,
     pub queues: Vec<QueueState>,
+    #[serde(default)]
+    pub resources: Resources,
+    /// What could not be read of it, and why.
+    #[serde(default)]
+    pub notices: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

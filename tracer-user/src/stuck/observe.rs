@@ -12,9 +12,12 @@ use hsatrace_analysis::activity::{self, Progress};
 use hsatrace_trace::{Owner, Process};
 
 use super::{
-    calls::{self, Exports, ThreadState},
+    calls::{Exports, Reader},
     observation::{Observation, QueueState, State},
+    resources,
     ring::{Kernels, Look, Ring},
+    stays,
+    thread::{ThreadState, main_call},
 };
 use crate::{
     correlate::{Change, Extent, Gpu, ListRequest, Listed, MAX_INDEX, Names, Span},
@@ -71,10 +74,12 @@ fn watch(
     let ((sender, threads), its_target) = (mpsc::channel(), target.clone());
     let sampled_by = began + duration + SAMPLING;
     host::spawn("calls", move || {
-        sender.send(calls::of_threads(&its_target, &maps, &libraries, &exports, sampled_by)).ok()
+        let mut reader = Reader::new(&its_target, &maps, &libraries, &exports);
+        sender.send((stays::watch(&its_target, &mut reader, sampled_by), reader.notices())).ok()
     })?;
     loader.iter().for_each(|loader| read_code(loader, &mut code, &mut names));
     let process = Process { owner, libraries: records, ..identity::describe(owner.pid)? };
+    let resources = resources::Start::read(&process);
     let gpu_indexes = topology::indexes(owner.pid);
     thread::sleep(duration.saturating_sub(began.elapsed()));
 
@@ -96,18 +101,20 @@ fn watch(
     let mut queues: Vec<_> = rings.iter().map(describe).collect();
     let state = judge(&positions(&before), &positions(&after), &mut queues);
     let threads = threads.recv_timeout((duration + NAMING).saturating_sub(began.elapsed()));
-    let threads = threads.unwrap_or_else(|_| {
+    let (threads, notices) = threads.unwrap_or_else(|_| {
         let unknown = Some("its stack was not read in time; try a longer --for".into());
-        vec![ThreadState { tid: owner.pid, unknown, ..ThreadState::default() }]
+        (vec![ThreadState { tid: owner.pid, unknown, ..ThreadState::default() }], Vec::new())
     });
     Ok(Observation {
         process,
         host: host::host_name(),
         state,
-        waiting_in: calls::main_call(&threads),
+        waiting_in: main_call(&threads),
         watched_ns: Some(watched.as_nanos() as u64),
         threads,
         queues,
+        resources: resources.finish(),
+        notices,
         ..Observation::default()
     })
 }

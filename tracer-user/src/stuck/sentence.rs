@@ -34,7 +34,10 @@ impl Verdict {
             (None, false) => Some(format!("No verdict: {gaps}.")),
             (None, true) => None,
         });
-        sentences.extend(jobs.iter().filter(|job| job.hangs()).map(Job::sentence));
+        for job in jobs.iter().filter(|job| job.hangs()) {
+            sentences.extend(super::resources::remarks(&Vec::from_iter(job.members())));
+            sentences.push(job.sentence());
+        }
         sentences
     }
 

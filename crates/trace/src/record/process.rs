@@ -229,10 +229,30 @@ pub struct Stack {
 pub struct Frame {
     /// Demangled.
     pub function: Option<String>,
-    /// The program or library.
+    /// The program or library, or Python's source file.
     pub file: Option<String>,
-    /// The offset in that file, or the address if there is none.
+    /// The offset in that file, or the address if there is none. Of Python, the offset in the
+    /// function's bytecode.
     pub offset: Address,
+    /// Whose code it is.
+    #[serde(default)]
+    pub kind: FrameKind,
+    /// The line in Python's source file.
+    pub line: Option<u32>,
+}
+
+/// Whose code a [`Frame`] runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum FrameKind {
+    /// Machine code of the process.
+    #[default]
+    Native,
+    /// A Python function, in place of the interpreter's own frames.
+    Python,
+    /// Linux, or its driver.
+    Kernel,
 }
 
 /// A name that the program gave to a device or a stream, through roctx.

@@ -6,7 +6,7 @@ use hsatrace_trace::text::{Table, count, printable, short_names};
 
 use crate::{
     cli::ps::placement,
-    stuck::calls::ThreadState,
+    stuck::thread::ThreadState,
     stuck::{
         Cause, Doubt, Group, Launch, Observation, QueueState, State, Verdict, Work, ranges, who,
     },
@@ -158,7 +158,7 @@ fn evidence(seen: &Observation, group: &Group, names: &Names, lines: &mut Vec<St
 }
 
 fn thread_line(thread: &ThreadState) -> String {
-    let ThreadState { tid, name, state, syscall, call, unknown } = thread;
+    let ThreadState { tid, name, state, syscall, call, unknown, .. } = thread;
     let name = name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
     let state = state.as_deref().unwrap_or("unseen");
     let syscall = syscall.as_ref().map(|name| format!(" in {name}()")).unwrap_or_default();

@@ -1,0 +1,86 @@
+//! What was seen of one thread.
+
+use std::sync::Arc;
+
+use hsatrace_trace::Frame;
+use serde::{Deserialize, Serialize};
+
+use crate::stack::threads::Syscall;
+
+/// Where a thread was.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ThreadState {
+    pub tid: u32,
+    pub name: Option<String>,
+    /// `running`, `sleeping`, `uninterruptible` or `stopped`.
+    pub state: Option<String>,
+    /// The system call that it sleeps in.
+    pub syscall: Option<String>,
+    /// Its arguments may be secret, so they are never printed.
+    #[serde(skip)]
+    pub raw_syscall: Option<Syscall>,
+    /// The outermost ROCm call that the program made.
+    pub call: Option<String>,
+    /// Whether it was in that one call all through the watch.
+    pub stayed: bool,
+    /// Why it may be in a call although none is named.
+    pub unknown: Option<String>,
+    pub waits_for: Option<Wait>,
+    /// Innermost first. Like threads share them.
+    pub frames: Arc<[Frame]>,
+    /// Whether outer frames are missing.
+    pub cut: bool,
+    /// The text of the line that the user's own innermost frame is at.
+    pub source: Option<String>,
+}
+
+/// What a thread waits for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Wait {
+    /// A mutex, a semaphore or a lock of Python. The holder is a thread of the same process.
+    Lock {
+        holder: Option<u32>,
+    },
+    /// Python's global interpreter lock.
+    Gil {
+        holder: Option<u32>,
+    },
+    /// The end of another thread.
+    Thread {
+        tid: u32,
+    },
+    /// The holder is a process.
+    FileLock {
+        path: Option<String>,
+        holder: Option<u32>,
+    },
+    /// It has no peer if it waits for a connection.
+    Socket {
+        local: Option<String>,
+        peer: Option<String>,
+    },
+    /// Also a pipe or a terminal.
+    File {
+        path: String,
+    },
+    Child {
+        pids: Vec<u32>,
+    },
+    /// An ioctl of the GPU's driver.
+    Driver {
+        ioctl: Option<String>,
+    },
+    /// It sleeps for a time, or until a signal.
+    Sleep,
+    /// It runs, and waits for nothing that Linux knows of.
+    Spin,
+}
+
+/// The call to report for a process. A wait comes first, since a watchdog may poll beside it.
+pub fn main_call(threads: &[ThreadState]) -> Option<String> {
+    let calls = threads.iter().filter_map(|thread| Some((thread.stayed, thread.call.as_ref()?)));
+    let is_wait = |call: &str| call.contains("Synchronize") || call.contains("_wait");
+    calls.min_by_key(|&(stayed, call)| (!stayed, !is_wait(call))).map(|(_, call)| call.clone())
+}
