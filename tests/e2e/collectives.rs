@@ -9,7 +9,7 @@ use crate::support::{
 };
 
 /// What RCCL needs to run on the software GPU, and to stay on loopback.
-const REAL_RCCL: &str = "LD_LIBRARY_PATH=/usr/lib/x86_64-linux-gnu NCCL_P2P_DISABLE=1 \
+pub const REAL_RCCL: &str = "LD_LIBRARY_PATH=/usr/lib/x86_64-linux-gnu NCCL_P2P_DISABLE=1 \
     NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0 HSA_NO_SCRATCH_RECLAIM=1";
 const KERNEL: &str = "ncclDevKernel";
 

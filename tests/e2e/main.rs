@@ -9,6 +9,7 @@ mod agents;
 mod auditing;
 mod calls;
 mod cases;
+mod causes_of_hangs;
 mod choosing_targets;
 mod collectives;
 mod containers;
@@ -55,4 +56,5 @@ mod unwatched_time;
 mod version_1;
 #[path = "../vm/mod.rs"]
 mod vm;
+mod waiting_threads;
 mod who_uses_the_gpus;

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use clap::error::ErrorKind;
 use hsatrace_analysis::synthetic::Job;
+use hsatrace_trace::Record;
 use hsatrace_trace::Writer;
 use tempfile::TempDir;
 
@@ -165,8 +166,13 @@ fn names(cell: &str) -> BTreeSet<&str> {
 #[test]
 fn each_kind_of_record_has_the_documented_fields() {
     let released = Finished::run(hsatrace("dump").arg(sample("trace.hsat"))).code(0).stdout;
-    let newer = serde_json::json!(hsatrace_trace::Record::ThreadSample(Default::default()));
-    let dumped = crate::support::Records::parse(&format!("{released}{newer}\n"));
+    let newer = [
+        Record::ThreadSample(Default::default()),
+        Record::Verdict(Default::default()),
+        Record::ThreadGroup(Default::default()),
+    ];
+    let newer = newer.map(|record| format!("{}\n", serde_json::json!(record))).concat();
+    let dumped = crate::support::Records::parse(&(released + &newer));
     let page = Page::read(in_checkout("docs/records.md"));
     let (mut documented, mut is_of_kinds) = (BTreeSet::new(), false);
     for row in page.prose.lines().map(|line| line.split('|').skip(1).collect::<Vec<_>>()) {

@@ -151,7 +151,9 @@ pub struct Packet {
     pub lds_bytes: u32,
     /// The address of the kernel's descriptor.
     pub kernel_object: u64,
-    _kernarg_and_reserved: [u64; 2],
+    /// The address of the kernel's arguments.
+    pub kernarg: u64,
+    _reserved_word: u64,
     /// The signal to decrement afterwards, or 0.
     pub completion_signal: u64,
 }

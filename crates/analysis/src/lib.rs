@@ -15,6 +15,7 @@ pub mod diff;
 mod estimates;
 mod evidence;
 mod findings;
+pub mod frames;
 mod group;
 pub mod html;
 mod operation;

@@ -87,6 +87,7 @@ impl Part {
             window_ns: shared.clock.window(),
             complete,
             notices,
+            verdicts: context.verdicts.clone(),
             findings,
             gpus,
             steps: Steps::default(),

@@ -84,13 +84,16 @@ impl Daemon {
         lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
     }
 
-    /// Waits for the snapshot of an incident, such as `hang-1234`.
+    /// Waits for the snapshot of an incident, such as `hang-1234`, or `hang` for any pid's.
     #[track_caller]
     pub fn incident(&self, name: &str) -> PathBuf {
         eventually(name, || {
             let files = fs::read_dir(self.dir.join("incidents")).ok()?.flatten();
-            let ending = format!("-{name}.hsat");
-            files.map(|file| file.path()).find(|path| path.to_string_lossy().ends_with(&ending))
+            let is_it = |file: &str| {
+                file.ends_with(".hsat")
+                    && [".", "-"].iter().any(|next| file.contains(&format!("Z-{name}{next}")))
+            };
+            files.map(|file| file.path()).find(|path| is_it(&path.to_string_lossy()))
         })
     }
 }

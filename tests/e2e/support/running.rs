@@ -77,8 +77,13 @@ impl Running {
 
     /// Writes a line to its stdin, which opens one gate of a workload.
     pub fn release(&mut self) {
+        self.send("");
+    }
+
+    /// Writes a line to its stdin.
+    pub fn send(&mut self, line: &str) {
         let stdin = self.child.stdin.as_mut().expect("an open stdin");
-        stdin.write_all(b"\n").expect("a process that reads its stdin");
+        stdin.write_all(format!("{line}\n").as_bytes()).expect("a process that reads its stdin");
     }
 
     /// What it has printed so far.

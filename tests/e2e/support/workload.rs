@@ -55,7 +55,8 @@ impl Workload {
         self.wait().code(0).records()
     }
 
-    fn count(&self, ev: &str) -> usize {
+    /// How many records of the kind `ev` its log has.
+    pub fn count(&self, ev: &str) -> usize {
         self.stdout().matches(&format!(r#"{{"ev":"{ev}""#)).count()
     }
 }

@@ -4,15 +4,16 @@
 #define QUEUE_SIZE 64
 #define BURST 5
 
-enum { UNPUBLISHED, BARRIER, KERNEL, IDLE, LONE_SLOT };
+enum { UNPUBLISHED, BARRIER, KERNEL, IDLE, LONE_SLOT, HOST_SIGNAL, POLLING };
 
 static int on;
 static long before = QUEUE_SIZE + 5, behind;
 static bool signals;
 
 static const struct option_spec options[] = {
-	{ "on", 'c', &on, "unpublished|barrier|kernel|idle|lone-slot: a reserved slot, until a gate; another queue's "
-			  "hung kernel; its own, after a burst; nothing, after a burst; or a slot with nothing behind it" },
+	{ "on", 'c', &on, "unpublished|barrier|kernel|idle|lone-slot|host-signal|polling: a reserved slot, until a gate; another queue's "
+			  "hung kernel; its own, after a burst; nothing, after a burst; a slot with nothing behind it; "
+			  "a signal that nobody sets; or one short wait after another for that" },
 	{ "before", 'l', &before, "dispatches to finish first (69, in a ring of 64)" },
 	{ "behind", 'l', &behind, "dispatches to send behind its own hung kernel" },
 	{ "signals", 'b', &signals, "give the burst's dispatches completion signals" },
@@ -90,6 +91,19 @@ static void stop_after_burst(struct worker *w)
 	gate();
 }
 
+static void wait_for_nobody(void)
+{
+	uint64_t hz;
+	hsa_signal_t signal;
+
+	CALL(hsa_system_get_info, HSA_SYSTEM_INFO_TIMESTAMP_FREQUENCY, &hz);
+	CALL(hsa_signal_create, 1, 0, NULL, &signal);
+	record_stall(0, signal);
+	for (;;)
+		COUNT(hsa_signal_wait_scacquire, signal, HSA_SIGNAL_CONDITION_EQ, 0,
+		      on == POLLING ? hz / 100 : UINT64_MAX, HSA_WAIT_STATE_BLOCKED);
+}
+
 static void work(struct worker *w)
 {
 	union packet barrier = { .barrier.header = packet_header(HSA_PACKET_TYPE_BARRIER_AND) };
@@ -98,6 +112,8 @@ static void work(struct worker *w)
 	if (on == KERNEL || on == IDLE)
 		submit(w, &rig.queue, &barrier); /* a lazy read index stays behind kernels */
 	drain(w, &rig.queue);
+	if (on >= HOST_SIGNAL)
+		wait_for_nobody();
 	if (on == LONE_SLOT) {
 		record_stall(reserve(w, &rig.queue, 1), (hsa_signal_t){ 0 });
 		gate();

@@ -16,7 +16,6 @@ mod shedding;
 
 pub use calls::{Calls, Entered};
 pub use dispatches::{Dispatches, Occasion};
-pub use effects::Communicator;
 pub use gpus::Gpus;
 use hsatrace_trace::{Owner, Record};
 pub use naming::*;

@@ -134,7 +134,14 @@ impl Sinks {
             workload: entry.and_then(|entry| workload(&entry.process)),
             time_ns: now_ns(),
         };
+        let (hung, uid) = (incident.pid.filter(|_| alarm.class < Class::Failure), incident.uid);
         let is_saved = self.incidents.report(incident, &self.settings.recorder);
+        if let Some(hung) = hung.filter(|_| is_saved) {
+            // A job's ranks have one user. The verdict tells that user's jobs apart.
+            let processes = self.accounts.running.values().map(|account| &account.entry.process);
+            self.verdicts
+                .ask(hung, processes.filter(|it| it.uid == uid).map(|it| it.owner.pid).collect());
+        }
         if is_saved {
             log::info!("{}", alarm.text);
         } else {

@@ -15,6 +15,7 @@ mod recorder;
 mod service;
 pub mod settings;
 mod sinks;
+mod verdicts;
 
 use std::{
     path::{Path, PathBuf},

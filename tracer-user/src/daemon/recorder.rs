@@ -141,6 +141,10 @@ impl Recorder {
 }
 
 impl Snapshot {
+    pub fn add(&mut self, records: impl Iterator<Item = Record>) {
+        self.head.extend(records);
+    }
+
     pub fn write(&self, out: impl Write) -> io::Result<()> {
         let mut writer = Writer::new(out)?;
         self.head.iter().try_for_each(|record| writer.write(record))?;

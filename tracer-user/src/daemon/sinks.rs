@@ -20,6 +20,7 @@ use super::{
     otlp::Exporter,
     recorder::{Recorder, Snapshot},
     settings::Settings,
+    verdicts::Verdicts,
 };
 use crate::host::clock::{boot_time, now_ns, rfc3339};
 
@@ -40,6 +41,7 @@ pub struct Sinks {
     pub(super) accounts: Accounts,
     pub(super) recorder: Recorder,
     pub(super) incidents: Incidents,
+    pub(super) verdicts: Verdicts,
     pub metrics: Metrics,
     disk: Disk,
     pub(super) exporter: Exporter,
@@ -60,6 +62,7 @@ impl Sinks {
             accounts: Accounts::default(),
             recorder: Recorder::default(),
             incidents: Incidents::default(),
+            verdicts: Verdicts::default(),
             exporter: Exporter::start(Directory::create(top, SPOOL)?, metrics.clone())?,
             metrics,
             last_run,
@@ -249,13 +252,15 @@ impl Sinks {
     }
 
     fn save_incident(&mut self, now_ns: u64) {
-        let Some(incident) = self.incidents.take_due(now_ns, &self.settings.recorder) else {
-            return;
-        };
-        let time = rfc3339(incident.time_ns)[..19].replace(['-', ':'], "");
-        let pid = incident.pid.map(|pid| format!("-{pid}")).unwrap_or_default();
-        let snapshot = self.snapshot(incident.cause);
-        self.disk.send(Job::Incident(format!("{time}Z-{}{pid}.hsat", incident.cause), snapshot));
+        if let Some(incident) = self.incidents.take_due(now_ns, &self.settings.recorder) {
+            let time = rfc3339(incident.time_ns)[..19].replace(['-', ':'], "");
+            let pid = incident.pid.map(|pid| format!("-{pid}")).unwrap_or_default();
+            let snapshot = self.snapshot(incident.cause);
+            self.verdicts.add_incident(format!("{time}Z-{}{pid}.hsat", incident.cause), snapshot);
+        }
+        for (name, snapshot) in self.verdicts.take_ready(now_ns == u64::MAX) {
+            self.disk.send(Job::Incident(name, snapshot));
+        }
     }
 
     pub fn finish(mut self) {

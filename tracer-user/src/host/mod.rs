@@ -4,6 +4,7 @@
 
 pub mod cgroup;
 pub mod clock;
+pub mod descriptors;
 mod device;
 pub mod dispatch_log;
 mod environment;

@@ -1,6 +1,13 @@
 //! The machine's user accounts.
 
-use std::ffi::{CStr, CString};
+use std::{
+    ffi::{CStr, CString},
+    io,
+};
+
+use rustix::{process::Gid, thread::CapabilitySet};
+
+use super::Status;
 
 /// The user and group that ran us through sudo.
 pub fn invoking_user() -> Option<(u32, u32)> {
@@ -48,6 +55,25 @@ pub fn groups_of(name: &CStr, gid: u32) -> Vec<u32> {
     unsafe { libc::getgrouplist(name.as_ptr(), gid, groups.as_mut_ptr(), &mut count) };
     groups.truncate(count as usize);
     groups
+}
+
+/// Gives this thread, for good, the user and groups with which a process opens files.
+pub fn open_files_as(pid: u32) -> io::Result<()> {
+    let status = Status::of(pid)?;
+    let ids = status.numbers("Uid:").next_back().zip(status.numbers("Gid:").next_back());
+    let (uid, gid) = ids.ok_or(io::ErrorKind::InvalidData)?;
+    if !rustix::process::geteuid().is_root() {
+        return Ok(());
+    }
+    let groups = Vec::from_iter(status.numbers("Groups:").map(Gid::from_raw));
+    rustix::thread::set_thread_groups(&groups)?;
+    // SAFETY: they take no pointer. Each gives the old value, so only a second call tells of failure.
+    let now = unsafe { [(); 2].map(|()| (libc::setfsgid(gid) as u32, libc::setfsuid(uid) as u32)) };
+    (now[1] == (gid, uid)).then_some(()).ok_or(io::ErrorKind::PermissionDenied)?;
+    // Root in a container has fewer rights than we have.
+    let mut sets = rustix::thread::capabilities(None)?;
+    sets.effective = CapabilitySet::empty();
+    Ok(rustix::thread::set_capabilities(None, sets)?)
 }
 
 #[cfg(test)]

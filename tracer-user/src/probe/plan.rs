@@ -18,8 +18,7 @@ use tracer_common::{
 
 use crate::{
     catalog::{self, Family, Input, Probed, Selection, Spec, Tier, Trace, Traps},
-    correlate::Communicator,
-    process::{Memory, elf::Image, libraries::LOADER_STATE},
+    process::{Memory, elf::Image, libraries::LOADER_STATE, rccl::Identity},
     sites::{self, Entry, Library, Live, Register, Slot},
 };
 
@@ -133,7 +132,7 @@ impl Planner<'_> {
     ) -> io::Result<()> {
         let leaders: BTreeSet<_> = found.iter().flat_map(|function| &function.reached_by).collect();
         let (mut exits, mut entries, mut followers) = (BTreeMap::new(), Vec::new(), Vec::new());
-        let communicator = library.rank_offset().and_then(Communicator::offset);
+        let communicator = library.rank_offset().and_then(Identity::offset);
         let is_sdk_roctx =
             family == Family::Roctx && library.export("roctxProfilerPause").is_some();
         for (index, function) in found.iter().enumerate() {
@@ -143,7 +142,7 @@ impl Planner<'_> {
                 | flag(Behaviour::HIP, family == Family::Hip);
             if let Some((slot, offset)) = spec.communicator_slot().zip(communicator) {
                 (behaviour.input_slot, behaviour.input_offset) = (slot, offset);
-                behaviour.input_bytes = size_of::<Communicator>() as u8;
+                behaviour.input_bytes = size_of::<Identity>() as u8;
             }
             if behaviour.flags & Behaviour::RETURNS != 0 {
                 let site = |exit: &sites::Exit| ((tier, exit.offset), exit_cookie(exit));

@@ -4,7 +4,7 @@ use std::{
     fs::File,
     io::{self, BufRead, BufReader},
     ops::Range,
-    os::fd::AsRawFd,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
 };
 
 use super::Target;
@@ -58,6 +58,14 @@ impl Mapping {
     pub fn open(&self, target: &Target) -> io::Result<File> {
         let name = format!("map_files/{:x}-{:x}", self.range.start, self.range.end);
         Root::open("/".as_ref())?.file(target.path(&name))
+    }
+
+    /// The same, or without root the file at its path, if that is still the one.
+    pub fn open_or_find(&self, target: &Target) -> Option<File> {
+        self.open(target).ok().or_else(|| {
+            let file = Root::open(&target.path("root")).ok()?.file(&self.path).ok()?;
+            (file.metadata().ok()?.ino() == self.inode).then_some(file)
+        })
     }
 
     /// The GPU whose doorbells this maps.

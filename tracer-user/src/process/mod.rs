@@ -1,4 +1,4 @@
-//! One process, read-only: libraries, queues, signals, code objects, threads.
+//! One process, read-only: libraries, queues, signals, code objects, communicators.
 //!
 //! We may be root, and all that is read here is under the control of the process's user. So every
 //! walk, size and string is bounded.
@@ -12,6 +12,7 @@ pub mod libraries;
 pub mod maps;
 mod program;
 pub mod queues;
+pub mod rccl;
 mod resident;
 
 use std::{

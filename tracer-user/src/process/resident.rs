@@ -17,7 +17,7 @@ use super::{Memory, maps::Mapping};
 pub const PAGE: u64 = 4096;
 /// Bits of an entry in `/proc/PID/pagemap`.
 pub const PRESENT: u64 = 1 << 63;
-const SWAPPED: u64 = 1 << 62;
+pub const SWAPPED: u64 = 1 << 62;
 /// How much of each second may go into reading the mappings for addresses that turn out to be wild.
 const MAX_WASTED: Duration = Duration::from_millis(50);
 

@@ -172,6 +172,11 @@ impl<'a> Image<'a> {
         self.unwind.index.binary_search_by_key(&address, |row| row.0).is_ok()
     }
 
+    /// The code of each unwind entry.
+    pub fn fragments(&self) -> impl Iterator<Item = Range<u64>> {
+        self.unwind.index.iter().filter_map(|row| self.fragment_around(row.0))
+    }
+
     /// The code that one unwind entry covers around an address, unless the next entry overlaps it.
     pub fn fragment_around(&self, address: u64) -> Option<Range<u64>> {
         let next = self.unwind.index.partition_point(|row| row.0 <= address);

@@ -15,12 +15,6 @@ pub struct Limit {
 }
 
 impl Library<'_> {
-    /// Where an RCCL communicator has its rank, which its size follows.
-    pub fn rank_offset(&self) -> Option<u32> {
-        let (rank, size) = (self.field_of("ncclCommUserRank")?, self.field_of("ncclCommCount")?);
-        (rank.checked_add(4) == Some(size)).then_some(rank)
-    }
-
     /// The limits of probing these of a family's functions.
     pub fn limits(&self, family: Family, functions: &[Function]) -> Vec<Limit> {
         let spec = |function: &Function| catalog::function(family, &function.symbols);

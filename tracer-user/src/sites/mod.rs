@@ -8,6 +8,7 @@
 //! An `offset` is a file offset, ready for a uprobe. An `address` is an ELF virtual address.
 
 mod code;
+mod communicator;
 mod doorbell;
 mod entry;
 mod exits;

@@ -3,21 +3,27 @@
 //! [`watch`] gives an [`Observation`] of each process, [`merge`] reads those of other machines, and
 //! [`Verdict`] compares them.
 
-pub mod calls;
+mod blame;
+mod calls;
+mod chain;
+mod communicators;
 mod jobs;
 pub mod merge;
 mod observation;
 mod observe;
+mod ranks;
 mod resources;
 mod ring;
 mod sentence;
 mod source;
+pub mod stacks;
 mod stays;
 #[cfg(test)]
 mod tests;
 pub mod thread;
 mod verdict;
 mod waits;
+mod words;
 
 use std::{
     io,
@@ -27,8 +33,8 @@ use std::{
 
 use hsatrace_trace::{Owner, Process};
 pub use observation::{Cause, Doubt, Launch, Observation, QueueState, State, Work};
-pub use sentence::{ranges, who};
-pub use verdict::{Group, Unseen, Verdict};
+pub use verdict::{Group, Job, Unseen, Verdict};
+pub use words::{ranges, who};
 
 use crate::stuck::calls::Exports;
 

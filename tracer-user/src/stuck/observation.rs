@@ -3,11 +3,11 @@
 use std::io;
 
 use hsatrace_analysis::is_communication;
-use hsatrace_trace::{Address, Barrier, Packet, Process};
+use hsatrace_trace::{Address, Barrier, Library, Packet, Process};
 use serde::{Deserialize, Serialize};
 
-use super::{resources::Resources, thread::ThreadState};
-use crate::{Error, host};
+use super::{communicators::Communicator, resources::Resources, thread::ThreadState};
+use crate::{Error, catalog::Family, host};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename = "process")]
@@ -16,16 +16,23 @@ pub struct Observation {
     pub process: Process,
     pub host: Option<String>,
     pub state: State,
+    /// Whether the verdict names it as the cause.
+    #[serde(default)]
+    pub suspect: bool,
     /// Why it is unreadable.
     pub error: Option<String>,
     /// The rank and size that it shares with other workers. They are its launcher's.
     pub inherited: Option<(u32, Option<u32>)>,
+    /// The communicator that gave it its rank, if its environment has none.
+    pub rank_from: Option<Address>,
     /// The ROCm call that one of its threads is in, a wait before any other.
     pub waiting_in: Option<String>,
     pub watched_ns: Option<u64>,
     #[serde(default)]
     pub threads: Vec<ThreadState>,
     pub queues: Vec<QueueState>,
+    /// `None` if they could not be read.
+    pub communicators: Option<Vec<Communicator>>,
     #[serde(default)]
     pub resources: Resources,
     /// What could not be read of it, and why.
@@ -39,9 +46,10 @@ pub enum State {
     Progressing,
     #[default]
     Idle,
-    /// On one of its GPUs, work was pending all through the watch and none was retired.
+    /// On one of its GPUs, work was pending all through the watch and none was retired. Or it has
+    /// no work pending, and a thread stayed in one ROCm call.
     Waiting,
-    /// Idle, while other ranks of its job wait in a collective.
+    /// Idle, while other ranks of its job wait for it.
     Absent,
     /// Its queues on one GPU look empty, and one of them has a [`Doubt`].
     Unknown,
@@ -133,6 +141,8 @@ pub enum Cause {
     Unpublished,
     Barrier,
     OtherPacket,
+    /// Its queues are empty.
+    Call,
 }
 
 impl Launch {
@@ -214,7 +224,34 @@ impl Observation {
 
     /// Data loaders and launchers hold `/dev/kfd`, and have no queue.
     pub fn is_worker(&self) -> bool {
-        !self.queues.is_empty()
+        !self.queues.is_empty() || self.communicators().next().is_some()
+    }
+
+    /// Those that it shares with other ranks.
+    pub fn communicators(&self) -> impl Iterator<Item = &Communicator> {
+        self.communicators.iter().flatten().filter(|it| it.size > 1 && it.rank < it.size)
+    }
+
+    pub fn has_rccl(&self) -> bool {
+        let is_rccl = |library: &Library| Family::suggested_by(&library.path) == Some(Family::Rccl);
+        self.process.libraries.iter().any(is_rccl)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.threads.first().is_some_and(ThreadState::is_stopped)
+    }
+
+    /// The queue whose kernel, which is no collective, did not end.
+    pub fn hung_queue(&self) -> Option<&QueueState> {
+        let is_hung =
+            |it: &&QueueState| it.stalled && !it.gpu_progressing && it.cause() == Cause::Kernel;
+        self.queues.iter().find(is_hung).filter(|_| self.state == State::Waiting)
+    }
+
+    /// The call that a thread stayed in, one of RCCL before any other.
+    pub fn stays_in(&self) -> Option<&str> {
+        let calls = self.threads.iter().filter(|it| it.stayed).filter_map(|it| it.call.as_deref());
+        calls.min_by_key(|call| !call.starts_with("nccl")).filter(|_| self.state == State::Waiting)
     }
 
     /// The queue that best explains why it is waiting. A barrier usually waits for another queue.
@@ -226,7 +263,7 @@ impl Observation {
     }
 
     pub fn cause(&self) -> Option<Cause> {
-        self.blocker().map(QueueState::cause)
+        self.blocker().map(QueueState::cause).or(self.stays_in().map(|_| Cause::Call))
     }
 
     /// How many collectives it has ever retired, if that is known.

@@ -13,8 +13,9 @@ use hsatrace_trace::{Owner, Process};
 
 use super::{
     calls::{Exports, Reader},
+    communicators,
     observation::{Observation, QueueState, State},
-    resources,
+    resources::Resources,
     ring::{Kernels, Look, Ring},
     stays,
     thread::{ThreadState, main_call},
@@ -30,10 +31,10 @@ use crate::{
     },
 };
 
-/// How long after the watch a running thread may still be sampled, and its call be named. The
-/// verdict does not wait longer for them.
-const SAMPLING: Duration = Duration::from_millis(300);
-const NAMING: Duration = Duration::from_millis(600);
+/// How long after the watch the stacks may take, and the search of a large heap. The verdict does
+/// not wait longer for them.
+const STACKS_TIMEOUT: Duration = Duration::from_secs(2);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(4);
 
 type Queues = BTreeMap<u64, Look>;
 
@@ -71,17 +72,22 @@ fn watch(
     let loader = state.map(|state| Loader::of(target, state, false));
     let mut records: Vec<_> = libraries.iter().map(|library| library.record.clone()).collect();
     records.dedup();
-    let ((sender, threads), its_target) = (mpsc::channel(), target.clone());
-    let sampled_by = began + duration + SAMPLING;
-    host::spawn("calls", move || {
-        let mut reader = Reader::new(&its_target, &maps, &libraries, &exports);
-        sender.send((stays::watch(&its_target, &mut reader, sampled_by), reader.notices())).ok()
+    let process = Process { owner, libraries: records, ..identity::describe(owner.pid)? };
+    let (end, evicted_ms) = (began + duration, usage::evicted_ms(owner.pid));
+    let shared = Arc::new((target.clone(), process.clone(), maps, libraries));
+    let threads = in_background("stacks", &shared, move |(target, process, maps, libraries)| {
+        let mut reader = Reader::new(target, maps, libraries, &exports);
+        (stays::watch(target, process, &mut reader, began..end), reader.notices())
+    })?;
+    let rccl = in_background("rccl", &shared, move |(target, _, maps, libraries)| {
+        communicators::find(target, maps, libraries, end + SEARCH_TIMEOUT)
     })?;
     loader.iter().for_each(|loader| read_code(loader, &mut code, &mut names));
-    let process = Process { owner, libraries: records, ..identity::describe(owner.pid)? };
-    let resources = resources::Start::read(&process);
     let gpu_indexes = topology::indexes(owner.pid);
-    thread::sleep(duration.saturating_sub(began.elapsed()));
+    thread::sleep(until(end));
+    // The rings and the communicators are read together, so the watch lasts until those are found.
+    let rccl = rccl.recv_timeout(until(end + SEARCH_TIMEOUT + STACKS_TIMEOUT));
+    let rccl = rccl.unwrap_or_else(|_| Err("its RCCL's file does not answer".into()));
 
     let watched = began.elapsed();
     let after = find_queues(target, &maps::read(target)?, &mut search, &before);
@@ -99,12 +105,19 @@ fn watch(
         queue
     };
     let mut queues: Vec<_> = rings.iter().map(describe).collect();
-    let state = judge(&positions(&before), &positions(&after), &mut queues);
-    let threads = threads.recv_timeout((duration + NAMING).saturating_sub(began.elapsed()));
-    let (threads, notices) = threads.unwrap_or_else(|_| {
-        let unknown = Some("its stack was not read in time; try a longer --for".into());
-        (vec![ThreadState { tid: owner.pid, unknown, ..ThreadState::default() }], Vec::new())
-    });
+    let read = |it: &communicators::Found| it.read(target, &rings, &queues, &kernels);
+    let communicators = rccl.as_ref().ok().map(|found| found.iter().flat_map(read).collect());
+    let resources = Resources::read(owner.pid, evicted_ms);
+    let (threads, mut notices) =
+        threads.recv_timeout(until(end + STACKS_TIMEOUT)).unwrap_or_else(|_| {
+            let unknown = Some("its stack was not read in time; try a longer --for".into());
+            (vec![ThreadState { tid: owner.pid, unknown, ..ThreadState::default() }], Vec::new())
+        });
+    notices.extend(rccl.err().map(|why| format!("its communicators are unknown: {why}")));
+    let state = match judge(&positions(&before), &positions(&after), &mut queues) {
+        State::Idle if threads.iter().any(|it| it.stayed && !it.is_stopped()) => State::Waiting,
+        state => state,
+    };
     Ok(Observation {
         process,
         host: host::host_name(),
@@ -113,10 +126,26 @@ fn watch(
         watched_ns: Some(watched.as_nanos() as u64),
         threads,
         queues,
-        resources: resources.finish(),
+        communicators,
+        resources,
         notices,
         ..Observation::default()
     })
+}
+
+fn until(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now())
+}
+
+/// Work that reads files may never end, so it has a thread that can be left to it.
+fn in_background<S: Send + Sync + 'static, T: Send + 'static>(
+    name: &'static str,
+    shared: &Arc<S>,
+    work: impl FnOnce(&S) -> T + Send + 'static,
+) -> io::Result<mpsc::Receiver<T>> {
+    let ((sender, result), shared) = (mpsc::channel(), shared.clone());
+    host::spawn(name, move || sender.send(work(&shared)).ok())?;
+    Ok(result)
 }
 
 /// Searches what `search` has not seen, and then reads every queue at nearly one instant.

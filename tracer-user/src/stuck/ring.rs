@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hsatrace_analysis::is_communication;
 use hsatrace_trace::{Address, Barrier, Kernel, Owner, Source};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tracer_common::aql::{Packet, PacketKind, Signal};
+use tracer_common::aql::{Packet, PacketKind, QueueHead, Signal};
 
 use super::observation::{Awaited, Doubt, Launch, QueueState, Work};
 use crate::{
@@ -30,6 +30,11 @@ pub struct Look {
 impl Look {
     pub fn has_pending(&self) -> bool {
         self.front < self.found.head.write_index
+    }
+
+    fn head_now(&self, memory: &impl Memory) -> Option<QueueHead> {
+        let (descriptor, QueueHead { id, ring, size, .. }) = (self.found.address, self.found.head);
+        poll::read_head(memory, QueueAddress { id, descriptor, ring, size }, Effort::Limited)
     }
 }
 
@@ -67,10 +72,7 @@ impl Ring {
         let first = head.first_intact().max(read_index.saturating_sub(HISTORY));
         (head.read_index, head.write_index) = (look.front, head.end_of_slots());
         let packets = poll::ring::published(memory, &head, first).unwrap_or_default();
-        let descriptor = look.found.address;
-        let queue = QueueAddress { id: head.id, descriptor, ring: head.ring, size: head.size };
-        let later = poll::read_head(memory, queue, Effort::Limited);
-        let intact_from = later.map_or(u64::MAX, |later| later.first_intact());
+        let intact_from = look.head_now(memory).map_or(u64::MAX, |later| later.first_intact());
         let intact = (first..).zip(packets).filter(|&(index, _)| index >= intact_from);
         let (retired, rest): (_, Vec<_>) = intact.partition(|&(index, _)| index < read_index);
         let (invalid, waiting) = rest.into_iter().partition(|&(index, _)| index < look.front);
@@ -81,6 +83,14 @@ impl Ring {
         let [then, now] = [before, Some(&look)].map(|look| Some(look?.occupied_cus? > 0));
         let is_occupied = then.filter(|_| then == now);
         Self { owner, look, is_stalled, is_still, is_occupied, retired, invalid, waiting }
+    }
+
+    pub fn waiting(&self) -> impl Iterator<Item = &(u64, Packet)> {
+        self.waiting.iter()
+    }
+
+    pub fn read_index_now(&self, memory: &impl Memory) -> u64 {
+        self.look.head_now(memory).map_or(u64::MAX, |head| head.read_index)
     }
 
     fn is_beside(&self, other: &Self) -> bool {

@@ -1,25 +1,21 @@
 //! The verdict in words.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use hsatrace_trace::{
-    Process,
-    text::{count, counted, duration, short_names},
-};
+use hsatrace_trace::text::{count, counted, duration, short_names};
 
 use super::{
-    Cause, Observation, State, Verdict,
+    Cause, Observation, State, Verdict, resources,
     verdict::{Group, GroupKey, Job},
+    words::{NAME_WIDTH, ranges, who},
 };
 use crate::{host::scan::listed, host::slurm::whole_job};
 
-const NAME_WIDTH: usize = 56;
 /// Further groups are only in the table.
 const MAX_GROUPS_LISTED: usize = 4;
-const MAX_PIDS_LISTED: usize = 8;
 
 impl Verdict {
-    /// What was not seen, and then a sentence for each job that hangs, or else one for everything.
+    /// What was not seen, and then the first sentence of each job that hangs, or else one for everything.
     pub fn sentences(&self) -> Vec<String> {
         let (jobs, mut sentences, gaps) = (self.jobs(), self.exits(), self.gaps().join("; "));
         let hangs = self.has_hang() || self.is_unsure();
@@ -34,10 +30,8 @@ impl Verdict {
             (None, false) => Some(format!("No verdict: {gaps}.")),
             (None, true) => None,
         });
-        for job in jobs.iter().filter(|job| job.hangs()) {
-            sentences.extend(super::resources::remarks(&Vec::from_iter(job.members())));
-            sentences.push(job.sentence());
-        }
+        let hung = jobs.iter().filter(|job| job.hangs());
+        sentences.extend(hung.filter_map(|job| job.sentences().into_iter().next()));
         sentences
     }
 
@@ -108,20 +102,50 @@ impl Job<'_> {
         ))
     }
 
-    fn sentence(&self) -> String {
+    /// For a job that hangs: the cause, the victims, and what else bears on it.
+    pub fn sentences(&self) -> Vec<String> {
+        let mut sentences = self.blame.to_vec();
+        if sentences.is_empty() {
+            sentences.push(self.comparison());
+            if self.members().nth(1).is_some()
+                && self.members().any(|it| it.cause() == Some(Cause::Collective))
+            {
+                sentences.push(
+                    "This is judged by queues alone, since no communicator is known for that kernel. \
+                     With several communicators, a rank that differs may only be waiting."
+                        .into(),
+                );
+            }
+        }
+        let members = Vec::from_iter(self.members());
+        sentences.extend(resources::remarks(&members));
+        let mut notices = BTreeMap::<_, Vec<_>>::new();
+        for seen in members {
+            seen.notices.iter().for_each(|notice| notices.entry(notice).or_default().push(seen));
+        }
+        sentences
+            .extend(notices.into_iter().map(|(notice, of)| format!("Of {}: {notice}.", who(of))));
+        sentences
+    }
+
+    /// How its queues differ.
+    fn comparison(&self) -> String {
         let is_read = |group: &&Group| group.key.state != State::Unreadable;
         let groups: Vec<_> = self.groups.iter().filter(is_read).collect();
-        let (usual, odd) = (groups[0], &groups[1..]);
+        let usual = groups[0];
         let whose = match self.members().any(|seen| seen.state == State::Progressing) {
             true => format!(" of {}", who(self.members().filter(|s| s.cause().is_some()))),
             false => String::new(),
         };
         let time = watched(self.members());
         let opening = format!("No queue{whose}{}{} advanced in {time}", self.name(), self.gpus());
-        let suspects: Vec<_> = odd.iter().flat_map(|group| group.members.iter().copied()).collect();
+        let suspects: Vec<_> = self.members().filter(|seen| seen.suspect).collect();
+        let is_alike = groups.len() == 1;
         let difference = match suspects.len() {
-            0 if usual.members.len() == 1 || groups.len() < self.groups.len() => String::new(),
-            0 => ", and none differs".to_owned(),
+            _ if is_alike && usual.members.len() > 1 && self.groups.len() == 1 => {
+                ", and none differs".to_owned()
+            }
+            count if is_alike || count == 0 || count == self.members().count() => String::new(),
             1 => format!(", and {} differs", who(suspects)),
             _ => format!(", and {} differ", who(suspects)),
         };
@@ -145,6 +169,8 @@ impl Job<'_> {
             format!("; {missing}")
         } else if has(Cause::Kernel) || has(Cause::Collective) && self.groups.len() == 1 {
             "; a long kernel looks the same, so try a longer --for".to_owned()
+        } else if has(Cause::Call) {
+            "; a long call looks the same, so try a longer --for".to_owned()
         } else {
             String::new()
         }
@@ -172,6 +198,7 @@ fn doing(group: &Group, kernel: &str, usual: &GroupKey) -> String {
         (_, Some(Cause::Unpublished)) => format!("{has} reserved a slot and not published it"),
         (_, Some(Cause::Barrier)) => format!("{waits} at a barrier"),
         (_, Some(Cause::OtherPacket)) => format!("{waits} for a packet that is no kernel"),
+        (_, Some(Cause::Call)) => format!("{is} still in {kernel}"),
     };
     format!("{} {what}", who(group.members.iter().copied()))
 }
@@ -193,31 +220,4 @@ fn collective(own: &GroupKey, kernel: &str, usual: &GroupKey) -> String {
 /// The shortest time that any of them was watched.
 fn watched<'a>(all: impl Iterator<Item = &'a Observation>) -> String {
     all.filter_map(|seen| seen.watched_ns).min().map_or("the time watched".into(), duration)
-}
-
-/// `ranks 0-2,4`, or by pid if they do not each have a rank of their own. One alone has its label.
-pub fn who<'a>(members: impl IntoIterator<Item = &'a Observation>) -> String {
-    let members: Vec<_> = members.into_iter().map(|seen| &seen.process).collect();
-    let ranks: BTreeSet<_> = members.iter().filter_map(|process| process.rank).collect();
-    let plural = if members.len() == 1 { "" } else { "s" };
-    if ranks.len() == members.len() {
-        format!("rank{plural} {}", ranges(ranks))
-    } else if let [Process { label: Some(label), owner, .. }] = members[..] {
-        format!("pid {} ({label})", owner.pid)
-    } else if members.len() > MAX_PIDS_LISTED {
-        counted(members.len() as u64, "process", "processes")
-    } else {
-        let pids: Vec<_> = members.iter().map(|process| process.owner.pid.to_string()).collect();
-        format!("pid{plural} {}", pids.join(","))
-    }
-}
-
-/// `0-2,4`.
-pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
-    let numbers = Vec::from_iter(BTreeSet::from_iter(numbers));
-    let runs = numbers.chunk_by(|a, b| b - a == 1).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    runs.collect::<Vec<_>>().join(",")
 }

@@ -1,13 +1,85 @@
-//! Reads every thread, and finds those that stay in one ROCm call all through the watch.
+//! Reads every thread, and finds those that stay where they are all through the watch.
 
-use std::time::Instant;
+use std::{
+    ops::Range,
+    thread,
+    time::{Duration, Instant},
+};
 
-use super::{calls::Reader, source, thread::ThreadState, waits};
+use hsatrace_trace::Process;
+
+use super::{
+    calls::Reader,
+    source,
+    thread::{ThreadState, Wait},
+    waits,
+};
 use crate::{host::processes, process::Target};
 
-pub fn watch(target: &Target, reader: &mut Reader, deadline: Instant) -> Vec<ThreadState> {
-    let mut threads = reader.threads(&processes::threads(target.pid), deadline);
-    waits::explain(target, &mut threads);
-    source::quote(target, &mut threads);
+/// How often a thread is looked at again, the last time as the watch ends.
+const LOOKS: u32 = 3;
+/// How long a running thread may take to be sampled.
+const SAMPLING: Duration = Duration::from_millis(300);
+
+pub fn watch(
+    target: &Target,
+    process: &Process,
+    reader: &mut Reader,
+    watch: Range<Instant>,
+) -> Vec<ThreadState> {
+    let length = watch.end - watch.start;
+    let mut threads =
+        reader.threads(&processes::threads(target.pid), watch.start + length / 2 + SAMPLING);
+    waits::explain(target, process, &mut threads);
+    source::quote(target, process, &mut threads);
+    for thread in &mut threads {
+        thread.stayed = thread.call.is_some();
+        if thread.is_running() {
+            thread.waits_for = Some(Wait::Spin);
+        }
+    }
+    for look in 1..=LOOKS {
+        let due = watch.start + length * look / LOOKS;
+        let is_last = look == LOOKS;
+        if !is_last && Instant::now() > due {
+            continue;
+        }
+        let is_open = |it: &&mut ThreadState| it.stayed || it.waits_for == Some(Wait::Spin);
+        let open = Vec::from_iter(threads.iter_mut().filter(is_open));
+        if open.is_empty() {
+            break;
+        }
+        thread::sleep(due.saturating_duration_since(Instant::now()));
+        let tids = Vec::from_iter(open.iter().map(|thread| thread.tid));
+        let later = reader.threads(&tids, Instant::now() + SAMPLING);
+        for then in open {
+            let now = later.iter().find(|now| now.tid == then.tid);
+            // A look that missed a busy thread tells nothing, but the last has to tell.
+            if is_last || now.is_none_or(|now| now.unknown.is_none()) {
+                compare(then, now);
+            }
+        }
+    }
     threads
+}
+
+fn compare(then: &mut ThreadState, now: Option<&ThreadState>) {
+    then.stayed &= now.is_some_and(|now| is_same_call(then, now));
+    let function = |it: &ThreadState| it.callers().first().map(|frame| frame.function.clone());
+    let spins = |now: &ThreadState| {
+        now.is_running() && now.call == then.call && function(now) == function(then)
+    };
+    if then.waits_for == Some(Wait::Spin) && !now.is_some_and(spins) {
+        then.waits_for = None;
+    }
+}
+
+/// A loop of short calls is nearly always inside one. But then its stack changes, or else the call
+/// is one that polls.
+fn is_same_call(then: &ThreadState, now: &ThreadState) -> bool {
+    let polls = |call: &str| ["Query", "Get", "_get", "_load"].iter().any(|it| call.contains(it));
+    let is_asleep = !then.is_running() && !now.is_running();
+    now.call == then.call
+        && now.call_digest == then.call_digest
+        && (is_asleep || !then.call.as_deref().is_some_and(polls))
 }

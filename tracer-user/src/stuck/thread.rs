@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use hsatrace_trace::Frame;
+use hsatrace_analysis::frames;
+use hsatrace_trace::{Frame, FrameKind};
 use serde::{Deserialize, Serialize};
 
 use crate::stack::threads::Syscall;
@@ -22,6 +23,9 @@ pub struct ThreadState {
     pub raw_syscall: Option<Syscall>,
     /// The outermost ROCm call that the program made.
     pub call: Option<String>,
+    /// A hash of the stack just outside that call, which one call keeps and the next seldom has.
+    #[serde(skip)]
+    pub call_digest: u64,
     /// Whether it was in that one call all through the watch.
     pub stayed: bool,
     /// Why it may be in a call although none is named.
@@ -74,8 +78,35 @@ pub enum Wait {
     },
     /// It sleeps for a time, or until a signal.
     Sleep,
-    /// It runs, and waits for nothing that Linux knows of.
+    /// It ran in one function all through the watch.
     Spin,
+}
+
+impl Wait {
+    /// The thread of the same process that has to act.
+    pub fn thread(&self) -> Option<u32> {
+        match *self {
+            Self::Lock { holder } | Self::Gil { holder } => holder,
+            Self::Thread { tid } => Some(tid),
+            _ => None,
+        }
+    }
+}
+
+impl ThreadState {
+    /// Its frames from the user's own innermost one outwards, or else all outside the kernel.
+    pub fn callers(&self) -> &[Frame] {
+        let in_kernel = self.frames.iter().take_while(|it| it.kind == FrameKind::Kernel).count();
+        &self.frames[frames::own(&self.frames).unwrap_or(in_kernel)..]
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state.as_deref() == Some("running")
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.state.as_deref() == Some("stopped")
+    }
 }
 
 /// The call to report for a process. A wait comes first, since a watchdog may poll beside it.

@@ -5,16 +5,15 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use super::{Cause, Launch, Observation, State, jobs};
+use super::{Cause, Launch, Observation, State, blame::blame, chain::Chain, jobs, ranks};
+use crate::process::rccl::MAX_RANKS;
 
-/// A larger `WORLD_SIZE` is nonsense.
-const MAX_RANKS: u32 = 1 << 20;
-
-/// Observations, with the absent ranks marked.
+/// Observations, with the suspects and the absent ranks marked.
 pub struct Verdict {
     /// By job and rank.
     pub observations: Vec<Observation>,
-    jobs: Vec<jobs::Run>,
+    /// Each with what its waits show.
+    jobs: Vec<(jobs::Run, Vec<String>)>,
     pub unseen: Unseen,
 }
 
@@ -31,6 +30,8 @@ pub struct Job<'a> {
     /// The first is the one that the others are compared with: the largest of those that wait in
     /// a collective, or else the largest.
     pub groups: Vec<Group<'a>>,
+    /// The cause and the victims, by who waits for whom. Empty where only queues can be compared.
+    pub blame: &'a [String],
     /// See [`jobs::Run`].
     is_whole: bool,
 }
@@ -48,8 +49,9 @@ pub type Shape<'a> = (&'a str, Option<[u32; 3]>);
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GroupKey<'a> {
     pub state: State,
+    pub is_suspect: bool,
     pub cause: Option<Cause>,
-    /// What it waits in. Only a collective's grid is compared, since each rank has its own data.
+    /// The kernel that it waits in, or else the call. Only a collective's grid is compared, since each rank has its own data.
     pub kernel: Option<Shape<'a>>,
     /// The collectives before that one, latest first, as far back as every rank's are known.
     pub history: Vec<Shape<'a>>,
@@ -59,23 +61,25 @@ pub struct GroupKey<'a> {
 
 impl Verdict {
     pub fn new(mut all: Vec<Observation>, unseen: Unseen) -> Self {
-        jobs::drop_helpers(&mut all);
-        jobs::disown_ranks(&mut all);
-        all.sort_by_cached_key(|Observation { host, process, .. }| {
-            (process.job.clone(), process.rank, host.clone(), process.owner.pid)
-        });
-        let jobs = jobs::split(&mut all);
-        for jobs::Run { places: job, .. } in &jobs {
-            let is_missed = job.iter().any(|&place| all[place].cause() == Some(Cause::Collective));
-            for &place in job {
-                let seen = &mut all[place];
-                let takes_part = seen.process.rank.is_some() || seen.is_worker();
-                if matches!(seen.state, State::Idle | State::Absent) {
-                    seen.state = if is_missed && takes_part { State::Absent } else { State::Idle };
-                }
+        for seen in &mut all {
+            seen.suspect = false;
+            if seen.state == State::Absent {
+                seen.state = State::Idle;
             }
         }
-        Self { observations: all, jobs, unseen }
+        ranks::forget(&mut all);
+        jobs::drop_helpers(&mut all);
+        jobs::disown_ranks(&mut all);
+        all.sort_by_cached_key(order);
+        let runs = jobs::split(&mut all);
+        let mut runs = ranks::regroup(&all, runs);
+        runs.iter().for_each(|run| ranks::assign(&mut all, &run.places));
+        sort_again(&mut all, &mut runs);
+        let jobs = runs.into_iter().map(|run| {
+            let blame = judge(&mut all, &run);
+            (run, blame)
+        });
+        Self { jobs: jobs.collect(), observations: all, unseen }
     }
 
     pub fn has_hang(&self) -> bool {
@@ -95,17 +99,85 @@ impl Verdict {
     }
 
     /// The jobs, with those that hang last.
-    pub fn jobs(&self) -> Vec<Job<'_>> {
-        let members = |job: &[usize]| job.iter().map(|&place| &self.observations[place]).collect();
-        let mut jobs: Vec<_> =
-            self.jobs.iter().map(|job| Job::new(members(&job.places), job.is_whole)).collect();
+    pub fn jobs<'a>(&'a self) -> Vec<Job<'a>> {
+        let job = |(run, blame): &'a (_, Vec<_>)| Job::new(&self.observations, run, blame);
+        let mut jobs: Vec<_> = self.jobs.iter().map(job).collect();
         jobs.sort_by_key(Job::hangs);
         jobs
     }
 }
 
+fn order(Observation { host, process, .. }: &Observation) -> impl Ord + use<> {
+    (process.job.clone(), process.rank, host.clone(), process.owner.pid)
+}
+
+/// Puts the processes that have just got their ranks in order.
+fn sort_again(all: &mut [Observation], runs: &mut [jobs::Run]) {
+    let (mut old, mut new) = (Vec::from_iter(0..all.len()), vec![0; all.len()]);
+    old.sort_by_cached_key(|&place| order(&all[place]));
+    all.sort_by_cached_key(order);
+    old.into_iter().enumerate().for_each(|(now, then)| new[then] = now);
+    for run in runs {
+        run.places.iter_mut().for_each(|place| *place = new[*place]);
+        run.places.sort_unstable();
+    }
+}
+
+/// Marks a job's suspects and absent ranks, and gives what its waits show.
+fn judge(all: &mut [Observation], run: &jobs::Run) -> Vec<String> {
+    let job = Job::new(all, run, &[]);
+    if !job.hangs() {
+        return Vec::new();
+    }
+    let Some(chain) = Chain::follow(all, &run.places) else {
+        compare(all, run);
+        return Vec::new();
+    };
+    let blame = blame(all, &chain, &job.missing_ranks());
+    for place in blame.suspects {
+        let seen = &mut all[place];
+        seen.suspect = true;
+        if seen.state == State::Idle {
+            seen.state = State::Absent;
+        }
+    }
+    blame.sentences
+}
+
+/// The same by queues alone. Where ranks wait in a collective, the suspects are those outside it, or
+/// else those whose collective differs. Otherwise they are all that wait.
+fn compare(all: &mut [Observation], run: &jobs::Run) {
+    let is_missed = run.places.iter().any(|&place| all[place].cause() == Some(Cause::Collective));
+    for &place in &run.places {
+        let seen = &mut all[place];
+        if is_missed
+            && seen.state == State::Idle
+            && (seen.process.rank.is_some() || seen.is_worker())
+        {
+            seen.state = State::Absent;
+        }
+    }
+    let job = Job::new(all, run, &[]);
+    let is_outside = |seen: &Observation| {
+        seen.cause() != Some(Cause::Collective)
+            && ![State::Idle, State::Unreadable].contains(&seen.state)
+    };
+    let has_outsider = job.members().any(is_outside);
+    let usual =
+        BTreeSet::from_iter(job.groups[0].members.iter().map(|&seen| std::ptr::from_ref(seen)));
+    let is_suspect = |seen: &Observation| match seen.cause() {
+        Some(Cause::Unsure) => false,
+        cause if !is_missed => cause.is_some(),
+        _ if has_outsider => is_outside(seen),
+        cause => cause.is_some() && !usual.contains(&std::ptr::from_ref(seen)),
+    };
+    let suspects = Vec::from_iter(run.places.iter().filter(|&&place| is_suspect(&all[place])));
+    suspects.into_iter().for_each(|&place| all[place].suspect = true);
+}
+
 impl<'a> Job<'a> {
-    fn new(members: Vec<&'a Observation>, is_whole: bool) -> Self {
+    fn new(all: &'a [Observation], run: &jobs::Run, blame: &'a [String]) -> Self {
+        let members = Vec::from_iter(run.places.iter().map(|&place| &all[place]));
         let in_collective =
             || members.iter().filter(|seen| seen.cause() == Some(Cause::Collective));
         let depth =
@@ -125,7 +197,7 @@ impl<'a> Job<'a> {
             let weight = (is_in_collective, is_read, members.len(), key.collectives);
             (Reverse(weight), key.state, rank)
         });
-        Self { groups, is_whole }
+        Self { groups, blame, is_whole: run.is_whole }
     }
 
     pub fn hangs(&self) -> bool {
@@ -160,10 +232,12 @@ impl<'a> GroupKey<'a> {
         let is_compared = is_counted && (is_in_collective || state == State::Absent);
         Self {
             state,
+            is_suspect: seen.suspect,
             cause,
             kernel: blocker
                 .and_then(|queue| queue.oldest.as_ref().or(queue.suspect())?.launch())
-                .map(shape),
+                .map(shape)
+                .or(seen.stays_in().filter(|_| blocker.is_none()).map(|call| (call, None))),
             history: earlier.unwrap_or_default().iter().rev().take(depth).map(shape).collect(),
             collectives: seen.collectives_retired().filter(|_| is_compared),
         }

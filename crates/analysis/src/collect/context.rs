@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::UNIX_EPOCH};
 
 use hsatrace_trace::{
     Agent, Call, Exit, ExitReason, GpuEvent, Library, Owner, Process, Session, State, ThreadSample,
-    ranks, text::cut,
+    Verdict, ranks, text::cut,
 };
 
 use super::{Shared, calls::Role, clock::Clock};
@@ -14,6 +14,7 @@ use crate::{registry::Registry, rows::ProcessRow, spill::Event};
 pub const MAX_TEXT: usize = 200;
 const MAX_THREADS: usize = 64;
 const MAX_LIBRARIES: usize = 16;
+const MAX_VERDICTS: usize = 16;
 const MAX_NOTICES: usize = 16;
 
 #[derive(Default)]
@@ -22,6 +23,7 @@ pub struct Context {
     /// What to add to a time for one that other hosts' files can be compared with, if the file says.
     pub wall_offset_ns: u64,
     pub notices: Vec<String>,
+    pub verdicts: Vec<Verdict>,
     /// The threads that waited for a CPU, with their processes.
     pub threads: Registry<(usize, u32), (usize, u32), { 1 << 15 }>,
     pub processes: Registry<u32, ProcessFacts, { 1 << 15 }>,
@@ -78,6 +80,10 @@ impl Context {
         let since_epoch = start.and_then(|start| start.duration_since(UNIX_EPOCH).ok());
         self.wall_offset_ns =
             since_epoch.map_or(0, |it| (it.as_nanos() as u64).wrapping_sub(session.start_ns));
+    }
+
+    pub fn verdict(&mut self, verdict: &Verdict) -> Option<()> {
+        (self.verdicts.len() < MAX_VERDICTS).then(|| self.verdicts.push(verdict.clone()))
     }
 
     pub fn thread_sample(&mut self, sample: &ThreadSample, shared: &mut Shared) -> Option<()> {

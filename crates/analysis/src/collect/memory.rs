@@ -11,8 +11,6 @@ use crate::{registry::Registry, rows::CopyRow, spill::Event};
 const MAX_LIVE: usize = 400_000;
 /// How far apart an allocation and its call may stand among their kind.
 const NEARBY: usize = 32;
-/// Frames in these files say nothing of who wanted the memory.
-const RUNTIME_FILES: [&str; 3] = ["libamdhip64", "libhsa-runtime", "libhsakmt"];
 
 #[derive(Default)]
 pub struct Memory {
@@ -108,8 +106,7 @@ impl Memory {
     }
 
     pub fn stack(&mut self, process: usize, stack: &Stack) {
-        let is_runtime = |file: &str| RUNTIME_FILES.iter().any(|runtime| file.contains(runtime));
-        let frames = stack.frames.iter().filter(|f| !f.file.as_deref().is_some_and(is_runtime));
+        let frames = stack.frames.iter().filter(|frame| !crate::frames::is_of_rocm(frame));
         let names = frames.take(3).map(|frame| match (&frame.function, &frame.file) {
             (Some(function), _) => function.clone(),
             (None, Some(file)) => format!("{file}+{}", frame.offset),

@@ -106,6 +106,7 @@ impl Analysis {
             Record::Agent(agent) => context.agent(agent)?,
             Record::Process(process) => context.describe(process)?,
             Record::ThreadSample(sample) => context.thread_sample(sample, shared)?,
+            Record::Verdict(verdict) => context.verdict(verdict)?,
             Record::Exit(exit) => {
                 self.gaps.exit(exit, &shared.clock);
                 context.exit(exit, &mut shared.clock)?

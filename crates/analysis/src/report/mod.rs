@@ -6,7 +6,7 @@ pub(crate) mod text;
 
 use std::{cmp::Reverse, collections::BTreeSet, mem};
 
-use hsatrace_trace::text::counted;
+use hsatrace_trace::{Verdict, text::counted};
 use serde::Serialize;
 
 pub use crate::rows::*;
@@ -24,6 +24,7 @@ pub struct Report {
     pub window_ns: Option<(u64, u64)>,
     pub complete: bool,
     pub notices: Vec<String>,
+    pub verdicts: Vec<Verdict>,
     pub findings: Vec<Finding>,
     pub gpus: Vec<GpuRow>,
     pub steps: Steps,
@@ -85,6 +86,7 @@ impl Report {
         self.complete &= more.complete;
         self.votes.extend(more.votes);
         merge(&mut self.notices, more.notices, String::clone, |_, _| {});
+        self.verdicts.extend(more.verdicts);
         self.findings.extend(more.findings);
         self.gpus.extend(more.gpus);
         self.processes.extend(more.processes);

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use hsatrace_trace::text::{Table, count, counted, duration, lost};
+use hsatrace_trace::text::{Table, count, counted, duration, lost, printable};
 
 use super::{Report, tables};
 use crate::{
@@ -16,6 +16,10 @@ impl Report {
     pub fn text(&self, rows: usize) -> impl Display {
         fmt::from_fn(move |f| {
             self.headline(f)?;
+            for verdict in &self.verdicts {
+                writeln!(f)?;
+                verdict.text.iter().try_for_each(|line| writeln!(f, "{}", printable(line)))?;
+            }
             write_findings(f, &self.findings)?;
             section(f, "GPUs", &self.gpus, usize::MAX, tables::gpus)?;
             if let Some(steps) = tables::steps(&self.steps) {

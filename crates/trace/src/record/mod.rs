@@ -3,6 +3,7 @@
 mod address;
 mod args;
 mod call;
+mod hang;
 mod machine;
 mod process;
 mod session;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 pub use address::Address;
 pub use args::Args;
 pub use call::*;
+pub use hang::*;
 pub use machine::*;
 pub use process::*;
 use serde::{Deserialize, Serialize};
@@ -51,6 +53,8 @@ pub enum Record {
     Marker(Marker),
     GpuEvent(GpuEvent),
     GpuSample(GpuSample),
+    Verdict(Verdict),
+    ThreadGroup(ThreadGroup),
     Coverage(Coverage),
     Loss(Loss),
     /// An operation that is still going on, as far as it is known. A record of the same
@@ -100,7 +104,9 @@ impl Record {
             | Self::End(_)
             | Self::Clock(_)
             | Self::Agent(_)
-            | Self::GpuSample(_) => None,
+            | Self::GpuSample(_)
+            | Self::Verdict(_)
+            | Self::ThreadGroup(_) => None,
         }
     }
 

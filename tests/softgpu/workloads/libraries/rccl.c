@@ -8,10 +8,10 @@
 
 const void *collective_stub(void);
 
-/* As in RCCL, the rank lies far inside, between the hash and the size. */
+/* As in RCCL, the rank lies far inside, between the hash and the size, and the graphs are empty. */
 struct ncclComm {
 	uint64_t start_magic;
-	char channels[70000];
+	char channels[54000], graphs[810000];
 	uint64_t hash;
 	int rank, nranks, gpu;
 	hipEvent_t done; /* gives each kernel a signal */
@@ -111,9 +111,12 @@ static ncclResult_t create(ncclComm_t *comm, int nranks, uint64_t seed, int rank
 
 	if (rank < 0 || rank >= nranks)
 		return ncclInvalidArgument;
-	*comm = malloc(sizeof(**comm));
-	**comm = (struct ncclComm){ .start_magic = MAGIC, .hash = seed * 0x9e3779b97f4a7c15,
-				    .rank = rank, .nranks = nranks, .end_magic = MAGIC };
+	*comm = calloc(1, sizeof(**comm));
+	memset((*comm)->channels, -1, sizeof((*comm)->channels));
+	(*comm)->start_magic = (*comm)->end_magic = MAGIC;
+	(*comm)->hash = seed * 0x9e3779b97f4a7c15;
+	(*comm)->rank = rank;
+	(*comm)->nranks = nranks;
 	CALL(hipGetDevice, &(*comm)->gpu);
 	CALL(hipFuncGetAttributes, &attributes, collective_stub());
 	CALL(hipEventCreateWithFlags, &(*comm)->done, hipEventDisableTiming);
@@ -134,6 +137,7 @@ ncclResult_t ncclCommSplit_impl(ncclComm_t comm, int color, int key, ncclComm_t 
 ncclResult_t ncclCommDestroy_impl(ncclComm_t comm)
 {
 	CALL(hipEventDestroy, comm->done);
+	explicit_bzero(&comm->end_magic, sizeof(comm->end_magic));
 	free(comm);
 	return ncclSuccess;
 }

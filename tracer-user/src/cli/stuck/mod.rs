@@ -25,12 +25,13 @@ use crate::{
 const HANG: u8 = 3;
 const MAX_FILE_BYTES: u64 = 512 << 20;
 
-/// Say which rank, queue and kernel is stuck, without stopping any of them
+/// Say which rank is the cause of a hang, and at which line, without stopping any thread
 #[derive(clap::Args)]
 #[command(mut_arg("command", |command| command.hide(true)))]
 #[command(after_help = "With no target, it looks at every process that uses a GPU.
-The status is 3 if a process had work pending on a GPU all through the watch, and finished none
-there. Otherwise it is 1 if part of the job was not seen, and 0 if all of it was.
+The status is 3 if a process had work pending on a GPU all through the watch and finished none
+there, or stayed in one ROCm call. Otherwise it is 1 if part of the job was not seen, and 0 if all
+of it was.
 
 Examples:
   sudo hsatrace stuck --job 81723
@@ -44,6 +45,9 @@ pub struct Args {
     /// What to print
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
     format: Format,
+    /// Print every thread's whole stack, also where nothing hangs
+    #[arg(long)]
+    stacks: bool,
     /// Give one verdict from the JSON of several machines; `-` is stdin
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["target", "watch"])]
     merge: Vec<PathBuf>,
@@ -56,7 +60,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let (mut out, is_whole) = (io::stdout().lock(), verdict.is_whole());
     let printed = match args.format {
         Format::Json => write_json_line(&mut out, &verdict.observations),
-        Format::Text => out.write_all(text::page(&verdict).as_bytes()),
+        Format::Text => out.write_all(text::page(&verdict, args.stacks).as_bytes()),
     };
     // Notices, not warnings: one machine's output lacks the other machines' ranks, and --merge
     // takes a warning for a gap.

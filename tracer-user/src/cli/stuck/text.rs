@@ -1,4 +1,5 @@
-//! A verdict as a page: a table of like processes, the evidence, and the closing sentence.
+//! A verdict as a page: the cause and its stacks, a table of like processes, their queues, and
+//! the cause again, since the top may have scrolled away.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,22 +9,27 @@ use crate::{
     cli::ps::placement,
     stuck::thread::ThreadState,
     stuck::{
-        Cause, Doubt, Group, Launch, Observation, QueueState, State, Verdict, Work, ranges, who,
+        Cause, Doubt, Group, Launch, Observation, QueueState, State, Verdict, Work, ranges, stacks,
+        who,
     },
 };
 
 const NAME_WIDTH: usize = 44;
 const RETIRED_SHOWN: usize = 3;
-const THREADS_SHOWN: usize = 8;
 
 /// The short name of each kernel on the page.
 struct Names<'a>(BTreeMap<&'a str, String>);
 
-pub fn page(verdict: &Verdict) -> String {
+pub fn page(verdict: &Verdict, has_all_stacks: bool) -> String {
     let (jobs, names) = (verdict.jobs(), Names::of(&verdict.observations));
     let groups: Vec<_> = jobs.iter().flat_map(|job| &job.groups).collect();
-    let mut lines = Vec::new();
+    let (mut lead, mut lines) = (Vec::new(), Vec::new());
     for job in &jobs {
+        if job.hangs() {
+            lead.extend(
+                job.sentences().into_iter().chain(stacks::short_lines(job)).chain([String::new()]),
+            );
+        }
         for group in job.groups.iter().filter(|group| group.key.state != State::Unreadable) {
             let has_stall = |seen: &&&Observation| seen.queues.iter().any(|queue| queue.stalled);
             let example = group.members.iter().find(has_stall);
@@ -33,11 +39,16 @@ pub fn page(verdict: &Verdict) -> String {
             }
         }
     }
+    if has_all_stacks {
+        lines.extend(jobs.iter().flat_map(stacks::all_lines));
+    }
     let table = (!groups.is_empty()).then(|| table(&groups, &names).to_string());
     lines.extend(table.is_some().then(String::new));
     lines.extend(verdict.sentences());
-    let lines = lines.iter().map(|line| format!("{}\n", printable(line)));
-    table.into_iter().chain(lines).collect()
+    let print = |lines: Vec<String>| {
+        String::from_iter(lines.iter().map(|line| format!("{}\n", printable(line))))
+    };
+    print(lead) + &table.unwrap_or_default() + &print(lines)
 }
 
 fn table(groups: &[&Group], names: &Names) -> Table {
@@ -120,7 +131,7 @@ fn launches(work: &[Work]) -> impl DoubleEndedIterator<Item = &Launch> {
 
 fn waiting_in(seen: &Observation) -> String {
     seen.waiting_in.clone().unwrap_or_else(|| match seen.threads.first() {
-        Some(ThreadState { state: Some(state), .. }) if state == "stopped" => state.clone(),
+        _ if seen.is_stopped() => "stopped".into(),
         Some(ThreadState { syscall: Some(syscall), .. }) => format!("{syscall}()"),
         Some(ThreadState { unknown: None, .. }) => "no ROCm call".into(),
         _ => "unknown".into(),
@@ -146,28 +157,9 @@ fn evidence(seen: &Observation, group: &Group, names: &Names, lines: &mut Vec<St
     };
     let label = seen.process.label.as_ref().map(|label| format!("{label}, ")).unwrap_or_default();
     lines.push(format!("{rank}{label}pid {pid}{host}{like}"));
-    let relevant = seen.threads.iter().filter(|thread| thread.tid == pid || thread.call.is_some());
-    let relevant: Vec<_> = relevant.collect();
-    lines.extend(relevant.iter().take(THREADS_SHOWN).map(|thread| thread_line(thread)));
-    if relevant.len() > THREADS_SHOWN {
-        lines.push(format!("  and {} more threads in ROCm calls", relevant.len() - THREADS_SHOWN));
-    }
     for queue in used(seen) {
         queue_lines(queue, names, lines);
     }
-}
-
-fn thread_line(thread: &ThreadState) -> String {
-    let ThreadState { tid, name, state, syscall, call, unknown, .. } = thread;
-    let name = name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-    let state = state.as_deref().unwrap_or("unseen");
-    let syscall = syscall.as_ref().map(|name| format!(" in {name}()")).unwrap_or_default();
-    let call = match (call, unknown) {
-        (Some(call), _) => format!("inside {call}"),
-        (None, Some(why)) => format!("in no known ROCm call: {why}"),
-        (None, None) => "in no ROCm call".to_owned(),
-    };
-    format!("  thread {tid}{name}: {state}{syscall}, {call}")
 }
 
 fn queue_lines(queue: &QueueState, names: &Names, lines: &mut Vec<String>) {

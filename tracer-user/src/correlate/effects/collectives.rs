@@ -3,42 +3,13 @@
 //! The probe reads the first three in the communicator. Where the calls that made or queried the
 //! communicator were seen, their values check what the probe read, and serve in its place.
 
-use bytemuck::{Pod, Zeroable};
-use hsatrace_trace::{Address, Call, Value, is_failure};
+use hsatrace_trace::{Call, Value, is_failure};
 use rustc_hash::FxHashMap;
 
 use super::{LossWindow, Span, number};
-use crate::{catalog::Role, correlate::Entered};
+use crate::{catalog::Role, correlate::Entered, process::rccl::Identity};
 
 const MAX_COMMUNICATORS: usize = 1 << 14;
-
-/// Far more ranks than any job has.
-const MAX_RANKS: u32 = 1 << 20;
-/// A word below this may be a pointer, which an old RCCL has in place of the hash.
-const LEAST_HASH: u64 = 1 << 47;
-
-/// The part of RCCL's `ncclComm` that ends with its rank and size.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Communicator {
-    /// The same on each of its ranks.
-    hash: u64,
-    rank: u32,
-    size: u32,
-}
-
-impl Communicator {
-    /// Where this part begins, given where the rank is.
-    pub fn offset(rank_offset: u32) -> Option<u32> {
-        rank_offset.checked_sub(std::mem::offset_of!(Self, rank) as u32)
-    }
-
-    /// `None` for one that is still being set up, has been destroyed, or is something else.
-    fn parse(bytes: &[u8]) -> Option<Self> {
-        let read: Self = bytemuck::try_pod_read_unaligned(bytes).ok()?;
-        (read.rank < read.size && read.size <= MAX_RANKS).then_some(read)
-    }
-}
 
 /// A process's place in a communicator, as far as it is known.
 #[derive(Clone, Copy, Default)]
@@ -123,16 +94,16 @@ impl Collectives {
             let reported = number(call, comm).and_then(|comm| self.communicators.get(&comm));
             let Membership { rank: known_rank, size: known_size } =
                 reported.copied().unwrap_or_default();
-            let agrees = |read: &Communicator| {
+            let agrees = |read: &Identity| {
                 known_rank.is_none_or(|rank| rank == u64::from(read.rank))
                     && known_size.is_none_or(|size| size == u64::from(read.size))
             };
-            let read = spec.communicator_slot().and_then(|_| Communicator::parse(&entered.input));
+            let read = spec.communicator_slot().and_then(|_| Identity::parse(&entered.input));
             let read = read.filter(agrees);
             call.args[rank] = value(read.map(|read| read.rank.into()).or(known_rank));
             call.args[world_size] = value(read.map(|read| read.size.into()).or(known_size));
-            let hash = read.map(|read| read.hash).filter(|&hash| hash >= LEAST_HASH);
-            call.args[comm_id] = hash.map_or(Value::Unknown, |hash| Value::Address(Address(hash)));
+            let id = read.and_then(|read| read.id());
+            call.args[comm_id] = id.map_or(Value::Unknown, Value::Address);
         }
         if let Role::Collective { group, .. }
         | Role::GroupStart { group }

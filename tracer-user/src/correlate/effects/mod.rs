@@ -9,7 +9,6 @@ mod pending;
 mod tests;
 
 use collectives::Collectives;
-pub use collectives::Communicator;
 use copies::Copies;
 use hsatrace_trace::{Call, Loss, Owner, Record, State, Value, gaps::LossKind};
 use markers::Markers;

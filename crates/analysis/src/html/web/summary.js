@@ -74,7 +74,8 @@ export function showFindings() {
     ...report.notices,
   ].flatMap((text) => (text ? element("p", { className: "caveat" }, text) : []));
   const cards = report.findings.map(findingCard);
-  byId("findings").append(...warnings, cards.length ? element("ol", {}, ...cards) : element("p", {}, "No findings."));
+  const verdicts = report.verdicts.map(({ text }) => element("pre", { className: "card verdict" }, text.join("\n")));
+  byId("findings").append(...warnings, ...verdicts, cards.length ? element("ol", {}, ...cards) : element("p", {}, "No findings."));
 }
 
 export function showOmissions() {

@@ -89,6 +89,7 @@ interface JobReport {
   window_ns: [number, number] | null;
   complete: boolean;
   notices: string[];
+  verdicts: { text: string[] }[];
   findings: Finding[];
   steps: Steps;
   gpus: (Load & { gpu_id: Maybe; gpu_index: Maybe; host: string | null; name: string | null; rank: Maybe; dispatches: number; basis: Basis; steady: Load })[];

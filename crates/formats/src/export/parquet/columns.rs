@@ -51,6 +51,11 @@ pub(super) fn table_of(record: &Record) -> Option<(&'static str, Columns)> {
                 scratch_bytes vgprs accum_vgprs sgprs),
         ),
         Record::Stack(_) => ("stack", columns!(pid process stack frames:Text cut:Flag)),
+        Record::Verdict(_) => ("verdict", columns!(time_ns suspects:Integers text:Texts)),
+        Record::ThreadGroup(_) => (
+            "thread_group",
+            columns!(time_ns pids:Integers tids:Integers title:Text frames:Text cut:Flag),
+        ),
         Record::Name(_) => ("name", columns!(pid process what:Text handle:Text name:Text)),
         Record::Call(_) => (
             "call",

@@ -1,0 +1,359 @@
+//! Names the cause of a hang from the roots of its waits, and then the victims.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hsatrace_trace::text::{self, counted, short_names, word};
+
+use super::{
+    Cause, Observation, State,
+    chain::{Chain, Place, Root, Wait},
+    words::{NAME_WIDTH, capitalized, ranges, who, who_and_where},
+};
+
+/// Further sentences of one kind are only counted.
+const MAX_SENTENCES: usize = 4;
+
+#[derive(Default)]
+pub struct Blame {
+    /// By their places among the observations.
+    pub suspects: Vec<usize>,
+    /// The first names the cause.
+    pub sentences: Vec<String>,
+}
+
+/// `missing` are the job's ranks that were not seen.
+pub fn blame(all: &[Observation], chain: &Chain, missing: &[u32]) -> Blame {
+    let mut story =
+        Story { all, waits: &chain.waits, told: BTreeSet::new(), blame: Blame::default() };
+    let (mut processes, mut joined, mut lacking) = (Vec::new(), Vec::new(), Vec::new());
+    for root in &chain.roots {
+        match *root {
+            Root::Process(place) => processes.push(place),
+            Root::Wait(id) if chain.waits[id].unseen > 0 => lacking.push(id),
+            Root::Wait(id) => joined.push(id),
+            Root::Cycle(_) => {}
+        }
+    }
+    story.processes(processes);
+    for root in &chain.roots {
+        if let Root::Cycle(waits) = root {
+            story.cycle(waits);
+        }
+    }
+    story.lacking(&lacking, missing);
+    story.joined(&joined);
+    let mut blame = story.victims();
+    if !missing.is_empty() && lacking.is_empty() {
+        blame.sentences.push(not_seen(missing));
+    }
+    blame
+}
+
+struct Story<'a> {
+    all: &'a [Observation],
+    waits: &'a [Wait<'a>],
+    /// The processes whose waits a sentence has told of.
+    told: BTreeSet<usize>,
+    blame: Blame,
+}
+
+/// Processes as the subject of a sentence.
+struct Subject {
+    name: String,
+    is_one: bool,
+}
+
+impl Subject {
+    fn either(&self, one: &'static str, many: &'static str) -> &'static str {
+        if self.is_one { one } else { many }
+    }
+
+    fn waits(&self) -> String {
+        format!("{} {}", self.name, self.either("waits", "wait"))
+    }
+}
+
+impl Story<'_> {
+    fn subject<'b>(&self, places: impl IntoIterator<Item = &'b usize>) -> Subject {
+        let places = BTreeSet::from_iter(places);
+        Subject {
+            is_one: places.len() == 1,
+            name: who(places.into_iter().map(|&it| &self.all[it])),
+        }
+    }
+
+    fn say(&mut self, sentence: String) {
+        let sentences = &mut self.blame.sentences;
+        match sentences.len() {
+            ..MAX_SENTENCES => sentences.push(capitalized(&sentence)),
+            MAX_SENTENCES => {
+                sentences.push("There are more waits than these: see the table.".into())
+            }
+            _ => {}
+        }
+    }
+
+    fn accuse(&mut self, places: &[usize], is_sure: bool, why: String) {
+        let name = who_and_where(places.iter().map(|&place| &self.all[place]));
+        let is = if places.len() == 1 { "is" } else { "are" };
+        self.say(format!("{name} {is} the {}cause: {why}.", if is_sure { "" } else { "likely " }));
+        self.blame.suspects.extend(places);
+    }
+
+    /// Waits that read alike, as those of each rank in an all-to-all do, with their processes.
+    fn alike(&self, waits: impl Iterator<Item = (usize, Vec<usize>)>) -> Vec<(usize, Vec<usize>)> {
+        let mut alike = BTreeMap::new();
+        for (id, waiters) in waits {
+            let place = self.waits[id].place;
+            let entry: &mut (_, Vec<_>) =
+                alike.entry((communicator(place), phrase(place))).or_insert((id, Vec::new()));
+            entry.1.extend(waiters);
+        }
+        let mut alike = Vec::from_iter(alike.into_values());
+        alike.sort_by_key(|(_, waiters)| {
+            (std::cmp::Reverse(waiters.len()), waiters.iter().min().copied())
+        });
+        alike
+    }
+
+    fn with_waiters(&self, ids: impl IntoIterator<Item = usize>) -> Vec<(usize, Vec<usize>)> {
+        self.alike(ids.into_iter().map(|id| (id, self.waits[id].waiters.clone())))
+    }
+
+    /// Roots that are processes. One that a wait may not need is named only if no other is left.
+    fn processes(&mut self, roots: Vec<usize>) {
+        let awaited = |is_sure| {
+            let waits = self.waits.iter().filter(|wait| wait.is_sure == is_sure);
+            BTreeSet::from_iter(waits.flat_map(|wait| wait.awaited.iter().copied()))
+        };
+        let (surely, perhaps) = (awaited(true), awaited(false));
+        let is_amiss = |&place: &usize| {
+            self.all[place].state == State::Waiting || self.all[place].is_stopped()
+        };
+        let (sure, unsure): (Vec<_>, Vec<_>) =
+            roots.into_iter().partition(|it| surely.contains(it) || is_amiss(it));
+        let has_unseen = self.waits.iter().any(|wait| !wait.is_sure && wait.unseen > 0);
+        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+        for &place in if sure.is_empty() { &unsure } else { &sure } {
+            let is_awaited = surely.contains(&place) || perhaps.contains(&place);
+            let reason = (!sure.is_empty()).then(|| reason(&self.all[place], true));
+            by_reason.entry((!is_awaited, reason)).or_default().push(place);
+        }
+        for places in by_reason.into_values() {
+            let needs = |&id: &usize| self.waits[id].awaited.iter().any(|it| places.contains(it));
+            let waits = self.with_waiters((0..self.waits.len()).filter(needs));
+            let (suspects, reason) =
+                (self.subject(&places), reason(&self.all[places[0]], places.len() == 1));
+            let Some((id, waiters)) = waits.first() else {
+                self.accuse(&places, true, reason.unwrap_or_default());
+                continue;
+            };
+            self.told.extend(waiters);
+            let (place, wait) = (self.waits[*id].place, self.subject(waiters).waits());
+            let what = phrase(place);
+            if sure.is_empty() && (!suspects.is_one || has_unseen) {
+                let unseen = if has_unseen { " or a rank that was not seen" } else { "" };
+                let some = suspects.either("", "some of ");
+                self.say(format!(
+                    "{wait} in {what} for {some}{}{unseen}, and hsatrace cannot tell which.",
+                    suspects.name
+                ));
+                continue;
+            }
+            let why = match (reason, place) {
+                (Some(reason), _) => format!(
+                    "{reason}, while {wait} for {} in {what}",
+                    suspects.either("it", "them")
+                ),
+                (None, Place::Operation(_, pending)) if pending.number.is_none() => {
+                    format!(
+                        "{} not in {what}, in which {wait}",
+                        suspects.either("it is", "they are")
+                    )
+                }
+                (None, _) => format!(
+                    "{} not joined {what}, in which {wait}",
+                    suspects.either("it has", "they have")
+                ),
+            };
+            self.accuse(&places, !sure.is_empty(), why);
+        }
+    }
+
+    /// Where most ranks of a cycle agree, the others are the cause. Otherwise all of them are.
+    fn cycle(&mut self, waits: &[(usize, Vec<usize>)]) {
+        let groups = self.alike(waits.iter().cloned());
+        let inside = BTreeSet::from_iter(groups.iter().flat_map(|group| group.1.iter().copied()));
+        let unseen = waits.iter().map(|it| self.waits[it.0].unseen).max().unwrap_or(0);
+        let is_sure = waits.iter().all(|it| self.waits[it.0].is_sure);
+        let (usual, most) =
+            (self.waits[groups[0].0].place, BTreeSet::from_iter(groups[0].1.iter().copied()));
+        let is_in = |(id, waiters): &(usize, Vec<usize>)| {
+            let subject = self.subject(waiters);
+            format!(
+                "{} {} in {}",
+                subject.name,
+                subject.either("is", "are"),
+                phrase(self.waits[*id].place)
+            )
+        };
+        let odd = Vec::from_iter(groups[1..].iter().take(MAX_SENTENCES).map(is_in)).join(", and ");
+        let places =
+            BTreeSet::from_iter(groups.iter().map(|it| communicator(self.waits[it.0].place)));
+        let communicator = match (communicator(usual), places.len()) {
+            _ if places.contains(&None) => "",
+            (_, 1) => " of the same communicator",
+            _ => " of another communicator",
+        };
+        let how = match groups.len() {
+            1 => format!("{}, and each waits for another", is_in(&groups[0])),
+            _ => format!(
+                "{odd}, while {}{communicator}, so they wait for each other",
+                is_in(&groups[0])
+            ),
+        };
+        let is_majority = 2 * most.len() > inside.len() + unseen && most.len() < inside.len();
+        let suspects =
+            Vec::from_iter(inside.iter().copied().filter(|it| !is_majority || !most.contains(it)));
+        self.told.extend(inside);
+        self.accuse(&suspects, is_sure, how);
+    }
+
+    /// Waits that only an unseen rank has not joined.
+    fn lacking(&mut self, waits: &[usize], missing: &[u32]) {
+        if !waits.is_empty() && !missing.is_empty() {
+            self.say(not_seen(missing));
+        }
+        for (id, waiters) in self.with_waiters(waits.iter().copied()) {
+            let unseen = match (missing, self.waits[id].unseen) {
+                ([only], _) => format!("rank {only}"),
+                (_, count) => {
+                    counted(count as u64, "rank that was not seen", "ranks that were not seen")
+                }
+            };
+            let (wait, what) = (self.subject(&waiters).waits(), phrase(self.waits[id].place));
+            self.say(format!("{wait} in {what}, which may lack {unseen}."));
+            self.told.extend(waiters);
+        }
+    }
+
+    /// Waits that no rank is missing from.
+    fn joined(&mut self, waits: &[usize]) {
+        for (id, waiters) in self.with_waiters(waits.iter().copied()) {
+            let Wait { place, finished, .. } = &self.waits[id];
+            let (wait, what, past) =
+                (self.subject(&waiters).waits(), phrase(*place), self.subject(finished));
+            self.say(match place {
+                Place::Call(_) => format!("{wait} in {what}, and none differs. A long call looks the same, so try a longer --for."),
+                _ if finished.is_empty() => format!(
+                    "{wait} in {what}, and none differs: suspect the network or a GPU. A long \
+                     operation looks the same, so try a longer --for."
+                ),
+                _ => format!(
+                    "{wait} in {what}, which {} {} finished: suspect another size there, or the network.",
+                    past.name,
+                    past.either("has", "have")
+                ),
+            });
+            self.told.extend(waiters);
+        }
+    }
+
+    /// Ends with those that only wait.
+    fn victims(mut self) -> Blame {
+        let untold = |wait: &Wait| {
+            Vec::from_iter(wait.waiters.iter().copied().filter(|it| !self.told.contains(it)))
+        };
+        let rest = (0..self.waits.len()).map(|id| (id, untold(&self.waits[id])));
+        let rest = Vec::from_iter(rest.filter(|it| !it.1.is_empty()));
+        let sure = rest.iter().map(|it| &self.waits[it.0]).filter(|wait| wait.is_sure);
+        let awaited = Vec::from_iter(sure.flat_map(|wait| &wait.awaited));
+        let whom = (!awaited.is_empty()).then(|| format!(" for {}", self.subject(awaited).name));
+        let phrases = BTreeSet::from_iter(rest.iter().map(|it| phrase(self.waits[it.0].place)));
+        let groups = self.alike(rest.into_iter());
+        if let Some(first) = phrases.first() {
+            let wait = self.subject(groups.iter().flat_map(|group| &group.1)).waits();
+            let what = match (phrases.len(), groups.len()) {
+                (1, 1) => first.clone(),
+                (1, _) => format!("{first} of other communicators"),
+                _ => "other operations".into(),
+            };
+            self.blame
+                .sentences
+                .push(capitalized(&format!("{wait}{} in {what}.", whom.unwrap_or_default())));
+        }
+        if self.blame.suspects.iter().any(|&place| self.all[place].hung_queue().is_some()) {
+            self.blame
+                .sentences
+                .push("A long kernel looks the same, so try a longer --for.".into());
+        }
+        self.blame
+    }
+}
+
+fn not_seen(missing: &[u32]) -> String {
+    let (ranks, was, it) =
+        if missing.len() == 1 { ("Rank", "was", "it has") } else { ("Ranks", "were", "they have") };
+    let missing = ranges(missing.iter().copied());
+    format!(
+        "{ranks} {missing} {was} not seen on a GPU: {it} died, or must be added with -p or --merge."
+    )
+}
+
+fn communicator(place: Place) -> Option<u64> {
+    match place {
+        Place::Operation(communicator, _) => Some(communicator.id.0),
+        Place::Call(_) => None,
+    }
+}
+
+/// `all-reduce #418 (4.0 MiB)`.
+fn phrase(place: Place) -> String {
+    let pending = match place {
+        Place::Operation(_, pending) => pending,
+        Place::Call(name) => return name.to_owned(),
+    };
+    let kind = pending.operation.map_or("collective".into(), |kind| word(kind).replace('_', "-"));
+    let size = pending.bytes.map(|bytes| format!(" ({})", exactly(bytes))).unwrap_or_default();
+    match pending.number {
+        Some(number) => format!("{kind} #{number}{size}"),
+        None => format!("the {kind}{size}"),
+    }
+}
+
+/// Two sizes that differ must not read alike.
+fn exactly(bytes: u64) -> String {
+    match [("GiB", 30), ("MiB", 20), ("KiB", 10)]
+        .into_iter()
+        .find(|it| bytes > 0 && bytes.trailing_zeros() >= it.1)
+    {
+        Some((unit, shift)) => format!("{} {unit}", text::count(bytes >> shift)),
+        None => counted(bytes, "byte", "bytes"),
+    }
+}
+
+/// What holds up a process that waits for no other, unless that is its own code on the host.
+fn reason(seen: &Observation, is_one: bool) -> Option<String> {
+    let (it_is, it_has, its) =
+        if is_one { ("it is", "it has", "its") } else { ("they are", "they have", "their") };
+    let hung = seen.hung_queue();
+    let kernel = hung.and_then(|queue| queue.oldest.as_ref()?.launch());
+    Some(match (kernel, seen.cause()) {
+        _ if seen.is_stopped() => format!("{it_is} stopped"),
+        (Some(kernel), _) => {
+            let name = &short_names(&[kernel.name()], NAME_WIDTH)[0];
+            let gpu =
+                hung?.gpu_id.filter(|_| is_one && seen.queues.iter().any(|it| it.gpu_progressing));
+            format!(
+                "{its} kernel {name} has not ended{}",
+                gpu.map(|id| format!(" on GPU {id}")).unwrap_or_default()
+            )
+        }
+        (_, Some(Cause::Call)) => format!("{it_is} still in {}", seen.stays_in()?),
+        (_, Some(Cause::Barrier)) => format!("{its} GPU waits at a barrier"),
+        (_, Some(Cause::Unpublished)) => format!("{it_has} reserved a slot and not published it"),
+        (_, Some(_)) => format!("{its} queue has not advanced"),
+        (_, None) if seen.state == State::Progressing => format!("{it_is} still running kernels"),
+        (_, None) => return None,
+    })
+}

@@ -1,0 +1,250 @@
+//! Who waits for whom in one job, and where those waits end.
+//!
+//! Processes and waits are the nodes of a graph: a process leads to the waits that it is in, and a
+//! wait to the processes that have not joined it. What has no way out is a root of the hang.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use petgraph::{
+    algo::kosaraju_scc,
+    graph::{DiGraph, NodeIndex},
+};
+
+use super::{
+    Cause, Observation, State,
+    communicators::{Communicator, Pending},
+    ranks::{self, Members},
+};
+use crate::process::rccl::{Operation, Transfer};
+
+/// Processes that wait in one operation or call. They go by their places among the observations.
+pub struct Wait<'a> {
+    pub place: Place<'a>,
+    pub waiters: Vec<usize>,
+    pub awaited: Vec<usize>,
+    /// Whether it needs each of `awaited`, and not just some.
+    pub is_sure: bool,
+    /// How many of the ranks that it may need were not seen.
+    pub unseen: usize,
+    /// The ranks that have gone past it.
+    pub finished: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Place<'a> {
+    Operation(&'a Communicator, &'a Pending),
+    Call(&'a str),
+}
+
+pub enum Root {
+    /// It waits for nobody.
+    Process(usize),
+    /// These waits need each other's processes, which are given for each.
+    Cycle(Vec<(usize, Vec<usize>)>),
+    /// Every rank that was seen has joined this wait.
+    Wait(usize),
+}
+
+pub struct Chain<'a> {
+    pub waits: Vec<Wait<'a>>,
+    pub roots: Vec<Root>,
+}
+
+impl<'a> Chain<'a> {
+    /// `None` if no process waits for another, or one does in a kernel that no communicator owns.
+    pub fn follow(all: &'a [Observation], job: &[usize]) -> Option<Self> {
+        let communicators = ranks::communicators(all, job);
+        let mut waits =
+            Vec::from_iter(communicators.iter().flat_map(|it| operations(all, job, it)));
+        let in_operation = BTreeSet::from_iter(waits.iter().flat_map(|wait| wait.waiters.clone()));
+        let is_own_cause =
+            |place: usize| all[place].is_stopped() || all[place].hung_queue().is_some();
+        let is_understood = |place: &usize| match all[*place].cause() {
+            Some(Cause::Collective) => in_operation.contains(place),
+            cause => cause != Some(Cause::Unsure),
+        };
+        let mut in_calls = BTreeMap::<_, Vec<_>>::new();
+        for &place in job.iter().filter(|&&it| !in_operation.contains(&it) && !is_own_cause(it)) {
+            if let Some(call) = all[place].stays_in().filter(|call| call.starts_with("nccl")) {
+                in_calls.entry(call).or_default().push(place);
+            }
+        }
+        let is_read = |&place: &usize| {
+            all[place].communicators.is_some() || all[place].state == State::Unreadable
+        };
+        if !job.iter().all(is_understood) || !waits.is_empty() && !job.iter().all(is_read) {
+            return None;
+        }
+        waits.extend(
+            in_calls
+                .into_iter()
+                .map(|(name, waiters)| call(all, job, &communicators, name, waiters)),
+        );
+        for wait in &mut waits {
+            // A stopped rank's kernel runs, but nothing moves its data over the network.
+            wait.awaited.extend(
+                wait.waiters
+                    .extract_if(.., |&mut place| is_own_cause(place))
+                    .filter(|&it| all[it].is_stopped()),
+            );
+            wait.awaited.retain(|place| wait.waiters.binary_search(place).is_err());
+        }
+        waits.retain(|wait| !wait.waiters.is_empty());
+        (!waits.is_empty()).then(|| Self { roots: roots(all, job, &waits), waits })
+    }
+}
+
+/// The waits in one communicator.
+fn operations<'a>(all: &[Observation], job: &[usize], members: &Members<'a>) -> Vec<Wait<'a>> {
+    let running = |it: &'a Communicator| it.pending.as_ref().filter(|pending| pending.running);
+    let is_numbered = members.iter().filter_map(|it| running(it.1)).all(|it| it.number.is_some());
+    let key = |it: &Pending| (it.operation, it.bytes, it.number.filter(|_| is_numbered));
+    let by_rank = BTreeMap::from_iter(members.iter().map(|&(place, it)| (it.rank, (place, it))));
+    let (mut waits, mut keys) = (Vec::new(), BTreeSet::new());
+    for &(place, own) in members {
+        let Some(pending) = running(own) else { continue };
+        let mut wait = Wait::new(Place::Operation(own, pending));
+        if !pending.transfers.is_empty() {
+            let is_met = |transfer: &&Transfer| {
+                let operation = if transfer.operation == Operation::Send {
+                    Operation::Recv
+                } else {
+                    Operation::Send
+                };
+                let peer = by_rank.get(&transfer.peer).filter(|it| !all[it.0].is_stopped());
+                let answer = Transfer { operation, peer: own.rank, ..**transfer };
+                peer.and_then(|it| running(it.1)).is_some_and(|it| it.transfers.contains(&answer))
+            };
+            let peers = BTreeSet::from_iter(
+                pending.transfers.iter().filter(|it| !is_met(it)).map(|it| it.peer),
+            );
+            wait.waiters.push(place);
+            wait.awaited.extend(peers.iter().filter_map(|peer| Some(by_rank.get(peer)?.0)));
+            wait.unseen = peers.len() - wait.awaited.len();
+            // A peer that is done with its part looks like one that has not begun.
+            wait.is_sure = peers.len() == 1 || pending.operation < Some(Operation::Send);
+        } else if keys.insert(key(pending)) {
+            for &(place, other) in members {
+                match running(other) {
+                    Some(it) if key(it) == key(pending) && it.transfers.is_empty() => {
+                        &mut wait.waiters
+                    }
+                    _ if has_finished(other, pending) => &mut wait.finished,
+                    _ => &mut wait.awaited,
+                }
+                .push(place);
+            }
+            let outsiders = outsiders(all, job, members);
+            wait.unseen = (own.size as usize).saturating_sub(members.len() + outsiders.len());
+            wait.awaited.extend(outsiders);
+        } else {
+            continue;
+        }
+        waits.push(wait);
+    }
+    waits
+}
+
+fn has_finished(other: &Communicator, pending: &Pending) -> bool {
+    let Some((kind, number)) = pending.operation.zip(pending.number) else { return false };
+    match &other.pending {
+        Some(own) => own.operation == Some(kind) && own.number > Some(number),
+        None => other.operations.get(&kind) >= Some(&number),
+    }
+}
+
+/// If a communicator is of the whole job: the ranks that were read, and do not have it.
+fn outsiders(all: &[Observation], job: &[usize], members: &Members) -> Vec<usize> {
+    let is_alike = |&(place, it): &(usize, &Communicator)| {
+        all[place].place() == Some((it.rank, Some(it.size)))
+    };
+    if members.len() == members[0].1.size as usize || !members.iter().all(is_alike) {
+        return Vec::new();
+    }
+    let lacking = BTreeSet::from_iter(ranks::lacking(members));
+    let is_outside = |&place: &usize| {
+        all[place].communicators.is_some()
+            && all[place].process.rank.is_some_and(|it| lacking.contains(&it))
+    };
+    job.iter().copied().filter(is_outside).collect()
+}
+
+/// A call does not say which communicator it is for. If one of the callers' is still being set up,
+/// they wait for the ranks that it lacks, and otherwise for any that is not in the call.
+fn call<'a>(
+    all: &[Observation],
+    job: &[usize],
+    communicators: &[Members],
+    name: &'a str,
+    waiters: Vec<usize>,
+) -> Wait<'a> {
+    let is_waiter = |place: &usize| waiters.binary_search(place).is_ok();
+    let theirs =
+        Vec::from_iter(communicators.iter().filter(|it| it.iter().any(|it| is_waiter(&it.0))));
+    let takes_part = |&place: &usize| {
+        let seen = &all[place];
+        seen.state != State::Unreadable
+            && (seen.is_worker() || seen.process.rank.is_some() || seen.has_rccl())
+    };
+    let mut others =
+        Vec::from_iter(job.iter().copied().filter(|it| !is_waiter(it) && takes_part(it)));
+    let missing = |members: &Members| members[0].1.size as usize - members.len();
+    let unseen = theirs.iter().map(|it| missing(it)).max().unwrap_or(0);
+    let late = theirs.iter().filter(|it| missing(it) > 0).find_map(|members| {
+        let inside = BTreeSet::from_iter(members.iter().map(|it| it.0));
+        let outside = Vec::from_iter(others.iter().copied().filter(|it| !inside.contains(it)));
+        let by_rank = Some(outsiders(all, job, members)).filter(|it| !it.is_empty());
+        by_rank.or(Some(outside).filter(|it| it.len() == missing(members)))
+    });
+    let is_sure = late.is_some();
+    // With a rank unseen, that is likelier than one that has no part in this.
+    others.retain(|_| unseen == 0 || name.contains("Init") || name.contains("Group"));
+    let unseen = if is_sure { 0 } else { unseen };
+    Wait {
+        awaited: late.unwrap_or(others),
+        is_sure,
+        unseen,
+        waiters,
+        ..Wait::new(Place::Call(name))
+    }
+}
+
+impl<'a> Wait<'a> {
+    fn new(place: Place<'a>) -> Self {
+        let (waiters, awaited, finished) = Default::default();
+        Self { place, waiters, awaited, is_sure: true, unseen: 0, finished }
+    }
+}
+
+fn roots(all: &[Observation], job: &[usize], waits: &[Wait]) -> Vec<Root> {
+    let node =
+        |place: &usize| (waits.len() + job.binary_search(place).expect("it is of the job")) as u32;
+    let edges = (0..).zip(waits).flat_map(|(id, wait)| {
+        let inward = wait.waiters.iter().map(move |place| (node(place), id));
+        inward.chain(wait.awaited.iter().map(move |place| (id, node(place))))
+    });
+    let mut graph = DiGraph::<(), ()>::new();
+    (0..waits.len() + job.len()).for_each(|_| _ = graph.add_node(()));
+    graph.extend_with_edges(edges);
+    let root = |nodes: Vec<NodeIndex>| {
+        let inside = BTreeSet::from_iter(nodes.iter().map(|node| node.index()));
+        let mut next = nodes.iter().flat_map(|&node| graph.neighbors(node));
+        next.all(|node| inside.contains(&node.index())).then_some(())?;
+        let of_cycle = |&id: &usize| {
+            let waiters =
+                waits[id].waiters.iter().filter(|it| inside.contains(&(node(it) as usize)));
+            (id, waiters.copied().collect())
+        };
+        Some(match (&nodes[..], nodes[0].index().checked_sub(waits.len())) {
+            ([_], None) => Root::Wait(nodes[0].index()),
+            ([only], Some(index)) => {
+                let is_awaited =
+                    graph.neighbors_directed(*only, petgraph::Incoming).next().is_some();
+                (is_awaited || all[job[index]].state == State::Waiting)
+                    .then_some(Root::Process(job[index]))?
+            }
+            _ => Root::Cycle(inside.range(..waits.len()).map(of_cycle).collect()),
+        })
+    };
+    kosaraju_scc(&graph).into_iter().filter_map(root).collect()
+}
