@@ -51,6 +51,7 @@ mod software_gpu;
 mod stacks;
 mod support;
 mod targets;
+mod thread_stacks;
 mod trace_file;
 mod unwatched_time;
 mod version_1;

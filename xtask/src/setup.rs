@@ -50,6 +50,7 @@ pub fn downloads() -> Result<()> {
     kernel()?;
     softgpu_tools()?;
     test_tools()?;
+    pythons()?;
     rocm_6_3_3()?;
     newest_rocm()?;
     llama_cpp().map(drop)
@@ -185,6 +186,19 @@ pub fn spark() -> Result<PathBuf> {
     command("python3").args(["-m", "venv"]).arg(&venv).run()?;
     command(venv.join("bin/pip")).args(["install", "--quiet", PYSPARK]).run()?;
     Ok(venv.join("bin/python"))
+}
+
+/// The interpreters whose stacks the tests read, each in `python-VERSION` of the cache. The last
+/// three are among those that hsatrace does not know.
+pub fn pythons() -> Result<()> {
+    for version in ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.8", "3.15", "3.14t"] {
+        let package = match version.strip_suffix('t') {
+            Some(version) => format!("python-freethreading={version}"),
+            None => format!("python={version}"),
+        };
+        conda(&format!("python-{version}"), &[&package], "bin/python")?;
+    }
+    Ok(())
 }
 
 /// conda-forge's ROCm 6.3.3. Returns its prefix.

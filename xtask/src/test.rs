@@ -67,7 +67,8 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
     }
 }
 
-/// The end-to-end tests of what happens after a trace is written, and of the services around it.
+/// The end-to-end tests of what happens after a trace is written, of the services around it, and
+/// of programs that load no ROCm.
 const SAME_ON_ANY_ROCM: &[&str] = &[
     "cases::",
     "deploying::",
@@ -77,6 +78,7 @@ const SAME_ON_ANY_ROCM: &[&str] = &[
     "secrets::",
     "sending_events::",
     "slurm::",
+    "thread_stacks::",
 ];
 
 /// The prefix of the ROCm under test, when that is not the distribution's.
@@ -92,7 +94,9 @@ impl Tests {
     /// Installs and compiles, both at once.
     pub fn prepare() -> Result<Self> {
         setup::kernel()?;
-        let tools = thread::spawn(|| softgpu::build().and_then(|()| setup::test_tools()));
+        let tools = thread::spawn(|| {
+            softgpu::build().and_then(|()| setup::pythons()).and_then(|()| setup::test_tools())
+        });
         let compiled = command("cargo").args(["test", "--workspace", "--no-run"]).run();
         let tools = tools.join().expect("set-up does not panic")?;
         compiled?;

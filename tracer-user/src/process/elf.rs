@@ -102,6 +102,11 @@ impl<'a, M: Memory> Image<'a, M> {
         Some(offset.wrapping_sub(segment.p_offset.get(LE)).wrapping_add(segment.p_vaddr.get(LE)))
     }
 
+    /// The addresses of all that is loaded.
+    pub fn segments(&self) -> impl Iterator<Item = Range<u64>> {
+        self.segments_of(elf::PT_LOAD).map(span)
+    }
+
     /// The addresses of the segments that hold code.
     pub fn code(&self) -> impl Iterator<Item = Range<u64>> {
         self.segments_of(elf::PT_LOAD).filter(|s| s.p_flags.get(LE) & elf::PF_X != 0).map(span)
@@ -120,7 +125,7 @@ impl<'a, M: Memory> Image<'a, M> {
 
     /// The size of the image when loaded.
     pub fn loaded_bytes(&self) -> u64 {
-        self.segments_of(elf::PT_LOAD).map(|segment| span(segment).end).max().unwrap_or(0)
+        self.segments().map(|segment| segment.end).max().unwrap_or(0)
     }
 
     fn tag(&self, tag: impl Into<i64>) -> Option<u64> {

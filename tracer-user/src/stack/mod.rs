@@ -1,11 +1,20 @@
-//! Host stacks of an x86-64 process, unwound by `.eh_frame`: ROCm has no frame pointers.
+//! Host stacks of an x86-64 process. Native frames are unwound by `.eh_frame`, since ROCm has no
+//! frame pointers. [`Walker`] adds those of Python and of the kernel.
 
+mod depth;
+mod join;
+mod kernel;
 mod module;
+mod names;
+mod native;
+mod pages;
+mod python;
 mod rule;
 mod symbols;
 #[cfg(test)]
 mod tests;
 pub mod threads;
+mod walker;
 
 use std::{
     cell::OnceCell,
@@ -17,6 +26,10 @@ use hsatrace_trace::{Address, Frame};
 use rustc_hash::FxHashMap;
 
 use self::{module::Loaded, rule::Rule};
+pub use self::{
+    python::Wait,
+    walker::{Snapshot, Walker},
+};
 use crate::process::{
     Target,
     maps::{self, Mapping},
@@ -69,13 +82,15 @@ pub struct Unwinder {
     generation: u32,
     rules: FxHashMap<u64, Option<Rule>>,
     frames: FxHashMap<u64, Frame>,
+    /// How far above `rsp` the return address is, where only the function's code tells.
+    depths: FxHashMap<u64, Option<u64>>,
 }
 
 impl Unwinder {
     /// Reads nothing until it is used.
     pub fn new(target: Arc<Target>) -> Self {
-        let (rules, frames) = Default::default();
-        Self { target, code: Vec::new(), refreshed: None, generation: 0, rules, frames }
+        let (rules, frames, depths) = Default::default();
+        Self { target, code: Vec::new(), refreshed: None, generation: 0, rules, frames, depths }
     }
 
     /// Reads the mappings again and opens their files, so that stacks can still be unwound once
@@ -153,6 +168,11 @@ impl Unwinder {
         remember(&mut self.rules, address, rule)
     }
 
+    fn loaded(&mut self, address: u64) -> Option<&Loaded> {
+        let index = self.find(address)?;
+        self.code[index].load(&self.target)
+    }
+
     fn find(&mut self, address: u64) -> Option<usize> {
         let search = |code: &[Code]| {
             let after = code.partition_point(|code| code.mapping.range.end <= address);
@@ -195,6 +215,7 @@ impl Unwinder {
             self.generation = self.generation.wrapping_add(1);
             self.rules.clear();
             self.frames.clear();
+            self.depths.clear();
         }
     }
 }

@@ -4,6 +4,7 @@
 use std::{
     collections::BTreeMap,
     fs::File,
+    ops::Range,
     os::unix::fs::MetadataExt,
     sync::{Arc, OnceLock, Weak},
 };
@@ -82,6 +83,7 @@ impl Module {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Loaded {
     module: Arc<Module>,
     /// What the process adds to the module's own addresses.
@@ -101,10 +103,39 @@ impl Loaded {
         rule::find(&self.module.image()?, address.wrapping_sub(self.bias))
     }
 
+    /// The function that holds an address, or the part of it that the compiler has set aside.
+    pub fn function(&self, address: u64) -> Option<Range<u64>> {
+        Some(self.moved(rule::extent(&self.module.image()?, address.wrapping_sub(self.bias))?))
+    }
+
+    /// Where its code is.
+    pub fn code(&self) -> Vec<Range<u64>> {
+        let image = self.module.image();
+        image.iter().flat_map(Image::code).map(|range| self.moved(range)).collect()
+    }
+
+    pub fn export(&self, name: &str) -> Option<u64> {
+        Some(self.module.image()?.export(name)?.wrapping_add(self.bias))
+    }
+
+    fn moved(&self, range: Range<u64>) -> Range<u64> {
+        range.start.wrapping_add(self.bias)..range.end.wrapping_add(self.bias)
+    }
+
     /// How far into its symbol an address is, and that symbol's demangled name.
     pub fn symbol(&self, address: u64) -> Option<(u64, String)> {
         let address = address.wrapping_sub(self.bias);
         let (within, name) = self.module.symbols()?.around(&self.module.source, address)?;
         Some((within, demangle(&name)))
+    }
+}
+
+impl Memory for Loaded {
+    /// What the file puts at an address of the process.
+    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        let (image, own) = (self.module.image()?, address.wrapping_sub(self.bias));
+        let end = own.checked_add(buffer.len() as u64)?;
+        image.segments().any(|it| it.start <= own && end <= it.end).then_some(())?;
+        self.module.source.read_into(image.place(own)?, buffer)
     }
 }

@@ -2,9 +2,12 @@
 //!
 //! Only that one entry is read: the section can be tens of megabytes.
 
+use std::ops::Range;
+
 use gimli::{
-    BaseAddresses, CfaRule, EhFrame, EhFrameOffset, EndianSlice, LittleEndian, Operation, Register,
-    RegisterRule, UnwindContext, UnwindExpression, UnwindSection, X86_64,
+    BaseAddresses, CfaRule, EhFrame, EhFrameOffset, EndianSlice, FrameDescriptionEntry,
+    LittleEndian, Operation, Register, RegisterRule, UnwindContext, UnwindExpression,
+    UnwindSection, X86_64,
 };
 
 use super::Registers;
@@ -48,6 +51,12 @@ enum Base {
 }
 
 impl Step {
+    /// How far above `rbp` the caller's stack pointer is, if the function has a frame pointer.
+    pub fn above_bp(&self) -> Option<u64> {
+        let Value { base: Base::Bp, offset, is_stored: false } = self.sp else { return None };
+        offset.try_into().ok()
+    }
+
     pub fn caller(&self, now: Registers, word: impl Fn(u64) -> Option<u64>) -> Option<Registers> {
         let get = |value: Value, caller_sp: Option<u64>| {
             let base = match value.base {
@@ -75,8 +84,24 @@ impl Value {
     }
 }
 
+type Section<'a> = EhFrame<EndianSlice<'a, LittleEndian>>;
+type Entry<'a> = FrameDescriptionEntry<EndianSlice<'a, LittleEndian>>;
+
 /// The rule at one of the image's own addresses.
 pub(super) fn find(image: &Image<impl Memory>, address: u64) -> Option<Rule> {
+    with_entry(image, address, |section, bases, entry| rule(section, bases, &entry, address))
+}
+
+/// The addresses that have the same entry as this one.
+pub(super) fn extent(image: &Image<impl Memory>, address: u64) -> Option<Range<u64>> {
+    with_entry(image, address, |_, _, entry| Some(entry.initial_address()..entry.end_address()))
+}
+
+fn with_entry<T>(
+    image: &Image<impl Memory>,
+    address: u64,
+    then: impl for<'a> FnOnce(&Section<'a>, &BaseAddresses, Entry<'a>) -> Option<T>,
+) -> Option<T> {
     let place = entry_place(image, address)?;
     let mut entry = read_entry(image, place)?;
     let distance = u32::from_le_bytes(*entry.get(4..)?.first_chunk()?);
@@ -88,13 +113,21 @@ pub(super) fn find(image: &Image<impl Memory>, address: u64) -> Option<Rule> {
     let section = EhFrame::new(&bytes, LittleEndian);
     let bases = BaseAddresses::default().set_eh_frame(place.wrapping_sub(start as u64));
     let entry = section.fde_from_offset(&bases, EhFrameOffset(start), EhFrame::cie_from_offset);
-    let entry = entry.ok().filter(|entry| entry.contains(address))?;
+    then(&section, &bases, entry.ok().filter(|entry| entry.contains(address))?)
+}
+
+fn rule<'a>(
+    section: &Section<'a>,
+    bases: &BaseAddresses,
+    entry: &Entry<'a>,
+    address: u64,
+) -> Option<Rule> {
     let mut context = UnwindContext::new();
-    let row = entry.unwind_info_for_address(&section, &bases, &mut context, address).ok()?;
+    let row = entry.unwind_info_for_address(section, bases, &mut context, address).ok()?;
 
     let encoding = entry.cie().encoding();
     let computed =
-        |code: &UnwindExpression<_>| expression(code.get(&section).ok()?.operations(encoding));
+        |code: &UnwindExpression<_>| expression(code.get(section).ok()?.operations(encoding));
     let saved = |rule: RegisterRule<usize>| match rule {
         RegisterRule::Offset(offset) => {
             Some(Value { base: Base::CallerSp, offset: offset.try_into().ok()?, is_stored: true })

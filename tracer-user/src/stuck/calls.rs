@@ -1,4 +1,4 @@
-//! The ROCm call that each thread is in.
+//! The stack of each thread, and the ROCm call that it is in.
 
 use std::{
     collections::BTreeMap,
@@ -11,16 +11,13 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::thread::ThreadState;
+use super::thread::{ThreadState, Wait};
 use crate::process::{
     Target,
     libraries::Mapped,
     maps::{self, Mapping},
 };
-use crate::stack::{
-    Unwinder,
-    threads::{self, Snapshot},
-};
+use crate::stack::{self, Snapshot, Walker};
 use crate::{catalog, host::Root, probe::read_sparsely, sites::Library};
 
 /// For each piece of a library's code, by its start: its end, and the call that runs it.
@@ -43,7 +40,7 @@ const SYSCALLS: [(u64, &str); 24] = [
 
 /// Reads the threads of one process, as often as it is asked.
 pub struct Reader<'a> {
-    unwinder: Unwinder,
+    walker: Walker<'a>,
     code: Libraries<'a>,
 }
 
@@ -55,25 +52,24 @@ impl<'a> Reader<'a> {
         exports: &'a Exports,
     ) -> Self {
         let code = Libraries { target, maps, libraries, exports };
-        Self { unwinder: Unwinder::new(target.clone()), code }
+        Self { walker: Walker::new(target), code }
     }
 
     /// What the stacks that were read so far lack, and why.
     pub fn notices(&self) -> Vec<String> {
-        Vec::new()
+        self.walker.notices()
     }
 
     /// The main thread comes first. One that has gone is left out.
     pub fn threads(&mut self, tids: &[u32], deadline: Instant) -> Vec<ThreadState> {
-        let snapshots = threads::snapshots(self.code.target, tids, deadline);
+        let snapshots = self.walker.threads(tids, deadline);
         snapshots.into_iter().map(|snapshot| self.place(snapshot)).collect()
     }
 
-    fn place(&mut self, Snapshot { tid, name, state, syscall, stack }: Snapshot) -> ThreadState {
-        let call = stack.map_err(|error| why_unseen(&error)).and_then(|(registers, stack)| {
-            let unwound = self.unwinder.unwind(registers, &stack);
-            self.code.call_in(&unwound.addresses, unwound.cut)
-        });
+    fn place(&self, snapshot: Snapshot) -> ThreadState {
+        let Snapshot { tid, name, state, syscall, native, frames, cut, wait } = snapshot;
+        let native = native.map_err(|error| why_unseen(&error));
+        let call = native.and_then(|native| self.code.call_in(&native.addresses, native.cut));
         let state = state.map(|letter| match letter {
             'R' => "running",
             'D' => "uninterruptible",
@@ -92,6 +88,12 @@ impl<'a> Reader<'a> {
             raw_syscall: syscall,
             unknown: call.clone().err(),
             call: call.ok().flatten(),
+            waits_for: wait.map(|wait| match wait {
+                stack::Wait::Gil { holder } => Wait::Gil { holder },
+                stack::Wait::Lock { holder } => Wait::Lock { holder },
+            }),
+            frames,
+            cut,
             ..ThreadState::default()
         }
     }

@@ -1,0 +1,143 @@
+/* Threads that stay at known places. It is a program, and also a library for python_threads.py. */
+#define _GNU_SOURCE
+#include <alloca.h>
+#include <fcntl.h>
+#include <linux/kfd_ioctl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#define FRAME __attribute__((noipa))
+
+static volatile int counter;
+static int kfd;
+
+FRAME void rest(void)
+{
+	while (counter >= 0)
+		pause();
+}
+
+FRAME void spin(void)
+{
+	while (counter >= 0)
+		;
+}
+
+FRAME void call_back(void (*function)(void))
+{
+	function();
+	counter++;
+}
+
+FRAME void work_left(void)
+{
+	for (int turn = 0; turn < 2000; turn++)
+		counter = 1;
+}
+
+FRAME void work_right(void)
+{
+	for (int turn = 0; turn < 2000; turn++)
+		counter = 2;
+}
+
+FRAME static void descend(int depth, void (*last)(void))
+{
+	if (depth)
+		descend(depth - 1, last);
+	else
+		last();
+	counter++;
+}
+
+FRAME static void nothing(void)
+{
+}
+
+FRAME static void deep(void)
+{
+	descend(5000, rest);
+	counter++;
+}
+
+FRAME static void deep_spin(void)
+{
+	descend(5000, spin);
+	counter++;
+}
+
+FRAME static void rest_in_array(int bytes)
+{
+	char *volatile array = alloca(bytes);
+
+	while (array)
+		pause();
+}
+
+/* The frame of unknown size is full of the return addresses of earlier calls. */
+FRAME static void variable(void)
+{
+	descend(100, nothing);
+	rest_in_array(3000);
+	counter++;
+}
+
+FRAME static void driver(void)
+{
+	struct kfd_ioctl_create_event_args event = { .event_type = KFD_IOC_EVENT_MEMORY };
+
+	if (ioctl(kfd, AMDKFD_IOC_CREATE_EVENT, &event))
+		abort();
+
+	struct kfd_event_data data = { .event_id = event.event_id };
+	struct kfd_ioctl_wait_events_args wait = {
+		.events_ptr = (unsigned long)&data, .num_events = 1, .timeout = -1,
+	};
+
+	for (;;)
+		ioctl(kfd, AMDKFD_IOC_WAIT_EVENTS, &wait);
+}
+
+/* The parent of vfork cannot be interrupted until its child ends. */
+FRAME static void forking(void)
+{
+	if (vfork() == 0) {
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+		pause();
+		_exit(0);
+	}
+	counter++;
+}
+
+static const struct thread {
+	const char *name;
+	void (*function)(void);
+} threads[] = {
+	{ "deep", deep }, { "deep-spin", deep_spin }, { "variable", variable },
+	{ "driver", driver }, { "forking", forking }, { "spin", spin },
+};
+
+FRAME static void *begin(void *argument)
+{
+	const struct thread *thread = argument;
+
+	prctl(PR_SET_NAME, thread->name);
+	thread->function();
+	return NULL;
+}
+
+int main(void)
+{
+	pthread_t id;
+
+	kfd = open("/dev/kfd", O_RDWR);
+	for (size_t index = 0; index < sizeof(threads) / sizeof(*threads); index++)
+		pthread_create(&id, NULL, begin, (void *)&threads[index]);
+	fputs("ready\n", stderr);
+	return getchar() != EOF;
+}

@@ -1,0 +1,324 @@
+//! Where is each thread of a stuck process: at which line of Python, and in which native code?
+
+use std::{collections::BTreeMap, fs, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    Fields, Finished, Machine, PidNamespace, Running, compile, eventually, hsatrace, in_checkout,
+};
+
+const VERSIONS: [&str; 6] = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"];
+const LIBRARY: &str = "libthreads.so";
+/// Where the threads of the groups `asleep` and `spinning` end up.
+const LAST_FUNCTIONS: [&str; 4] = ["rest", "called_back", "spin", "native_spin"];
+
+/// The function, file and line of each Python frame, by the thread's name.
+type Stacks = BTreeMap<String, Vec<[Value; 3]>>;
+
+/// Where `cargo xtask` installs a version.
+fn prefix(version: &str) -> String {
+    format!("/var/cache/hsatrace-xtask/python-{version}")
+}
+
+fn python(version: &str) -> String {
+    format!("{}/bin/python", prefix(version))
+}
+
+fn boot() -> Machine {
+    let machine = Machine::boot("");
+    compile("native_threads.c", "-shared -fPIC", &machine.path(LIBRARY));
+    fs::copy(in_checkout("tests/e2e/programs/python_threads.py"), machine.path("threads.py"))
+        .unwrap();
+    machine
+}
+
+fn ready(command: &mut Command) -> Running {
+    let program = Running::spawn(command);
+    program.until_stderr("ready\n");
+    program
+}
+
+fn start(machine: &Machine, mut python: Command, groups: &str) -> Running {
+    python.args([machine.path("threads.py"), machine.path(LIBRARY)]);
+    ready(python.args(groups.split(' ')))
+}
+
+/// What `stuck` says of a process, once that passes `is_settled`.
+#[track_caller]
+fn settled(
+    program: &Running,
+    stuck: impl Fn(&str) -> Command,
+    is_settled: impl Fn(&Value) -> bool,
+) -> Value {
+    // Stacks are read only while the watch lasts, and a busy machine needs longer for that.
+    let mut watch_ms = 50;
+    eventually("its threads to settle", || {
+        watch_ms = (watch_ms * 2).min(3000);
+        let line = format!("stuck -p {} --for {watch_ms}ms --format json", program.pid());
+        let process = Finished::run(&mut stuck(&line)).json()[0].take();
+        let is_settled = threads(&process).count() > 1 && is_settled(&process);
+        if !is_settled {
+            threads(&process).for_each(|it| eprintln!("{} {:.300}", it["name"], outline(it)));
+        }
+        is_settled.then_some(process)
+    })
+}
+
+fn threads(process: &Value) -> impl Iterator<Item = &Value> {
+    process["threads"].as_array().unwrap().iter()
+}
+
+fn thread<'a>(process: &'a Value, name: &str) -> &'a Value {
+    threads(process).find(|thread| thread["name"] == name).unwrap_or(&Value::Null)
+}
+
+fn frames<'a>(thread: &'a Value, kind: &'a str) -> impl Iterator<Item = &'a Value> {
+    thread["frames"].as_array().into_iter().flatten().filter(move |frame| frame["kind"] == kind)
+}
+
+/// The functions of the test's own programs, innermost first, with Python's in brackets.
+fn outline(thread: &Value) -> String {
+    let all = thread["frames"].as_array().into_iter().flatten();
+    let own = all.filter(|frame| frame["file"].as_str().is_some_and(|it| it.contains("threads")));
+    let word = |frame: &Value| match (frame.text("kind"), frame["function"].as_str()) {
+        ("python", name) => format!("[{}]", name.unwrap()),
+        (_, name) => name.unwrap_or("?").to_owned(),
+    };
+    own.map(word).collect::<Vec<_>>().join(" ")
+}
+
+fn python_stacks(process: &Value) -> Stacks {
+    let stack = |thread: &Value| {
+        let name = if thread["tid"] == process["pid"] { "MainThread" } else { thread.text("name") };
+        let places = frames(thread, "python")
+            .map(|it| ["function", "file", "line"].map(|key| it[key].clone()));
+        (name.to_owned(), places.collect())
+    };
+    threads(process).map(stack).collect()
+}
+
+/// What py-spy sees, once every thread is where it stays.
+fn py_spy(program: &Running) -> Stacks {
+    eventually("py-spy to see the threads settle", || {
+        let mut command = Command::new("py-spy");
+        let dump =
+            Finished::run(command.args(["dump", "--json", "--pid", &program.pid().to_string()]));
+        eprint!("{}", dump.stderr);
+        let stack = |thread: &Value| {
+            let frames = thread["frames"].as_array()?.iter();
+            let places = frames.map(|it| ["name", "filename", "line"].map(|key| it[key].clone()));
+            let is_there = LAST_FUNCTIONS.contains(&thread["frames"][0]["name"].as_str()?);
+            is_there.then_some((thread["thread_name"].as_str()?.to_owned(), places.collect()))
+        };
+        dump.status.success().then(|| dump.json())?.as_array()?.iter().map(stack).collect()
+    })
+}
+
+/// Whether the threads that call native code have got there, and were sampled.
+fn is_in_place(process: &Value) -> bool {
+    outline(thread(process, "callback")).starts_with("rest")
+        && outline(thread(process, "native_spin")).starts_with("spin")
+        && threads(process).all(|thread| thread["unknown"].is_null())
+        && thread(process, "spin")["state"] == "running"
+}
+
+#[track_caller]
+fn assert_stacks(program: &Running, expected: &Stacks, interpreter: &str) {
+    let process = settled(program, hsatrace, is_in_place);
+    let stacks = python_stacks(&process);
+    assert!(stacks.keys().eq(expected.keys()) && stacks["deep"].len() > 500, "{interpreter}");
+    for (name, stack) in &stacks {
+        assert_eq!(stack, &expected[name], "{name} of {interpreter}");
+    }
+    let interleaved = "rest [called_back] call_back [callback] [named]";
+    assert_eq!(outline(thread(&process, "callback")), interleaved, "{interpreter}");
+    assert_eq!(outline(thread(&process, "native_spin")), "spin [native_spin] [named]");
+    for thread in threads(&process) {
+        let files: Vec<_> = frames(thread, "native").map(|frame| frame.text("file")).collect();
+        let is_interpreter = |file: &&str| {
+            file.rsplit('/').next().unwrap().trim_start_matches("lib").starts_with("python")
+        };
+        assert!(
+            thread["cut"] == false && !files.iter().any(is_interpreter),
+            "{interpreter}: {thread}"
+        );
+        assert!(files.last().unwrap().contains("/libc.so"), "{interpreter}: {thread}");
+    }
+    assert_eq!(process["notices"], json!([]));
+}
+
+#[test]
+fn python_frames_are_those_of_py_spy_in_every_version() {
+    let machine = boot();
+    // Debian's is stripped, and cannot be moved.
+    for interpreter in VERSIONS.map(python).into_iter().chain(["/usr/bin/python3".into()]) {
+        let program = start(&machine, machine.command(&interpreter), "asleep spinning");
+        assert_stacks(&program, &py_spy(&program), &interpreter);
+    }
+}
+
+#[test]
+fn a_shared_interpreter_is_read_also_in_a_container() {
+    let (machine, namespace) = (boot(), PidNamespace::create());
+    for version in ["3.10", "3.13"] {
+        let (home, main) = (prefix(version), machine.path("python"));
+        let link = format!("-Wl,--no-as-needed -L{home}/lib -lpython{version}");
+        compile("python_main.c", &link, &main);
+        let line =
+            |lib: &str| format!("env PYTHONHOME={home} LD_LIBRARY_PATH={lib} {}", main.display());
+        let outside =
+            start(&machine, machine.command(&line(&format!("{home}/lib"))), "asleep spinning");
+        let expected = py_spy(&outside);
+        assert_stacks(&outside, &expected, version);
+        drop(outside);
+
+        // The host has nothing at the path of this libpython.
+        let image = machine.path("image");
+        fs::create_dir_all(&image).unwrap();
+        let script = format!(
+            r#"mount --bind {home}/lib image && exec {} "$@""#,
+            line(image.to_str().unwrap())
+        );
+        let mut container = machine.command("unshare --mount --propagation slave sh -c");
+        container.args([&script, "sh"]);
+        let inside = namespace.within(|| start(&machine, container, "asleep spinning"));
+        assert_stacks(&inside, &expected, version);
+    }
+}
+
+#[test]
+fn an_unknown_interpreter_gets_native_frames_and_a_notice() {
+    let machine = boot();
+    let unknown = [("3.8", "older than 3.9"), ("3.15", "Python 3.15"), ("3.14t", "free-threaded")];
+    for (version, what) in unknown {
+        let program = start(&machine, machine.command(&python(version)), "asleep");
+        let process =
+            settled(&program, hsatrace, |it| outline(thread(it, "callback")) == "rest call_back");
+        assert!(process["notices"][0].as_str().unwrap().contains(what), "{}", process["notices"]);
+        assert!(python_stacks(&process).values().all(Vec::is_empty), "{version}");
+        let mut native = frames(thread(&process, "callback"), "native");
+        assert!(native.any(|frame| frame["function"] == "_PyEval_EvalFrameDefault"), "{version}");
+    }
+}
+
+#[test]
+fn a_corrupt_chain_of_frames_costs_only_its_own_stack() {
+    let machine = boot();
+    for version in ["3.9", "3.11", "3.14"] {
+        let program = start(&machine, machine.command(&python(version)), "corrupt asleep");
+        let process = settled(&program, hsatrace, |process| {
+            ["cycle", "garbage"].iter().all(|name| outline(thread(process, name)) == "[corrupt]")
+                && outline(thread(process, "rest")) == "[rest] [named]"
+        });
+        let cut = ["cycle", "garbage", "rest"].map(|name| &thread(&process, name)["cut"]);
+        assert_eq!(cut, [true, true, false], "{version}");
+        assert!(process["notices"][0].as_str().unwrap().contains("cannot be read"), "{version}");
+    }
+}
+
+#[test]
+fn a_thread_that_keeps_moving_is_never_given_a_torn_stack() {
+    let machine = boot();
+    let whole =
+        ["left", "right"].map(|it| format!("work_{it} [in_{it}] [{it}] [alternate] [named]"));
+    for version in ["3.9", "3.12"] {
+        let program = start(&machine, machine.command(&python(version)), "alternating");
+        let is_looping = |it: &Value| outline(thread(it, "alternate")).contains("[alternate]");
+        for _ in 0..4 {
+            let seen = outline(thread(&settled(&program, hsatrace, is_looping), "alternate"));
+            assert!(whole.iter().any(|whole| whole.ends_with(&seen)), "{version}: {seen}");
+        }
+    }
+}
+
+#[test]
+fn a_thread_that_may_not_be_sampled_still_has_its_python_frames() {
+    let machine = boot();
+    let program = start(&machine, machine.command(&python("3.12")), "spinning");
+    let refused = |line: &str| {
+        let mut strace = Command::new("strace");
+        strace.args("-f --seccomp-bpf -o /dev/null -e trace=perf_event_open".split(' '));
+        strace.args(["-e", "inject=perf_event_open:error=EACCES"]);
+        strace.arg(hsatrace("").get_program()).args(line.split(' '));
+        strace
+    };
+    let process = settled(&program, refused, |process| {
+        let thread = thread(process, "native_spin");
+        thread["unknown"].is_string() && outline(thread) == "[native_spin] [named]"
+    });
+    let thread = thread(&process, "native_spin");
+    assert_eq!(frames(thread, "python").last().unwrap()["function"], "_bootstrap");
+    assert_eq!((frames(thread, "native").count(), &thread["cut"]), (0, &json!(true)));
+}
+
+#[test]
+fn the_holder_of_a_lock_is_named_where_it_is_certain() {
+    let machine = boot();
+    let holders = [
+        ("with_plain", Some("holder")),
+        ("acquire_second", Some("holder")),
+        ("with_rlock", Some("holder")),
+        ("twice", Some("twice")),
+        ("with_bare", None),
+        ("with_lent", None),
+        ("with_shared", None),
+    ];
+    for version in VERSIONS {
+        let mut program = start(&machine, machine.command(&python(version)), "locks gil");
+        let process = settled(&program, hsatrace, |process| {
+            let waits = |name| thread(process, name)["waits_for"]["kind"] == "lock";
+            let is_inside = |name| outline(thread(process, name)).starts_with(&format!("[{name}]"));
+            holders.iter().all(|&(name, holder)| {
+                let is_named = thread(process, name)["waits_for"]["holder"].is_number();
+                is_inside(name) && waits(name) && (is_named || holder.is_none())
+            })
+        });
+        for (name, holder) in holders {
+            let holder = holder.map(|holder| &thread(&process, holder)["tid"]);
+            let expected = json!({"kind": "lock", "holder": holder});
+            assert_eq!(thread(&process, name)["waits_for"], expected, "{name} of {version}");
+        }
+
+        program.release();
+        settled(&program, hsatrace, |process| {
+            let expected = json!({"kind": "gil", "holder": thread(process, "keeps_gil")["tid"]});
+            thread(process, "wants_gil")["waits_for"] == expected
+        });
+    }
+}
+
+#[test]
+fn a_program_with_no_python_has_its_native_frames_and_the_kernel_s() {
+    let machine = Machine::boot("");
+    let deep = format!("rest {}deep begin", "descend ".repeat(5001));
+    for flags in ["-fomit-frame-pointer", "-fno-omit-frame-pointer"] {
+        let path = machine.path("threads");
+        compile("native_threads.c", flags, &path);
+        let program = ready(&mut machine.enter(Command::new(path)));
+        let process = settled(&program, hsatrace, |process| {
+            let starts = |name, start| outline(thread(process, name)).starts_with(start);
+            let is_in_kernel = |name| frames(thread(process, name), "kernel").next().is_some();
+            starts("deep", "rest")
+                && starts("deep-spin", "spin")
+                && starts("spin", "spin")
+                && thread(process, "variable")["syscall"] == "pause"
+                && thread(process, "forking")["state"] == "uninterruptible"
+                && is_in_kernel("driver")
+        });
+        let seen = |name| (outline(thread(&process, name)), thread(&process, name)["cut"] == true);
+        assert!(seen("deep") == (deep.clone(), false), "{flags}: {:.200}", seen("deep").0);
+        assert_eq!(seen("variable"), ("rest_in_array variable begin".into(), false), "{flags}");
+        assert_eq!(seen("spin"), ("spin begin".into(), false), "{flags}");
+        assert_eq!(seen("driver"), ("driver begin".into(), false), "{flags}");
+        // A sample holds only the top of a running thread's stack.
+        assert!(seen("deep-spin").1 && !seen("deep-spin").0.ends_with("begin"), "{flags}");
+
+        let in_kernel = |name, part| {
+            frames(thread(&process, name), "kernel").any(|it| it.text("function").contains(part))
+        };
+        assert!(in_kernel("driver", "ioctl") && in_kernel("forking", "fork"), "{flags}");
+        assert_eq!(thread(&process, "driver")["frames"][0]["kind"], "kernel");
+        assert!(!in_kernel("deep", "") && process["notices"] == json!([]), "{flags}");
+    }
+}

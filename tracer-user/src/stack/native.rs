@@ -1,0 +1,162 @@
+//! Whole native stacks, read from a thread's own memory as they are unwound.
+
+use std::ops::Range;
+
+use super::{Registers, Unwinder, depth, module::Loaded, remember, rule::Rule};
+use crate::process::Memory;
+
+/// A stack of 8 MiB holds this many frames of 64 bytes.
+pub(super) const MAX_DEPTH: usize = 1 << 17;
+const MAX_FUNCTION_BYTES: u64 = 256 << 10;
+/// How far up a frame of unknown size its return address is sought.
+const SEARCH_BYTES: u64 = 64 << 10;
+const MAX_CANDIDATES: usize = 16;
+const CALL: u8 = 0xe8;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Native {
+    /// A caller's is the last byte of its call.
+    pub address: u64,
+    /// Its variables lie between this and its caller's.
+    pub sp: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Walk {
+    /// Innermost first.
+    pub frames: Vec<Native>,
+    /// Whether unwinding stopped before the thread's first frame.
+    pub cut: bool,
+}
+
+impl Walk {
+    pub const NONE: Self = Self { frames: Vec::new(), cut: true };
+}
+
+impl Unwinder {
+    pub(super) fn walk(&mut self, registers: Registers, stack: &impl Memory) -> Walk {
+        self.follow(registers, stack, true)
+    }
+
+    fn follow(&mut self, mut now: Registers, stack: &impl Memory, may_search: bool) -> Walk {
+        let mut frames = Vec::with_capacity(32);
+        while frames.len() < MAX_DEPTH && now.ip != 0 {
+            let address = now.ip.wrapping_sub(now.is_return_address.into());
+            frames.push(Native { address, sp: now.sp });
+            let step = match self.rule(address) {
+                Some(Rule::Outermost) => return Walk { frames, cut: false },
+                Some(Rule::Step(step)) => step,
+                None => break,
+            };
+            let caller = |bp| {
+                let caller = step.caller(Registers { bp, ..now }, |at| stack.read(at));
+                caller.filter(|caller| caller.sp > now.sp)
+            };
+            let caller = match step.above_bp().filter(|_| now.bp.is_none()) {
+                None => caller(now.bp),
+                Some(above) => {
+                    let from_slot = |slot: u64| caller(slot.checked_add(8)?.checked_sub(above));
+                    match self.depth(address, now.ip) {
+                        Some(depth) => now
+                            .sp
+                            .checked_add(depth)
+                            .and_then(from_slot)
+                            .filter(|caller| self.rule(caller.ip.wrapping_sub(1)).is_some()),
+                        None if may_search => self.search(address, now.sp, stack, from_slot),
+                        None => None,
+                    }
+                }
+            };
+            let Some(caller) = caller else { break };
+            now = caller;
+        }
+        Walk { frames, cut: true }
+    }
+
+    fn depth(&mut self, address: u64, ip: u64) -> Option<u64> {
+        if let Some(&depth) = self.depths.get(&ip) {
+            return depth;
+        }
+        let depth = self.loaded(address).and_then(|loaded| {
+            let (function, code) = loaded.code_around(address)?;
+            // A cold part is entered with a frame, of which its code says nothing.
+            let Rule::Step(first) = loaded.rule(function.start)? else { return None };
+            first.above_bp().is_none().then(|| depth::at(&code, function.start, ip))?
+        });
+        remember(&mut self.depths, ip, depth)
+    }
+
+    /// The caller of a function whose frame varies in size. Earlier calls have left their return
+    /// addresses in that frame, so one counts only if it follows a call of this very function,
+    /// leads to the thread's first frame, and is the only one that does.
+    fn search(
+        &mut self,
+        address: u64,
+        sp: u64,
+        stack: &impl Memory,
+        from_slot: impl Fn(u64) -> Option<Registers>,
+    ) -> Option<Registers> {
+        let loaded = self.loaded(address)?.clone();
+        let (start, code) = (loaded.function(address)?.start, loaded.code());
+        let follows_call = |ip: u64| {
+            code.iter().any(|range| range.contains(&ip))
+                && loaded.read(ip.wrapping_sub(5)).is_some_and(
+                    |[opcode, distance @ ..]: [u8; 5]| {
+                        opcode == CALL
+                            && ip.wrapping_add_signed(i32::from_le_bytes(distance).into()) == start
+                    },
+                )
+        };
+        let (mut found, mut end, mut candidates) = (None, sp.saturating_add(SEARCH_BYTES), 0);
+        for slot in (sp..end).step_by(8) {
+            if slot >= end {
+                break;
+            }
+            let Some(caller) =
+                stack.read(slot).filter(|&ip| follows_call(ip)).and_then(|_| from_slot(slot))
+            else {
+                continue;
+            };
+            let rest = self.follow(caller, stack, false);
+            candidates += 1;
+            if candidates > MAX_CANDIDATES || !rest.cut && found.replace(caller).is_some() {
+                return None;
+            }
+            if !rest.cut {
+                end = rest.frames.last()?.sp;
+            }
+        }
+        found
+    }
+
+    /// The frames of `new` that the thread was also in at `old`.
+    pub(super) fn shared(&mut self, old: &Walk, mut new: Walk) -> Walk {
+        let Some(reach) = old.frames.last().map(|frame| frame.sp) else { return Walk::NONE };
+        let is_shared = |frame: &Native| {
+            let same = old.frames.binary_search_by_key(&frame.sp, |old| old.sp);
+            same.is_ok_and(|same| old.frames[same] == *frame) || old.cut && frame.sp > reach
+        };
+        if let Some(last) = new.frames.iter().rposition(|frame| !is_shared(frame)) {
+            // It may be at another place in the same function.
+            let top = new.frames.get(last + 1).map_or(u64::MAX, |caller| caller.sp);
+            let (before, now) =
+                (old.frames.iter().rfind(|it| it.sp < top), new.frames[last].address);
+            let function = self.loaded(now).and_then(|loaded| loaded.function(now));
+            let stays =
+                function.zip(before).is_some_and(|(it, before)| it.contains(&before.address));
+            new.frames.drain(..last + usize::from(!stays));
+        }
+        if new.frames.is_empty() { Walk::NONE } else { new }
+    }
+}
+
+impl Loaded {
+    /// The function that holds an address, and its instructions.
+    pub fn code_around(&self, address: u64) -> Option<(Range<u64>, Vec<u8>)> {
+        let function = self.function(address)?;
+        let bytes =
+            function.end.checked_sub(function.start).filter(|&it| it <= MAX_FUNCTION_BYTES)?;
+        let code = self.read_many(function.start, bytes as usize)?;
+        Some((function, code))
+    }
+}

@@ -1,0 +1,51 @@
+//! A process's memory through a cache of pages, for one look at one thread.
+
+use std::cell::RefCell;
+
+use rustc_hash::FxHashMap;
+
+use super::module::Loaded;
+use crate::process::{Memory, Target};
+
+const PAGE: usize = 4096;
+/// A full cache is emptied.
+const MAX_PAGES: usize = 256;
+
+/// It never brings a page in, and never reads a GPU's memory.
+pub(super) struct Pages<'a> {
+    target: &'a Target,
+    /// A page of this file that the process has not touched is read from the file. Python has
+    /// names and line tables there.
+    file: Option<Loaded>,
+    pages: RefCell<FxHashMap<u64, Option<Vec<u8>>>>,
+}
+
+impl<'a> Pages<'a> {
+    pub fn new(target: &'a Target, file: Option<Loaded>) -> Self {
+        Self { target, file, pages: RefCell::default() }
+    }
+
+    fn fetch(&self, page: u64) -> Option<Vec<u8>> {
+        self.target.residence.has_page(page).then_some(())?;
+        self.target.faulting().read_many(page, PAGE)
+    }
+}
+
+impl Memory for Pages<'_> {
+    fn read_into(&self, mut address: u64, mut buffer: &mut [u8]) -> Option<()> {
+        let mut pages = self.pages.borrow_mut();
+        while !buffer.is_empty() {
+            if pages.len() == MAX_PAGES {
+                pages.clear();
+            }
+            let within = address as usize % PAGE;
+            let (piece, rest) = buffer.split_at_mut(buffer.len().min(PAGE - within));
+            match pages.entry(address - within as u64).or_insert_with_key(|&at| self.fetch(at)) {
+                Some(page) => piece.copy_from_slice(&page[within..][..piece.len()]),
+                None => self.file.as_ref()?.read_into(address, piece)?,
+            }
+            (address, buffer) = (address.checked_add(piece.len() as u64)?, rest);
+        }
+        Some(())
+    }
+}

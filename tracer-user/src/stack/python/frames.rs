@@ -1,0 +1,72 @@
+//! A thread's chain of Python frames, as addresses and positions that are not yet named.
+
+use rustc_hash::FxHashSet;
+
+use super::layout::{Layout, field};
+use crate::{process::Memory, stack::native::MAX_DEPTH};
+
+/// In 3.11: whether the evaluator was called for this frame.
+const IS_ENTRY: u64 = 68;
+const OWNED_BY_GENERATOR: u8 = 1;
+/// From 3.12, each call of the evaluator links in a frame of its own, which is on the native stack.
+const OWNED_BY_EVALUATOR: u8 = 3;
+/// From 3.14, the low bits of a reference are flags.
+pub(super) const TAGS: u64 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Raw {
+    pub frame: u64,
+    /// The address of its code object.
+    pub code: u64,
+    /// From 3.11 the address of its instruction, and before that its offset in the bytecode.
+    pub position: u64,
+    pub is_generator: bool,
+    /// An address in the native frame that runs it. Python 3.9 has none.
+    pub anchor: Option<u64>,
+}
+
+/// Adds the frames of the thread state at `state`, innermost first. `None` if the chain breaks.
+pub(super) fn walk(
+    memory: &impl Memory,
+    layout: &Layout,
+    state: u64,
+    frames: &mut Vec<Raw>,
+) -> Option<()> {
+    let word = |base, offset| field::<u64>(memory, base, offset);
+    let (fields, minor) = (layout.frame, layout.minor);
+    let mut c_frame = layout.state.c_frame.and_then(|(offset, _)| word(state, offset));
+    let mut next =
+        word(if matches!(minor, 11 | 12) { c_frame? } else { state }, layout.state.frame)?;
+    let (mut seen, mut anchored) = (FxHashSet::default(), frames.len());
+    while next != 0 {
+        let frame = next;
+        (seen.len() < MAX_DEPTH && seen.insert(frame)).then_some(())?;
+        next = word(frame, fields.previous)?;
+        let owner = if minor >= 11 { field(memory, frame, fields.owner)? } else { 0 };
+        if minor >= 12 && owner == OWNED_BY_EVALUATOR {
+            frames[anchored..].iter_mut().for_each(|raw| raw.anchor = Some(frame));
+            anchored = frames.len();
+            continue;
+        }
+        (owner < OWNED_BY_EVALUATOR).then_some(())?;
+        let position = match minor {
+            // It is -1 until the first instruction.
+            9 | 10 => (field::<i32>(memory, frame, fields.position)?.max(0) as u64) << (minor - 9),
+            _ => word(frame, fields.position)?,
+        };
+        let (code, anchor) = (word(frame, fields.code)? & !TAGS, c_frame.filter(|_| minor < 12));
+        frames.push(Raw {
+            frame,
+            code,
+            position,
+            is_generator: owner == OWNED_BY_GENERATOR,
+            anchor,
+        });
+        if minor < 11 || minor == 11 && field::<u8>(memory, frame, IS_ENTRY)? != 0 {
+            c_frame = c_frame.zip(layout.state.c_frame).and_then(|(at, (_, link))| word(at, link));
+            anchored = frames.len();
+        }
+    }
+    // The outermost frame was entered from native code.
+    (anchored == frames.len()).then_some(())
+}

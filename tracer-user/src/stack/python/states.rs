@@ -1,0 +1,84 @@
+//! The interpreter's thread states, and which thread of Linux each one is.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashSet;
+
+use super::layout::{Layout, field};
+use crate::{host::processes, process::Memory};
+
+const MAX_STATES: usize = 1 << 14;
+/// glibc's record of a thread is larger, and has its list of robust mutexes well within this.
+const PTHREAD_BYTES: u64 = 2048;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct State {
+    pub address: u64,
+    pub interpreter: u64,
+    pub pthread: u64,
+}
+
+impl State {
+    /// `None` if there is no state of that interpreter at the address.
+    pub fn at(
+        memory: &impl Memory,
+        layout: &Layout,
+        address: u64,
+        interpreter: u64,
+    ) -> Option<Self> {
+        let pthread = field(memory, address, layout.state.pthread)?;
+        let is_its = field(memory, address, layout.state.interpreter) == Some(interpreter);
+        is_its.then_some(Self { address, interpreter, pthread })
+    }
+}
+
+/// Adds the states of all interpreters. `None` if a list breaks, as it can while a thread ends.
+pub(super) fn list(
+    memory: &impl Memory,
+    layout: &Layout,
+    runtime: u64,
+    states: &mut Vec<State>,
+) -> Option<()> {
+    let (word, mut seen) =
+        (|base, offset| field::<u64>(memory, base, offset), FxHashSet::default());
+    let mut visit = |address| (seen.len() < MAX_STATES && seen.insert(address)).then_some(());
+    let mut interpreter = word(runtime, layout.interpreters)?;
+    while interpreter != 0 {
+        visit(interpreter)?;
+        let back = layout.interpreter.runtime;
+        back.is_none_or(|offset| word(interpreter, offset) == Some(runtime)).then_some(())?;
+        let mut state = word(interpreter, layout.interpreter.states)?;
+        while state != 0 {
+            visit(state)?;
+            states.push(State::at(memory, layout, state, interpreter)?);
+            state = word(state, layout.state.next)?;
+        }
+        interpreter = word(interpreter, layout.interpreter.next)?;
+    }
+    Some(())
+}
+
+/// Our thread ids, by an address inside each thread's `pthread_t`.
+///
+/// Python has a thread's id only from 3.11, of its own pid namespace, and in some releases out of
+/// date after a fork. But glibc gives the kernel a list of robust mutexes, whose head is in there.
+#[derive(Default)]
+pub(super) struct Tids(BTreeMap<u64, u32>);
+
+impl Tids {
+    pub fn of(pid: u32) -> Self {
+        let head = |tid: u32| {
+            let (mut head, mut bytes) = (0u64, 0usize);
+            // SAFETY: the call writes one word to each.
+            let result = unsafe {
+                libc::syscall(libc::SYS_get_robust_list, tid, &raw mut head, &raw mut bytes)
+            };
+            (result == 0 && head != 0).then_some((head, tid))
+        };
+        Self(processes::threads(pid).into_iter().filter_map(head).collect())
+    }
+
+    pub fn get(&self, pthread: u64) -> Option<u32> {
+        self.0.range(pthread..pthread.saturating_add(PTHREAD_BYTES)).next().map(|(_, &tid)| tid)
+    }
+}

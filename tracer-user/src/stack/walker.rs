@@ -1,0 +1,253 @@
+//! The whole stack of each thread of a process, with no thread stopped.
+
+use std::{
+    collections::BTreeSet,
+    io,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use hsatrace_trace::Frame;
+
+use super::{
+    Unwinder, Unwound,
+    join::{Interpreter, Motion},
+    kernel,
+    names::Names,
+    native::Walk,
+    pages::Pages,
+    python::{Locks, Python, Stack, Wait},
+    threads::{self, Sampler, Sleep, Syscall},
+};
+use crate::{host::Stat, process::Target};
+
+const MAX_THREADS: usize = 4096;
+/// Each sampler's ring takes locked memory, of which a user has little.
+const MAX_SAMPLERS: usize = 16;
+/// A running thread's Python frames cannot be read at one instant, nor at that of its sample. So
+/// it is given the frames that it was in at each of this many samples, and of the reads between.
+const SAMPLES: u32 = 6;
+const READS_BETWEEN: u32 = 3;
+const PAUSE: Duration = Duration::from_millis(1);
+
+/// One thread at one instant.
+pub struct Snapshot {
+    pub tid: u32,
+    pub name: Option<String>,
+    /// The letter of `ps`: `R` runs, `S` and `D` sleep, `T` and `t` are stopped.
+    pub state: Option<char>,
+    /// The system call that it sleeps in.
+    pub syscall: Option<Syscall>,
+    /// Its native stack alone.
+    pub native: io::Result<Unwound>,
+    /// Innermost first. Like threads share them.
+    pub frames: Arc<[Frame]>,
+    /// Whether outer frames are missing.
+    pub cut: bool,
+    pub wait: Option<Wait>,
+}
+
+/// Reads the stacks of one process, as often as it is asked. It reads files, so it may block.
+pub struct Walker<'a> {
+    target: &'a Target,
+    unwinder: Unwinder,
+    python: Option<Python<'a>>,
+    notices: BTreeSet<String>,
+    /// These two are of one call of [`Self::threads`].
+    names: Names,
+    locks: Locks,
+}
+
+/// A thread that has not been found asleep.
+#[derive(Default)]
+struct Running {
+    tid: u32,
+    sampler: Option<Sampler>,
+    /// The last sample, or why there is none.
+    sample: Option<io::Result<Walk>>,
+    samples: u32,
+    /// What all the samples have in common, and all the reads.
+    native: Option<Walk>,
+    python: Option<Stack>,
+    has_moved: bool,
+}
+
+impl<'a> Walker<'a> {
+    pub fn new(target: &'a Arc<Target>) -> Self {
+        let mut unwinder = Unwinder::new(target.clone());
+        let (mut notices, names, locks): (BTreeSet<_>, _, _) = Default::default();
+        let python = Python::find(target, &mut unwinder).map_err(|why| notices.insert(why));
+        Self { target, unwinder, python: python.ok().flatten(), notices, names, locks }
+    }
+
+    /// What the stacks that were read so far lack, and why.
+    pub fn notices(&self) -> Vec<String> {
+        self.notices.iter().cloned().collect()
+    }
+
+    /// The main thread comes first. One that has gone is left out, and one that has neither slept
+    /// nor been sampled by `deadline` has no native frames.
+    pub fn threads(&mut self, tids: &[u32], deadline: Instant) -> Vec<Snapshot> {
+        (self.names, self.locks) = Default::default();
+        self.notices.extend(self.python.as_mut().and_then(|python| python.refresh().err()));
+        let unseen =
+            tids.iter().take(MAX_THREADS).map(|&tid| Running { tid, ..Running::default() });
+        let (mut unseen, mut seen): (Vec<_>, _) = (unseen.collect(), Vec::new());
+        while !unseen.is_empty() {
+            let (is_last, mut place) = (Instant::now() >= deadline, 0);
+            unseen.retain_mut(|thread| {
+                match self.asleep(thread.tid) {
+                    Ok(Some(snapshot)) => {
+                        seen.push(snapshot);
+                        return false;
+                    }
+                    Ok(None) if place < MAX_SAMPLERS && self.sample(thread) => {}
+                    Ok(None) if is_last => {}
+                    Ok(None) => {
+                        place += 1;
+                        return true;
+                    }
+                    Err(error) => thread.sample = Some(Err(error)),
+                }
+                seen.extend(self.conclude(std::mem::take(thread)));
+                false
+            });
+            if !unseen.is_empty() {
+                thread::sleep(PAUSE);
+            }
+        }
+        if let Some(python) = &mut self.python {
+            seen.iter_mut().for_each(|thread| thread.wait = self.locks.wait(python, thread.tid));
+        }
+        seen.sort_by_key(|thread| (thread.tid != self.target.pid, thread.tid));
+        seen
+    }
+
+    /// `None` if the thread runs, or has moved while it was read.
+    fn asleep(&mut self, tid: u32) -> io::Result<Option<Snapshot>> {
+        let (pid, mut earlier) = (self.target.pid, None);
+        for _ in 0..3 {
+            let turns = threads::turns(pid, tid);
+            let Some(sleep) = Sleep::of(pid, tid)? else { break };
+            let stat = Stat::of(pid, &format!("task/{tid}/stat")).ok_or(io::ErrorKind::NotFound)?;
+            let kernel = kernel::frames(pid, tid, stat.field(3), sleep.syscall);
+            let memory =
+                self.python.as_ref().map_or_else(|| Pages::new(self.target, None), Python::memory);
+            let native = self.unwinder.walk(sleep.registers(), &memory);
+            let python = self.python.as_mut().map(|it| it.stack(&memory, tid)).unwrap_or_default();
+            let now = (sleep, native, python);
+            // One that has woken meanwhile may be back in the same call, from another place.
+            if turns.is_some() && threads::turns(pid, tid) == turns
+                || earlier.as_ref() == Some(&now) && Sleep::of(pid, tid)? == Some(sleep)
+            {
+                let (_, native, stack) = now;
+                if let Some(python) = &mut self.python {
+                    self.locks.note(python, &memory, tid, &stack, Some(sleep));
+                }
+                let (frames, cut) = self.name(kernel, &native, &stack, Motion::Asleep);
+                return Ok(Some(Snapshot {
+                    syscall: sleep.syscall,
+                    ..snapshot(tid, &stat, Ok(native), frames, cut)
+                }));
+            }
+            earlier = Some(now);
+        }
+        Ok(None)
+    }
+
+    /// Takes a running thread's next sample if that is there, and says whether it has enough.
+    fn sample(&mut self, thread: &mut Running) -> bool {
+        if let Some(sampler) = &mut thread.sampler {
+            let Some(sample) = sampler.take() else { return false };
+            let walk = self.unwinder.walk(sample.registers, &sample);
+            thread.native = Some(match &thread.native {
+                Some(old) => self.unwinder.shared(old, walk.clone()),
+                None => walk.clone(),
+            });
+            (thread.sample, thread.sampler) = (Some(Ok(walk)), None);
+        }
+        self.read_python(thread, READS_BETWEEN);
+        if thread.sample.is_some() {
+            thread.samples += 1;
+            let has_python = thread.has_moved
+                || thread.python.as_ref().is_some_and(|it| *it != Stack::default());
+            if thread.samples == SAMPLES || !has_python {
+                return true;
+            }
+        }
+        if !matches!(thread.sample, Some(Err(_))) {
+            match Sampler::open(thread.tid) {
+                Ok(sampler) => thread.sampler = Some(sampler),
+                Err(error) => (thread.sample, thread.native) = (Some(Err(error)), None),
+            }
+        }
+        false
+    }
+
+    fn read_python(&mut self, thread: &mut Running, times: u32) {
+        let Some(python) = &mut self.python else { return };
+        for _ in 0..times {
+            let now = python.stack(&python.memory(), thread.tid);
+            thread.has_moved |= thread.python.as_ref().is_some_and(|old| *old != now);
+            thread.python = Some(match thread.python.take() {
+                Some(old) => old.shared(now),
+                None => now,
+            });
+        }
+    }
+
+    /// `None` if the thread has gone.
+    fn conclude(&mut self, mut thread: Running) -> Option<Snapshot> {
+        let (tid, lacking) = (thread.tid, SAMPLES - thread.samples);
+        let stat = Stat::of(self.target.pid, &format!("task/{tid}/stat"))?;
+        if thread.python.as_ref().is_none_or(|stack| !stack.calls.is_empty()) {
+            self.read_python(&mut thread, lacking * READS_BETWEEN);
+        }
+        let stack = thread.python.unwrap_or_default();
+        if let Some(python) = &mut self.python {
+            self.locks.note(python, &python.memory(), tid, &stack, None);
+        }
+        let sample = thread.sample.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()));
+        let native =
+            if stack.calls.is_empty() { sample.as_ref().ok() } else { thread.native.as_ref() };
+        let motion =
+            if thread.has_moved || lacking > 0 { Motion::InPython } else { Motion::InNativeCode };
+        let (frames, cut) = self.name(Vec::new(), native.unwrap_or(&Walk::NONE), &stack, motion);
+        Some(snapshot(tid, &stat, sample, frames, cut))
+    }
+
+    fn name(
+        &mut self,
+        kernel: Vec<Frame>,
+        native: &Walk,
+        stack: &Stack,
+        motion: Motion,
+    ) -> (Arc<[Frame]>, bool) {
+        if stack.is_broken {
+            self.notices
+                .insert("some of its Python frames cannot be read, and are left out".into());
+        }
+        let (none, python) = (Interpreter::default(), self.python.as_ref());
+        let is_hidden = |address| python.is_some_and(|it| it.is_own(&mut self.unwinder, address));
+        let (places, cut) =
+            python.map_or(&none, |it| &it.interpreter).join(native, stack, motion, is_hidden);
+        let (frames, is_short) = self.names.of(&mut self.unwinder, kernel, places);
+        (frames, cut || is_short)
+    }
+}
+
+fn snapshot(
+    tid: u32,
+    stat: &Stat,
+    native: io::Result<Walk>,
+    frames: Arc<[Frame]>,
+    cut: bool,
+) -> Snapshot {
+    let native = native.map(|Walk { frames, cut }| Unwound {
+        addresses: frames.iter().map(|frame| frame.address).collect(),
+        cut,
+    });
+    let (name, state) = (stat.name().map(String::from), stat.field(3));
+    Snapshot { tid, name, state, syscall: None, native, frames, cut, wait: None }
+}
