@@ -2,9 +2,9 @@
 #define _GNU_SOURCE
 #include <alloca.h>
 #include <fcntl.h>
-#include <linux/kfd_ioctl.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
@@ -12,6 +12,15 @@
 #include <unistd.h>
 
 #define FRAME __attribute__((noipa))
+
+/* KFD's own header needs those of DRM. */
+struct create_event { uint64_t page; uint32_t trigger, type, resets, node, id, slot; };
+struct event_data { uint64_t details[5]; uint32_t id, padding; };
+struct wait_events { struct event_data *events; uint32_t count, for_all, timeout, result; };
+
+#define CREATE_EVENT _IOWR('K', 0x08, struct create_event)
+#define WAIT_EVENTS _IOWR('K', 0x0c, struct wait_events)
+#define MEMORY_EVENT 8
 
 static volatile int counter;
 static int kfd;
@@ -89,18 +98,16 @@ FRAME static void variable(void)
 
 FRAME static void driver(void)
 {
-	struct kfd_ioctl_create_event_args event = { .event_type = KFD_IOC_EVENT_MEMORY };
+	struct create_event event = { .type = MEMORY_EVENT };
 
-	if (ioctl(kfd, AMDKFD_IOC_CREATE_EVENT, &event))
+	if (ioctl(kfd, CREATE_EVENT, &event))
 		abort();
 
-	struct kfd_event_data data = { .event_id = event.event_id };
-	struct kfd_ioctl_wait_events_args wait = {
-		.events_ptr = (unsigned long)&data, .num_events = 1, .timeout = -1,
-	};
+	struct event_data data = { .id = event.id };
+	struct wait_events wait = { .events = &data, .count = 1, .timeout = UINT32_MAX };
 
 	for (;;)
-		ioctl(kfd, AMDKFD_IOC_WAIT_EVENTS, &wait);
+		ioctl(kfd, WAIT_EVENTS, &wait);
 }
 
 /* The parent of vfork cannot be interrupted until its child ends. */

@@ -107,26 +107,29 @@ impl Unwinder {
                     },
                 )
         };
-        let (mut found, mut end, mut candidates) = (None, sp.saturating_add(SEARCH_BYTES), 0);
-        for slot in (sp..end).step_by(8) {
-            if slot >= end {
-                break;
+        let (mut found, mut candidates): (Option<(Registers, Walk)>, _) = (None, 0);
+        for slot in (sp..sp.saturating_add(SEARCH_BYTES)).step_by(8) {
+            let caller = stack.read(slot).filter(|&ip| follows_call(ip));
+            let Some(caller) = caller.and_then(|_| from_slot(slot)) else { continue };
+            if let Some((first, rest)) = &found {
+                let Some(above) = rest.frames.iter().position(|it| it.sp >= caller.sp) else {
+                    break;
+                };
+                // An outer call of the same function, as of libffi's around a callback, is no rival
+                // if its frame has the very size that we have found.
+                if let [.., outer, its_caller] = rest.frames[..=above]
+                    && (its_caller.sp, caller.sp - outer.sp) == (caller.sp, first.sp - sp)
+                {
+                    continue;
+                }
             }
-            let Some(caller) =
-                stack.read(slot).filter(|&ip| follows_call(ip)).and_then(|_| from_slot(slot))
-            else {
-                continue;
-            };
             let rest = self.follow(caller, stack, false);
             candidates += 1;
-            if candidates > MAX_CANDIDATES || !rest.cut && found.replace(caller).is_some() {
+            if candidates > MAX_CANDIDATES || !rest.cut && found.replace((caller, rest)).is_some() {
                 return None;
             }
-            if !rest.cut {
-                end = rest.frames.last()?.sp;
-            }
         }
-        found
+        found.map(|(caller, _)| caller)
     }
 
     /// The frames of `new` that the thread was also in at `old`.

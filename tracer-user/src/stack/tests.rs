@@ -2,7 +2,11 @@ use std::{arch::asm, fs, hint::black_box, io::Write, process, thread};
 
 use hsatrace_trace::testing::cases;
 
-use super::{symbols::Symbols, *};
+use super::{
+    native::{Native, Walk},
+    symbols::Symbols,
+    *,
+};
 use crate::process::{Memory, elf::Image};
 
 fn ourselves() -> Arc<Target> {
@@ -125,4 +129,71 @@ fn property_a_damaged_file_gives_an_answer_or_none() {
         }
     }
     assert!(answers > 0);
+}
+
+/// A copy of a stack, by address.
+struct Copied(u64, Vec<u8>);
+
+impl Memory for Copied {
+    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        self.1.read_into(address.checked_sub(self.0)?, buffer)
+    }
+}
+
+#[test]
+fn a_walk_has_no_low_limit_and_needs_no_rbp() {
+    let (registers, stack) = captured(300);
+    let (mut unwinder, stack) = (Unwinder::new(ourselves()), Copied(registers.sp, stack));
+    let walk = unwinder.walk(registers, &stack);
+    assert!(walk.frames.len() > 300 && !walk.cut);
+    assert_eq!(unwinder.walk(Registers { bp: None, ..registers }, &stack), walk);
+}
+
+#[test]
+fn two_walks_share_their_outer_frames_and_a_function_that_both_are_in() {
+    let (registers, stack) = captured(5);
+    let mut unwinder = Unwinder::new(ourselves());
+    let walk = unwinder.walk(registers, &Copied(registers.sp, stack));
+    let with_third = |address| {
+        let mut other = walk.clone();
+        other.frames[2] = Native { address, ..other.frames[2] };
+        other
+    };
+    assert_eq!(unwinder.shared(&walk, walk.clone()), walk);
+    let further_on = with_third(walk.frames[2].address - 1);
+    assert_eq!(unwinder.shared(&further_on, walk.clone()).frames, walk.frames[2..]);
+    let elsewhere = with_third(libc::qsort as *const () as u64);
+    assert_eq!(unwinder.shared(&elsewhere, walk.clone()).frames, walk.frames[3..]);
+    assert_eq!(unwinder.shared(&Walk::NONE, walk.clone()), Walk::NONE);
+}
+
+#[test]
+fn a_frame_s_depth_is_known_unless_it_varies() {
+    // push rbp; mov rbp, rsp; push rbx; sub rsp, 0x18
+    const PROLOGUE: &[u8] = b"\x55\x48\x89\xe5\x53\x48\x83\xec\x18";
+    let at_end = |body: &[u8]| {
+        let code = [PROLOGUE, body, b"\x0f\x05"].concat();
+        depth::at(&code, 0x1000, 0x1000 + code.len() as u64 - 2)
+    };
+    assert_eq!(at_end(b""), Some(0x28));
+    // je over; leave; ret
+    assert_eq!(at_end(b"\x74\x02\xc9\xc3"), Some(0x28));
+    // jmp rax
+    assert_eq!(at_end(b"\xff\xe0"), Some(0x28));
+    // je over; sub rsp, rax
+    assert_eq!(at_end(b"\x74\x03\x48\x29\xc4"), None);
+    // and rsp, -32
+    assert_eq!(at_end(b"\x48\x83\xe4\xe0"), None);
+    // again: push rax; jne again
+    assert_eq!(at_end(b"\x50\x75\xfd"), None);
+}
+
+#[test]
+fn property_any_code_has_a_depth_or_none() {
+    for seed in cases(300) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let code: Vec<u8> = (0..random.usize(1..300)).map(|_| random.u8(..)).collect();
+        depth::at(&code, 0x1000, 0x1000 + random.u64(..code.len() as u64));
+        assert!(depth::cold_part(&code, 0).is_none_or(|at| at >= code.len() as u64), "seed {seed}");
+    }
 }

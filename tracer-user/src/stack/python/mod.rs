@@ -8,6 +8,7 @@ mod states;
 mod tables;
 #[cfg(test)]
 mod tests;
+mod values;
 
 use std::{collections::BTreeSet, fs, path::Path, sync::Arc};
 
