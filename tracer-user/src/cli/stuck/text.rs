@@ -157,7 +157,12 @@ fn evidence(seen: &Observation, group: &Group, names: &Names, lines: &mut Vec<St
     };
     let label = seen.process.label.as_ref().map(|label| format!("{label}, ")).unwrap_or_default();
     lines.push(format!("{rank}{label}pid {pid}{host}{like}"));
-    for queue in used(seen) {
+    // RCCL and the runtime have queues of their own, which are idle beside the one that matters.
+    let matters = |queue: &&QueueState| {
+        queue.pending > 0 || queue.doubt.is_some() || !queue.collectives.is_empty()
+    };
+    let has_collectives = seen.queues.iter().any(|queue| !queue.collectives.is_empty());
+    for queue in used(seen).filter(|queue| !has_collectives || matters(queue)) {
         queue_lines(queue, names, lines);
     }
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::Operation;
-use crate::process::{Memory, resident::PAGE};
+use crate::process::{Memory, Target};
 
 const MAX_VARIABLE_BYTES: u64 = 16 << 20;
 /// A function's number has 15 bits.
@@ -25,12 +25,12 @@ pub struct Functions(pub(super) FxHashMap<u32, (Operation, u64)>);
 
 impl Functions {
     /// Empty if no map among `variables` is the one.
-    pub fn find(memory: &impl Memory, variables: Range<u64>) -> Self {
-        let pages = (variables.start / PAGE * PAGE..variables.end).step_by(PAGE as usize);
-        let page =
-            |at| memory.read_many(at, PAGE as usize / 8).unwrap_or(vec![0; PAGE as usize / 8]);
-        let words: Vec<u64> =
-            pages.take((MAX_VARIABLE_BYTES / PAGE) as usize).flat_map(page).collect();
+    pub fn find(target: &Target, variables: Range<u64>) -> Self {
+        let end = variables.end.min(variables.start.saturating_add(MAX_VARIABLE_BYTES));
+        Self::among(target, &super::words(target, variables.start..end).unwrap_or_default())
+    }
+
+    pub(super) fn among(memory: &impl Memory, words: &[u64]) -> Self {
         let maps = words.array_windows().filter_map(|&[buckets, first, count, load_factor]| {
             let is_map = load_factor as u32 == 1f32.to_bits() && count <= buckets;
             let is_large = count > Operation::COUNTED.len() as u64;

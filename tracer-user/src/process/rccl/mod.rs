@@ -18,7 +18,7 @@ pub use launch::{Launch, Transfer};
 pub use search::search;
 use serde::{Deserialize, Serialize};
 
-use super::Memory;
+use super::{Memory, Target, resident::PAGE};
 
 /// The first and the last word of a communicator, from RCCL 2.20. Freeing it clears both.
 pub const MAGIC: u64 = 0x0280_0280_0280_0280;
@@ -89,6 +89,20 @@ impl Identity {
     }
 }
 
+/// The words in a range that the caller has bounded. A page that was never written is zeros.
+fn words(target: &Target, range: Range<u64>) -> Option<Vec<u64>> {
+    let (mut words, mut at) = (Vec::new(), range.start / 8 * 8);
+    while at < range.end {
+        let count = (PAGE - at % PAGE).min(range.end - at).div_ceil(8) as usize;
+        match target.residence.has_page(at) {
+            true => words.extend(target.read_many::<u64>(at, count)?),
+            false => words.resize(words.len() + count, 0),
+        }
+        at = at.checked_add(8 * count as u64)?;
+    }
+    Some(words)
+}
+
 /// A copy of a communicator, from its [`Identity`] to its end.
 pub struct Communicator<'a> {
     pub identity: Identity,
@@ -99,10 +113,9 @@ pub struct Communicator<'a> {
 }
 
 impl<'a> Communicator<'a> {
-    pub fn read(memory: &impl Memory, layout: &'a Layout, address: u64) -> Option<Self> {
+    pub fn read(target: &Target, layout: &'a Layout, address: u64) -> Option<Self> {
         let start = Identity::offset(layout.rank)?;
-        let count = layout.end.checked_sub(start)? as usize / 8 + 1;
-        let words: Vec<u64> = memory.read_many(address.checked_add(start.into())?, count)?;
+        let words = words(target, address + u64::from(start)..address + u64::from(layout.end) + 8)?;
         let identity = Identity::parse(bytemuck::cast_slice(words.get(..2)?))?;
         (words.last() == Some(&MAGIC)).then_some(Self { identity, layout, start, words })
     }

@@ -75,7 +75,7 @@ fn map_of(entries: &[(u64, u64)]) -> Vec<u64> {
 fn property_only_a_sound_map_names_the_functions() {
     let entries =
         [(0, 0), (0x70011, 1), (0x12, 2), (0x90013, 3), (0x40114, 4), (0x50114, 4), (5, 5)];
-    let find = |words: &[u64]| Functions::find(&memory(words), 0..4096).0;
+    let find = |words: &[u64]| Functions::among(&memory(words), words).0;
     let clean = map_of(&entries);
     assert_eq!([find(&clean)[&3], find(&clean)[&4]], [(ReduceScatter, 2), (AllReduce, 8)]);
     assert!(find(&map_of(&entries[..6])).is_empty());
