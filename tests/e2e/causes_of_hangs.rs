@@ -223,7 +223,11 @@ fn a_rank_that_never_joins(job: &mut Job) {
     assert_eq!(said.line(0), job.cause(2, why));
     job.merges_alike(ALL, &said);
     job.ranks[2].release();
-    job.run(&[2], "init world");
+    // The others spin, and would take the cores while it loads its kernels.
+    OTHERS.iter().for_each(|&rank| job.ranks[rank].freeze());
+    job.begin(&[2], "alone; init world");
+    OTHERS.iter().for_each(|&rank| job.ranks[rank].signal(Signal::CONT));
+    job.finish();
 }
 
 fn a_blocked_rank_among_pairs(job: &mut Job) {
@@ -268,7 +272,7 @@ fn another_collective_or_size(job: &mut Job) {
     job.begin(OTHERS, &reduce);
     job.begin(&[2], &gather);
     let said = job.hangs(WAITING, &[2]);
-    let why = "rank 2 is in all-gather #2 (1 MiB), while ranks 0-1,3 are in all-reduce #2 (1 MiB) of the \
+    let why = "it is in all-gather #2 (1 MiB), while ranks 0-1,3 are in all-reduce #2 (1 MiB) of the \
                same communicator, so they wait for each other";
     assert_eq!(said.line(0), job.cause(2, why));
     job.merges_alike(ALL, &said);
@@ -280,7 +284,7 @@ fn another_collective_or_size(job: &mut Job) {
     job.begin(OTHERS, &reduce);
     job.begin(&[2], &format!("all_reduce world {}; sync", MIB + 1));
     let said = job.hangs(WAITING, &[2]);
-    assert!(said.line(0).contains("rank 2 is in all-reduce #3 (1,048,580 bytes), while"));
+    assert!(said.line(0).contains("cause: it is in all-reduce #3 (1,048,580 bytes), while"));
     job.release();
 }
 

@@ -30,9 +30,11 @@ fn each_wait_is_named_and_a_server_that_waits_is_no_hang() {
     let page = eventually("every wait", || {
         let run = stuck(&workload, "--format json").code(0);
         let process = run.json()[0].take();
+        let threads = process["threads"].as_array().unwrap();
+        let paused = threads.iter().find(|thread| thread["syscall"] == "pause");
         let expected = json!({
             "mutex": {"kind": "lock", "holder": workload.pid()},
-            "join": {"kind": "thread", "tid": named(&process, "sleep")["tid"]},
+            "join": {"kind": "thread", "tid": paused.map(|thread| &thread["tid"])},
             "sleep": {"kind": "sleep"},
             "spin": {"kind": "spin"},
             "accept": {"kind": "socket", "local": address("server"), "peer": null},

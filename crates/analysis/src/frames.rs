@@ -32,17 +32,25 @@ pub(crate) fn is_of_rocm(frame: &Frame) -> bool {
     frame.kind == FrameKind::Native && is_in(frame, &ROCM)
 }
 
+fn is_installed(frame: &Frame) -> bool {
+    frame.file.as_ref().is_some_and(|file| INSTALLED.iter().any(|folder| file.contains(folder)))
+}
+
+/// Whether a Python frame is of Python's own library.
+pub fn is_of_standard_library(frame: &Frame) -> bool {
+    let file = frame.file.as_deref().unwrap_or_default();
+    let is_under = ["/lib/python3", "/lib64/python3"].iter().any(|folder| file.contains(folder));
+    file.starts_with("<frozen ") || is_under && !is_installed(frame)
+}
+
 /// The place of the user's own innermost frame. That is Python outside installed packages, or else
 /// outside the standard library, or else native code that has called into ROCm or the system.
 pub fn own(frames: &[Frame]) -> Option<usize> {
     let inside_rocm = frames.iter().rposition(is_of_rocm);
     let foreignness = |&(place, frame): &(usize, &Frame)| {
-        let file = frame.file.as_deref().unwrap_or_default();
-        let is_standard = file.starts_with("<frozen ")
-            || ["/lib/python3", "/lib64/python3"].iter().any(|folder| file.contains(folder));
         match frame.kind {
-            FrameKind::Python if INSTALLED.iter().any(|folder| file.contains(folder)) => Some(1),
-            FrameKind::Python if is_standard => Some(3),
+            FrameKind::Python if is_installed(frame) => Some(1),
+            FrameKind::Python if is_of_standard_library(frame) => Some(3),
             FrameKind::Python => Some(0),
             FrameKind::Native if Some(place) > inside_rocm && !is_in(frame, &SYSTEM) => {
                 // Under Python, native code is mostly the interpreter's modules.

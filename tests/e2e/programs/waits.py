@@ -15,14 +15,12 @@ PR_SET_NAME = 15
 libc = ctypes.CDLL(None)
 
 
-def start(name: str, wait: Callable[[], object]) -> threading.Thread:
+def start(name: str, wait: Callable[[], object]) -> None:
     def run() -> None:
         libc.prctl(PR_SET_NAME, name.encode())
         wait()
 
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    return thread
+    threading.Thread(target=run, daemon=True).start()
 
 
 def spin() -> None:
@@ -35,8 +33,10 @@ def main() -> None:
     mutex = ctypes.create_string_buffer(64)
     libc.pthread_mutex_lock(mutex)
     start("mutex", lambda: libc.pthread_mutex_lock(mutex))
-    sleeper = start("sleep", lambda: time.sleep(1000))
-    start("join", lambda: libc.pthread_join(ctypes.c_ulong(sleeper.ident or 0), None))
+    start("sleep", lambda: time.sleep(1000))
+    paused = ctypes.c_ulong()
+    libc.pthread_create(ctypes.byref(paused), None, libc.pause, None)
+    start("join", lambda: libc.pthread_join(paused, None))
     start("spin", spin)
 
     server = socket.create_server(("127.0.0.1", 0))

@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""One rank of a job on RCCL, which does as each line of its stdin says.
+"""One rank of a job on the real RCCL, which does as each line of its stdin says.
 
 A line is steps with `;` between them. A step is a method of `Rank` and its arguments, such as
 `all_reduce world 1024; sync`. It logs `began` before the last step of a line, and `did` after it.
@@ -40,9 +40,9 @@ def check(status: int) -> None:
 
 
 class Rank:
-    def __init__(self, rank: int, size: int, rccl: str) -> None:
+    def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self.hip, self.rccl = ctypes.CDLL("libamdhip64.so"), ctypes.CDLL(rccl)
+        self.hip, self.rccl = ctypes.CDLL("libamdhip64.so"), ctypes.CDLL("librccl.so.1")
         self.comms: dict[str, c_void_p] = {}
         self.lock = threading.Lock()
         self.graph = c_void_p()
@@ -64,6 +64,11 @@ class Rank:
             time.sleep(0.01)
         unique, self.comms[name] = UniqueId.from_buffer_copy(path.read_bytes()), c_void_p()
         check(self.rccl.ncclCommInitRank(byref(self.comms[name]), self.size, unique, self.rank))
+
+    def alone(self) -> None:
+        """Makes a communicator of one rank. The first takes seconds, to load RCCL's kernels."""
+        comm = self.comms["alone"] = c_void_p()
+        check(self.rccl.ncclCommInitAll(byref(comm), 1, byref(ctypes.c_int(self.rank))))
 
     def split(self, name: str, color: int, key: int) -> None:
         part = self.comms[name] = c_void_p()
@@ -178,12 +183,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rank", type=int)
     parser.add_argument("size", type=int)
-    parser.add_argument("--rccl", default="librccl.so.1", help="the library to load")
     parser.add_argument("--wait", choices=["stdin"], help="it always does")
     parser.add_argument("--hold", action="store_true", help="it always does")
     options = parser.parse_args()
 
-    rank = Rank(options.rank, options.size, options.rccl)
+    rank = Rank(options.rank, options.size)
     record("ready")
     for line in iter(sys.stdin.readline, ""):
         steps = [step.split() for step in line.split(";")]

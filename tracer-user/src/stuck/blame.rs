@@ -104,9 +104,8 @@ impl Story<'_> {
     fn alike(&self, waits: impl Iterator<Item = (usize, Vec<usize>)>) -> Vec<(usize, Vec<usize>)> {
         let mut alike = BTreeMap::new();
         for (id, waiters) in waits {
-            let place = self.waits[id].place;
             let entry: &mut (_, Vec<_>) =
-                alike.entry((communicator(place), phrase(place))).or_insert((id, Vec::new()));
+                alike.entry(label(self.waits[id].place)).or_insert((id, Vec::new()));
             entry.1.extend(waiters);
         }
         let mut alike = Vec::from_iter(alike.into_values());
@@ -188,14 +187,14 @@ impl Story<'_> {
         let is_sure = waits.iter().all(|it| self.waits[it.0].is_sure);
         let (usual, most) =
             (self.waits[groups[0].0].place, BTreeSet::from_iter(groups[0].1.iter().copied()));
+        let is_majority = 2 * most.len() > inside.len() + unseen && most.len() < inside.len();
+        let suspects =
+            Vec::from_iter(inside.iter().copied().filter(|it| !is_majority || !most.contains(it)));
         let is_in = |(id, waiters): &(usize, Vec<usize>)| {
             let subject = self.subject(waiters);
-            format!(
-                "{} {} in {}",
-                subject.name,
-                subject.either("is", "are"),
-                phrase(self.waits[*id].place)
-            )
+            let name =
+                if *waiters == suspects { subject.either("it", "they") } else { &subject.name };
+            format!("{name} {} in {}", subject.either("is", "are"), phrase(self.waits[*id].place))
         };
         let odd = Vec::from_iter(groups[1..].iter().take(MAX_SENTENCES).map(is_in)).join(", and ");
         let places =
@@ -212,9 +211,6 @@ impl Story<'_> {
                 is_in(&groups[0])
             ),
         };
-        let is_majority = 2 * most.len() > inside.len() + unseen && most.len() < inside.len();
-        let suspects =
-            Vec::from_iter(inside.iter().copied().filter(|it| !is_majority || !most.contains(it)));
         self.told.extend(inside);
         self.accuse(&suspects, is_sure, how);
     }
@@ -266,18 +262,28 @@ impl Story<'_> {
         };
         let rest = (0..self.waits.len()).map(|id| (id, untold(&self.waits[id])));
         let rest = Vec::from_iter(rest.filter(|it| !it.1.is_empty()));
-        let sure = rest.iter().map(|it| &self.waits[it.0]).filter(|wait| wait.is_sure);
-        let awaited = Vec::from_iter(sure.flat_map(|wait| &wait.awaited));
-        let whom = (!awaited.is_empty()).then(|| format!(" for {}", self.subject(awaited).name));
-        let phrases = BTreeSet::from_iter(rest.iter().map(|it| phrase(self.waits[it.0].place)));
-        let groups = self.alike(rest.into_iter());
-        if let Some(first) = phrases.first() {
-            let wait = self.subject(groups.iter().flat_map(|group| &group.1)).waits();
-            let what = match (phrases.len(), groups.len()) {
-                (1, 1) => first.clone(),
-                (1, _) => format!("{first} of other communicators"),
-                _ => "other operations".into(),
+        let groups = self.alike(rest.iter().cloned());
+        // A few waits get a sentence each.
+        let parts =
+            if groups.len() <= 2 { Vec::from_iter(groups.chunks(1)) } else { vec![&groups[..]] };
+        for part in parts {
+            let waiters = BTreeSet::from_iter(part.iter().flat_map(|group| &group.1));
+            let theirs =
+                rest.iter().filter(|it| waiters.contains(&it.1[0])).map(|it| &self.waits[it.0]);
+            let is_meant = |wait: &&Wait| {
+                part.len() > 1 || label(wait.place) == label(self.waits[part[0].0].place)
             };
+            let awaited = Vec::from_iter(
+                theirs.filter(is_meant).filter(|wait| wait.is_sure).flat_map(|wait| &wait.awaited),
+            );
+            let whom =
+                (!awaited.is_empty()).then(|| format!(" for {}", self.subject(awaited).name));
+            let what = if part.len() > 1 {
+                "other operations".into()
+            } else {
+                phrase(self.waits[part[0].0].place)
+            };
+            let wait = self.subject(waiters).waits();
             self.blame
                 .sentences
                 .push(capitalized(&format!("{wait}{} in {what}.", whom.unwrap_or_default())));
@@ -307,7 +313,12 @@ fn communicator(place: Place) -> Option<u64> {
     }
 }
 
-/// `all-reduce #418 (4.0 MiB)`.
+/// What tells one operation or call from another.
+fn label(place: Place) -> (Option<u64>, String) {
+    (communicator(place), phrase(place))
+}
+
+/// `all-reduce #418 (4 MiB)`.
 fn phrase(place: Place) -> String {
     let pending = match place {
         Place::Operation(_, pending) => pending,

@@ -1,9 +1,13 @@
 //! Reads the JSON of many machines, as `srun`, `pdsh` and the like leave it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, ensure};
-use hsatrace_trace::secrets::mask_command;
+use hsatrace_trace::{Frame, secrets::mask_command};
+use rustc_hash::FxHashSet;
 use serde_json::{Deserializer, Value};
 
 use super::Observation;
@@ -44,10 +48,11 @@ pub fn parse(text: &str) -> Result<Contents> {
             stream.text.push_str(rest);
         }
     }
-    let (mut documents, mut answered) = (Vec::new(), BTreeSet::new());
+    let (mut documents, mut answered, mut stacks) =
+        (Vec::new(), BTreeSet::new(), Stacks::default());
     for (&label, stream) in &streams {
         let before = documents.len();
-        stream.documents(&mut documents)?;
+        stream.documents(&mut documents, &mut stacks)?;
         answered.extend((documents.len() > before && !label.is_empty()).then(|| machine(label)));
     }
     // Chatter can look like a label, but not like those of the machines that answered.
@@ -66,18 +71,30 @@ pub fn parse(text: &str) -> Result<Contents> {
         contents.complaints.first().map(|line| format!(", which said: {line}")).unwrap_or_default()
     );
     documents.sort_by_key(|document| document.0);
-    for (line, document) in documents {
-        let records = if let Value::Array(records) = document { records } else { vec![document] };
-        contents.empty += usize::from(records.is_empty());
-        for record in records {
-            let mut seen: Observation = serde_json::from_value(record).with_context(|| {
-                format!("the JSON at line {line} is not that of `hsatrace stuck --format json`")
-            })?;
-            mask_command(&mut seen.process.command);
-            contents.observations.push(seen);
-        }
+    for (_, observations) in documents {
+        contents.empty += usize::from(observations.is_empty());
+        contents.observations.extend(observations);
     }
     Ok(contents)
+}
+
+/// The stacks so far. The ranks of a job have much the same, which are then held once.
+type Stacks = FxHashSet<Arc<[Frame]>>;
+
+fn observations(document: Value, stacks: &mut Stacks) -> serde_json::Result<Vec<Observation>> {
+    let records = if let Value::Array(records) = document { records } else { vec![document] };
+    let read = |record| {
+        let mut seen: Observation = serde_json::from_value(record)?;
+        mask_command(&mut seen.process.command);
+        for thread in &mut seen.threads {
+            match stacks.get(&thread.frames) {
+                Some(known) => thread.frames = known.clone(),
+                None => _ = stacks.insert(thread.frames.clone()),
+            }
+        }
+        Ok(seen)
+    };
+    records.into_iter().map(read).collect()
 }
 
 /// The number of srun's task, or else the name of a host.
@@ -111,7 +128,11 @@ fn split_label(line: &str) -> (&str, &str) {
 
 impl Stream {
     /// Adds each document, with its line. What lies between documents is someone's chatter.
-    fn documents(&self, documents: &mut Vec<(usize, Value)>) -> Result<()> {
+    fn documents(
+        &self,
+        documents: &mut Vec<(usize, Vec<Observation>)>,
+        stacks: &mut Stacks,
+    ) -> Result<()> {
         let mut end = 0;
         for &(start, _) in &self.lines {
             if start < end {
@@ -128,7 +149,10 @@ impl Stream {
                          task's; run srun with --label, or with a file for each machine"
                     )
                 })?;
-                documents.push((line, value));
+                let observations = observations(value, stacks).with_context(|| {
+                    format!("the JSON at line {line} is not that of `hsatrace stuck --format json`")
+                })?;
+                documents.push((line, observations));
                 end += values.byte_offset();
             }
         }

@@ -123,8 +123,10 @@ pub fn short_lines(job: &Job) -> Vec<String> {
         let inner = of_kind(FrameKind::Python).next().filter(|&it| !std::ptr::eq(it, &callers[0]));
         let inner = inner.map(|frame| format!(", in {}", label(frame))).unwrap_or_default();
         lines.push(format!("  {}{inner}", like.title()));
-        let mut shown =
-            callers.iter().filter(|frame| !is_python || frame.kind == FrameKind::Python);
+        let is_shown = |frame: &&Frame| {
+            !is_python || frame.kind == FrameKind::Python && !frames::is_of_standard_library(frame)
+        };
+        let mut shown = callers.first().into_iter().chain(callers.iter().skip(1).filter(is_shown));
         lines.extend(frame_lines(thread, shown.by_ref().take(MAX_FRAMES)));
         let more = shown.count() as u64;
         lines.extend(
@@ -221,6 +223,7 @@ fn doing(seen: &Observation, thread: &ThreadState) -> String {
         (Wait::Socket { peer: Some(peer), .. }, _) => format!("a socket to {peer}"),
         (Wait::Socket { local: Some(local), .. }, _) => format!("a socket at {local}"),
         (Wait::Socket { .. }, _) => "a socket".into(),
+        (Wait::File { path }, _) if path.starts_with("pipe:") => format!("a pipe ({path})"),
         (Wait::File { path }, _) => path.clone(),
         (Wait::Child { pids }, _) => match pids.len() {
             0 => "a child".into(),

@@ -38,8 +38,11 @@ pub fn watch(
             thread.waits_for = Some(Wait::Spin);
         }
     }
+    // On a busy machine the first look can take most of a short watch.
+    let first = Instant::now();
+    let rest = watch.end.saturating_duration_since(first).max(length / 2);
     for look in 1..=LOOKS {
-        let due = watch.start + length * look / LOOKS;
+        let due = first + rest * look / LOOKS;
         let is_last = look == LOOKS;
         if !is_last && Instant::now() > due {
             continue;

@@ -4,6 +4,7 @@
 mod bystander;
 mod collector;
 mod daemon;
+mod hang;
 mod launches;
 mod offline;
 mod polling;
@@ -32,6 +33,7 @@ const BENCHES: &[(&str, Bench)] = &[
     ("collector", collector::run),
     ("polling", polling::run),
     ("daemon", daemon::run),
+    ("hang", hang::run),
     ("offline", offline::run),
     ("soak", collector::soak),
 ];

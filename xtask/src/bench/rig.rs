@@ -123,7 +123,7 @@ pub fn pin(pid: u32, cores: &str) -> Result<()> {
 pub const TRACE: &str = "trace.hsat";
 
 /// A child that is ended when this is dropped.
-struct Started(Child);
+pub struct Started(pub Child);
 
 impl Drop for Started {
     fn drop(&mut self) {

@@ -33,7 +33,8 @@ pub fn page(verdict: &Verdict, has_all_stacks: bool) -> String {
         for group in job.groups.iter().filter(|group| group.key.state != State::Unreadable) {
             let has_stall = |seen: &&&Observation| seen.queues.iter().any(|queue| queue.stalled);
             let example = group.members.iter().find(has_stall);
-            if let Some(seen) = example.or(group.members.first().filter(|_| job.hangs())) {
+            let seen = example.or(group.members.first().filter(|_| job.hangs()));
+            if let Some(seen) = seen.filter(|seen| used(seen).next().is_some()) {
                 lines.push(String::new());
                 evidence(seen, group, &names, &mut lines);
             }

@@ -1,3 +1,5 @@
+mod chains;
+
 use hsatrace_trace::{Owner, Process, testing::cases};
 
 use super::{

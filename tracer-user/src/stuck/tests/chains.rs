@@ -1,0 +1,219 @@
+//! Verdicts from communicators.
+
+use hsatrace_trace::{Address, testing::cases};
+
+use super::{NCCL, rank};
+use crate::{
+    process::rccl::{Operation, Transfer},
+    stuck::{
+        Observation, State, Unseen, Verdict,
+        communicators::{Communicator, Pending},
+        stacks,
+        thread::ThreadState,
+    },
+};
+
+/// Idle ranks, and communicators with these members, which have each finished nine all-reduces.
+fn job(size: u32, communicators: &[Vec<u32>]) -> Vec<Observation> {
+    let process = |number| {
+        let member = |(id, members): (u64, &Vec<u32>)| {
+            Some(Communicator {
+                id: Address(id),
+                rank: members.iter().position(|&it| it == number)? as u32,
+                size: members.len() as u32,
+                operations: [(Operation::AllReduce, 9)].into(),
+                pending: None,
+            })
+        };
+        let mut seen = rank(number, None);
+        seen.process.world_size = Some(size);
+        seen.communicators = Some((0..).zip(communicators).filter_map(member).collect());
+        seen
+    };
+    (0..size).map(process).collect()
+}
+
+fn enter(seen: &mut Observation, id: u64, pending: Pending) {
+    (seen.state, seen.queues) = (State::Waiting, rank(0, Some(NCCL)).queues);
+    let own = seen.communicators.iter_mut().flatten().find(|it| it.id.0 == id).unwrap();
+    own.operations.insert(Operation::AllReduce, pending.number.unwrap_or(9));
+    own.pending = Some(Pending { running: true, ..pending });
+}
+
+fn all_reduce(bytes: u64) -> Pending {
+    Pending {
+        operation: Some(Operation::AllReduce),
+        bytes: Some(bytes),
+        number: Some(10),
+        ..Pending::default()
+    }
+}
+
+fn call(seen: &mut Observation, name: &str) {
+    seen.state = State::Waiting;
+    seen.threads =
+        vec![ThreadState { call: Some(name.into()), stayed: true, ..ThreadState::default() }];
+}
+
+fn without_ranks(all: &mut [Observation]) {
+    all.iter_mut().for_each(|seen| (seen.process.rank, seen.process.world_size) = (None, None));
+}
+
+/// The suspects, by pid less 100, and the first sentence of the last job that hangs.
+fn judged(all: Vec<Observation>) -> (Vec<u32>, String) {
+    let verdict = Verdict::new(all, Unseen::default());
+    let suspects = verdict.observations.iter().filter(|seen| seen.suspect);
+    (
+        suspects.map(|seen| seen.process.owner.pid - 100).collect(),
+        verdict.sentences().pop().unwrap(),
+    )
+}
+
+#[test]
+fn property_in_any_grid_of_communicators_only_the_blocked_rank_is_the_suspect() {
+    for seed in cases(200) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (rows, columns) = (random.u32(2..6), random.u32(2..6));
+        let (size, blocked) = (rows * columns, random.u32(..rows * columns));
+        let row = |row| Vec::from_iter(row * columns..(row + 1) * columns);
+        let column = |column| Vec::from_iter((column..size).step_by(columns as usize));
+        let groups = Vec::from_iter(
+            (0..rows).map(row).chain((0..columns).map(column)).chain([Vec::from_iter(0..size)]),
+        );
+        let mut all = job(size, &groups);
+        for number in (0..size).filter(|&it| it != blocked) {
+            let is_in_its_row = number / columns == blocked / columns;
+            let id = if is_in_its_row { number / columns } else { rows + number % columns };
+            enter(&mut all[number as usize], id.into(), all_reduce(4096));
+        }
+        if random.bool() {
+            without_ranks(&mut all);
+        }
+        random.shuffle(&mut all);
+        let (suspects, sentence) = judged(all);
+        assert_eq!(suspects, [blocked], "seed {seed}");
+        assert!(sentence.starts_with(&format!("Rank {blocked} (pid")), "seed {seed}: {sentence}");
+    }
+}
+
+#[test]
+fn a_cycle_is_the_fault_of_its_minority_but_only_if_the_unseen_could_not_outvote_that() {
+    let crossed = |size: u32| {
+        let mut all = job(size, &[Vec::from_iter(0..size), Vec::from_iter(0..size)]);
+        all.truncate(4);
+        (0..4).for_each(|number| enter(&mut all[number], (number == 2).into(), all_reduce(8)));
+        judged(all).0
+    };
+    assert_eq!([crossed(4), crossed(8)], [vec![2], vec![0, 1, 2, 3]]);
+}
+
+#[test]
+fn a_rank_that_has_finished_the_operation_is_no_suspect() {
+    let mut all = job(2, &[vec![0, 1]]);
+    enter(&mut all[0], 0, all_reduce(8));
+    all[1].communicators.as_mut().unwrap()[0].operations.insert(Operation::AllReduce, 10);
+    let (suspects, sentence) = judged(all);
+    assert!(suspects.is_empty() && sentence.contains("which rank 1 has finished"), "{sentence}");
+}
+
+#[test]
+fn where_a_wait_may_be_for_either_of_two_ranks_neither_is_named() {
+    let mut ring = job(3, &[vec![0, 1, 2]]);
+    let transfers = [(Operation::Send, 0), (Operation::Recv, 2)]
+        .map(|(operation, peer)| Transfer { operation, peer, bytes: 8 });
+    enter(
+        &mut ring[1],
+        0,
+        Pending {
+            operation: Some(Operation::Send),
+            transfers: transfers.into(),
+            ..Pending::default()
+        },
+    );
+    let mut split = job(3, &[vec![0, 1, 2]]);
+    call(&mut split[1], "ncclCommSplit");
+    for (suspects, sentence) in [ring, split.clone()].map(judged) {
+        assert!(
+            suspects.is_empty() && sentence.contains("some of ranks 0,2, and hsatrace cannot tell"),
+            "{sentence}"
+        );
+    }
+    call(&mut split[0], "ncclCommSplit");
+    let (suspects, sentence) = judged(split);
+    assert!(suspects == [2] && sentence.contains("is the likely cause"), "{sentence}");
+}
+
+#[test]
+fn communicators_join_machines_and_part_the_jobs_of_one_parent() {
+    let mut all = job(4, &[vec![2, 0], vec![1, 3]]);
+    without_ranks(&mut all);
+    enter(&mut all[0], 0, all_reduce(8));
+    let verdict = Verdict::new(all.clone(), Unseen::default());
+    let ranks = verdict
+        .observations
+        .iter()
+        .map(|it| (it.process.owner.pid, it.process.rank.unwrap(), it.suspect));
+    assert_eq!(
+        Vec::from_iter(ranks),
+        [(101, 0, false), (102, 0, true), (100, 1, false), (103, 1, false)]
+    );
+    assert!(verdict.jobs().len() == 2 && verdict.is_whole());
+    // Another user's process cannot claim a place.
+    all[2].process.uid = Some(7);
+    assert!(judged(all).0.is_empty());
+}
+
+#[test]
+fn property_any_communicators_give_a_verdict_that_a_merge_repeats() {
+    for seed in cases(500) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut all = job(4, &[vec![0, 1, 2, 3], vec![0, 1], vec![2, 3]]);
+        for seen in &mut all {
+            let mut pending = all_reduce(random.u64(1..3));
+            pending.number = random.choice([None, Some(0), Some(10), Some(u64::MAX)]).unwrap();
+            let transfer = |_| Transfer {
+                operation: random.choice([Operation::Send, Operation::Recv]).unwrap(),
+                peer: random.u32(..5),
+                bytes: 8,
+            };
+            pending.transfers = (0..seed % 3).map(transfer).collect();
+            let ids = Vec::from_iter(seen.communicators().map(|it| it.id.0));
+            match random.u8(..8) {
+                0..4 => enter(seen, random.choice(ids).unwrap(), pending),
+                4 => call(seen, random.choice(["ncclGroupEnd", "hipFree"]).unwrap()),
+                5 => {
+                    seen.state = random
+                        .choice([State::Waiting, State::Unreadable, State::Progressing])
+                        .unwrap()
+                }
+                _ => {}
+            }
+            let own = &mut seen.communicators.as_mut().unwrap()[random.usize(..2)];
+            match random.u8(..24) {
+                0 => own.size = random.choice([0, 3, u32::MAX]).unwrap(),
+                1 => own.rank = random.u32(..5),
+                2 => seen.communicators = None,
+                3 => {
+                    seen.threads = vec![ThreadState {
+                        state: Some("stopped".into()),
+                        ..ThreadState::default()
+                    }]
+                }
+                _ => {}
+            }
+        }
+        if random.bool() {
+            without_ranks(&mut all);
+        }
+        let first = Verdict::new(all, Unseen::default());
+        let page = |verdict: &Verdict| {
+            let hung = verdict.jobs().into_iter().filter(|job| job.hangs());
+            Vec::from_iter(hung.flat_map(|job| {
+                [job.sentences(), stacks::short_lines(&job), stacks::all_lines(&job)].concat()
+            }))
+        };
+        let again = Verdict::new(first.observations.clone(), Unseen::default());
+        assert_eq!(page(&first), page(&again), "seed {seed}");
+        assert!(!page(&first).iter().any(|line| line.contains(": .")), "seed {seed}");
+    }
+}
