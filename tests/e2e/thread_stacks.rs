@@ -10,8 +10,6 @@ use crate::support::{
 
 const VERSIONS: [&str; 6] = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"];
 const LIBRARY: &str = "libthreads.so";
-/// Where the threads of the groups `asleep` and `spinning` end up.
-const LAST_FUNCTIONS: [&str; 4] = ["rest", "called_back", "spin", "native_spin"];
 
 /// The function, file and line of each Python frame, by the thread's name.
 type Stacks = BTreeMap<String, Vec<[Value; 3]>>;
@@ -98,39 +96,46 @@ fn python_stacks(process: &Value) -> Stacks {
     threads(process).map(stack).collect()
 }
 
-/// What py-spy sees, once every thread is where it stays.
 fn py_spy(program: &Running) -> Stacks {
-    eventually("py-spy to see the threads settle", || {
-        let mut command = Command::new("py-spy");
-        let dump =
-            Finished::run(command.args(["dump", "--json", "--pid", &program.pid().to_string()]));
-        eprint!("{}", dump.stderr);
-        let stack = |thread: &Value| {
-            let frames = thread["frames"].as_array()?.iter();
-            let places = frames.map(|it| ["name", "filename", "line"].map(|key| it[key].clone()));
-            let is_there = LAST_FUNCTIONS.contains(&thread["frames"][0]["name"].as_str()?);
-            is_there.then_some((thread["thread_name"].as_str()?.to_owned(), places.collect()))
-        };
-        dump.status.success().then(|| dump.json())?.as_array()?.iter().map(stack).collect()
-    })
+    let mut command = Command::new("py-spy");
+    command.args(["dump", "--json", "--pid", &program.pid().to_string()]);
+    let stack = |thread: &Value| {
+        // From 3.13 it shows a frame that Python puts around `__init__`, and hides in tracebacks.
+        let frames =
+            thread["frames"].as_array().unwrap().iter().filter(|it| it["filename"] != "__init__");
+        let places = frames.map(|it| ["name", "filename", "line"].map(|key| it[key].clone()));
+        (thread.text("thread_name").to_owned(), places.collect())
+    };
+    Finished::run(&mut command).code(0).json().as_array().unwrap().iter().map(stack).collect()
 }
 
-/// Whether the threads that call native code have got there, and were sampled.
-fn is_in_place(process: &Value) -> bool {
-    outline(thread(process, "callback")).starts_with("rest")
-        && outline(thread(process, "native_spin")).starts_with("spin")
-        && threads(process).all(|thread| thread["unknown"].is_null())
-        && thread(process, "spin")["state"] == "running"
+/// Whether each thread of the groups `asleep` and `spinning` is where it stays.
+fn is_in_place(thread: &Value) -> bool {
+    match thread["name"].as_str() {
+        Some("native_spin") => outline(thread).starts_with("spin"),
+        Some("spin") => {
+            outline(thread).starts_with("[spin]")
+                && thread["syscall"].is_null()
+                && thread["unknown"].is_null()
+        }
+        _ => ["clock_nanosleep", "pselect", "select", "pause"]
+            .iter()
+            .any(|it| thread["syscall"] == *it),
+    }
 }
 
 #[track_caller]
-fn assert_stacks(program: &Running, expected: &Stacks, interpreter: &str) {
-    let process = settled(program, hsatrace, is_in_place);
-    let stacks = python_stacks(&process);
-    assert!(stacks.keys().eq(expected.keys()) && stacks["deep"].len() > 500, "{interpreter}");
-    for (name, stack) in &stacks {
+fn assert_same(ours: &Stacks, expected: &Stacks, interpreter: &str) {
+    assert!(ours.keys().eq(expected.keys()) && ours["deep"].len() > 500, "{interpreter}");
+    for (name, stack) in ours {
         assert_eq!(stack, &expected[name], "{name} of {interpreter}");
     }
+}
+
+/// The Python frames of the groups `asleep` and `spinning`. It checks the native ones around them.
+#[track_caller]
+fn whole_stacks(program: &Running, interpreter: &str) -> Stacks {
+    let process = settled(program, hsatrace, |process| threads(process).all(is_in_place));
     let interleaved = "rest [called_back] call_back [callback] [named]";
     assert_eq!(outline(thread(&process, "callback")), interleaved, "{interpreter}");
     assert_eq!(outline(thread(&process, "native_spin")), "spin [native_spin] [named]");
@@ -143,9 +148,10 @@ fn assert_stacks(program: &Running, expected: &Stacks, interpreter: &str) {
             thread["cut"] == false && !files.iter().any(is_interpreter),
             "{interpreter}: {thread}"
         );
-        assert!(files.last().unwrap().contains("/libc.so"), "{interpreter}: {thread}");
+        assert!(files[files.len() - 2].contains("/libc.so"), "{interpreter}: {thread}");
     }
     assert_eq!(process["notices"], json!([]));
+    python_stacks(&process)
 }
 
 #[test]
@@ -154,7 +160,7 @@ fn python_frames_are_those_of_py_spy_in_every_version() {
     // Debian's is stripped, and cannot be moved.
     for interpreter in VERSIONS.map(python).into_iter().chain(["/usr/bin/python3".into()]) {
         let program = start(&machine, machine.command(&interpreter), "asleep spinning");
-        assert_stacks(&program, &py_spy(&program), &interpreter);
+        assert_same(&whole_stacks(&program, &interpreter), &py_spy(&program), &interpreter);
     }
 }
 
@@ -162,15 +168,15 @@ fn python_frames_are_those_of_py_spy_in_every_version() {
 fn a_shared_interpreter_is_read_also_in_a_container() {
     let (machine, namespace) = (boot(), PidNamespace::create());
     for version in ["3.10", "3.13"] {
-        let (home, main) = (prefix(version), machine.path("python"));
+        let (home, main) = (prefix(version), machine.path("embedder"));
         let link = format!("-Wl,--no-as-needed -L{home}/lib -lpython{version}");
         compile("python_main.c", &link, &main);
         let line =
             |lib: &str| format!("env PYTHONHOME={home} LD_LIBRARY_PATH={lib} {}", main.display());
         let outside =
             start(&machine, machine.command(&line(&format!("{home}/lib"))), "asleep spinning");
-        let expected = py_spy(&outside);
-        assert_stacks(&outside, &expected, version);
+        let (ours, expected) = (whole_stacks(&outside, version), py_spy(&outside));
+        assert_same(&ours, &expected, version);
         drop(outside);
 
         // The host has nothing at the path of this libpython.
@@ -183,7 +189,7 @@ fn a_shared_interpreter_is_read_also_in_a_container() {
         let mut container = machine.command("unshare --mount --propagation slave sh -c");
         container.args([&script, "sh"]);
         let inside = namespace.within(|| start(&machine, container, "asleep spinning"));
-        assert_stacks(&inside, &expected, version);
+        assert_same(&whole_stacks(&inside, version), &expected, version);
     }
 }
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
+import itertools
 import os
 import sys
 import threading
@@ -30,7 +31,7 @@ def rest() -> None:
 
 
 def spin() -> None:
-    while True: pass  # fmt: skip # noqa: E701
+    for _ in itertools.count(): pass  # fmt: skip # noqa: E701
 
 
 def generator() -> None:

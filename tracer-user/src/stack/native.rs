@@ -56,7 +56,7 @@ impl Unwinder {
                 None => caller(now.bp),
                 Some(above) => {
                     let from_slot = |slot: u64| caller(slot.checked_add(8)?.checked_sub(above));
-                    match self.depth(address, now.ip) {
+                    match self.depth(address) {
                         Some(depth) => now
                             .sp
                             .checked_add(depth)
@@ -73,17 +73,17 @@ impl Unwinder {
         Walk { frames, cut: true }
     }
 
-    fn depth(&mut self, address: u64, ip: u64) -> Option<u64> {
-        if let Some(&depth) = self.depths.get(&ip) {
+    fn depth(&mut self, address: u64) -> Option<u64> {
+        if let Some(&depth) = self.depths.get(&address) {
             return depth;
         }
         let depth = self.loaded(address).and_then(|loaded| {
             let (function, code) = loaded.code_around(address)?;
             // A cold part is entered with a frame, of which its code says nothing.
             let Rule::Step(first) = loaded.rule(function.start)? else { return None };
-            first.above_bp().is_none().then(|| depth::at(&code, function.start, ip))?
+            first.above_bp().is_none().then(|| depth::at(&code, function.start, address))?
         });
-        remember(&mut self.depths, ip, depth)
+        remember(&mut self.depths, address, depth)
     }
 
     /// The caller of a function whose frame varies in size. Earlier calls have left their return
