@@ -88,10 +88,9 @@ fn outline(thread: &Value) -> String {
 
 fn python_stacks(process: &Value) -> Stacks {
     let stack = |thread: &Value| {
-        let name = if thread["tid"] == process["pid"] { "MainThread" } else { thread.text("name") };
         let places = frames(thread, "python")
             .map(|it| ["function", "file", "line"].map(|key| it[key].clone()));
-        (name.to_owned(), places.collect())
+        (thread.text("name").to_owned(), places.collect())
     };
     threads(process).map(stack).collect()
 }
@@ -104,7 +103,14 @@ fn py_spy(program: &Running) -> Stacks {
         let frames =
             thread["frames"].as_array().unwrap().iter().filter(|it| it["filename"] != "__init__");
         let places = frames.map(|it| ["name", "filename", "line"].map(|key| it[key].clone()));
-        (thread.text("thread_name").to_owned(), places.collect())
+        // It lacks the thread's name in some versions, and its id in others.
+        let comm = |tid: u64| fs::read_to_string(format!("/proc/{tid}/comm")).unwrap();
+        let name = match thread["thread_name"].as_str() {
+            Some("MainThread") => comm(program.pid().into()),
+            Some(name) => name.to_owned(),
+            None => comm(thread.number("os_thread_id")),
+        };
+        (name.trim_end().to_owned(), places.collect())
     };
     Finished::run(&mut command).code(0).json().as_array().unwrap().iter().map(stack).collect()
 }

@@ -31,7 +31,7 @@ def rest() -> None:
 
 
 def spin() -> None:
-    for _ in itertools.count(): pass  # fmt: skip # noqa: E701
+    for _ in itertools.count(): pass  # fmt: skip
 
 
 def generator() -> None:
@@ -76,7 +76,7 @@ def constructor() -> None:
 def unicode() -> None:
     gap = "\n" * 300
     source = f"def größe():{gap} 读取(\n{gap})\ndef 读取(): rest()\ngröße()"
-    exec(compile(source, "/données/🐍.py", "exec"), {"rest": rest})
+    exec(compile(source, "/données/🐍.py", "exec"), {"rest": rest})  # noqa: S102
 
 
 def importing() -> None:
@@ -122,10 +122,10 @@ def alternate() -> None:
 
 def corrupt(target: Callable[[int], int]) -> None:
     """Points the link from this function's frame to its caller's at `target(frame)`."""
-    frame, link = id(sys._getframe()), 24
-    if sys.version_info >= (3, 11):
+    frame, link, version = id(sys._getframe()), 24, sys.version_info[:2]
+    if version >= (3, 11):
         frame = ctypes.c_size_t.from_address(frame + 24).value
-        link = 48 if sys.version_info < (3, 12) else 8
+        link = 48 if version < (3, 12) else 8
     ctypes.c_size_t.from_address(frame + link).value = target(frame)
     time.sleep(1000)
 
