@@ -245,6 +245,21 @@ fn a_thread_that_keeps_moving_is_never_given_a_torn_stack() {
 }
 
 #[test]
+fn a_thread_whose_calls_end_as_they_are_read_keeps_its_outer_frames() {
+    let machine = boot();
+    for version in ["3.9", "3.11"] {
+        let program = start(&machine, machine.command(&python(version)), "churning");
+        settled(&program, hsatrace, |it| outline(thread(it, "churn")).contains("[churn]"));
+        for _ in 0..5 {
+            let process = settled(&program, hsatrace, |_| true);
+            let seen = outline(thread(&process, "churn"));
+            assert!(seen.ends_with("[churn] [named]"), "{version}: {seen}");
+            assert_eq!(process["notices"], json!([]), "{version}");
+        }
+    }
+}
+
+#[test]
 fn a_thread_that_may_not_be_sampled_still_has_its_python_frames() {
     let machine = boot();
     let program = start(&machine, machine.command(&python("3.12")), "spinning");

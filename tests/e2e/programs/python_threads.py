@@ -120,6 +120,16 @@ def alternate() -> None:
         right()
 
 
+def churn() -> None:
+    """Its calls are so short that they end while they are read."""
+
+    def short() -> Iterator[int]:
+        yield (lambda: 1)()
+
+    while True:
+        list(short())
+
+
 def corrupt(target: Callable[[int], int]) -> None:
     """Points the link from this function's frame to its caller's at `target(frame)`."""
     frame, link, version = id(sys._getframe()), 24, sys.version_info[:2]
@@ -227,6 +237,7 @@ def main() -> None:
         "asleep": [rest, generator, coroutine, deep, constructor, unicode, callback, importing],
         "spinning": [native_spin, spin],
         "alternating": [alternate],
+        "churning": [churn],
         "corrupt": [cycle, garbage],
         "locks": [lock_threads],
         "gil": [keeps_gil, wants_gil],

@@ -17,7 +17,7 @@ use super::{
     names::Names,
     native::Walk,
     pages::Pages,
-    python::{Locks, Python, Stack, Wait},
+    python::{Locks, Python, Reads, Stack, Wait},
     threads::{self, Sampler, Sleep, Syscall},
 };
 use crate::{host::Stat, process::Target};
@@ -67,10 +67,9 @@ struct Running {
     /// The last sample, or why there is none.
     sample: Option<io::Result<Walk>>,
     samples: u32,
-    /// What all the samples have in common, and all the reads.
+    /// What all the samples have in common.
     native: Option<Walk>,
-    python: Option<Stack>,
-    has_moved: bool,
+    python: Reads,
 }
 
 impl<'a> Walker<'a> {
@@ -170,9 +169,7 @@ impl<'a> Walker<'a> {
         self.read_python(thread, READS_BETWEEN);
         if thread.sample.is_some() {
             thread.samples += 1;
-            let has_python = thread.has_moved
-                || thread.python.as_ref().is_some_and(|it| *it != Stack::default());
-            if thread.samples == SAMPLES || !has_python {
+            if thread.samples == SAMPLES || self.python.is_none() || thread.python.are_outside() {
                 return true;
             }
         }
@@ -188,12 +185,7 @@ impl<'a> Walker<'a> {
     fn read_python(&mut self, thread: &mut Running, times: u32) {
         let Some(python) = &mut self.python else { return };
         for _ in 0..times {
-            let now = python.stack(&python.memory(), thread.tid);
-            thread.has_moved |= thread.python.as_ref().is_some_and(|old| *old != now);
-            thread.python = Some(match thread.python.take() {
-                Some(old) => old.shared(now),
-                None => now,
-            });
+            thread.python.add(|| python.stack(&python.memory(), thread.tid));
         }
     }
 
@@ -201,18 +193,18 @@ impl<'a> Walker<'a> {
     fn conclude(&mut self, mut thread: Running) -> Option<Snapshot> {
         let (tid, lacking) = (thread.tid, SAMPLES - thread.samples);
         let stat = Stat::of(self.target.pid, &format!("task/{tid}/stat"))?;
-        if thread.python.as_ref().is_none_or(|stack| !stack.calls.is_empty()) {
+        if !thread.python.are_outside() {
             self.read_python(&mut thread, lacking * READS_BETWEEN);
         }
-        let stack = thread.python.unwrap_or_default();
+        let is_steady = lacking == 0 && !thread.python.has_moved();
+        let stack = thread.python.agreed();
         if let Some(python) = &mut self.python {
             self.locks.note(python, &python.memory(), tid, &stack, None);
         }
         let sample = thread.sample.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()));
         let native =
             if stack.calls.is_empty() { sample.as_ref().ok() } else { thread.native.as_ref() };
-        let motion =
-            if thread.has_moved || lacking > 0 { Motion::InPython } else { Motion::InNativeCode };
+        let motion = if is_steady { Motion::InNativeCode } else { Motion::InPython };
         let (frames, cut) = self.name(Vec::new(), native.unwrap_or(&Walk::NONE), &stack, motion);
         Some(snapshot(tid, &stat, sample, frames, cut))
     }

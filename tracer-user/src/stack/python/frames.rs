@@ -7,6 +7,10 @@ use crate::{process::Memory, stack::native::MAX_DEPTH};
 
 /// In 3.11: whether the evaluator was called for this frame.
 const IS_ENTRY: u64 = 68;
+/// In 3.9 and 3.10: the byte that says whether a frame runs, and its value if so.
+const RUNS: [(u64, u8); 2] = [(116, 1), (108, 0)];
+/// The outermost C frame is part of the thread's state, which is smaller than this.
+const STATE_BYTES: u64 = 512;
 const OWNED_BY_GENERATOR: u8 = 1;
 /// From 3.12, each call of the evaluator links in a frame of its own, which is on the native stack.
 const OWNED_BY_EVALUATOR: u8 = 3;
@@ -26,12 +30,15 @@ pub(super) struct Raw {
 }
 
 /// Adds the frames of the thread state at `state`, innermost first. `None` if the chain breaks.
+///
+/// It gives false for a chain that ends as one does that has changed under the read. Greenlets and
+/// tracing make such chains too.
 pub(super) fn walk(
     memory: &impl Memory,
     layout: &Layout,
     state: u64,
     frames: &mut Vec<Raw>,
-) -> Option<()> {
+) -> Option<bool> {
     let word = |base, offset| field::<u64>(memory, base, offset);
     let (fields, minor) = (layout.frame, layout.minor);
     let mut c_frame = layout.state.c_frame.and_then(|(offset, _)| word(state, offset));
@@ -68,5 +75,18 @@ pub(super) fn walk(
         }
     }
     // The outermost frame was entered from native code.
-    (anchored == frames.len()).then_some(())
+    (anchored == frames.len()).then_some(())?;
+    let is_at_root = c_frame.is_some_and(|at| at.wrapping_sub(state) < STATE_BYTES);
+    // A frame that has returned or yielded has no link to its caller.
+    let runs = |raw: &Raw| {
+        let (offset, value) = RUNS[usize::from(minor - 9)];
+        field(memory, raw.frame, offset) == Some(value)
+    };
+    Some(match minor {
+        9 => frames.last().is_none_or(runs),
+        10 => is_at_root && frames.last().is_none_or(runs),
+        11 => is_at_root,
+        12 => is_at_root || !frames.is_empty(),
+        _ => true,
+    })
 }

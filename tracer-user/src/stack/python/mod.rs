@@ -4,13 +4,14 @@ mod frames;
 mod layout;
 mod locks;
 mod objects;
+mod reads;
 mod states;
 mod tables;
 #[cfg(test)]
 mod tests;
 mod values;
 
-use std::{collections::BTreeSet, fs, path::Path, sync::Arc};
+use std::{collections::BTreeSet, fs, path::Path};
 
 use rustc_hash::FxHashMap;
 
@@ -22,6 +23,7 @@ use self::{
 pub use self::{
     locks::{Locks, Wait},
     objects::Call,
+    reads::Reads,
 };
 use super::{Unwinder, depth, join::Interpreter, module::Loaded, pages::Pages};
 use crate::process::{Memory, Target};
@@ -36,6 +38,8 @@ pub struct Stack {
     pub calls: Vec<Active>,
     /// Whether the chain goes on into something that is no frame.
     pub is_broken: bool,
+    /// Whether it is broken, or may be torn if the thread runs.
+    pub is_suspect: bool,
 }
 
 /// A call that has not returned.
@@ -50,33 +54,14 @@ pub struct Active {
 impl Stack {
     fn read(memory: &impl Memory, objects: &mut Objects, state: u64) -> Self {
         let (mut raws, mut calls) = (Vec::new(), Vec::new());
-        let is_broken = frames::walk(memory, &objects.layout, state, &mut raws).is_none();
+        let end = frames::walk(memory, &objects.layout, state, &mut raws);
         for raw in raws {
             let Some(call) = objects.call(memory, &raw) else {
-                return Self { calls, is_broken: true };
+                return Self { calls, is_broken: true, is_suspect: true };
             };
             calls.extend(call.map(|call| Active { call, frame: raw.frame, anchor: raw.anchor }));
         }
-        Self { calls, is_broken }
-    }
-
-    /// The frames of `new` that the thread was already in. A chain that changes under a read can
-    /// seem broken, so such a read counts only if no other is whole.
-    pub fn shared(self, mut new: Self) -> Self {
-        match (self.is_broken, new.is_broken) {
-            (false, true) => return self,
-            (true, false) => return new,
-            (true, true) if self != new => new.calls.clear(),
-            _ => {}
-        }
-        let mut pairs = self.calls.iter().rev().zip(new.calls.iter().rev());
-        let same = pairs.clone().take_while(|(old, new)| old == new).count();
-        // It may be at another place in the same call.
-        let stays = pairs.nth(same).is_some_and(|(old, new)| {
-            old.frame == new.frame && Arc::ptr_eq(&old.call.code, &new.call.code)
-        });
-        new.calls.drain(..new.calls.len() - same - usize::from(stays));
-        new
+        Self { calls, is_broken: end.is_none(), is_suspect: end != Some(true) }
     }
 }
 
@@ -196,6 +181,7 @@ impl<'a> Python<'a> {
             if !whole.is_broken {
                 whole.calls.extend(part.calls);
                 whole.is_broken = part.is_broken;
+                whole.is_suspect |= part.is_suspect;
             }
         }
         whole

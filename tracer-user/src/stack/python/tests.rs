@@ -77,17 +77,24 @@ fn names(stack: &Stack) -> Vec<&str> {
 }
 
 #[test]
-fn two_reads_share_the_calls_that_have_not_returned() {
+fn reads_agree_on_the_calls_that_have_not_returned() {
     let layout = Layout::TABLES[3];
     let (memory, state) = heap(layout, 3);
     let stack = Stack::read(&memory, &mut Objects::new(layout), state);
     let mut moved = stack.clone();
     moved.calls[1].call.offset += 2;
-    let broken = Stack { calls: stack.calls[..1].to_vec(), is_broken: true };
-    assert_eq!(names(&stack.clone().shared(stack.clone())), ["f2", "f1", "f0"]);
-    assert_eq!(names(&stack.clone().shared(moved)), ["f1", "f0"]);
-    assert_eq!(stack.clone().shared(broken.clone()), stack);
-    assert_eq!(broken.shared(stack.clone()), stack);
+    let broken = Stack { calls: stack.calls[..1].to_vec(), is_broken: true, is_suspect: true };
+    let short = Stack { calls: broken.calls.clone(), ..Stack::default() };
+    let agreed = |stacks: &[&Stack]| {
+        let mut reads = Reads::default();
+        stacks.iter().for_each(|&stack| reads.add(|| stack.clone()));
+        (reads.has_moved(), reads.agreed())
+    };
+    assert_eq!(agreed(&[&stack, &stack]), (false, stack.clone()));
+    assert_eq!(names(&agreed(&[&stack, &moved, &stack]).1), ["f1", "f0"]);
+    assert_eq!(agreed(&[&short, &stack, &Stack::default(), &stack]), (true, stack.clone()));
+    assert_eq!(agreed(&[&broken, &broken, &stack]), (true, stack.clone()));
+    assert_eq!(agreed(&[&broken, &broken]), (false, broken));
 }
 
 #[test]
