@@ -11,9 +11,12 @@ use super::{Unwinder, join::Place};
 const MAX_BYTES: usize = 64 << 20;
 const MIN_FRAMES: usize = 32;
 
+/// The kernel's frames, and the places of the others.
+type Unnamed = (Vec<Frame>, Vec<Place>);
+
 #[derive(Default)]
 pub(super) struct Names {
-    known: FxHashMap<(Vec<Frame>, Vec<Place>), Arc<[Frame]>>,
+    known: FxHashMap<Unnamed, Arc<[Frame]>>,
     bytes: usize,
 }
 
