@@ -161,6 +161,7 @@ fn whole_stacks(program: &Running, interpreter: &str) -> Stacks {
 }
 
 #[test]
+#[ignore = "needs the suite pythons"]
 fn python_frames_are_those_of_py_spy_in_every_version() {
     let machine = boot();
     // Debian's is stripped, and cannot be moved.
@@ -171,6 +172,7 @@ fn python_frames_are_those_of_py_spy_in_every_version() {
 }
 
 #[test]
+#[ignore = "needs the suite pythons"]
 fn a_shared_interpreter_is_read_also_in_a_container() {
     let (machine, namespace) = (boot(), PidNamespace::create());
     for version in ["3.10", "3.13"] {
@@ -200,6 +202,7 @@ fn a_shared_interpreter_is_read_also_in_a_container() {
 }
 
 #[test]
+#[ignore = "needs the suite pythons"]
 fn an_unknown_interpreter_gets_native_frames_and_a_notice() {
     let machine = boot();
     let unknown = [("3.8", "older than 3.9"), ("3.15", "Python 3.15"), ("3.14t", "free-threaded")];
@@ -215,6 +218,7 @@ fn an_unknown_interpreter_gets_native_frames_and_a_notice() {
 }
 
 #[test]
+#[ignore = "needs the suite pythons"]
 fn a_corrupt_chain_of_frames_costs_only_its_own_stack() {
     let machine = boot();
     for version in ["3.9", "3.11", "3.14"] {
@@ -230,6 +234,7 @@ fn a_corrupt_chain_of_frames_costs_only_its_own_stack() {
 }
 
 #[test]
+#[ignore = "needs the suite pythons"]
 fn a_thread_that_keeps_moving_is_never_given_a_torn_stack() {
     let machine = boot();
     let whole =
@@ -245,6 +250,7 @@ fn a_thread_that_keeps_moving_is_never_given_a_torn_stack() {
 }
 
 #[test]
+#[ignore = "needs the suite pythons"]
 fn a_thread_whose_calls_end_as_they_are_read_keeps_its_outer_frames() {
     let machine = boot();
     for version in ["3.9", "3.11"] {
@@ -260,6 +266,7 @@ fn a_thread_whose_calls_end_as_they_are_read_keeps_its_outer_frames() {
 }
 
 #[test]
+#[ignore = "needs the suite pythons"]
 fn a_thread_that_may_not_be_sampled_still_has_its_python_frames() {
     let machine = boot();
     let program = start(&machine, machine.command(&python("3.12")), "spinning");
@@ -280,6 +287,7 @@ fn a_thread_that_may_not_be_sampled_still_has_its_python_frames() {
 }
 
 #[test]
+#[ignore = "needs the suite pythons"]
 fn the_holder_of_a_lock_is_named_where_it_is_certain() {
     let machine = boot();
     let holders = [

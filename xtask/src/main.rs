@@ -20,8 +20,8 @@ use std::{env, process::ExitCode};
 const USAGE: &str = "usage: cargo xtask CHORE
 
   demo                           attach to a running workload and print its report
-  test [--suite NAME] [FILTER]   run the tests; suites: real-software, rocm-6.3.3, shared-data,
-                                 packages, install
+  test [--suite NAME] [FILTER]   run the tests; suites: real-software, rocm-6.3.3, pythons,
+                                 shared-data, packages, install
   vm [5.10|6.1|6.12]             run tests/vm on Debian's kernels with the real amdgpu, under QEMU
   dist [--profile dev]           make the .deb and the tarball in target/dist
   bench [NAME...]                measure what tracing costs, beside bpftrace

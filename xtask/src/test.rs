@@ -32,7 +32,7 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
             let (rocm, llama) = (setup::newest_rocm()?, setup::llama_cpp()?);
             let mut tests = Tests::prepare()?;
             let names = tests.of_rocm(&["hooked_hip", "llama::", "newest_rocm", "real_rccl"])?;
-            tests.overlay_libraries(&rocm);
+            tests.runner.extend(overlay(&rocm));
             tests.set("HSATRACE_TEST_LLAMA", &llama);
             tests.run(wanted(names), &["--include-ignored"])
         }
@@ -42,6 +42,12 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
             let names = tests.of_rocm(&["hooked_hip"])?;
             tests.set(ROCM_VARIABLE, &prefix);
             tests.run(wanted(names), &["--include-ignored"])
+        }
+        "pythons" => {
+            setup::pythons()?;
+            let tests = Tests::prepare()?;
+            let names = tests.list(&["--test", "e2e"], &["--ignored", "thread_stacks::"])?;
+            tests.run(wanted(names), &["--ignored"])
         }
         "shared-data" => {
             let data = root().join("../shared/data");
@@ -81,6 +87,14 @@ const SAME_ON_ANY_ROCM: &[&str] = &[
     "thread_stacks::",
 ];
 
+/// The words before a command that make the libraries under `root` the system's own, for it alone.
+/// A later suite's ROCm needs that suite's C library, and so its dynamic loader.
+pub fn overlay(root: &Path) -> Vec<String> {
+    let script = r#"lib=/usr/lib/x86_64-linux-gnu
+        mount -t overlay overlay -o "lowerdir=$0$lib:$lib" "$lib" && exec "$@""#;
+    ["unshare", "--mount", "sh", "-c", script, &root.to_string_lossy()].map(String::from).into()
+}
+
 /// The prefix of the ROCm under test, when that is not the distribution's.
 const ROCM_VARIABLE: &str = "HSATRACE_TEST_ROCM";
 
@@ -94,9 +108,7 @@ impl Tests {
     /// Installs and compiles, both at once.
     pub fn prepare() -> Result<Self> {
         setup::kernel()?;
-        let tools = thread::spawn(|| {
-            softgpu::build().and_then(|()| setup::pythons()).and_then(|()| setup::test_tools())
-        });
+        let tools = thread::spawn(|| softgpu::build().and_then(|()| setup::test_tools()));
         let compiled = command("cargo").args(["test", "--workspace", "--no-run"]).run();
         let tools = tools.join().expect("set-up does not panic")?;
         compiled?;
@@ -109,15 +121,6 @@ impl Tests {
 
     fn set(&mut self, variable: &str, path: &Path) {
         self.runner.extend(["env".into(), format!("{variable}={}", path.display())]);
-    }
-
-    /// Makes the libraries under `root` the system's own, for the tests alone. A later suite's
-    /// ROCm needs that suite's C library, and so its dynamic loader.
-    fn overlay_libraries(&mut self, root: &Path) {
-        let script = r#"lib=/usr/lib/x86_64-linux-gnu
-            mount -t overlay overlay -o "lowerdir=$0$lib:$lib" "$lib" && exec "$@""#;
-        self.runner.extend(["unshare", "--mount", "sh", "-c", script].map(String::from));
-        self.runner.push(root.display().to_string());
     }
 
     /// The tests that can tell one ROCm from another, with the ignored ones that `also` selects.

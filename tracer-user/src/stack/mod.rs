@@ -27,6 +27,7 @@ use rustc_hash::FxHashMap;
 
 use self::{module::Loaded, rule::Rule};
 pub use self::{
+    native::{Native, Walk},
     python::Wait,
     walker::{Snapshot, Walker},
 };

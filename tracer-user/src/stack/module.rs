@@ -16,10 +16,7 @@ use super::{
     rule::{self, Rule},
     symbols::Symbols,
 };
-use crate::{
-    host::Root,
-    process::{Memory, Target, elf::Image, maps::Mapping},
-};
+use crate::process::{Memory, Target, elf::Image, maps::Mapping};
 
 /// The files in use, by device and inode. The ranks of a job map the same few hundred, and share
 /// their descriptors and symbols through this.
@@ -51,11 +48,7 @@ impl Module {
     }
 
     fn of_file(target: &Target, mapping: &Mapping) -> Option<Arc<Self>> {
-        let by_path = || {
-            let file = Root::open(&target.path("root")).ok()?.file(&mapping.path).ok()?;
-            (file.metadata().ok()?.ino() == mapping.inode).then_some(file)
-        };
-        let file = mapping.open(target).ok().or_else(by_path)?;
+        let file = mapping.open_or_find(target)?;
         let identity = file.metadata().map(|about| (about.dev(), about.ino())).ok()?;
         let mut open = OPEN.lock();
         Some(open.get(&identity).and_then(Weak::upgrade).unwrap_or_else(|| {

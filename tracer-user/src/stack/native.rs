@@ -14,7 +14,7 @@ const MAX_CANDIDATES: usize = 16;
 const CALL: u8 = 0xe8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Native {
+pub struct Native {
     /// A caller's is the last byte of its call.
     pub address: u64,
     /// Its variables lie between this and its caller's.
@@ -22,7 +22,7 @@ pub(super) struct Native {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Walk {
+pub struct Walk {
     /// Innermost first.
     pub frames: Vec<Native>,
     /// Whether unwinding stopped before the thread's first frame.

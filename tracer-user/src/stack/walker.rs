@@ -11,7 +11,7 @@ use std::{
 use hsatrace_trace::Frame;
 
 use super::{
-    Unwinder, Unwound,
+    Unwinder,
     join::{Interpreter, Motion},
     kernel,
     names::Names,
@@ -40,7 +40,9 @@ pub struct Snapshot {
     /// The system call that it sleeps in.
     pub syscall: Option<Syscall>,
     /// Its native stack alone.
-    pub native: io::Result<Unwound>,
+    pub native: io::Result<Walk>,
+    /// If it sleeps: how often it has been given a CPU.
+    pub turns: Option<u64>,
     /// Innermost first. Like threads share them.
     pub frames: Arc<[Frame]>,
     /// Whether outer frames are missing.
@@ -147,6 +149,7 @@ impl<'a> Walker<'a> {
                 let (frames, cut) = self.name(kernel, &native, &stack, Motion::Asleep);
                 return Ok(Some(Snapshot {
                     syscall: sleep.syscall,
+                    turns,
                     ..snapshot(tid, &stat, Ok(native), frames, cut)
                 }));
             }
@@ -236,10 +239,6 @@ fn snapshot(
     frames: Arc<[Frame]>,
     cut: bool,
 ) -> Snapshot {
-    let native = native.map(|Walk { frames, cut }| Unwound {
-        addresses: frames.iter().map(|frame| frame.address).collect(),
-        cut,
-    });
     let (name, state) = (stat.name().map(String::from), stat.field(3));
-    Snapshot { tid, name, state, syscall: None, native, frames, cut, wait: None }
+    Snapshot { tid, name, state, syscall: None, native, turns: None, frames, cut, wait: None }
 }

@@ -1,32 +1,31 @@
 //! The stack of each thread, and the ROCm call that it is in.
 
-use std::{
-    collections::BTreeMap,
-    fs::File,
-    io,
-    os::unix::fs::MetadataExt,
-    sync::{Arc, OnceLock},
-    time::Instant,
-};
+use std::{collections::BTreeMap, hash::BuildHasher, io, sync::Arc, time::Instant};
 
-use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
 
-use super::thread::{ThreadState, Wait};
-use crate::process::{
-    Target,
-    libraries::Mapped,
-    maps::{self, Mapping},
+use super::{
+    per_file::PerFile,
+    thread::{ThreadState, Trail, Wait},
 };
-use crate::stack::{self, Snapshot, Walker};
-use crate::{catalog, host::Root, probe::read_sparsely, sites::Library};
+use crate::{
+    catalog,
+    process::{
+        Memory, Target,
+        libraries::Mapped,
+        maps::{self, Mapping},
+    },
+    sites::Library,
+    stack::{self, Native, Snapshot, Walk, Walker},
+};
 
 /// For each piece of a library's code, by its start: its end, and the call that runs it.
-type Calls = BTreeMap<u64, (u64, String)>;
-type SharedCalls = Arc<OnceLock<Option<Calls>>>;
+pub type Calls = BTreeMap<u64, (u64, String)>;
 
-/// The calls of each library file, by device and inode. The ranks of a job share the work.
-#[derive(Default)]
-pub struct Exports(Mutex<BTreeMap<(u64, u64), SharedCalls>>);
+/// A function's return address and the registers that it has saved for its caller.
+const SAVED_BYTES: u64 = 56;
+/// The part of the caller's stack in which a loop is likely to keep its state.
+const CALLER_BYTES: u64 = 256;
 
 /// The x86-64 system calls that threads commonly sleep in.
 #[rustfmt::skip]
@@ -49,7 +48,7 @@ impl<'a> Reader<'a> {
         target: &'a Arc<Target>,
         maps: &'a [Mapping],
         libraries: &'a [Mapped],
-        exports: &'a Exports,
+        exports: &'a PerFile<Calls>,
     ) -> Self {
         let code = Libraries { target, maps, libraries, exports };
         Self { walker: Walker::new(target), code }
@@ -67,9 +66,11 @@ impl<'a> Reader<'a> {
     }
 
     fn place(&self, snapshot: Snapshot) -> ThreadState {
-        let Snapshot { tid, name, state, syscall, native, frames, cut, wait } = snapshot;
+        let Snapshot { tid, name, state, syscall, native, turns, frames, cut, wait } = snapshot;
         let native = native.map_err(|error| why_unseen(&error));
-        let call = native.and_then(|native| self.code.call_in(&native.addresses, native.cut));
+        let found = native.and_then(|native| self.code.call_in(&native));
+        let (unknown, found) = (found.clone().err(), found.ok().flatten());
+        let (call, digest) = found.unzip();
         let state = state.map(|letter| match letter {
             'R' => "running",
             'D' => "uninterruptible",
@@ -86,8 +87,9 @@ impl<'a> Reader<'a> {
             state: state.map(String::from),
             syscall: syscall.map(|syscall| named(syscall.number)),
             raw_syscall: syscall,
-            unknown: call.clone().err(),
-            call: call.ok().flatten(),
+            unknown,
+            call,
+            trail: Trail { turns, digest: digest.flatten() },
             waits_for: wait.map(|wait| match wait {
                 stack::Wait::Gil { holder } => Wait::Gil { holder },
                 stack::Wait::Lock { holder } => Wait::Lock { holder },
@@ -112,29 +114,43 @@ struct Libraries<'a> {
     target: &'a Target,
     maps: &'a [Mapping],
     libraries: &'a [Mapped],
-    exports: &'a Exports,
+    exports: &'a PerFile<Calls>,
 }
 
 impl Libraries<'_> {
-    /// `frames` are innermost first. The runtimes' own threads make calls too, which do not count.
-    fn call_in(&self, frames: &[u64], is_cut: bool) -> Result<Option<String>, String> {
-        let library = |place: usize| self.library_at(frames[place]);
+    /// The call's name and its [`Trail::digest`]. The runtimes' own threads make calls too, which do
+    /// not count.
+    fn call_in(
+        &self,
+        Walk { frames, cut }: &Walk,
+    ) -> Result<Option<(String, Option<u64>)>, String> {
+        let library = |place: usize| self.library_at(frames[place].address);
         let is_entered = |&place: &usize| place + 1 == frames.len() || library(place + 1).is_none();
-        let mut doubt = is_cut.then_some("its stack cannot be followed to the end");
+        let mut doubt = cut.then_some("its stack cannot be followed to the end");
         for place in (0..frames.len()).rev().filter(is_entered) {
             let Some((library, mapping)) = library(place) else { continue };
-            let shared = self.calls_of(library, mapping);
-            let Some(calls) = shared.as_ref().and_then(|shared| shared.get()?.as_ref()) else {
+            let file = mapping.open_or_find(self.target);
+            let calls =
+                file.and_then(|file| self.exports.get(&file, |it| Some(calls(it, library))));
+            let Some(calls) = calls else {
                 doubt = Some("the file of the ROCm library that it is in cannot be read");
                 continue;
             };
-            let address = frames[place].wrapping_sub(library.load_bias);
+            let address = frames[place].address.wrapping_sub(library.load_bias);
             let piece = calls.range(..=address).next_back().filter(|piece| address < piece.1.0);
             if let Some((_, (_, name))) = piece {
-                return Ok(Some(name.clone()));
+                return Ok(Some((name.clone(), self.digest(&frames[place..]))));
             }
         }
         doubt.map_or(Ok(None), |doubt| Err(doubt.into()))
+    }
+
+    fn digest(&self, frames: &[Native]) -> Option<u64> {
+        let [call, caller, ..] = frames else { return None };
+        let start = call.sp.max(caller.sp.saturating_sub(SAVED_BYTES));
+        let end = caller.sp.saturating_add(CALLER_BYTES).min(frames.last()?.sp);
+        let bytes: Vec<u8> = self.target.read_many(start, end.checked_sub(start)? as usize)?;
+        Some(FxBuildHasher.hash_one((caller.sp, bytes)))
     }
 
     fn library_at(&self, address: u64) -> Option<(&Mapped, &Mapping)> {
@@ -142,25 +158,10 @@ impl Libraries<'_> {
         let path = mapping.path.trim_end_matches(" (deleted)");
         Some((self.libraries.iter().find(|library| library.record.path == path)?, mapping))
     }
-
-    fn calls_of(&self, library: &Mapped, mapping: &Mapping) -> Option<SharedCalls> {
-        let by_path = || {
-            let file = Root::open(&self.target.path("root")).ok()?.file(&mapping.path).ok()?;
-            (file.metadata().ok()?.ino() == mapping.inode).then_some(file)
-        };
-        let file = library.file.as_ref().map_or_else(by_path, |file| file.try_clone().ok())?;
-        let about = file.metadata().ok()?;
-        let mut known = self.exports.0.lock();
-        let shared = known.entry((about.dev(), about.ino())).or_default().clone();
-        drop(known);
-        shared.get_or_init(|| read_calls(&file, library));
-        Some(shared)
-    }
 }
 
-fn read_calls(file: &File, library: &Mapped) -> Option<Calls> {
-    let bytes = read_sparsely(file).ok()?;
-    let (parsed, mut calls) = (Library::parse(&bytes).ok()?, Calls::new());
+fn calls(parsed: &Library, library: &Mapped) -> Calls {
+    let mut calls = Calls::new();
     for &family in &library.families {
         for (symbols, pieces) in parsed.code_of_exports(&|symbol| family.owns(symbol)) {
             let name = &catalog::function(family, &symbols).function.name;
@@ -173,5 +174,5 @@ fn read_calls(file: &File, library: &Mapped) -> Option<Calls> {
             }
         }
     }
-    Some(calls)
+    calls
 }

@@ -7,18 +7,17 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     observation::QueueState,
+    per_file::PerFile,
     ring::{Kernels, Ring},
 };
 use crate::{
     catalog::Family,
-    probe::read_sparsely,
     process::{
         Target,
         libraries::Mapped,
         maps::Mapping,
         rccl::{self, Functions, Launch, Layout, Operation, Transfer},
     },
-    sites::Library,
 };
 
 /// The arguments of further kernels are not read. On MI300 they are in VRAM, which is slow.
@@ -52,27 +51,26 @@ pub struct Pending {
 
 /// The communicators of one copy of RCCL.
 pub struct Found {
-    layout: Layout,
+    layout: Arc<Layout>,
     load_bias: u64,
     addresses: Vec<u64>,
 }
 
 /// The error says why they are unknown.
 pub fn find(
-    target: &Arc<Target>,
+    target: &Target,
     maps: &[Mapping],
     libraries: &[Mapped],
+    layouts: &PerFile<Layout>,
     deadline: Instant,
 ) -> Result<Vec<Found>, String> {
     let find = |library: &Mapped| {
         let path = &library.record.path;
         let is_its = |it: &&Mapping| it.path.trim_end_matches(" (deleted)") == path;
-        let bytes =
-            maps.iter().find(is_its).and_then(|it| read_sparsely(&it.open_or_find(target)?).ok());
-        let bytes = bytes.ok_or_else(|| format!("{path} cannot be opened; run with sudo"))?;
-        let layout = Library::parse(&bytes).ok().and_then(|library| library.communicator_layout());
+        let file = maps.iter().find(is_its).and_then(|mapping| mapping.open_or_find(target));
+        let file = file.ok_or_else(|| format!("{path} cannot be opened; run with sudo"))?;
+        let layout = layouts.get(&file, |library| library.communicator_layout());
         let layout = layout.ok_or_else(|| format!("hsatrace does not know the RCCL in {path}"))?;
-        drop(bytes);
         let addresses = rccl::search(target, maps, &layout, deadline);
         let addresses = addresses.ok_or("its heap was not searched in time; try a longer --for")?;
         Ok(Found { layout, load_bias: library.load_bias, addresses })

@@ -11,6 +11,7 @@ mod jobs;
 pub mod merge;
 mod observation;
 mod observe;
+mod per_file;
 mod ranks;
 mod resources;
 mod ring;
@@ -36,8 +37,6 @@ pub use observation::{Cause, Doubt, Launch, Observation, QueueState, State, Work
 pub use verdict::{Group, Job, Unseen, Verdict};
 pub use words::{ranges, who};
 
-use crate::stuck::calls::Exports;
-
 /// Reading a process waits for its address space's lock, which a hung driver may hold for ever.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -50,12 +49,12 @@ pub struct Watched {
 
 /// Watches these processes, all at once, for `duration`.
 pub fn watch(pids: &[u32], duration: Duration) -> io::Result<Watched> {
-    let ((sender, results), exports) = (mpsc::channel(), Arc::new(Exports::default()));
+    let ((sender, results), files) = (mpsc::channel(), Arc::new(observe::Files::default()));
     let mut silent: Vec<_> =
         (1..).zip(pids).map(|(process, &pid)| Owner { pid, process }).collect();
     for &owner in &silent {
-        let (sender, exports) = (sender.clone(), exports.clone());
-        let observe = move || sender.send((owner, observe::observe(owner, duration, exports))).ok();
+        let (sender, files) = (sender.clone(), files.clone());
+        let observe = move || sender.send((owner, observe::observe(owner, duration, files))).ok();
         crate::host::spawn("watch", observe)?;
     }
     drop(sender);

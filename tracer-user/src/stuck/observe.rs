@@ -12,9 +12,10 @@ use hsatrace_analysis::activity::{self, Progress};
 use hsatrace_trace::{Owner, Process};
 
 use super::{
-    calls::{Exports, Reader},
+    calls::{Calls, Reader},
     communicators,
     observation::{Observation, QueueState, State},
+    per_file::PerFile,
     resources::Resources,
     ring::{Kernels, Look, Ring},
     stays,
@@ -28,6 +29,7 @@ use crate::{
     process::{
         Target, libraries, maps,
         queues::{self, Search},
+        rccl::Layout,
     },
 };
 
@@ -38,10 +40,17 @@ const SEARCH_TIMEOUT: Duration = Duration::from_secs(4);
 
 type Queues = BTreeMap<u64, Look>;
 
+/// What the ranks of a job share the work of.
+#[derive(Default)]
+pub struct Files {
+    calls: PerFile<Calls>,
+    layouts: PerFile<Layout>,
+}
+
 /// Returns `None` if the process ends first.
-pub fn observe(owner: Owner, duration: Duration, exports: Arc<Exports>) -> Option<Observation> {
+pub fn observe(owner: Owner, duration: Duration, files: Arc<Files>) -> Option<Observation> {
     let observation = Target::open(owner.pid).map(Arc::new).and_then(|target| {
-        let observation = watch(&target, owner, duration, exports);
+        let observation = watch(&target, owner, duration, files);
         if target.has_lost_memory() { Err(io::ErrorKind::NotFound.into()) } else { observation }
     });
     match observation {
@@ -59,7 +68,7 @@ fn watch(
     target: &Arc<Target>,
     owner: Owner,
     duration: Duration,
-    exports: Arc<Exports>,
+    files: Arc<Files>,
 ) -> io::Result<Observation> {
     let (maps, mut search) = (maps::read(target)?, Search::default());
     let before = find_queues(target, &maps, &mut search, &Queues::new());
@@ -74,13 +83,14 @@ fn watch(
     records.dedup();
     let process = Process { owner, libraries: records, ..identity::describe(owner.pid)? };
     let (end, evicted_ms) = (began + duration, usage::evicted_ms(owner.pid));
-    let shared = Arc::new((target.clone(), process.clone(), maps, libraries));
-    let threads = in_background("stacks", &shared, move |(target, process, maps, libraries)| {
-        let mut reader = Reader::new(target, maps, libraries, &exports);
-        (stays::watch(target, process, &mut reader, began..end), reader.notices())
-    })?;
-    let rccl = in_background("rccl", &shared, move |(target, _, maps, libraries)| {
-        communicators::find(target, maps, libraries, end + SEARCH_TIMEOUT)
+    let shared = Arc::new((target.clone(), process.clone(), maps, libraries, files));
+    let threads =
+        in_background("stacks", &shared, move |(target, process, maps, libraries, files)| {
+            let mut reader = Reader::new(target, maps, libraries, &files.calls);
+            (stays::watch(target, process, &mut reader, began..end), reader.notices())
+        })?;
+    let rccl = in_background("rccl", &shared, move |(target, _, maps, libraries, files)| {
+        communicators::find(target, maps, libraries, &files.layouts, end + SEARCH_TIMEOUT)
     })?;
     loader.iter().for_each(|loader| read_code(loader, &mut code, &mut names));
     let gpu_indexes = topology::indexes(owner.pid);

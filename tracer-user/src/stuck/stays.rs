@@ -81,8 +81,8 @@ fn compare(then: &mut ThreadState, now: Option<&ThreadState>) {
 /// is one that polls.
 fn is_same_call(then: &ThreadState, now: &ThreadState) -> bool {
     let polls = |call: &str| ["Query", "Get", "_get", "_load"].iter().any(|it| call.contains(it));
-    let is_asleep = !then.is_running() && !now.is_running();
-    now.call == then.call
-        && now.call_digest == then.call_digest
-        && (is_asleep || !then.call.as_deref().is_some_and(polls))
+    let has_slept = then.trail.turns.is_some() && now.trail.turns == then.trail.turns;
+    let is_alike =
+        now.trail.digest == then.trail.digest && !then.call.as_deref().is_some_and(polls);
+    now.call == then.call && (has_slept || is_alike)
 }

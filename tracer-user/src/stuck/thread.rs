@@ -23,9 +23,8 @@ pub struct ThreadState {
     pub raw_syscall: Option<Syscall>,
     /// The outermost ROCm call that the program made.
     pub call: Option<String>,
-    /// A hash of the stack just outside that call, which one call keeps and the next seldom has.
     #[serde(skip)]
-    pub call_digest: u64,
+    pub trail: Trail,
     /// Whether it was in that one call all through the watch.
     pub stayed: bool,
     /// Why it may be in a call although none is named.
@@ -37,6 +36,15 @@ pub struct ThreadState {
     pub cut: bool,
     /// The text of the line that the user's own innermost frame is at.
     pub source: Option<String>,
+}
+
+/// What tells whether two looks have seen one call, or two of the same name.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Trail {
+    /// If it sleeps: how often it has been given a CPU.
+    pub turns: Option<u64>,
+    /// A hash of the stack just outside the call, which one call keeps and the next seldom has.
+    pub digest: Option<u64>,
 }
 
 /// What a thread waits for.

@@ -189,6 +189,12 @@ fn rare(rng: &mut Rng) -> Record {
             let power_watts = number.map(|number| f64::from(number) / 4.0);
             Record::GpuSample(GpuSample { time_ns, power_watts, ..GpuSample::default() })
         }
+        13 if rng.u8(..4) == 0 => {
+            Record::Verdict(Verdict { time_ns, text: vec![name], ..Verdict::default() })
+        }
+        13 if rng.u8(..4) == 0 => {
+            Record::ThreadGroup(ThreadGroup { time_ns, title: name, ..ThreadGroup::default() })
+        }
         13 if rng.bool() => {
             Record::ThreadSample(ThreadSample { owner, end_ns: time_ns, ..Default::default() })
         }
