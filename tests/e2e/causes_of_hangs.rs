@@ -197,7 +197,7 @@ fn one_hang_after_another(machine: &Machine, has_rank: bool) -> Job<'_> {
     let step = format!(
         "all_reduce tp {MIB}; all_reduce dp {MIB}; all_reduce world {MIB}; all_gather world {MIB}; sync"
     );
-    job.run(ALL, &step);
+    job.run(ALL, &format!("{step}; fork"));
     job.has_no_suspect("idle");
     a_blocked_rank_among_pairs(&mut job);
     another_collective_or_size(&mut job);

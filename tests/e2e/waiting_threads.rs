@@ -90,12 +90,13 @@ fn a_source_line_is_given_only_if_its_user_can_read_it_and_it_is_unchanged() {
 #[test]
 fn a_thread_that_stays_in_a_call_hangs_and_a_loop_of_calls_does_not() {
     let machine = Machine::boot("");
-    let [mut waits, mut loops] =
-        ["host-signal", "polling"].map(|on| machine.start(&format!("hsa-stall --on {on}")));
-    for workload in [&mut waits, &mut loops] {
+    let stalled = |on: &str| {
+        let mut workload = machine.start(&format!("hsa-stall --on {on}"));
         workload.release();
         workload.until_logged("stalled", 1);
-    }
+        workload
+    };
+    let waits = stalled("host-signal");
     let process = eventually("the call", || {
         let process = stuck(&waits, "--format json").json()[0].take();
         (process["threads"][0]["stayed"] == true && process["state"] != "progressing")
@@ -111,10 +112,13 @@ fn a_thread_that_stays_in_a_call_hangs_and_a_loop_of_calls_does_not() {
         page.lines().next().unwrap().contains(&format!("is still in {}", main.text("call"))),
         "{page}"
     );
-    let mut inside = 0;
-    while inside < 3 {
-        let process = stuck(&loops, "--format json").code(0).json()[0].take();
-        inside += u32::from(process["waiting_in"].is_string());
+    for on in ["polling", "polling --spin"] {
+        let loops = stalled(on);
+        eventually("a look inside the call", || {
+            let process = stuck(&loops, "--format json").json()[0].take();
+            assert_ne!(process["state"], "waiting", "{on}");
+            process["waiting_in"].is_string().then_some(())
+        });
     }
 }
 

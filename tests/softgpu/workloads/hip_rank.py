@@ -9,6 +9,7 @@ import argparse
 import ctypes
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -22,6 +23,7 @@ BUFFER_BYTES = 32 << 20
 TYPES = {"int8": 0, "int64": 4, "float32": 7, "bfloat16": 9}
 SUM = 0
 RELAXED = 2
+PR_SET_PDEATHSIG = 1
 PR_SET_NAME = 15
 
 
@@ -166,6 +168,12 @@ class Rank:
         loading.wait()
         with self.lock:
             pass
+
+    def fork(self) -> None:
+        """Starts a child that has a copy of the heap, as a data loader has."""
+        if os.fork() == 0:
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+            signal.pause()
 
     def crowd(self, threads: int, heap_mib: int) -> None:
         """Starts threads that sleep 30 frames deep, and fills the heap with small objects."""

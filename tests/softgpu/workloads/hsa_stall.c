@@ -99,9 +99,11 @@ static void wait_for_nobody(void)
 	CALL(hsa_system_get_info, HSA_SYSTEM_INFO_TIMESTAMP_FREQUENCY, &hz);
 	CALL(hsa_signal_create, 1, 0, NULL, &signal);
 	record_stall(0, signal);
-	for (;;)
+	/* A loop that spins can be told from one long wait only by this count. */
+	for (volatile uint64_t round = 0;; round += opt.spin)
 		COUNT(hsa_signal_wait_scacquire, signal, HSA_SIGNAL_CONDITION_EQ, 0,
-		      on == POLLING ? hz / 100 : UINT64_MAX, HSA_WAIT_STATE_BLOCKED);
+		      on == POLLING ? hz / 100 : UINT64_MAX,
+		      opt.spin ? HSA_WAIT_STATE_ACTIVE : HSA_WAIT_STATE_BLOCKED);
 }
 
 static void work(struct worker *w)

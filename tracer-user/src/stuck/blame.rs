@@ -25,21 +25,23 @@ pub struct Blame {
 pub fn blame(all: &[Observation], chain: &Chain, missing: &[u32]) -> Blame {
     let mut story =
         Story { all, waits: &chain.waits, told: BTreeSet::new(), blame: Blame::default() };
-    let (mut processes, mut joined, mut lacking) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut processes, mut cycles, mut joined, mut lacking) =
+        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let may_lack = |it: &(usize, _)| !chain.waits[it.0].is_sure && chain.waits[it.0].unseen > 0;
     for root in &chain.roots {
         match *root {
             Root::Process(place) => processes.push(place),
             Root::Wait(id) if chain.waits[id].unseen > 0 => lacking.push(id),
             Root::Wait(id) => joined.push(id),
-            Root::Cycle(_) => {}
+            // A wait that may be for an unseen rank is a way out.
+            Root::Cycle(ref waits) if waits.iter().any(may_lack) => {
+                lacking.extend(waits.iter().filter(|it| may_lack(it)).map(|it| it.0));
+            }
+            Root::Cycle(ref waits) => cycles.push(waits),
         }
     }
     story.processes(processes);
-    for root in &chain.roots {
-        if let Root::Cycle(waits) = root {
-            story.cycle(waits);
-        }
-    }
+    cycles.into_iter().for_each(|waits| story.cycle(waits));
     story.lacking(&lacking, missing);
     story.joined(&joined);
     let mut blame = story.victims();
@@ -175,7 +177,8 @@ impl Story<'_> {
                     suspects.either("it has", "they have")
                 ),
             };
-            self.accuse(&places, !sure.is_empty(), why);
+            let is_slow = self.all[places[0]].state == State::Progressing;
+            self.accuse(&places, !sure.is_empty() && !is_slow, why);
         }
     }
 
@@ -184,10 +187,11 @@ impl Story<'_> {
         let groups = self.alike(waits.iter().cloned());
         let inside = BTreeSet::from_iter(groups.iter().flat_map(|group| group.1.iter().copied()));
         let unseen = waits.iter().map(|it| self.waits[it.0].unseen).max().unwrap_or(0);
-        let is_sure = waits.iter().all(|it| self.waits[it.0].is_sure);
         let (usual, most) =
             (self.waits[groups[0].0].place, BTreeSet::from_iter(groups[0].1.iter().copied()));
-        let is_majority = 2 * most.len() > inside.len() + unseen && most.len() < inside.len();
+        let is_majority = 2 * most.len() > inside.len() && most.len() < inside.len();
+        let may_be_outvoted = is_majority && 2 * most.len() <= inside.len() + unseen;
+        let is_sure = !may_be_outvoted && waits.iter().all(|it| self.waits[it.0].is_sure);
         let suspects =
             Vec::from_iter(inside.iter().copied().filter(|it| !is_majority || !most.contains(it)));
         let is_in = |(id, waiters): &(usize, Vec<usize>)| {
@@ -205,6 +209,9 @@ impl Story<'_> {
             _ => " of another communicator",
         };
         let how = match groups.len() {
+            1 if inside.len() == 1 => {
+                format!("one of its GPUs has not joined {}, in which another waits", phrase(usual))
+            }
             1 => format!("{}, and each waits for another", is_in(&groups[0])),
             _ => format!(
                 "{odd}, while {}{communicator}, so they wait for each other",
@@ -288,11 +295,14 @@ impl Story<'_> {
                 .sentences
                 .push(capitalized(&format!("{wait}{} in {what}.", whom.unwrap_or_default())));
         }
-        if self.blame.suspects.iter().any(|&place| self.all[place].hung_queue().is_some()) {
-            self.blame
-                .sentences
-                .push("A long kernel looks the same, so try a longer --for.".into());
-        }
+        let suspects = || self.blame.suspects.iter().map(|&place| &self.all[place]);
+        let advice = if suspects().any(|seen| seen.hung_queue().is_some()) {
+            Some("A long kernel looks the same, so try a longer --for.")
+        } else {
+            let is_slow = suspects().any(|seen| seen.state == State::Progressing);
+            is_slow.then_some("A rank that is only slow looks the same, so try a longer --for.")
+        };
+        self.blame.sentences.extend(advice.map(String::from));
         self.blame
     }
 }
@@ -363,8 +373,8 @@ fn reason(seen: &Observation, is_one: bool) -> Option<String> {
         (_, Some(Cause::Call)) => format!("{it_is} still in {}", seen.stays_in()?),
         (_, Some(Cause::Barrier)) => format!("{its} GPU waits at a barrier"),
         (_, Some(Cause::Unpublished)) => format!("{it_has} reserved a slot and not published it"),
-        (_, Some(_)) => format!("{its} queue has not advanced"),
-        (_, None) if seen.state == State::Progressing => format!("{it_is} still running kernels"),
-        (_, None) => return None,
+        _ if seen.state == State::Waiting => format!("{its} queue has not advanced"),
+        _ if seen.state == State::Progressing => format!("{it_is} still running kernels"),
+        _ => return None,
     })
 }

@@ -17,6 +17,9 @@ use super::{
 };
 use crate::process::rccl::{Operation, Transfer};
 
+/// So many different collectives of one communicator are compared with all its ranks.
+const MAX_COLLECTIVES: usize = 64;
+
 /// Processes that wait in one operation or call. They go by their places among the observations.
 pub struct Wait<'a> {
     pub place: Place<'a>,
@@ -52,7 +55,8 @@ pub struct Chain<'a> {
 
 impl<'a> Chain<'a> {
     /// `None` if no process waits for another, or one does in a kernel that no communicator owns.
-    pub fn follow(all: &'a [Observation], job: &[usize]) -> Option<Self> {
+    /// `has_all_ranks` is whether no rank of the job is known to be missing.
+    pub fn follow(all: &'a [Observation], job: &[usize], has_all_ranks: bool) -> Option<Self> {
         let communicators = ranks::communicators(all, job);
         let mut waits =
             Vec::from_iter(communicators.iter().flat_map(|it| operations(all, job, it)));
@@ -65,7 +69,7 @@ impl<'a> Chain<'a> {
         };
         let mut in_calls = BTreeMap::<_, Vec<_>>::new();
         for &place in job.iter().filter(|&&it| !in_operation.contains(&it) && !is_own_cause(it)) {
-            if let Some(call) = all[place].stays_in().filter(|call| call.starts_with("nccl")) {
+            if let Some(call) = all[place].stays_in_rccl() {
                 in_calls.entry(call).or_default().push(place);
             }
         }
@@ -76,9 +80,9 @@ impl<'a> Chain<'a> {
             return None;
         }
         waits.extend(
-            in_calls
-                .into_iter()
-                .map(|(name, waiters)| call(all, job, &communicators, name, waiters)),
+            in_calls.into_iter().map(|(name, waiters)| {
+                call(all, job, has_all_ranks, &communicators, name, waiters)
+            }),
         );
         for wait in &mut waits {
             // A stopped rank's kernel runs, but nothing moves its data over the network.
@@ -87,69 +91,81 @@ impl<'a> Chain<'a> {
                     .extract_if(.., |&mut place| is_own_cause(place))
                     .filter(|&it| all[it].is_stopped()),
             );
-            wait.awaited.retain(|place| wait.waiters.binary_search(place).is_err());
         }
         waits.retain(|wait| !wait.waiters.is_empty());
         (!waits.is_empty()).then(|| Self { roots: roots(all, job, &waits), waits })
     }
 }
 
-/// The waits in one communicator.
+fn running(communicator: &Communicator) -> Option<&Pending> {
+    communicator.pending.as_ref().filter(|pending| pending.running)
+}
+
+/// The waits in one communicator: one for each rank's sends and receives, and one for each
+/// collective that any rank is in.
 fn operations<'a>(all: &[Observation], job: &[usize], members: &Members<'a>) -> Vec<Wait<'a>> {
-    let running = |it: &'a Communicator| it.pending.as_ref().filter(|pending| pending.running);
     let is_numbered = members.iter().filter_map(|it| running(it.1)).all(|it| it.number.is_some());
-    let key = |it: &Pending| (it.operation, it.bytes, it.number.filter(|_| is_numbered));
+    let key = |it: &Communicator| {
+        let pending = running(it).filter(|pending| pending.transfers.is_empty())?;
+        Some((pending.operation, pending.bytes, pending.number.filter(|_| is_numbered)))
+    };
     let by_rank = BTreeMap::from_iter(members.iter().map(|&(place, it)| (it.rank, (place, it))));
-    let (mut waits, mut keys) = (Vec::new(), BTreeSet::new());
+    let (mut waits, mut by_key) = (Vec::new(), BTreeMap::<_, Members>::new());
     for &(place, own) in members {
-        let Some(pending) = running(own) else { continue };
-        let mut wait = Wait::new(Place::Operation(own, pending));
-        if !pending.transfers.is_empty() {
-            let is_met = |transfer: &&Transfer| {
-                let operation = if transfer.operation == Operation::Send {
-                    Operation::Recv
-                } else {
-                    Operation::Send
-                };
-                let peer = by_rank.get(&transfer.peer).filter(|it| !all[it.0].is_stopped());
-                let answer = Transfer { operation, peer: own.rank, ..**transfer };
-                peer.and_then(|it| running(it.1)).is_some_and(|it| it.transfers.contains(&answer))
-            };
-            let peers = BTreeSet::from_iter(
-                pending.transfers.iter().filter(|it| !is_met(it)).map(|it| it.peer),
-            );
-            wait.waiters.push(place);
-            wait.awaited.extend(peers.iter().filter_map(|peer| Some(by_rank.get(peer)?.0)));
-            wait.unseen = peers.len() - wait.awaited.len();
-            // A peer that is done with its part looks like one that has not begun.
-            wait.is_sure = peers.len() == 1 || pending.operation < Some(Operation::Send);
-        } else if keys.insert(key(pending)) {
-            for &(place, other) in members {
-                match running(other) {
-                    Some(it) if key(it) == key(pending) && it.transfers.is_empty() => {
-                        &mut wait.waiters
-                    }
-                    _ if has_finished(other, pending) => &mut wait.finished,
-                    _ => &mut wait.awaited,
-                }
-                .push(place);
-            }
-            let outsiders = outsiders(all, job, members);
-            wait.unseen = (own.size as usize).saturating_sub(members.len() + outsiders.len());
-            wait.awaited.extend(outsiders);
-        } else {
-            continue;
+        match (key(own), running(own)) {
+            (Some(key), _) => by_key.entry(key).or_default().push((place, own)),
+            (None, Some(pending)) => waits.push(transfers(all, &by_rank, place, own, pending)),
+            (None, None) => {}
         }
+    }
+    let outsiders = if by_key.is_empty() { Vec::new() } else { outsiders(all, job, members) };
+    for (index, (collective, inside)) in by_key.iter().enumerate() {
+        let (own, Some(pending)) = (inside[0].1, running(inside[0].1)) else { continue };
+        let mut wait = Wait::new(Place::Operation(own, pending));
+        wait.waiters.extend(inside.iter().map(|it| it.0));
+        // Where every rank has a size of its own, the first few waits lead to all the rest.
+        let others = if index < MAX_COLLECTIVES {
+            members
+        } else {
+            &by_key.values().next().expect("it has this one")[..1]
+        };
+        for &(place, other) in others.iter().filter(|it| key(it.1) != Some(*collective)) {
+            if other.has_finished(pending) { &mut wait.finished } else { &mut wait.awaited }
+                .push(place);
+        }
+        wait.unseen = (own.size as usize).saturating_sub(members.len() + outsiders.len());
+        wait.awaited.extend(outsiders.iter().filter(|_| index < MAX_COLLECTIVES));
         waits.push(wait);
     }
     waits
 }
 
-fn has_finished(other: &Communicator, pending: &Pending) -> bool {
-    let Some((kind, number)) = pending.operation.zip(pending.number) else { return false };
-    match &other.pending {
-        Some(own) => own.operation == Some(kind) && own.number > Some(number),
-        None => other.operations.get(&kind) >= Some(&number),
+/// A rank waits for each peer that is not in the matching send or receive.
+fn transfers<'a>(
+    all: &[Observation],
+    by_rank: &BTreeMap<u32, (usize, &Communicator)>,
+    place: usize,
+    own: &'a Communicator,
+    pending: &'a Pending,
+) -> Wait<'a> {
+    let is_met = |transfer: &&Transfer| {
+        let is_send = transfer.operation == Operation::Send;
+        let operation = if is_send { Operation::Recv } else { Operation::Send };
+        let peer = by_rank.get(&transfer.peer).filter(|it| !all[it.0].is_stopped());
+        let answer = Transfer { operation, peer: own.rank, ..**transfer };
+        peer.and_then(|it| running(it.1)).is_some_and(|it| it.transfers.contains(&answer))
+    };
+    let peers =
+        BTreeSet::from_iter(pending.transfers.iter().filter(|it| !is_met(it)).map(|it| it.peer));
+    let awaited = Vec::from_iter(peers.iter().filter_map(|peer| Some(by_rank.get(peer)?.0)));
+    Wait {
+        waiters: vec![place],
+        unseen: peers.len() - awaited.len(),
+        awaited,
+        // A peer that is done with its part looks like one that has not begun.
+        is_sure: peers.len() == 1
+            || !matches!(pending.operation, Some(Operation::Send | Operation::Recv)),
+        ..Wait::new(Place::Operation(own, pending))
     }
 }
 
@@ -174,6 +190,7 @@ fn outsiders(all: &[Observation], job: &[usize], members: &Members) -> Vec<usize
 fn call<'a>(
     all: &[Observation],
     job: &[usize],
+    has_all_ranks: bool,
     communicators: &[Members],
     name: &'a str,
     waiters: Vec<usize>,
@@ -181,20 +198,29 @@ fn call<'a>(
     let is_waiter = |place: &usize| waiters.binary_search(place).is_ok();
     let theirs =
         Vec::from_iter(communicators.iter().filter(|it| it.iter().any(|it| is_waiter(&it.0))));
+    let missing = |members: &Members| members[0].1.size as usize - members.len();
+    let unseen = theirs.iter().map(|it| missing(it)).max().unwrap_or(0);
+    let has_room = unseen > 0 || waiters.iter().any(|&it| all[it].communicators().next().is_none());
+    let is_member = |place: usize| all[place].communicators().next().is_some();
     let takes_part = |&place: &usize| {
         let seen = &all[place];
-        seen.state != State::Unreadable
-            && (seen.is_worker() || seen.process.rank.is_some() || seen.has_rccl())
+        let may_join = || {
+            seen.process.rank.is_some() || waiters.iter().any(|&it| seen.is_sibling_of(&all[it]))
+        };
+        seen.state != State::Unreadable && (is_member(place) || has_room && may_join())
     };
     let mut others =
         Vec::from_iter(job.iter().copied().filter(|it| !is_waiter(it) && takes_part(it)));
-    let missing = |members: &Members| members[0].1.size as usize - members.len();
-    let unseen = theirs.iter().map(|it| missing(it)).max().unwrap_or(0);
     let late = theirs.iter().filter(|it| missing(it) > 0).find_map(|members| {
         let inside = BTreeSet::from_iter(members.iter().map(|it| it.0));
         let outside = Vec::from_iter(others.iter().copied().filter(|it| !inside.contains(it)));
+        // The ranks that it lacks may be on another machine, unless these have no other place.
+        let is_known = |&it: &usize| {
+            if all[it].process.rank.is_some() { has_all_ranks } else { !is_member(it) }
+        };
         let by_rank = Some(outsiders(all, job, members)).filter(|it| !it.is_empty());
-        by_rank.or(Some(outside).filter(|it| it.len() == missing(members)))
+        by_rank
+            .or(Some(outside).filter(|it| it.len() == missing(members) && it.iter().all(is_known)))
     });
     let is_sure = late.is_some();
     // With a rank unseen, that is likelier than one that has no part in this.

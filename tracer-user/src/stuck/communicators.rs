@@ -25,6 +25,7 @@ const MAX_KERNELS: usize = 1024;
 
 /// One rank's view of a communicator.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Communicator {
     /// The same on each of its ranks.
     pub id: Address,
@@ -32,7 +33,17 @@ pub struct Communicator {
     pub size: u32,
     /// How many collectives it has launched outside graphs. Empty if RCCL does not count them.
     pub operations: BTreeMap<Operation, u64>,
+    /// How many of those have ended, where that is known.
+    pub finished: BTreeMap<Operation, u64>,
     pub pending: Option<Pending>,
+}
+
+impl Communicator {
+    /// Whether this rank has gone past the collective that another waits in.
+    pub fn has_finished(&self, theirs: &Pending) -> bool {
+        let Some((kind, number)) = theirs.operation.zip(theirs.number) else { return false };
+        self.finished.get(&kind) >= Some(&number)
+    }
 }
 
 /// A communicator's oldest unfinished operation.
@@ -82,14 +93,16 @@ pub fn find(
 }
 
 impl Found {
-    /// `queues` are the states of `rings`.
+    /// `queues` are the states of `rings`. `None` if the time runs out.
     pub fn read(
         &self,
         target: &Target,
         rings: &[Ring],
         queues: &[QueueState],
         kernels: &Kernels,
-    ) -> Vec<Communicator> {
+        deadline: Instant,
+    ) -> Option<Vec<Communicator>> {
+        let in_time = || (Instant::now() < deadline).then_some(());
         let is_rccl = |address: &u64| {
             let name = kernels.get(address).map_or("", |kernel| &kernel.kernel);
             ["ncclDevKernel", "ncclKernel", "rccl_main_kernel"].iter().any(|it| name.contains(it))
@@ -102,6 +115,7 @@ impl Found {
                 ring.waiting().filter(|slot| slot.1.has_kernel() && is_rccl(&slot.1.kernel_object));
             let mut read = Vec::new();
             for &(index, packet) in own.take(MAX_KERNELS) {
+                in_time()?;
                 let functions = functions.get_or_insert_with(|| self.functions(target));
                 let channels = packet.grid[0].checked_div(packet.workgroup[0].into()).unwrap_or(0);
                 let launch = Launch::read(target, packet.kernarg, channels, functions);
@@ -118,15 +132,29 @@ impl Found {
             let read = rccl::Communicator::read(target, &self.layout, address)?;
             let operations = BTreeMap::from_iter(read.counts().unwrap_or_default());
             let own = Vec::from_iter(launches.iter().filter(|(_, launch)| read.owns(launch)));
+            let finished = finished(&read, &operations, &own).unwrap_or_default();
             let pending = own.first().map(|(running, first)| Pending {
-                number: number(&read, &operations, &own),
+                number: first
+                    .collectives
+                    .first()
+                    .and_then(|it| Some(finished.get(&it.operation)? + 1)),
                 running: *running,
                 ..Pending::of(first, read.identity.size)
             });
             let rccl::Identity { rank, size, .. } = read.identity;
-            Some(Communicator { id: read.identity.id()?, rank, size, operations, pending })
+            Some(Communicator {
+                id: read.identity.id()?,
+                rank,
+                size,
+                operations,
+                finished,
+                pending,
+            })
         };
-        self.addresses.iter().filter_map(describe).collect()
+        let all = Vec::from_iter(
+            self.addresses.iter().take_while(|_| in_time().is_some()).filter_map(describe),
+        );
+        in_time().map(|()| all)
     }
 
     fn functions(&self, target: &Target) -> Functions {
@@ -138,21 +166,27 @@ impl Found {
     }
 }
 
-/// The number of the first of a communicator's unfinished collectives. A graph's kernels are not
-/// counted, so there is one only if these kernels are the last that the communicator launched.
-fn number(
+/// What was launched, less what is unfinished. A graph's kernels are not counted, so that is known
+/// only if the unfinished kernels are the last that the communicator launched.
+fn finished(
     communicator: &rccl::Communicator,
     launched: &BTreeMap<Operation, u64>,
     unfinished: &[&(bool, Launch)],
-) -> Option<u64> {
-    let first = &unfinished.first()?.1;
-    let kind = first.collectives.first()?.operation;
-    let is_understood = |it: &Launch| !it.collectives.is_empty() || !it.transfers.is_empty();
-    let is_last =
-        communicator.may_have_launched(first.ordinal?.checked_add(unfinished.len() as u64)?);
-    (is_last && unfinished.iter().all(|it| is_understood(&it.1))).then_some(())?;
-    let like = unfinished.iter().flat_map(|it| &it.1.collectives).filter(|it| it.operation == kind);
-    Some(launched.get(&kind)?.checked_sub(like.count() as u64)? + 1)
+) -> Option<BTreeMap<Operation, u64>> {
+    let mut finished = launched.clone();
+    for (place, (_, launch)) in unfinished.iter().enumerate() {
+        if !launch.collectives.is_empty() {
+            let kernels = launch.ordinal?.checked_add((unfinished.len() - place) as u64)?;
+            communicator.may_have_launched(kernels).then_some(())?;
+        } else if launch.transfers.is_empty() {
+            return None;
+        }
+        for collective in &launch.collectives {
+            let count = finished.get_mut(&collective.operation)?;
+            *count = count.checked_sub(1)?;
+        }
+    }
+    Some(finished)
 }
 
 impl Pending {

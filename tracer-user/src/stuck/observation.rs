@@ -3,7 +3,7 @@
 use std::io;
 
 use hsatrace_analysis::is_communication;
-use hsatrace_trace::{Address, Barrier, Library, Packet, Process};
+use hsatrace_trace::{Address, Barrier, Packet, Process};
 use serde::{Deserialize, Serialize};
 
 use super::{communicators::Communicator, resources::Resources, thread::ThreadState};
@@ -224,17 +224,24 @@ impl Observation {
 
     /// Data loaders and launchers hold `/dev/kfd`, and have no queue.
     pub fn is_worker(&self) -> bool {
-        !self.queues.is_empty() || self.communicators().next().is_some()
+        !self.queues.is_empty()
     }
 
-    /// Those that it shares with other ranks.
+    /// Those that it shares with other ranks. A forked data loader has only copies of its parent's.
     pub fn communicators(&self) -> impl Iterator<Item = &Communicator> {
-        self.communicators.iter().flatten().filter(|it| it.size > 1 && it.rank < it.size)
+        let own = self.communicators.iter().flatten().filter(|_| self.is_worker());
+        own.filter(|it| it.size > 1 && it.rank < it.size)
     }
 
-    pub fn has_rccl(&self) -> bool {
-        let is_rccl = |library: &Library| Family::suggested_by(&library.path) == Some(Family::Rccl);
-        self.process.libraries.iter().any(is_rccl)
+    /// Whether one parent started both from one program.
+    pub fn is_sibling_of(&self, other: &Self) -> bool {
+        (&self.host, self.process.ppid, &self.process.exe)
+            == (&other.host, other.process.ppid, &other.process.exe)
+    }
+
+    /// If it seems idle: a thread that may be in a call for all that is known.
+    pub fn unread_thread(&self) -> Option<&ThreadState> {
+        self.threads.iter().find(|thread| thread.is_unread()).filter(|_| self.state == State::Idle)
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -248,10 +255,14 @@ impl Observation {
         self.queues.iter().find(is_hung).filter(|_| self.state == State::Waiting)
     }
 
+    pub fn stays_in_rccl(&self) -> Option<&str> {
+        self.stays_in().filter(|call| Family::Rccl.owns(call))
+    }
+
     /// The call that a thread stayed in, one of RCCL before any other.
     pub fn stays_in(&self) -> Option<&str> {
         let calls = self.threads.iter().filter(|it| it.stayed).filter_map(|it| it.call.as_deref());
-        calls.min_by_key(|call| !call.starts_with("nccl")).filter(|_| self.state == State::Waiting)
+        calls.min_by_key(|call| !Family::Rccl.owns(call)).filter(|_| self.state == State::Waiting)
     }
 
     /// The queue that best explains why it is waiting. A barrier usually waits for another queue.

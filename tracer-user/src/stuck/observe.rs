@@ -89,7 +89,10 @@ fn watch(
             let mut reader = Reader::new(target, maps, libraries, &files.calls);
             (stays::watch(target, process, &mut reader, began..end), reader.notices())
         })?;
+    // A process with no queue has no communicator, but may have a copy of its parent's heap.
+    let is_worker = !before.is_empty();
     let rccl = in_background("rccl", &shared, move |(target, _, maps, libraries, files)| {
+        let libraries = if is_worker { &libraries[..] } else { &[] };
         communicators::find(target, maps, libraries, &files.layouts, end + SEARCH_TIMEOUT)
     })?;
     loader.iter().for_each(|loader| read_code(loader, &mut code, &mut names));
@@ -115,15 +118,20 @@ fn watch(
         queue
     };
     let mut queues: Vec<_> = rings.iter().map(describe).collect();
-    let read = |it: &communicators::Found| it.read(target, &rings, &queues, &kernels);
-    let communicators = rccl.as_ref().ok().map(|found| found.iter().flat_map(read).collect());
+    let deadline = Instant::now() + STACKS_TIMEOUT;
+    let communicators = rccl.and_then(|found| {
+        let read = found.iter().map(|it| it.read(target, &rings, &queues, &kernels, deadline));
+        Ok(read.collect::<Option<Vec<_>>>().ok_or("its kernels were not read in time")?.concat())
+    });
     let resources = Resources::read(owner.pid, evicted_ms);
     let (threads, mut notices) =
         threads.recv_timeout(until(end + STACKS_TIMEOUT)).unwrap_or_else(|_| {
             let unknown = Some("its stack was not read in time; try a longer --for".into());
             (vec![ThreadState { tid: owner.pid, unknown, ..ThreadState::default() }], Vec::new())
         });
-    notices.extend(rccl.err().map(|why| format!("its communicators are unknown: {why}")));
+    notices.extend(
+        communicators.as_ref().err().map(|why| format!("its communicators are unknown: {why}")),
+    );
     let state = match judge(&positions(&before), &positions(&after), &mut queues) {
         State::Idle if threads.iter().any(|it| it.stayed && !it.is_stopped()) => State::Waiting,
         state => state,
@@ -136,7 +144,7 @@ fn watch(
         watched_ns: Some(watched.as_nanos() as u64),
         threads,
         queues,
-        communicators,
+        communicators: communicators.ok(),
         resources,
         notices,
         ..Observation::default()

@@ -92,13 +92,11 @@ pub fn assign(all: &mut [Observation], places: &[usize]) {
         return;
     };
     let (mut ranks, id) = (ranks(world), world[0].1.id);
-    // If one rank has yet to join, and one process is left, that is the one.
-    let is_awaited = inside
-        .iter()
-        .any(|&it: &usize| all[it].stays_in().is_some_and(|call| call.starts_with("nccl")));
-    if let ([late], [rank], true) =
-        (&outside[..], &Vec::from_iter(lacking(world).take(2))[..], is_awaited)
-    {
+    // If one rank has yet to join, and one sibling is left, that is the one.
+    let is_awaited = inside.iter().any(|&it: &usize| all[it].stays_in_rccl().is_some());
+    let is_like = |&it: &usize| inside.iter().any(|&member| all[it].is_sibling_of(&all[member]));
+    let late = Vec::from_iter(outside.into_iter().filter(|it| is_awaited && is_like(it)));
+    if let ([late], [rank]) = (&late[..], &Vec::from_iter(lacking(world).take(2))[..]) {
         ranks.push((*late, *rank));
     }
     for (place, rank) in ranks {

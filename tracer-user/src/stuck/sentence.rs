@@ -51,6 +51,10 @@ impl Verdict {
             let error = first.error.as_deref().unwrap_or("no reason is given");
             gaps.push(format!("{} could not be read ({host}{error})", who(unreadable())));
         }
+        let unread = || self.observations.iter().filter(|seen| seen.unread_thread().is_some());
+        if let Some(why) = unread().next().and_then(|seen| seen.unread_thread()?.unknown.as_ref()) {
+            gaps.push(format!("a thread of {} may be waiting in a call ({why})", who(unread())));
+        }
         let jobs = self.jobs();
         let running = jobs.iter().filter(|job| !job.hangs());
         gaps.extend(running.filter_map(|job| job.missing(&job.name())));

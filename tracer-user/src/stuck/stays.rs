@@ -56,10 +56,14 @@ pub fn watch(
         let tids = Vec::from_iter(open.iter().map(|thread| thread.tid));
         let later = reader.threads(&tids, Instant::now() + SAMPLING);
         for then in open {
-            let now = later.iter().find(|now| now.tid == then.tid);
-            // A look that missed a busy thread tells nothing, but the last has to tell.
-            if is_last || now.is_none_or(|now| now.unknown.is_none()) {
-                compare(then, now);
+            match later.iter().find(|now| now.tid == then.tid) {
+                // A look that missed a busy thread tells nothing, but the last has to tell.
+                Some(now) if now.is_unread() && !is_last => {}
+                Some(now) if now.is_unread() => {
+                    (then.unknown, then.stayed, then.waits_for) =
+                        (now.unknown.clone(), false, None);
+                }
+                now => compare(then, now),
             }
         }
     }
@@ -68,21 +72,19 @@ pub fn watch(
 
 fn compare(then: &mut ThreadState, now: Option<&ThreadState>) {
     then.stayed &= now.is_some_and(|now| is_same_call(then, now));
-    let function = |it: &ThreadState| it.callers().first().map(|frame| frame.function.clone());
-    let spins = |now: &ThreadState| {
-        now.is_running() && now.call == then.call && function(now) == function(then)
-    };
+    let spins = |now: &ThreadState| now.is_running() && now.call == then.call;
     if then.waits_for == Some(Wait::Spin) && !now.is_some_and(spins) {
         then.waits_for = None;
     }
 }
 
 /// A loop of short calls is nearly always inside one. But then its stack changes, or else the call
-/// is one that polls.
+/// is one that polls, or one of ROCr's waits, which wake only if they were given a timeout.
 fn is_same_call(then: &ThreadState, now: &ThreadState) -> bool {
-    let polls = |call: &str| ["Query", "Get", "_get", "_load"].iter().any(|it| call.contains(it));
+    let Some(call) = then.call.as_ref().filter(|_| now.call == then.call) else { return false };
     let has_slept = then.trail.turns.is_some() && now.trail.turns == then.trail.turns;
-    let is_alike =
-        now.trail.digest == then.trail.digest && !then.call.as_deref().is_some_and(polls);
-    now.call == then.call && (has_slept || is_alike)
+    let has_timeout =
+        call.contains("_signal_wait") && then.trail.turns.and(now.trail.turns).is_some();
+    let polls = ["Query", "Get", "_get", "_load"].iter().any(|it| call.contains(it));
+    has_slept || now.trail.digest == then.trail.digest && !polls && !has_timeout
 }

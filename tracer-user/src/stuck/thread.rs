@@ -86,7 +86,7 @@ pub enum Wait {
     },
     /// It sleeps for a time, or until a signal.
     Sleep,
-    /// It ran in one function all through the watch.
+    /// It ran at every look of the watch.
     Spin,
 }
 
@@ -110,6 +110,13 @@ impl ThreadState {
 
     pub fn is_running(&self) -> bool {
         self.state.as_deref() == Some("running")
+    }
+
+    /// Whether it could not be seen at all, or not again to tell if it stays in its call.
+    pub fn is_unread(&self) -> bool {
+        let has_native = self.frames.iter().any(|frame| frame.kind == FrameKind::Native);
+        let is_missed = !has_native && (self.state.is_none() || self.is_running());
+        self.unknown.is_some() && (is_missed || self.call.is_some())
     }
 
     pub fn is_stopped(&self) -> bool {

@@ -94,7 +94,10 @@ impl Verdict {
     /// Whether all of every job was seen.
     pub fn is_whole(&self) -> bool {
         self.unseen.gaps.is_empty()
-            && self.observations.iter().all(|seen| seen.state != State::Unreadable)
+            && self
+                .observations
+                .iter()
+                .all(|seen| seen.state != State::Unreadable && seen.unread_thread().is_none())
             && self.jobs().iter().all(|job| job.missing_ranks().is_empty())
     }
 
@@ -129,11 +132,12 @@ fn judge(all: &mut [Observation], run: &jobs::Run) -> Vec<String> {
     if !job.hangs() {
         return Vec::new();
     }
-    let Some(chain) = Chain::follow(all, &run.places) else {
+    let missing = job.missing_ranks();
+    let Some(chain) = Chain::follow(all, &run.places, missing.is_empty()) else {
         compare(all, run);
         return Vec::new();
     };
-    let blame = blame(all, &chain, &job.missing_ranks());
+    let blame = blame(all, &chain, &missing);
     for place in blame.suspects {
         let seen = &mut all[place];
         seen.suspect = true;

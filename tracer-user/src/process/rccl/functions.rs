@@ -43,7 +43,7 @@ impl Functions {
     fn read(memory: &impl Memory, mut node: u64, count: u64) -> Option<Self> {
         let (mut functions, mut has_send_recv) = (FxHashMap::default(), false);
         for _ in 0..count {
-            let [next, key, value]: [u64; 3] = memory.read(node)?;
+            let [next, key, value]: [u64; 3] = memory.read(node).filter(|_| node != 0)?;
             let number =
                 Some(value as u32).filter(|&it| u64::from(it) < count && key >> 32 == 0)?;
             if let Some(&operation) = Operation::COUNTED.get(key as usize & 15) {

@@ -22,6 +22,7 @@ fn job(size: u32, communicators: &[Vec<u32>]) -> Vec<Observation> {
                 rank: members.iter().position(|&it| it == number)? as u32,
                 size: members.len() as u32,
                 operations: [(Operation::AllReduce, 9)].into(),
+                finished: [(Operation::AllReduce, 9)].into(),
                 pending: None,
             })
         };
@@ -97,21 +98,24 @@ fn property_in_any_grid_of_communicators_only_the_blocked_rank_is_the_suspect() 
 }
 
 #[test]
-fn a_cycle_is_the_fault_of_its_minority_but_only_if_the_unseen_could_not_outvote_that() {
+fn a_cycle_is_the_fault_of_its_minority_and_surely_so_if_the_unseen_could_not_outvote_that() {
     let crossed = |size: u32| {
         let mut all = job(size, &[Vec::from_iter(0..size), Vec::from_iter(0..size)]);
         all.truncate(4);
         (0..4).for_each(|number| enter(&mut all[number], (number == 2).into(), all_reduce(8)));
-        judged(all).0
+        let (suspects, sentence) = judged(all);
+        (suspects, sentence.contains("likely"))
     };
-    assert_eq!([crossed(4), crossed(8)], [vec![2], vec![0, 1, 2, 3]]);
+    assert_eq!([crossed(4), crossed(8)], [(vec![2], false), (vec![2], true)]);
 }
 
 #[test]
 fn a_rank_that_has_finished_the_operation_is_no_suspect() {
     let mut all = job(2, &[vec![0, 1]]);
     enter(&mut all[0], 0, all_reduce(8));
-    all[1].communicators.as_mut().unwrap()[0].operations.insert(Operation::AllReduce, 10);
+    let gather = Pending { operation: Some(Operation::AllGather), ..all_reduce(8) };
+    enter(&mut all[1], 0, gather);
+    all[1].communicators.as_mut().unwrap()[0].finished.insert(Operation::AllReduce, 10);
     let (suspects, sentence) = judged(all);
     assert!(suspects.is_empty() && sentence.contains("which rank 1 has finished"), "{sentence}");
 }
@@ -141,6 +145,78 @@ fn where_a_wait_may_be_for_either_of_two_ranks_neither_is_named() {
     call(&mut split[0], "ncclCommSplit");
     let (suspects, sentence) = judged(split);
     assert!(suspects == [2] && sentence.contains("is the likely cause"), "{sentence}");
+}
+
+#[test]
+fn a_rank_that_may_be_dead_or_elsewhere_makes_no_suspect_of_those_that_are_seen() {
+    let mut dead = job(4, &[vec![0, 1, 2, 3]]);
+    (0..2).for_each(|number| enter(&mut dead[number], 0, all_reduce(8)));
+    call(&mut dead[3], "ncclGroupEnd");
+    dead.remove(2);
+    let mut one_machine = job(4, &[vec![0, 1], vec![0, 2], vec![1, 3]]);
+    call(&mut one_machine[0], "ncclGroupEnd");
+    one_machine.truncate(2);
+    let said = ["Rank 2 was not seen", "for rank 1 or a rank that was not seen"];
+    for ((suspects, sentence), said) in [dead, one_machine].map(judged).into_iter().zip(said) {
+        assert!(suspects.is_empty() && sentence.contains(said), "{sentence}");
+    }
+}
+
+#[test]
+fn a_server_above_the_workers_is_neither_a_suspect_nor_a_rank() {
+    for workers in [3, 4] {
+        let mut all = job(4, &[vec![0, 1, 2, 3]]);
+        all.truncate(workers);
+        all.iter_mut().for_each(|seen| call(seen, "ncclCommInitRank"));
+        let mut server =
+            Observation { queues: vec![], communicators: Some(vec![]), ..rank(9, None) };
+        server.process.ppid = Some(1);
+        all.push(server);
+        without_ranks(&mut all);
+        all.iter_mut().for_each(|seen| seen.process.pod = Some("vllm".into()));
+        let verdict = Verdict::new(all, Unseen::default());
+        let server =
+            verdict.observations.iter().find(|seen| seen.process.owner.pid == 109).unwrap();
+        assert_eq!((server.suspect, server.process.rank, server.state), (false, None, State::Idle));
+    }
+}
+
+#[test]
+fn a_process_with_several_ranks_is_the_cause_if_one_of_them_has_not_joined() {
+    let mut all = job(1, &[]);
+    let member = |rank| Communicator { rank, size: 2, ..Communicator::default() };
+    all[0].communicators = Some(vec![member(0), member(1)]);
+    enter(&mut all[0], 0, all_reduce(8));
+    let (suspects, sentence) = judged(all);
+    assert!(suspects == [0] && sentence.contains("one of its GPUs has not joined"), "{sentence}");
+}
+
+#[test]
+fn a_rank_that_still_works_is_only_the_likely_cause() {
+    let mut all = job(2, &[vec![0, 1]]);
+    enter(&mut all[0], 0, all_reduce(8));
+    all[1].state = State::Progressing;
+    assert!(judged(all).1.contains("is the likely cause: it is still running kernels"));
+}
+
+#[test]
+fn many_ranks_that_each_have_a_size_of_their_own_are_one_cycle() {
+    let mut all = job(300, &[Vec::from_iter(0..300)]);
+    (0..).zip(&mut all).for_each(|(bytes, seen)| enter(seen, 0, all_reduce(bytes)));
+    assert_eq!(judged(all).0.len(), 300);
+}
+
+#[test]
+fn an_idle_process_whose_running_thread_was_not_read_gives_no_verdict() {
+    let mut all = job(1, &[]);
+    let (state, unknown) = (Some("running".into()), Some("no permission".into()));
+    all[0].threads = vec![ThreadState { state, unknown, ..ThreadState::default() }];
+    let verdict = Verdict::new(all, Unseen::default());
+    assert!(!verdict.is_whole());
+    assert!(
+        verdict.sentences()[0]
+            .starts_with("No verdict: a thread of rank 0 may be waiting in a call (no permission)")
+    );
 }
 
 #[test]
