@@ -2,16 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hsatrace_trace::text::{self, counted, short_names, word};
+use hsatrace_trace::text::counted;
 
 use super::{
-    Cause, Observation, State,
+    Observation, State,
     chain::{Chain, Place, Root, Wait},
-    words::{NAME_WIDTH, capitalized, ranges, who, who_and_where},
+    phrases::{communicator, label, not_seen, phrase, reason},
+    words::{capitalized, who, who_and_where},
 };
 
-/// Further sentences of one kind are only counted.
+/// Further roots are only in the table.
 const MAX_SENTENCES: usize = 4;
+/// With more waits than this, the victims share one sentence.
+const MAX_VICTIM_SENTENCES: usize = 2;
 
 #[derive(Default)]
 pub struct Blame {
@@ -247,13 +250,17 @@ impl Story<'_> {
             let (wait, what, past) =
                 (self.subject(&waiters).waits(), phrase(*place), self.subject(finished));
             self.say(match place {
-                Place::Call(_) => format!("{wait} in {what}, and none differs. A long call looks the same, so try a longer --for."),
+                Place::Call(_) => format!(
+                    "{wait} in {what}, and none differs. A long call looks the same, so try a \
+                     longer --for."
+                ),
                 _ if finished.is_empty() => format!(
                     "{wait} in {what}, and none differs: suspect the network or a GPU. A long \
                      operation looks the same, so try a longer --for."
                 ),
                 _ => format!(
-                    "{wait} in {what}, which {} {} finished: suspect another size there, or the network.",
+                    "{wait} in {what}, which {} {} finished: suspect another size there, or the \
+                     network.",
                     past.name,
                     past.either("has", "have")
                 ),
@@ -264,33 +271,25 @@ impl Story<'_> {
 
     /// Ends with those that only wait.
     fn victims(mut self) -> Blame {
-        let untold = |wait: &Wait| {
-            Vec::from_iter(wait.waiters.iter().copied().filter(|it| !self.told.contains(it)))
-        };
-        let rest = (0..self.waits.len()).map(|id| (id, untold(&self.waits[id])));
-        let rest = Vec::from_iter(rest.filter(|it| !it.1.is_empty()));
-        let groups = self.alike(rest.iter().cloned());
-        // A few waits get a sentence each.
-        let parts =
-            if groups.len() <= 2 { Vec::from_iter(groups.chunks(1)) } else { vec![&groups[..]] };
-        for part in parts {
-            let waiters = BTreeSet::from_iter(part.iter().flat_map(|group| &group.1));
-            let theirs =
-                rest.iter().filter(|it| waiters.contains(&it.1[0])).map(|it| &self.waits[it.0]);
-            let is_meant = |wait: &&Wait| {
-                part.len() > 1 || label(wait.place) == label(self.waits[part[0].0].place)
-            };
-            let awaited = Vec::from_iter(
-                theirs.filter(is_meant).filter(|wait| wait.is_sure).flat_map(|wait| &wait.awaited),
-            );
+        let mut rest = BTreeMap::<_, Vec<_>>::new();
+        for wait in
+            self.waits.iter().filter(|it| it.waiters.iter().any(|it| !self.told.contains(it)))
+        {
+            rest.entry(label(wait.place)).or_default().push(wait);
+        }
+        let mut rest = Vec::from_iter(rest.into_iter().map(|((_, what), waits)| (what, waits)));
+        rest.sort_by_key(|(_, waits)| waits[0].waiters[0]);
+        if rest.len() > MAX_VICTIM_SENTENCES {
+            rest =
+                vec![("other operations".into(), rest.into_iter().flat_map(|it| it.1).collect())];
+        }
+        for (what, waits) in rest {
+            let waiters = waits.iter().flat_map(|wait| &wait.waiters);
+            let wait = self.subject(waiters.filter(|it| !self.told.contains(it))).waits();
+            let awaited =
+                Vec::from_iter(waits.iter().filter(|it| it.is_sure).flat_map(|it| &it.awaited));
             let whom =
                 (!awaited.is_empty()).then(|| format!(" for {}", self.subject(awaited).name));
-            let what = if part.len() > 1 {
-                "other operations".into()
-            } else {
-                phrase(self.waits[part[0].0].place)
-            };
-            let wait = self.subject(waiters).waits();
             self.blame
                 .sentences
                 .push(capitalized(&format!("{wait}{} in {what}.", whom.unwrap_or_default())));
@@ -305,76 +304,4 @@ impl Story<'_> {
         self.blame.sentences.extend(advice.map(String::from));
         self.blame
     }
-}
-
-fn not_seen(missing: &[u32]) -> String {
-    let (ranks, was, it) =
-        if missing.len() == 1 { ("Rank", "was", "it has") } else { ("Ranks", "were", "they have") };
-    let missing = ranges(missing.iter().copied());
-    format!(
-        "{ranks} {missing} {was} not seen on a GPU: {it} died, or must be added with -p or --merge."
-    )
-}
-
-fn communicator(place: Place) -> Option<u64> {
-    match place {
-        Place::Operation(communicator, _) => Some(communicator.id.0),
-        Place::Call(_) => None,
-    }
-}
-
-/// What tells one operation or call from another.
-fn label(place: Place) -> (Option<u64>, String) {
-    (communicator(place), phrase(place))
-}
-
-/// `all-reduce #418 (4 MiB)`.
-fn phrase(place: Place) -> String {
-    let pending = match place {
-        Place::Operation(_, pending) => pending,
-        Place::Call(name) => return name.to_owned(),
-    };
-    let kind = pending.operation.map_or("collective".into(), |kind| word(kind).replace('_', "-"));
-    let size = pending.bytes.map(|bytes| format!(" ({})", exactly(bytes))).unwrap_or_default();
-    match pending.number {
-        Some(number) => format!("{kind} #{number}{size}"),
-        None => format!("the {kind}{size}"),
-    }
-}
-
-/// Two sizes that differ must not read alike.
-fn exactly(bytes: u64) -> String {
-    match [("GiB", 30), ("MiB", 20), ("KiB", 10)]
-        .into_iter()
-        .find(|it| bytes > 0 && bytes.trailing_zeros() >= it.1)
-    {
-        Some((unit, shift)) => format!("{} {unit}", text::count(bytes >> shift)),
-        None => counted(bytes, "byte", "bytes"),
-    }
-}
-
-/// What holds up a process that waits for no other, unless that is its own code on the host.
-fn reason(seen: &Observation, is_one: bool) -> Option<String> {
-    let (it_is, it_has, its) =
-        if is_one { ("it is", "it has", "its") } else { ("they are", "they have", "their") };
-    let hung = seen.hung_queue();
-    let kernel = hung.and_then(|queue| queue.oldest.as_ref()?.launch());
-    Some(match (kernel, seen.cause()) {
-        _ if seen.is_stopped() => format!("{it_is} stopped"),
-        (Some(kernel), _) => {
-            let name = &short_names(&[kernel.name()], NAME_WIDTH)[0];
-            let gpu =
-                hung?.gpu_id.filter(|_| is_one && seen.queues.iter().any(|it| it.gpu_progressing));
-            format!(
-                "{its} kernel {name} has not ended{}",
-                gpu.map(|id| format!(" on GPU {id}")).unwrap_or_default()
-            )
-        }
-        (_, Some(Cause::Call)) => format!("{it_is} still in {}", seen.stays_in()?),
-        (_, Some(Cause::Barrier)) => format!("{its} GPU waits at a barrier"),
-        (_, Some(Cause::Unpublished)) => format!("{it_has} reserved a slot and not published it"),
-        _ if seen.state == State::Waiting => format!("{its} queue has not advanced"),
-        _ if seen.state == State::Progressing => format!("{it_is} still running kernels"),
-        _ => return None,
-    })
 }

@@ -1,7 +1,7 @@
 //! What is stuck, and where. A hung job calls nothing, so all of this is read from outside.
 //!
 //! [`watch`] gives an [`Observation`] of each process, [`merge`] reads those of other machines, and
-//! [`Verdict`] compares them.
+//! [`Verdict`] follows who waits for whom, or where that is not known compares their queues.
 
 mod blame;
 mod calls;
@@ -12,6 +12,7 @@ pub mod merge;
 mod observation;
 mod observe;
 mod per_file;
+mod phrases;
 mod ranks;
 mod resources;
 mod ring;

@@ -4,7 +4,7 @@ mod text;
 
 use std::{
     fs::File,
-    io::{self, Read, Write},
+    io::{self, BufWriter, Read, Write},
     path::{Path, PathBuf},
     process::ExitCode,
     time::Duration,
@@ -57,11 +57,12 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let verdict = if args.merge.is_empty() { watch(&args)? } else { read_all(&args.merge)? };
-    let (mut out, is_whole) = (io::stdout().lock(), verdict.is_whole());
+    let (mut out, is_whole) = (BufWriter::new(io::stdout().lock()), verdict.is_whole());
     let printed = match args.format {
         Format::Json => write_json_line(&mut out, &verdict.observations),
         Format::Text => out.write_all(text::page(&verdict, args.stacks).as_bytes()),
     };
+    let printed = printed.and_then(|()| out.flush());
     // Notices, not warnings: one machine's output lacks the other machines' ranks, and --merge
     // takes a warning for a gap.
     if matches!(args.format, Format::Json) && (!is_whole || !verdict.unseen.exited.is_empty()) {
