@@ -235,6 +235,45 @@ fn a_corrupt_chain_of_frames_costs_only_its_own_stack() {
 
 #[test]
 #[ignore = "needs the suite pythons"]
+fn a_cancelled_task_is_whole_or_cut() {
+    let machine = boot();
+    for version in VERSIONS {
+        let program = start(&machine, machine.command(&python(version)), "cancelled");
+        let process = settled(&program, hsatrace, |process| {
+            let thread = thread(process, "cancelled");
+            is_in_place(thread) && outline(thread).starts_with("[rest]")
+        });
+        let expected = match version {
+            // It keeps no link from the coroutine that passes the exception on.
+            "3.9" => ("[rest] [inner] [middle]", true),
+            _ => ("[rest] [inner] [middle] [outer] [cancelled] [named]", false),
+        };
+        let thread = thread(&process, "cancelled");
+        assert_eq!((&*outline(thread), thread["cut"] == true), expected, "{version}");
+        assert_eq!(process["notices"], json!([]), "{version}");
+    }
+}
+
+#[test]
+#[ignore = "needs the suite pythons"]
+fn a_huge_line_table_costs_only_its_own_line() {
+    let machine = boot();
+    for version in ["3.9", "3.12"] {
+        let program = start(&machine, machine.command(&python(version)), "huge");
+        let process = settled(&program, hsatrace, |process| {
+            let rests = |it| is_in_place(it) && outline(it).starts_with("[rest]");
+            threads(process).all(rests)
+        });
+        assert_eq!(outline(thread(&process, "huge_table")), "[rest] [padded] [huge_table] [named]");
+        for thread in threads(&process) {
+            let is_right = |it: &Value| it["line"].is_null() == (it["function"] == "padded");
+            assert!(thread["cut"] == false && frames(thread, "python").all(is_right), "{version}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the suite pythons"]
 fn a_thread_that_keeps_moving_is_never_given_a_torn_stack() {
     let machine = boot();
     let whole =
@@ -298,16 +337,21 @@ fn the_holder_of_a_lock_is_named_where_it_is_certain() {
         ("with_bare", None),
         ("with_lent", None),
         ("with_shared", None),
+        ("notified", None),
+        ("after_notify", None),
+        ("with_orphan", None),
     ];
     for version in VERSIONS {
         let mut program = start(&machine, machine.command(&python(version)), "locks gil");
         let process = settled(&program, hsatrace, |process| {
             let waits = |name| thread(process, name)["waits_for"]["kind"] == "lock";
             let is_inside = |name| outline(thread(process, name)).starts_with(&format!("[{name}]"));
-            holders.iter().all(|&(name, holder)| {
-                let is_named = thread(process, name)["waits_for"]["holder"].is_number();
-                is_inside(name) && waits(name) && (is_named || holder.is_none())
-            })
+            let innermost = frames(thread(process, "notified"), "python").next();
+            innermost.is_some_and(|it| it["function"] == "_acquire_restore")
+                && holders.iter().all(|&(name, holder)| {
+                    let is_named = thread(process, name)["waits_for"]["holder"].is_number();
+                    is_inside(name) && waits(name) && (is_named || holder.is_none())
+                })
         });
         for (name, holder) in holders {
             let holder = holder.map(|holder| &thread(&process, holder)["tid"]);
@@ -338,12 +382,16 @@ fn a_program_with_no_python_has_its_native_frames_and_the_kernel_s() {
                 && starts("deep-spin", "spin")
                 && starts("spin", "spin")
                 && thread(process, "variable")["syscall"] == "pause"
+                && thread(process, "indirect")["syscall"] == "pause"
+                && thread(process, "opaque")["syscall"] == "pause"
                 && thread(process, "forking")["state"] == "uninterruptible"
                 && is_in_kernel("driver")
         });
         let seen = |name| (outline(thread(&process, name)), thread(&process, name)["cut"] == true);
         assert!(seen("deep") == (deep.clone(), false), "{flags}: {:.200}", seen("deep").0);
         assert_eq!(seen("variable"), ("rest_in_array variable begin".into(), false), "{flags}");
+        assert_eq!(seen("indirect"), ("maybe_rest".into(), true), "{flags}");
+        assert_eq!(seen("opaque"), ("maybe_stay".into(), true), "{flags}");
         assert_eq!(seen("spin"), ("spin begin".into(), false), "{flags}");
         assert_eq!(seen("driver"), ("driver begin".into(), false), "{flags}");
         // A sample holds only the top of a running thread's stack.

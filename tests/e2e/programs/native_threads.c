@@ -96,6 +96,68 @@ FRAME static void variable(void)
 	counter++;
 }
 
+FRAME static void maybe_rest(int bytes, int rests)
+{
+	char *volatile array = alloca(bytes);
+
+	while (array && rests)
+		pause();
+}
+
+FRAME static void returned(void)
+{
+	volatile char padding[512];
+
+	padding[0] = 0;
+	maybe_rest(16, padding[0]);
+	counter++;
+}
+
+/* The frame of unknown size holds the return address of an earlier call of the same function. */
+FRAME static void indirect(void)
+{
+	void (*volatile function)(int, int) = maybe_rest;
+
+	returned();
+	function(4096, 1);
+	counter++;
+}
+
+FRAME static void maybe_stay(int bytes, int stays)
+{
+	char *volatile array = alloca(bytes);
+
+	while (array && stays)
+		pause();
+}
+
+FRAME static void left_early(void)
+{
+	volatile char padding[512];
+
+	padding[0] = 0;
+	maybe_stay(16, padding[0]);
+	counter++;
+}
+
+FRAME static void stay(void)
+{
+	maybe_stay(4096, 1);
+	counter++;
+}
+
+/* It has no unwind entry. */
+void call_opaquely(void (*function)(void));
+__asm__(".pushsection .text; call_opaquely: push %rax; call *%rdi; pop %rax; ret; .popsection");
+
+/* As above, and only the earlier call can be followed to the thread's first frame. */
+FRAME static void opaque(void)
+{
+	left_early();
+	call_opaquely(stay);
+	counter++;
+}
+
 FRAME static void driver(void)
 {
 	struct create_event event = { .type = MEMORY_EVENT };
@@ -127,6 +189,7 @@ static const struct thread {
 } threads[] = {
 	{ "deep", deep }, { "deep-spin", deep_spin }, { "variable", variable },
 	{ "driver", driver }, { "forking", forking }, { "spin", spin },
+	{ "indirect", indirect }, { "opaque", opaque },
 };
 
 FRAME static void *begin(void *argument)

@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 import time
+import unicodedata  # noqa: F401 (`unicode` needs it, and `importing` blocks all later imports)
 from collections.abc import Callable, Iterator
 
 PR_SET_NAME = 15
@@ -54,6 +55,37 @@ def coroutine() -> None:
         await inner()
 
     asyncio.run(outer())
+
+
+def cancelled() -> None:
+    async def inner() -> None:
+        try:
+            await asyncio.sleep(1000)
+        finally:
+            rest()
+
+    async def middle() -> None:
+        await inner()
+
+    async def outer() -> None:
+        await middle()
+
+    async def cancel() -> None:
+        task = asyncio.ensure_future(outer())
+        await asyncio.sleep(0)
+        task.cancel()
+        await task
+
+    asyncio.run(cancel())
+
+
+def huge_table() -> None:
+    def padded() -> None:
+        rest()
+
+    code, name = padded.__code__, "co_linetable" if sys.version_info >= (3, 10) else "co_lnotab"
+    padded.__code__ = code.replace(**{name: getattr(code, name) + bytes((32 << 20) - 1000)})
+    padded()
 
 
 def deep(depth: int = 500) -> None:
@@ -124,7 +156,7 @@ def churn() -> None:
     """Its calls are so short that they end while they are read."""
 
     def short() -> Iterator[int]:
-        yield (lambda: 1)()
+        yield (lambda: 1)()  # noqa: PLC3002
 
     while True:
         list(short())
@@ -221,6 +253,42 @@ def lock_threads() -> None:
     start(twice)
 
 
+def misleading_locks() -> None:
+    """The threads that seem to hold these locks do not."""
+    lock, orphan, taken = threading.Lock(), threading.RLock(), threading.Event()
+    condition = threading.Condition(lock)
+
+    def notified() -> None:
+        with lock:
+            taken.set()
+            condition.wait()
+
+    def notifier() -> None:
+        with condition:
+            condition.notify()
+            start(after_notify)
+            rest()
+
+    def after_notify() -> None:
+        lock.acquire()
+
+    def with_orphan() -> None:
+        with orphan:
+            pass
+
+    def heir() -> None:
+        """It has the owner's id, as a thread does that starts once the owner has ended."""
+        ctypes.c_ulong.from_address(id(orphan) + 24).value = threading.get_ident()
+        start(with_orphan)
+        rest()
+
+    orphan.acquire()
+    start(heir)
+    start(notified)
+    taken.wait()
+    start(notifier)
+
+
 def keeps_gil() -> None:
     sys.stdin.readline()
     ctypes.PyDLL(sys.argv[1]).rest()
@@ -239,7 +307,9 @@ def main() -> None:
         "alternating": [alternate],
         "churning": [churn],
         "corrupt": [cycle, garbage],
-        "locks": [lock_threads],
+        "locks": [lock_threads, misleading_locks],
+        "cancelled": [cancelled],
+        "huge": [huge_table, deep],
         "gil": [keeps_gil, wants_gil],
     }
     for group in sys.argv[2:]:

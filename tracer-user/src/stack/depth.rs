@@ -79,3 +79,8 @@ pub(super) fn cold_part(code: &[u8], start: u64) -> Option<u64> {
     let mut targets = jumps.filter(Instruction::is_jcc_near).map(|it| it.near_branch_target());
     targets.find(|target| target.wrapping_sub(start) >= code.len() as u64)
 }
+
+pub(super) fn jumps_to(code: &[u8], start: u64, target: u64) -> bool {
+    let mut all = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter();
+    all.any(|it| it.near_branch_target() == target && !it.is_call_near())
+}

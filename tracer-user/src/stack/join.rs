@@ -28,8 +28,10 @@ pub(super) enum Motion {
 #[derive(Default)]
 pub(super) struct Interpreter {
     pub code: Vec<Range<u64>>,
-    /// The function that runs bytecode, if Python's frames do not say where on the stack they run.
+    /// The function that runs bytecode.
     pub evaluator: Vec<Range<u64>>,
+    /// Whether Python's frames say where on the stack they run.
+    pub has_anchors: bool,
 }
 
 impl Interpreter {
@@ -37,7 +39,11 @@ impl Interpreter {
         self.code.iter().any(|range| range.contains(&address))
     }
 
-    /// The frames, innermost first, and whether outer ones are missing. `is_hidden` is asked about
+    fn evaluates(&self, address: u64) -> bool {
+        self.evaluator.iter().any(|range| range.contains(&address))
+    }
+
+    /// The frames, innermost first, and whether some are missing. `is_hidden` is asked about
     /// the interpreter's own.
     pub fn join(
         &self,
@@ -48,7 +54,9 @@ impl Interpreter {
     ) -> (Vec<Place>, bool) {
         let addresses = native.frames.iter().map(|frame| frame.address);
         if python.calls.is_empty() || motion == Motion::Asleep && self.is_foreign(native, python) {
-            return (addresses.map(Place::Native).collect(), native.cut);
+            let lacks_python = python.calls.is_empty() && python.is_broken
+                || addresses.clone().any(|address| self.evaluates(address));
+            return (addresses.map(Place::Native).collect(), native.cut || lacks_python);
         }
         let calls = python.calls.iter().map(|running| Place::Python(running.call.clone()));
         let Some(hosts) = self.hosts(native, python, motion) else {
@@ -83,20 +91,20 @@ impl Interpreter {
     /// For each Python frame, the index of the native frame that runs it. That is one past the end
     /// where the native stack is cut short of it.
     fn hosts(&self, native: &Walk, python: &Stack, motion: Motion) -> Option<Vec<usize>> {
-        if self.evaluator.is_empty() {
+        if self.has_anchors {
             let hosts = python.calls.iter().map(|call| self.host(native, call.anchor?, motion));
             return hosts.collect::<Option<Vec<_>>>().filter(|hosts| hosts.is_sorted());
         }
-        let evaluates = |&index: &usize| {
-            self.evaluator.iter().any(|it| it.contains(&native.frames[index].address))
-        };
+        // In 3.9, `throw` ends the chain at a suspended coroutine, which no evaluator runs.
+        if python.is_suspect && !python.is_broken {
+            return None;
+        }
+        let evaluates = |&index: &usize| self.evaluates(native.frames[index].address);
         let mut hosts: Vec<_> = (0..native.frames.len()).filter(evaluates).collect();
         let count = python.calls.len();
         match motion {
-            Motion::Asleep if native.cut || hosts.len() >= count => {
-                hosts.resize(count, native.frames.len())
-            }
-            Motion::InNativeCode if native.cut && hosts.len() <= count => {
+            Motion::Asleep if python.is_broken && hosts.len() >= count => hosts.truncate(count),
+            Motion::Asleep | Motion::InNativeCode if native.cut && hosts.len() <= count => {
                 hosts.resize(count, native.frames.len())
             }
             // Only the outer ends of the two stacks are known to match.

@@ -2,8 +2,10 @@
 //! frame pointers. [`Walker`] adds those of Python and of the kernel.
 
 mod depth;
+mod entries;
 mod join;
 mod kernel;
+mod meter;
 mod module;
 mod names;
 mod native;
@@ -18,6 +20,7 @@ mod walker;
 
 use std::{
     cell::OnceCell,
+    ops::Range,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -25,14 +28,14 @@ use std::{
 use hsatrace_trace::{Address, Frame};
 use rustc_hash::FxHashMap;
 
-use self::{module::Loaded, rule::Rule};
+use self::{module::Loaded, native::Guess, rule::Rule};
 pub use self::{
     native::{Native, Walk},
     python::Wait,
     walker::{Snapshot, Walker},
 };
 use crate::process::{
-    Target,
+    Memory, Target,
     maps::{self, Mapping},
 };
 
@@ -66,6 +69,18 @@ pub struct Unwound {
     pub cut: bool,
 }
 
+/// A copy of a stack, and the address of its first byte.
+struct Copied<'a>(u64, &'a [u8]);
+
+impl Memory for Copied<'_> {
+    #[inline]
+    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        let rest = self.1.get(usize::try_from(address.checked_sub(self.0)?).ok()?..)?;
+        buffer.copy_from_slice(rest.get(..buffer.len())?);
+        Some(())
+    }
+}
+
 /// A mapping of code, and its file once that has been needed.
 struct Code {
     mapping: Mapping,
@@ -79,19 +94,33 @@ pub struct Unwinder {
     target: Arc<Target>,
     /// In order of address.
     code: Vec<Code>,
+    /// The mappings of code that has no file, such as a JIT's.
+    generated: Vec<Range<u64>>,
     refreshed: Option<Instant>,
     generation: u32,
     rules: FxHashMap<u64, Option<Rule>>,
     frames: FxHashMap<u64, Frame>,
     /// How far above `rsp` the return address is, where only the function's code tells.
     depths: FxHashMap<u64, Option<u64>>,
+    /// By a function's start: whether every call of it names it.
+    direct: FxHashMap<u64, bool>,
 }
 
 impl Unwinder {
     /// Reads nothing until it is used.
     pub fn new(target: Arc<Target>) -> Self {
-        let (rules, frames, depths) = Default::default();
-        Self { target, code: Vec::new(), refreshed: None, generation: 0, rules, frames, depths }
+        let (code, generated, rules, frames, depths, direct) = Default::default();
+        Self {
+            target,
+            code,
+            generated,
+            refreshed: None,
+            generation: 0,
+            rules,
+            frames,
+            depths,
+            direct,
+        }
     }
 
     /// Reads the mappings again and opens their files, so that stacks can still be unwound once
@@ -110,25 +139,10 @@ impl Unwinder {
 
     /// `stack` is a copy of the thread's stack, from `registers.sp` upwards.
     pub fn unwind(&mut self, registers: Registers, stack: &[u8]) -> Unwound {
-        let word = |address: u64| {
-            let rest = stack.get(usize::try_from(address.checked_sub(registers.sp)?).ok()?..)?;
-            rest.first_chunk().copied().map(u64::from_le_bytes)
-        };
-        let (mut addresses, mut now) = (Vec::with_capacity(32), registers);
-        while addresses.len() < MAX_FRAMES {
-            let address = now.ip.wrapping_sub(now.is_return_address.into());
-            addresses.push(address);
-            let caller = match self.rule(address) {
-                Some(Rule::Outermost) => return Unwound { addresses, cut: false },
-                Some(Rule::Step(step)) => step.caller(now, word),
-                None => None,
-            };
-            match caller {
-                Some(caller) if caller.sp > now.sp && caller.ip != 0 => now = caller,
-                _ => break,
-            }
-        }
-        Unwound { addresses, cut: true }
+        let stack = Copied(registers.sp, stack);
+        let (addresses, cut) =
+            self.follow(registers, &stack, MAX_FRAMES, Guess::Never, |frame| frame.address);
+        Unwound { addresses, cut }
     }
 
     /// Names an address. A function that has no symbol stays unnamed.
@@ -194,6 +208,8 @@ impl Unwinder {
         if maps.is_empty() || self.target.has_lost_memory() {
             return;
         }
+        let generated = maps.iter().filter(|it| it.permissions[2] == b'x' && it.inode == 0);
+        self.generated = generated.map(|it| it.range.clone()).take(MAX_CODE_MAPPINGS).collect();
         let mut old: FxHashMap<_, _> =
             self.code.drain(..).map(|code| (code.mapping.range.start, code)).collect();
         let (mut replaced, mut first) = (false, None);
@@ -217,6 +233,7 @@ impl Unwinder {
             self.rules.clear();
             self.frames.clear();
             self.depths.clear();
+            self.direct.clear();
         }
     }
 }

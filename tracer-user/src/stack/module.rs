@@ -93,18 +93,43 @@ impl Loaded {
     }
 
     pub fn rule(&self, address: u64) -> Option<Rule> {
-        rule::find(&self.module.image()?, address.wrapping_sub(self.bias))
+        rule::find(&self.module.image()?, self.own(address))
     }
 
     /// The function that holds an address, or the part of it that the compiler has set aside.
     pub fn function(&self, address: u64) -> Option<Range<u64>> {
-        Some(self.moved(rule::extent(&self.module.image()?, address.wrapping_sub(self.bias))?))
+        Some(self.moved(rule::extent(&self.module.image()?, self.own(address))?))
     }
 
     /// Where its code is.
     pub fn code(&self) -> Vec<Range<u64>> {
         let image = self.module.image();
         image.iter().flat_map(Image::code).map(|range| self.moved(range)).collect()
+    }
+
+    /// Where the bytes of its file are, which leaves out the variables that begin as zero.
+    pub fn contents(&self) -> Vec<Range<u64>> {
+        let Some(image) = self.module.image() else { return Vec::new() };
+        let filled = |segment: Range<u64>| {
+            let mut end = segment.clone();
+            while !end.is_empty() {
+                let middle = end.start.midpoint(end.end);
+                let is_filled = image.place(middle).is_some();
+                end = if is_filled { middle + 1..end.end } else { end.start..middle };
+            }
+            self.moved(segment.start..end.start)
+        };
+        image.segments().map(filled).collect()
+    }
+
+    /// If not, reading it brings the process's pages in.
+    pub fn is_file(&self) -> bool {
+        matches!(self.module.source, Source::File(_))
+    }
+
+    /// An address of the process as the module has it.
+    pub fn own(&self, address: u64) -> u64 {
+        address.wrapping_sub(self.bias)
     }
 
     pub fn export(&self, name: &str) -> Option<u64> {
@@ -117,7 +142,7 @@ impl Loaded {
 
     /// How far into its symbol an address is, and that symbol's demangled name.
     pub fn symbol(&self, address: u64) -> Option<(u64, String)> {
-        let address = address.wrapping_sub(self.bias);
+        let address = self.own(address);
         let (within, name) = self.module.symbols()?.around(&self.module.source, address)?;
         Some((within, demangle(&name)))
     }
@@ -126,7 +151,7 @@ impl Loaded {
 impl Memory for Loaded {
     /// What the file puts at an address of the process.
     fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
-        let (image, own) = (self.module.image()?, address.wrapping_sub(self.bias));
+        let (image, own) = (self.module.image()?, self.own(address));
         let end = own.checked_add(buffer.len() as u64)?;
         image.segments().any(|it| it.start <= own && end <= it.end).then_some(())?;
         self.module.source.read_into(image.place(own)?, buffer)

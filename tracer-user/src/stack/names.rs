@@ -5,11 +5,17 @@ use std::sync::Arc;
 use hsatrace_trace::Frame;
 use rustc_hash::FxHashMap;
 
-use super::{Unwinder, join::Place};
+use super::{
+    Unwinder,
+    join::Place,
+    native::{Native, Walk},
+};
 
 /// What the stacks of one process may take. Past it, each keeps only its innermost frames.
 const MAX_BYTES: usize = 64 << 20;
-const MIN_FRAMES: usize = 32;
+const MIN_STACK_BYTES: usize = 8 << 10;
+/// One thread leaves room for the others.
+const MAX_STACK_BYTES: usize = MAX_BYTES / 2;
 
 /// The kernel's frames, and the places of the others.
 type Unnamed = (Vec<Frame>, Vec<Place>);
@@ -21,6 +27,19 @@ pub(super) struct Names {
 }
 
 impl Names {
+    /// Counts a native stack that is kept beside its names, and cuts it if there is no room.
+    pub fn keep(&mut self, walk: &mut Walk) {
+        let most = self.room() / size_of::<Native>();
+        walk.cut |= walk.frames.len() > most;
+        walk.frames.truncate(most);
+        walk.frames.shrink_to_fit();
+        self.bytes += size_of_val(&walk.frames[..]);
+    }
+
+    fn room(&self) -> usize {
+        MAX_BYTES.saturating_sub(self.bytes).clamp(MIN_STACK_BYTES, MAX_STACK_BYTES)
+    }
+
     /// The kernel's frames and then those at `places`, and whether some had to be left out.
     pub fn of(
         &mut self,
@@ -32,9 +51,9 @@ impl Names {
         if let Some(frames) = self.known.get(&key) {
             return (frames.clone(), false);
         }
-        let mut frames = key.0.clone();
+        let (mut frames, end) = (key.0.clone(), self.bytes + self.room());
         for place in &key.1 {
-            if self.bytes > MAX_BYTES && frames.len() >= MIN_FRAMES {
+            if self.bytes > end {
                 break;
             }
             let frame = match place {

@@ -1,4 +1,4 @@
-//! Whole native stacks, read from a thread's own memory as they are unwound.
+//! Unwinds a native stack, from a copy of it or from the thread's own memory.
 
 use std::ops::Range;
 
@@ -10,7 +10,6 @@ pub(super) const MAX_DEPTH: usize = 1 << 17;
 const MAX_FUNCTION_BYTES: u64 = 256 << 10;
 /// How far up a frame of unknown size its return address is sought.
 const SEARCH_BYTES: u64 = 64 << 10;
-const MAX_CANDIDATES: usize = 16;
 const CALL: u8 = 0xe8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,26 +32,51 @@ impl Walk {
     pub const NONE: Self = Self { frames: Vec::new(), cut: true };
 }
 
+/// How the caller of a function with a frame pointer is found where `rbp` is not known.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Guess {
+    Never,
+    /// From the function's code.
+    Depth,
+    /// From its code, or else from the stack.
+    Search,
+}
+
 impl Unwinder {
     pub(super) fn walk(&mut self, registers: Registers, stack: &impl Memory) -> Walk {
-        self.follow(registers, stack, true)
+        // A thread that the kernel has started for the process has no registers of its own.
+        if registers.ip == 0 { Walk::NONE } else { self.whole(registers, stack, Guess::Search) }
     }
 
-    fn follow(&mut self, mut now: Registers, stack: &impl Memory, may_search: bool) -> Walk {
+    fn whole(&mut self, registers: Registers, stack: &impl Memory, guess: Guess) -> Walk {
+        let (frames, cut) = self.follow(registers, stack, MAX_DEPTH, guess, |frame| frame);
+        Walk { frames, cut }
+    }
+
+    /// What `keep` takes of each frame, up to `limit` of them, and whether outer ones are missing.
+    pub(super) fn follow<T>(
+        &mut self,
+        mut now: Registers,
+        stack: &impl Memory,
+        limit: usize,
+        guess: Guess,
+        keep: impl Fn(Native) -> T,
+    ) -> (Vec<T>, bool) {
         let mut frames = Vec::with_capacity(32);
-        while frames.len() < MAX_DEPTH && now.ip != 0 {
+        while frames.len() < limit {
             let address = now.ip.wrapping_sub(now.is_return_address.into());
-            frames.push(Native { address, sp: now.sp });
+            frames.push(keep(Native { address, sp: now.sp }));
             let step = match self.rule(address) {
-                Some(Rule::Outermost) => return Walk { frames, cut: false },
+                Some(Rule::Outermost) => return (frames, false),
                 Some(Rule::Step(step)) => step,
                 None => break,
             };
             let caller = |bp| {
                 let caller = step.caller(Registers { bp, ..now }, |at| stack.read(at));
-                caller.filter(|caller| caller.sp > now.sp)
+                caller.filter(|caller| caller.sp > now.sp && caller.ip != 0)
             };
-            let caller = match step.above_bp().filter(|_| now.bp.is_none()) {
+            let caller = match step.above_bp().filter(|_| now.bp.is_none() && guess != Guess::Never)
+            {
                 None => caller(now.bp),
                 Some(above) => {
                     let from_slot = |slot: u64| caller(slot.checked_add(8)?.checked_sub(above));
@@ -62,7 +86,9 @@ impl Unwinder {
                             .checked_add(depth)
                             .and_then(from_slot)
                             .filter(|caller| self.rule(caller.ip.wrapping_sub(1)).is_some()),
-                        None if may_search => self.search(address, now.sp, stack, from_slot),
+                        None if guess == Guess::Search => {
+                            self.search(address, now.sp, stack, from_slot)
+                        }
                         None => None,
                     }
                 }
@@ -70,7 +96,7 @@ impl Unwinder {
             let Some(caller) = caller else { break };
             now = caller;
         }
-        Walk { frames, cut: true }
+        (frames, true)
     }
 
     fn depth(&mut self, address: u64) -> Option<u64> {
@@ -88,7 +114,8 @@ impl Unwinder {
 
     /// The caller of a function whose frame varies in size. Earlier calls have left their return
     /// addresses in that frame, so one counts only if it follows a call of this very function,
-    /// leads to the thread's first frame, and is the only one that does.
+    /// leads to the thread's first frame, and is the only one that does. A function that can
+    /// be entered in another way gets none, since any outer call might then be the one.
     fn search(
         &mut self,
         address: u64,
@@ -107,11 +134,15 @@ impl Unwinder {
                     },
                 )
         };
-        let (mut found, mut candidates): (Option<(Registers, Walk)>, _) = (None, 0);
-        for slot in (sp..sp.saturating_add(SEARCH_BYTES)).step_by(8) {
+        let (mut found, mut end) =
+            (None::<(Registers, Walk, u64)>, sp.saturating_add(SEARCH_BYTES));
+        for slot in (sp..u64::MAX).step_by(8) {
+            if slot >= end {
+                break;
+            }
             let caller = stack.read(slot).filter(|&ip| follows_call(ip));
             let Some(caller) = caller.and_then(|_| from_slot(slot)) else { continue };
-            if let Some((first, rest)) = &found {
+            if let Some((first, rest, _)) = &found {
                 let Some(above) = rest.frames.iter().position(|it| it.sp >= caller.sp) else {
                     break;
                 };
@@ -123,13 +154,30 @@ impl Unwinder {
                     continue;
                 }
             }
-            let rest = self.follow(caller, stack, false);
-            candidates += 1;
-            if candidates > MAX_CANDIDATES || !rest.cut && found.replace((caller, rest)).is_some() {
+            let rest = self.whole(caller, stack, Guess::Depth);
+            if !rest.cut {
+                // A rival may be anywhere in the stack.
+                end = rest.frames.last()?.sp;
+                found.replace((caller, rest, slot)).is_none().then_some(())?;
+            } else if self.is_opaque(rest.frames.last()?.address) {
+                // It may lead to the first frame too, through code that cannot be followed.
                 return None;
             }
         }
-        found.map(|(caller, _)| caller)
+        let (.., slot) = found?;
+        let is_direct = match self.direct.get(&start) {
+            Some(&known) => known,
+            None => remember(&mut self.direct, start, loaded.is_only_called_directly(start)),
+        };
+        // It is read again, which fails if a meter has run out and so hidden a rival.
+        from_slot(slot).filter(|_| is_direct)
+    }
+
+    /// Whether an address is in code that has no unwind entry.
+    fn is_opaque(&mut self, address: u64) -> bool {
+        self.rule(address).is_none()
+            && (self.find(address).is_some()
+                || self.generated.iter().any(|it| it.contains(&address)))
     }
 
     /// The frames of `new` that the thread was also in at `old`.

@@ -11,7 +11,8 @@ const PAGE: usize = 4096;
 /// A full cache is emptied.
 const MAX_PAGES: usize = 256;
 
-/// It never brings a page in, and never reads a GPU's memory.
+/// It reads only pages that are present or swapped out, so never a GPU's memory. Reading one that
+/// is swapped out brings it back in.
 pub(super) struct Pages<'a> {
     target: &'a Target,
     /// A page of this file that the process has not touched is read from the file. Python has
@@ -22,7 +23,7 @@ pub(super) struct Pages<'a> {
 
 impl<'a> Pages<'a> {
     pub fn new(target: &'a Target, file: Option<Loaded>) -> Self {
-        Self { target, file, pages: RefCell::default() }
+        Self { target, file: file.filter(Loaded::is_file), pages: RefCell::default() }
     }
 
     fn fetch(&self, page: u64) -> Option<Vec<u8>> {

@@ -1,9 +1,11 @@
-use std::{arch::asm, fs, hint::black_box, io::Write, process, thread};
+use std::{arch::asm, fs, hint::black_box, io::Write, os::fd::AsRawFd, process, ptr, thread};
 
 use hsatrace_trace::testing::cases;
 
 use super::{
-    native::{Native, Walk},
+    names::Names,
+    native::{MAX_DEPTH, Native, Walk},
+    pages::Pages,
     symbols::Symbols,
     *,
 };
@@ -94,6 +96,45 @@ fn a_file_that_cannot_be_opened_is_read_from_memory() {
 }
 
 #[test]
+fn an_absent_page_is_not_brought_in_for_want_of_its_file() {
+    let target = ourselves();
+    let (mut code, base) = libc_mapping(&target);
+    let file = fs::File::open(&code.path).unwrap();
+    let (bytes, flags) = (file.metadata().unwrap().len() as usize, libc::MAP_PRIVATE);
+    // SAFETY: it makes a new mapping, which is read only through `/proc`.
+    let copy =
+        unsafe { libc::mmap(ptr::null_mut(), bytes, libc::PROT_READ, flags, file.as_raw_fd(), 0) }
+            as u64;
+    code.range = code.range.start - base + copy..code.range.end - base + copy;
+    code.path += " (deleted)";
+    let (loaded, middle) = (
+        Loaded::open(&target, &code, Some(copy)).unwrap(),
+        code.range.start.midpoint(code.range.end),
+    );
+    // SAFETY: the pages are of that mapping.
+    unsafe { libc::madvise(copy as *mut _, bytes, libc::MADV_DONTNEED) };
+    assert!(!loaded.is_file() && !target.residence.has_page(middle));
+    assert_eq!(Pages::new(&target, Some(loaded)).read::<u8>(middle), None);
+    assert!(!target.residence.has_page(middle));
+    // SAFETY: nothing refers to it any more.
+    unsafe { libc::munmap(copy as *mut _, bytes) };
+}
+
+#[test]
+fn the_native_stacks_that_are_kept_have_a_bound_together() {
+    let mut names = Names::default();
+    let deepest = Walk { frames: vec![Native { address: 1, sp: 1 }; MAX_DEPTH], cut: false };
+    let mut keep = |_| {
+        let mut walk = deepest.clone();
+        names.keep(&mut walk);
+        assert!(walk.cut == (walk.frames.len() < MAX_DEPTH) && !walk.frames.is_empty());
+        walk.frames.capacity() * size_of::<Native>()
+    };
+    assert_eq!(keep(0), MAX_DEPTH * size_of::<Native>());
+    assert!((1..64).map(keep).sum::<usize>() < 64 << 20);
+}
+
+#[test]
 fn property_a_damaged_stack_gives_a_bounded_answer() {
     let mut unwinder = Unwinder::new(ourselves());
     let (registers, clean) = captured(20);
@@ -131,19 +172,10 @@ fn property_a_damaged_file_gives_an_answer_or_none() {
     assert!(answers > 0);
 }
 
-/// A copy of a stack, by address.
-struct Copied(u64, Vec<u8>);
-
-impl Memory for Copied {
-    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
-        self.1.read_into(address.checked_sub(self.0)?, buffer)
-    }
-}
-
 #[test]
 fn a_walk_has_no_low_limit_and_needs_no_rbp() {
     let (registers, stack) = captured(300);
-    let (mut unwinder, stack) = (Unwinder::new(ourselves()), Copied(registers.sp, stack));
+    let (mut unwinder, stack) = (Unwinder::new(ourselves()), Copied(registers.sp, &stack));
     let walk = unwinder.walk(registers, &stack);
     assert!(walk.frames.len() > 300 && !walk.cut);
     assert_eq!(unwinder.walk(Registers { bp: None, ..registers }, &stack), walk);
@@ -153,7 +185,7 @@ fn a_walk_has_no_low_limit_and_needs_no_rbp() {
 fn two_walks_share_their_outer_frames_and_a_function_that_both_are_in() {
     let (registers, stack) = captured(5);
     let mut unwinder = Unwinder::new(ourselves());
-    let walk = unwinder.walk(registers, &Copied(registers.sp, stack));
+    let walk = unwinder.walk(registers, &Copied(registers.sp, &stack));
     let with_third = |address| {
         let mut other = walk.clone();
         other.frames[2] = Native { address, ..other.frames[2] };

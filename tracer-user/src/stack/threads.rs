@@ -9,7 +9,7 @@ use std::{
 
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
 
-use super::Registers;
+use super::{Copied, Registers};
 use crate::host::perf::{PAGE, PerfRing};
 use crate::process::Memory;
 
@@ -76,7 +76,7 @@ pub(super) struct Sample {
 
 impl Memory for Sample {
     fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
-        self.stack.read_into(address.checked_sub(self.registers.sp)?, buffer)
+        Copied(self.registers.sp, &self.stack).read_into(address, buffer)
     }
 }
 

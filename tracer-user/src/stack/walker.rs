@@ -14,6 +14,7 @@ use super::{
     Unwinder,
     join::{Interpreter, Motion},
     kernel,
+    meter::Meter,
     names::Names,
     native::Walk,
     pages::Pages,
@@ -30,6 +31,9 @@ const MAX_SAMPLERS: usize = 16;
 const SAMPLES: u32 = 6;
 const READS_BETWEEN: u32 = 3;
 const PAUSE: Duration = Duration::from_millis(1);
+/// How long past its deadline the reading of a process may go on.
+const OVERTIME: Duration = Duration::from_secs(3);
+const TOO_LONG: &str = "its stacks take too long to read";
 
 /// One thread at one instant.
 pub struct Snapshot {
@@ -45,7 +49,7 @@ pub struct Snapshot {
     pub turns: Option<u64>,
     /// Innermost first. Like threads share them.
     pub frames: Arc<[Frame]>,
-    /// Whether outer frames are missing.
+    /// Whether outer frames are missing, or those of Python.
     pub cut: bool,
     pub wait: Option<Wait>,
 }
@@ -62,9 +66,9 @@ pub struct Walker<'a> {
 }
 
 /// A thread that has not been found asleep.
-#[derive(Default)]
 struct Running {
     tid: u32,
+    meter: Meter,
     sampler: Option<Sampler>,
     /// The last sample, or why there is none.
     sample: Option<io::Result<Walk>>,
@@ -72,6 +76,13 @@ struct Running {
     /// What all the samples have in common.
     native: Option<Walk>,
     python: Reads,
+}
+
+impl Running {
+    fn new(tid: u32, end: Instant) -> Self {
+        let (sampler, sample, samples, native, python) = Default::default();
+        Self { tid, meter: Meter::until(end), sampler, sample, samples, native, python }
+    }
 }
 
 impl<'a> Walker<'a> {
@@ -92,13 +103,17 @@ impl<'a> Walker<'a> {
     pub fn threads(&mut self, tids: &[u32], deadline: Instant) -> Vec<Snapshot> {
         (self.names, self.locks) = Default::default();
         self.notices.extend(self.python.as_mut().and_then(|python| python.refresh().err()));
-        let unseen =
-            tids.iter().take(MAX_THREADS).map(|&tid| Running { tid, ..Running::default() });
+        let end = deadline.max(Instant::now()) + OVERTIME;
+        let unseen = tids.iter().take(MAX_THREADS).map(|&tid| Running::new(tid, end));
         let (mut unseen, mut seen): (Vec<_>, _) = (unseen.collect(), Vec::new());
         while !unseen.is_empty() {
             let (is_last, mut place) = (Instant::now() >= deadline, 0);
             unseen.retain_mut(|thread| {
-                match self.asleep(thread.tid) {
+                if Instant::now() >= end {
+                    seen.extend(self.unread(thread.tid));
+                    return false;
+                }
+                match self.asleep(thread.tid, &thread.meter) {
                     Ok(Some(snapshot)) => {
                         seen.push(snapshot);
                         return false;
@@ -111,7 +126,7 @@ impl<'a> Walker<'a> {
                     }
                     Err(error) => thread.sample = Some(Err(error)),
                 }
-                seen.extend(self.conclude(std::mem::take(thread)));
+                seen.extend(self.conclude(thread));
                 false
             });
             if !unseen.is_empty() {
@@ -119,14 +134,29 @@ impl<'a> Walker<'a> {
             }
         }
         if let Some(python) = &mut self.python {
-            seen.iter_mut().for_each(|thread| thread.wait = self.locks.wait(python, thread.tid));
+            for thread in &mut seen {
+                thread.wait = self.locks.wait(python, thread.tid, end);
+            }
         }
         seen.sort_by_key(|thread| (thread.tid != self.target.pid, thread.tid));
         seen
     }
 
+    /// A thread for which no time is left. `None` if it has gone.
+    fn unread(&mut self, tid: u32) -> Option<Snapshot> {
+        let (pid, why) = (self.target.pid, io::Error::other(TOO_LONG));
+        let stat = Stat::of(pid, &format!("task/{tid}/stat"))?;
+        let syscall = Sleep::of(pid, tid).ok().flatten().and_then(|sleep| sleep.syscall);
+        self.note_too_long();
+        Some(Snapshot { syscall, ..self.snapshot(tid, &stat, Err(why), Arc::default(), true) })
+    }
+
+    fn note_too_long(&mut self) {
+        self.notices.insert(format!("{TOO_LONG}, so some are cut"));
+    }
+
     /// `None` if the thread runs, or has moved while it was read.
-    fn asleep(&mut self, tid: u32) -> io::Result<Option<Snapshot>> {
+    fn asleep(&mut self, tid: u32, meter: &Meter) -> io::Result<Option<Snapshot>> {
         let (pid, mut earlier) = (self.target.pid, None);
         for _ in 0..3 {
             let turns = threads::turns(pid, tid);
@@ -135,6 +165,7 @@ impl<'a> Walker<'a> {
             let kernel = kernel::frames(pid, tid, stat.field(3), sleep.syscall);
             let memory =
                 self.python.as_ref().map_or_else(|| Pages::new(self.target, None), Python::memory);
+            let memory = meter.on(memory);
             let native = self.unwinder.walk(sleep.registers(), &memory);
             let python = self.python.as_mut().map(|it| it.stack(&memory, tid)).unwrap_or_default();
             let now = (sleep, native, python);
@@ -143,14 +174,14 @@ impl<'a> Walker<'a> {
                 || earlier.as_ref() == Some(&now) && Sleep::of(pid, tid)? == Some(sleep)
             {
                 let (_, native, stack) = now;
+                let (frames, cut) = self.name(kernel, &native, &stack, Motion::Asleep, meter);
                 if let Some(python) = &mut self.python {
                     self.locks.note(python, &memory, tid, &stack, Some(sleep));
                 }
-                let (frames, cut) = self.name(kernel, &native, &stack, Motion::Asleep);
                 return Ok(Some(Snapshot {
                     syscall: sleep.syscall,
                     turns,
-                    ..snapshot(tid, &stat, Ok(native), frames, cut)
+                    ..self.snapshot(tid, &stat, Ok(native), frames, cut)
                 }));
             }
             earlier = Some(now);
@@ -188,28 +219,29 @@ impl<'a> Walker<'a> {
     fn read_python(&mut self, thread: &mut Running, times: u32) {
         let Some(python) = &mut self.python else { return };
         for _ in 0..times {
-            thread.python.add(|| python.stack(&python.memory(), thread.tid));
+            thread.python.add(|| python.stack(&thread.meter.on(python.memory()), thread.tid));
         }
     }
 
     /// `None` if the thread has gone.
-    fn conclude(&mut self, mut thread: Running) -> Option<Snapshot> {
+    fn conclude(&mut self, thread: &mut Running) -> Option<Snapshot> {
         let (tid, lacking) = (thread.tid, SAMPLES - thread.samples);
         let stat = Stat::of(self.target.pid, &format!("task/{tid}/stat"))?;
         if !thread.python.are_outside() {
-            self.read_python(&mut thread, lacking * READS_BETWEEN);
+            self.read_python(thread, lacking * READS_BETWEEN);
         }
         let is_steady = lacking == 0 && !thread.python.has_moved();
-        let stack = thread.python.agreed();
-        if let Some(python) = &mut self.python {
-            self.locks.note(python, &python.memory(), tid, &stack, None);
-        }
-        let sample = thread.sample.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()));
+        let (stack, meter) = (std::mem::take(&mut thread.python).agreed(), &thread.meter);
+        let sample = thread.sample.take().unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()));
         let native =
             if stack.calls.is_empty() { sample.as_ref().ok() } else { thread.native.as_ref() };
         let motion = if is_steady { Motion::InNativeCode } else { Motion::InPython };
-        let (frames, cut) = self.name(Vec::new(), native.unwrap_or(&Walk::NONE), &stack, motion);
-        Some(snapshot(tid, &stat, sample, frames, cut))
+        let (frames, cut) =
+            self.name(Vec::new(), native.unwrap_or(&Walk::NONE), &stack, motion, meter);
+        if let Some(python) = &mut self.python {
+            self.locks.note(python, &meter.on(python.memory()), tid, &stack, None);
+        }
+        Some(self.snapshot(tid, &stat, sample, frames, cut))
     }
 
     fn name(
@@ -218,8 +250,11 @@ impl<'a> Walker<'a> {
         native: &Walk,
         stack: &Stack,
         motion: Motion,
+        meter: &Meter,
     ) -> (Arc<[Frame]>, bool) {
-        if stack.is_broken {
+        if meter.is_spent() {
+            self.note_too_long();
+        } else if stack.is_broken {
             self.notices
                 .insert("some of its Python frames cannot be read, and are left out".into());
         }
@@ -228,17 +263,19 @@ impl<'a> Walker<'a> {
         let (places, cut) =
             python.map_or(&none, |it| &it.interpreter).join(native, stack, motion, is_hidden);
         let (frames, is_short) = self.names.of(&mut self.unwinder, kernel, places);
-        (frames, cut || is_short)
+        (frames, cut || is_short || meter.is_spent())
     }
-}
 
-fn snapshot(
-    tid: u32,
-    stat: &Stat,
-    native: io::Result<Walk>,
-    frames: Arc<[Frame]>,
-    cut: bool,
-) -> Snapshot {
-    let (name, state) = (stat.name().map(String::from), stat.field(3));
-    Snapshot { tid, name, state, syscall: None, native, turns: None, frames, cut, wait: None }
+    fn snapshot(
+        &mut self,
+        tid: u32,
+        stat: &Stat,
+        mut native: io::Result<Walk>,
+        frames: Arc<[Frame]>,
+        cut: bool,
+    ) -> Snapshot {
+        native.iter_mut().for_each(|walk| self.names.keep(walk));
+        let (name, state) = (stat.name().map(String::from), stat.field(3));
+        Snapshot { tid, name, state, syscall: None, native, turns: None, frames, cut, wait: None }
+    }
 }

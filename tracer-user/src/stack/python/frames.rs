@@ -3,12 +3,15 @@
 use rustc_hash::FxHashSet;
 
 use super::layout::{Layout, field};
-use crate::{process::Memory, stack::native::MAX_DEPTH};
+use crate::process::Memory;
 
 /// In 3.11: whether the evaluator was called for this frame.
 const IS_ENTRY: u64 = 68;
 /// In 3.9 and 3.10: the byte that says whether a frame runs, and its value if so.
 const RUNS: [(u64, u8); 2] = [(116, 1), (108, 0)];
+/// In 3.10: a frame's generator, and its number of values, which is -1 while it is evaluated.
+const GENERATOR: u64 = 88;
+const VALUE_COUNT: u64 = 80;
 /// The outermost C frame is part of the thread's state, which is smaller than this.
 const STATE_BYTES: u64 = 512;
 const OWNED_BY_GENERATOR: u8 = 1;
@@ -29,7 +32,8 @@ pub(super) struct Raw {
     pub anchor: Option<u64>,
 }
 
-/// Adds the frames of the thread state at `state`, innermost first. `None` if the chain breaks.
+/// Adds the frames of the thread state at `state`, innermost first. `None` if the chain breaks,
+/// or has more links than `links`, from which they are taken.
 ///
 /// It gives false for a chain that ends as one does that has changed under the read. Greenlets and
 /// tracing make such chains too.
@@ -37,6 +41,7 @@ pub(super) fn walk(
     memory: &impl Memory,
     layout: &Layout,
     state: u64,
+    links: &mut usize,
     frames: &mut Vec<Raw>,
 ) -> Option<bool> {
     let word = |base, offset| field::<u64>(memory, base, offset);
@@ -47,7 +52,8 @@ pub(super) fn walk(
     let (mut seen, mut anchored) = (FxHashSet::default(), frames.len());
     while next != 0 {
         let frame = next;
-        (seen.len() < MAX_DEPTH && seen.insert(frame)).then_some(())?;
+        *links = links.checked_sub(1)?;
+        seen.insert(frame).then_some(())?;
         next = word(frame, fields.previous)?;
         let owner = if minor >= 11 { field(memory, frame, fields.owner)? } else { 0 };
         if minor >= 12 && owner == OWNED_BY_EVALUATOR {
@@ -61,17 +67,25 @@ pub(super) fn walk(
             9 | 10 => (field::<i32>(memory, frame, fields.position)?.max(0) as u64) << (minor - 9),
             _ => word(frame, fields.position)?,
         };
-        let (code, anchor) = (word(frame, fields.code)? & !TAGS, c_frame.filter(|_| minor < 12));
-        frames.push(Raw {
-            frame,
-            code,
-            position,
-            is_generator: owner == OWNED_BY_GENERATOR,
-            anchor,
+        let is_generator = match minor {
+            10 => word(frame, GENERATOR)? != 0,
+            _ => owner == OWNED_BY_GENERATOR,
+        };
+        let outer = c_frame.zip(layout.state.c_frame).and_then(|(at, (_, link))| word(at, link));
+        // `throw` links in the generators that it passes through, and calls no evaluator for them.
+        let thrown_into = frames.last().filter(|inner| is_generator && inner.is_generator);
+        let thrown_into = thrown_into.filter(|_| match minor {
+            10 => field(memory, frame, VALUE_COUNT).is_some_and(|count: i32| count >= 0),
+            11 => outer.and_then(|outer| word(outer, layout.state.frame)) != Some(next),
+            _ => false,
         });
-        if minor < 11 || minor == 11 && field::<u8>(memory, frame, IS_ENTRY)? != 0 {
-            c_frame = c_frame.zip(layout.state.c_frame).and_then(|(at, (_, link))| word(at, link));
-            anchored = frames.len();
+        let is_entry = thrown_into.is_none()
+            && (minor < 11 || minor == 11 && field::<u8>(memory, frame, IS_ENTRY)? != 0);
+        let anchor = thrown_into.map_or(c_frame.filter(|_| minor < 12), |inner| inner.anchor);
+        let code = word(frame, fields.code)? & !TAGS;
+        frames.push(Raw { frame, code, position, is_generator, anchor });
+        if is_entry {
+            (c_frame, anchored) = (outer, frames.len());
         }
     }
     // The outermost frame was entered from native code.

@@ -17,7 +17,7 @@ use rustc_hash::FxHashMap;
 
 use self::{
     layout::{Layout, field},
-    objects::Objects,
+    objects::{Objects, THREAD_BYTES},
     states::{State, Tids},
 };
 pub use self::{
@@ -25,7 +25,7 @@ pub use self::{
     objects::Call,
     reads::Reads,
 };
-use super::{Unwinder, depth, join::Interpreter, module::Loaded, pages::Pages};
+use super::{Unwinder, depth, join::Interpreter, module::Loaded, native::MAX_DEPTH, pages::Pages};
 use crate::process::{Memory, Target};
 
 /// `Py_Version` came with 3.11. The two before it are told by a function that each one added.
@@ -51,12 +51,24 @@ pub struct Active {
     pub anchor: Option<u64>,
 }
 
+/// What is left for one thread, whichever of its states takes it.
+struct Share {
+    /// For one read of its stack.
+    links: usize,
+    /// Of the room for code objects.
+    bytes: usize,
+}
+
+impl Share {
+    const WHOLE: Self = Self { links: MAX_DEPTH, bytes: THREAD_BYTES };
+}
+
 impl Stack {
-    fn read(memory: &impl Memory, objects: &mut Objects, state: u64) -> Self {
+    fn read(memory: &impl Memory, objects: &mut Objects, state: u64, share: &mut Share) -> Self {
         let (mut raws, mut calls) = (Vec::new(), Vec::new());
-        let end = frames::walk(memory, &objects.layout, state, &mut raws);
+        let end = frames::walk(memory, &objects.layout, state, &mut share.links, &mut raws);
         for raw in raws {
-            let Some(call) = objects.call(memory, &raw) else {
+            let Some(call) = objects.call(memory, &raw, &mut share.bytes) else {
                 return Self { calls, is_broken: true, is_suspect: true };
             };
             calls.extend(call.map(|call| Active { call, frame: raw.frame, anchor: raw.anchor }));
@@ -78,6 +90,7 @@ pub struct Python<'a> {
     tids: Tids,
     /// By thread. It has one for each interpreter that it has entered.
     states: FxHashMap<u32, Vec<State>>,
+    shares: FxHashMap<u32, Share>,
 }
 
 impl<'a> Python<'a> {
@@ -110,21 +123,22 @@ impl<'a> Python<'a> {
         let (version, runtime) = stated
             .or_else(implied)
             .zip(file.export("_PyRuntime"))
-            .ok_or("a Python older than 3.9")?;
+            .ok_or("a Python older than 3.9, or an unusual build")?;
         let memory = Pages::new(target, Some(file.clone()));
         let layout = Layout::of(&memory, runtime, version)?;
         if field(&memory, runtime, layout.interpreters).is_none_or(|first: u64| first == 0) {
             return Ok(None);
         }
-        let mut interpreter = Interpreter { code: file.code(), evaluator: Vec::new() };
-        if layout.minor == 9
-            && let Some(start) = file.export("_PyEval_EvalFrameDefault")
+        let mut interpreter =
+            Interpreter { code: file.code(), evaluator: Vec::new(), has_anchors: layout.minor > 9 };
+        if let Some(start) = file.export("_PyEval_EvalFrameDefault")
             && let Some((function, code)) = file.code_around(start)
         {
             let cold = depth::cold_part(&code, function.start).and_then(|at| file.function(at));
             interpreter.evaluator.extend(cold.into_iter().chain([function]));
         }
-        let (objects, (interpreters, tids, states)) = (Objects::new(layout), Default::default());
+        let (objects, (interpreters, tids, states, shares)) =
+            (Objects::new(layout), Default::default());
         Ok(Some(Self {
             target,
             file,
@@ -135,6 +149,7 @@ impl<'a> Python<'a> {
             interpreters,
             tids,
             states,
+            shares,
         }))
     }
 
@@ -153,6 +168,7 @@ impl<'a> Python<'a> {
         (self.objects, self.tids) = (Objects::new(layout), Tids::of(self.target.pid));
         self.interpreters = states.iter().map(|state| state.interpreter).collect();
         self.states.clear();
+        self.shares.clear();
         for &state in &states {
             if let Some(tid) = self.tids.get(state.pthread) {
                 self.states.entry(tid).or_default().push(state);
@@ -173,8 +189,10 @@ impl<'a> Python<'a> {
         let lives =
             |it: &&State| State::at(memory, &layout, it.address, it.interpreter) == Some(**it);
         let states = self.states.get(&tid).into_iter().flatten().filter(lives);
+        let share = self.shares.entry(tid).or_insert(Share::WHOLE);
+        share.links = MAX_DEPTH;
         let mut parts: Vec<_> =
-            states.map(|it| Stack::read(memory, &mut self.objects, it.address)).collect();
+            states.map(|it| Stack::read(memory, &mut self.objects, it.address, share)).collect();
         parts.sort_by_key(|part| part.calls.first().map(|call| call.anchor));
         let mut whole = Stack::default();
         for part in parts {

@@ -17,7 +17,11 @@ use crate::process::Memory;
 
 const MAX_CHARACTERS: u64 = 4096;
 /// What the code objects of one process may take.
-const MAX_BYTES: u64 = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
+/// What one thread may add to them.
+pub(super) const THREAD_BYTES: usize = MAX_BYTES / 4;
+/// A larger table of lines or handlers is not read.
+const MAX_TABLE_BYTES: u64 = 1 << 20;
 const MAX_TYPES: usize = 4096;
 
 /// These are the same in all versions.
@@ -52,12 +56,11 @@ pub(super) struct Code {
     pub address: u64,
     /// Some of its fields, which tell it from a later one at its address.
     stamp: [u64; 4],
-    minor: u8,
     pub name: String,
     pub file: String,
     first_line: i32,
-    lines: Vec<u8>,
-    pub handlers: Vec<u8>,
+    /// The address of its line table.
+    lines: u64,
     /// The size of its bytecode, and of the part that sets a frame up.
     bytes: u64,
     preamble: u64,
@@ -68,17 +71,20 @@ pub(super) struct Code {
 pub struct Call {
     pub(super) code: Arc<Code>,
     pub(super) offset: u32,
+    line: Option<u32>,
+    /// From 3.11, as [`tables::kept_values`] gives it.
+    pub(super) kept_values: u32,
 }
 
 impl Call {
     pub fn frame(&self) -> Frame {
-        let Code { minor, name, file, first_line, lines, .. } = &*self.code;
+        let Code { name, file, .. } = &*self.code;
         Frame {
             function: Some(name.clone()),
             file: Some(file.clone()),
             offset: Address(self.offset.into()),
             kind: FrameKind::Python,
-            line: tables::line(*minor, lines, *first_line, self.offset),
+            line: self.line,
         }
     }
 }
@@ -102,27 +108,57 @@ pub(super) struct Objects {
     pub layout: Layout,
     kinds: FxHashMap<u64, Option<Kind>>,
     codes: FxHashMap<u64, Arc<Code>>,
-    room: u64,
+    /// By the address of the code and the offset in it. Each costs a pass through two tables.
+    calls: FxHashMap<(u64, u32), Call>,
+    room: usize,
 }
 
 impl Objects {
     pub fn new(layout: Layout) -> Self {
-        Self { layout, kinds: FxHashMap::default(), codes: FxHashMap::default(), room: MAX_BYTES }
+        let (kinds, codes, calls) = Default::default();
+        Self { layout, kinds, codes, calls, room: MAX_BYTES }
     }
 
     /// `None` if it is no frame, and `Some(None)` for one that Python leaves out of tracebacks.
-    pub fn call(&mut self, memory: &impl Memory, raw: &Raw) -> Option<Option<Call>> {
-        let code = self.code(memory, raw.code)?;
-        let start =
-            if code.minor >= 11 { raw.code.checked_add(self.layout.code.bytecode)? } else { 0 };
+    /// What is new is taken from `share`.
+    pub fn call(
+        &mut self,
+        memory: &impl Memory,
+        raw: &Raw,
+        share: &mut usize,
+    ) -> Option<Option<Call>> {
+        let (code, minor) = (self.code(memory, raw.code, share)?, self.layout.minor);
+        let start = if minor >= 11 { raw.code.checked_add(self.layout.code.bytecode)? } else { 0 };
         // A new frame of 3.11 or 3.12 is one instruction before its first.
         let offset = raw.position.wrapping_sub(start) as i64;
         (-2..code.bytes as i64).contains(&offset).then_some(())?;
-        let has_begun = raw.is_generator || offset >= code.preamble as i64;
-        Some(has_begun.then_some(Call { code, offset: offset.max(0) as u32 }))
+        if !raw.is_generator && offset < code.preamble as i64 {
+            return Some(None);
+        }
+        let key @ (_, offset) = (raw.code, offset.max(0) as u32);
+        if let Some(call) = self.calls.get(&key).filter(|call| Arc::ptr_eq(&call.code, &code)) {
+            return Some(Some(call.clone()));
+        }
+        let lines = self.table(memory, code.lines)?;
+        let line = lines.and_then(|lines| tables::line(minor, &lines, code.first_line, offset));
+        let handlers = if minor >= 11 {
+            self.table(memory, field(memory, raw.code, HANDLERS)?)?
+        } else {
+            None
+        };
+        let kept_values = handlers.map_or(0, |it| tables::kept_values(&it, offset));
+        let call = Call { code, offset, line, kept_values: kept_values.try_into().unwrap_or(0) };
+        self.charge(size_of_val(&key) + size_of_val(&call), share)?;
+        self.calls.insert(key, call.clone());
+        Some(Some(call))
     }
 
-    fn code(&mut self, memory: &impl Memory, address: u64) -> Option<Arc<Code>> {
+    fn charge(&mut self, bytes: usize, share: &mut usize) -> Option<()> {
+        (self.room, *share) = (self.room.checked_sub(bytes)?, share.checked_sub(bytes)?);
+        Some(())
+    }
+
+    fn code(&mut self, memory: &impl Memory, address: u64, share: &mut usize) -> Option<Arc<Code>> {
         let (fields, minor) = (self.layout.code, self.layout.minor);
         let word = |offset| field::<u64>(memory, address, offset);
         (self.kind(memory, address)? == Kind::Code).then_some(())?;
@@ -132,33 +168,19 @@ impl Objects {
         if let Some(code) = self.codes.get(&address).filter(|code| code.stamp == stamp) {
             return Some(code.clone());
         }
-        let (bytes, preamble, handlers) = if minor >= 11 {
+        let (bytes, preamble) = if minor >= 11 {
             let preamble: u32 =
                 field(memory, address, fields.bytecode.checked_sub(PREAMBLE_BEFORE)?)?;
-            (
-                word(SIZE)?.checked_mul(2)?,
-                2 * u64::from(preamble),
-                self.bytes(memory, word(HANDLERS)?)?,
-            )
+            (word(SIZE)?.checked_mul(2)?, 2 * u64::from(preamble))
         } else {
-            (field(memory, word(fields.bytecode)?, SIZE)?, 0, Vec::new())
+            (field(memory, word(fields.bytecode)?, SIZE)?, 0)
         };
         let (name, file) = (self.text(memory, stamp[0])?, self.text(memory, stamp[1])?);
-        let lines = self.bytes(memory, stamp[2])?;
-        self.room = self.room.checked_sub((size_of::<Code>() + name.len() + file.len()) as u64)?;
-        let code = Code {
-            address,
-            stamp,
-            minor,
-            name,
-            file,
-            first_line,
-            lines,
-            handlers,
-            bytes,
-            preamble,
-        };
-        let code = (bytes <= u32::MAX.into()).then(|| Arc::new(code))?;
+        (bytes <= u32::MAX.into()).then_some(())?;
+        self.charge(size_of::<Code>() + name.len() + file.len(), share)?;
+        let lines = stamp[2];
+        let code =
+            Arc::new(Code { address, stamp, name, file, first_line, lines, bytes, preamble });
         self.codes.insert(address, code.clone());
         Some(code)
     }
@@ -166,29 +188,35 @@ impl Objects {
     /// A type is known by its name, since those of locks are not exported.
     pub fn kind(&mut self, memory: &impl Memory, object: u64) -> Option<Kind> {
         let its_type: u64 = field(memory, object, TYPE)?;
+        if let Some(&kind) = self.kinds.get(&its_type) {
+            return kind;
+        }
+        // A read that fails is not remembered, since it may fail for this thread alone.
+        let kind = match &*memory.read_text(field(memory, its_type, TYPE_NAME)?, 32)? {
+            "code" => Some(Kind::Code),
+            "bytes" => Some(Kind::Bytes),
+            "_thread.lock" => Some(Kind::Lock),
+            "_thread.RLock" => Some(Kind::RLock),
+            "builtin_function_or_method" => Some(Kind::Bound),
+            "method_descriptor" => Some(Kind::Unbound),
+            _ => (field::<u64>(memory, its_type, TYPE_FLAGS)? & IS_TEXT != 0).then_some(Kind::Text),
+        };
         if self.kinds.len() == MAX_TYPES {
             self.kinds.clear();
         }
-        *self.kinds.entry(its_type).or_insert_with(|| {
-            Some(match &*memory.read_text(field(memory, its_type, TYPE_NAME)?, 32)? {
-                "code" => Kind::Code,
-                "bytes" => Kind::Bytes,
-                "_thread.lock" => Kind::Lock,
-                "_thread.RLock" => Kind::RLock,
-                "builtin_function_or_method" => Kind::Bound,
-                "method_descriptor" => Kind::Unbound,
-                _ if field::<u64>(memory, its_type, TYPE_FLAGS)? & IS_TEXT != 0 => Kind::Text,
-                _ => return None,
-            })
-        })
+        self.kinds.insert(its_type, kind);
+        kind
     }
 
-    fn bytes(&mut self, memory: &impl Memory, object: u64) -> Option<Vec<u8>> {
+    /// `Some(None)` if it is too large.
+    fn table(&mut self, memory: &impl Memory, object: u64) -> Option<Option<Vec<u8>>> {
         (self.kind(memory, object)? == Kind::Bytes).then_some(())?;
-        let size = field::<u64>(memory, object, SIZE).filter(|&size| size <= self.room)?;
-        let bytes = memory.read_many(object.checked_add(BYTES)?, size as usize)?;
-        self.room -= size;
-        Some(bytes)
+        match field::<u64>(memory, object, SIZE)? {
+            size @ ..=MAX_TABLE_BYTES => {
+                memory.read_many(object.checked_add(BYTES)?, size as usize).map(Some)
+            }
+            _ => Some(None),
+        }
     }
 
     pub fn text(&mut self, memory: &impl Memory, object: u64) -> Option<String> {

@@ -1,7 +1,13 @@
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
+
 use fastrand::Rng;
 use hsatrace_trace::testing::cases;
 
 use super::*;
+use crate::stack::{join::Motion, meter::Meter, native::Walk};
 
 /// The memory of an interpreter with one thread.
 struct Heap {
@@ -72,6 +78,10 @@ fn heap(layout: Layout, depth: usize) -> (Vec<u8>, u64) {
     (heap.bytes, state)
 }
 
+fn read(memory: &impl Memory, objects: &mut Objects, state: u64) -> Stack {
+    Stack::read(memory, objects, state, &mut { Share::WHOLE })
+}
+
 fn names(stack: &Stack) -> Vec<&str> {
     stack.calls.iter().map(|active| &*active.call.code.name).collect()
 }
@@ -80,7 +90,7 @@ fn names(stack: &Stack) -> Vec<&str> {
 fn reads_agree_on_the_calls_that_have_not_returned() {
     let layout = Layout::TABLES[3];
     let (memory, state) = heap(layout, 3);
-    let stack = Stack::read(&memory, &mut Objects::new(layout), state);
+    let stack = read(&memory, &mut Objects::new(layout), state);
     let mut moved = stack.clone();
     moved.calls[1].call.offset += 2;
     let broken = Stack { calls: stack.calls[..1].to_vec(), is_broken: true, is_suspect: true };
@@ -98,12 +108,72 @@ fn reads_agree_on_the_calls_that_have_not_returned() {
 }
 
 #[test]
+fn a_thread_s_states_share_its_depth_and_its_room() {
+    let layout = Layout::TABLES[3];
+    let ((memory, state), mut objects) = (heap(layout, 10), Objects::new(layout));
+    let starved =
+        Stack::read(&memory, &mut objects, state, &mut Share { bytes: 0, ..Share::WHOLE });
+    assert!(starved.calls.is_empty() && starved.is_broken);
+    let native = Walk { frames: Vec::new(), cut: false };
+    assert!(Interpreter::default().join(&native, &starved, Motion::Asleep, |_| true).1);
+
+    let mut share = Share { links: 15, ..Share::WHOLE };
+    let parts = [(); 3].map(|()| Stack::read(&memory, &mut objects, state, &mut share));
+    assert_eq!(parts.map(|it| (it.calls.len(), it.is_broken)), [(10, false), (4, true), (0, true)]);
+}
+
+/// Counts the bytes that are read.
+struct Counted(Vec<u8>, Cell<usize>);
+
+impl Memory for Counted {
+    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        self.1.set(self.1.get() + buffer.len());
+        self.0.read_into(address, buffer)
+    }
+}
+
+#[test]
+fn a_table_is_read_once_for_each_place_and_a_huge_one_never() {
+    let layout = Layout::TABLES[0];
+    for (size, line) in [(1usize << 16, Some(0)), (2 << 20, None)] {
+        let (bytes, state) = heap(layout, 1);
+        let frame: u64 = field(&bytes, state, layout.state.frame).unwrap();
+        let code: u64 = field(&bytes, frame, layout.frame.code).unwrap();
+        let mut heap = Heap { bytes, layout };
+        let table = heap.object("bytes", size, &[]);
+        heap.bytes.resize(heap.bytes.len() + size, 0);
+        heap.put(code, layout.code.lines, &table.to_le_bytes());
+        let (memory, mut objects) = (Counted(heap.bytes, Cell::new(0)), Objects::new(layout));
+        for _ in 0..10 {
+            assert_eq!(read(&memory, &mut objects, state).calls[0].call.frame().line, line);
+        }
+        assert!(memory.1.get() < 2 << 16, "{size}");
+    }
+}
+
+#[test]
+fn a_spent_meter_costs_only_its_own_stack() {
+    let (layout, end) = (Layout::TABLES[3], Instant::now() + Duration::from_secs(3600));
+    let ((memory, state), mut objects) = (heap(layout, 3), Objects::new(layout));
+    let (meter, mut piece) = (Meter::until(end), vec![0; 1 << 20]);
+    let large = meter.on(piece.clone());
+    assert!((0..1000).any(|_| large.read_into(0, &mut piece).is_none()));
+    for spent in [meter, Meter::until(Instant::now())] {
+        assert!(read(&spent.on(memory.clone()), &mut objects, state).is_broken);
+    }
+    assert_eq!(
+        names(&read(&Meter::until(end).on(memory), &mut objects, state)),
+        ["f2", "f1", "f0"]
+    );
+}
+
+#[test]
 fn property_damaged_memory_gives_a_bounded_stack() {
     for seed in cases(400) {
         let mut random = Rng::with_seed(seed);
         let (layout, depth) = (Layout::TABLES[random.usize(..4)], random.usize(1..12));
         let (mut memory, state) = heap(layout, depth);
-        let clean = Stack::read(&memory, &mut Objects::new(layout), state);
+        let clean = read(&memory, &mut Objects::new(layout), state);
         let expected: Vec<_> = (0..depth).rev().map(|index| format!("f{index}")).collect();
         assert!(names(&clean) == expected && !clean.is_broken, "seed {seed}");
         assert!(clean.calls.iter().all(|active| active.call.offset == 4), "seed {seed}");
@@ -120,7 +190,7 @@ fn property_damaged_memory_gives_a_bounded_stack() {
             memory[place..][..8].copy_from_slice(&words[random.usize(..4)].to_le_bytes());
         }
         let mut objects = Objects::new(layout);
-        let stack = Stack::read(&memory, &mut objects, state);
+        let stack = read(&memory, &mut objects, state);
         assert!(stack.calls.len() <= memory.len() / 256, "seed {seed}");
         stack.calls.iter().for_each(|active| drop(active.call.frame()));
         objects.entered(&memory, &stack);

@@ -1,11 +1,12 @@
 //! Finds locks on the value stacks of Python's frames. Of other objects only the type is read.
 
+use rustc_hash::FxHashSet;
+
 use super::{
     Active, Stack,
     frames::TAGS,
     layout::field,
     objects::{Kind, Objects, SIZE},
-    tables,
 };
 use crate::process::Memory;
 
@@ -21,11 +22,17 @@ const SETUP_FINALLY: u32 = 122;
 const MAX_BLOCKS: u32 = 20;
 const MAX_VALUES: u64 = 128;
 const MAX_NAMES: u64 = 4096;
+/// The method by which `Condition.wait` lets go of its lock.
+const RELEASE_TO_WAIT: &str = "_release_save";
+const RELEASES: [&str; 3] = ["release", "release_lock", RELEASE_TO_WAIT];
+
+fn is_lock(kind: Option<Kind>) -> bool {
+    matches!(kind, Some(Kind::Lock | Kind::RLock))
+}
 
 impl Objects {
     /// The lock that a thread which sleeps on `futex` is taking.
     pub fn awaited(&mut self, memory: &impl Memory, stack: &Stack, futex: u64) -> Option<u64> {
-        let is_lock = |kind| matches!(kind, Some(Kind::Lock | Kind::RLock));
         let innermost = stack.calls.first()?;
         // For a mutex of Python's, a thread sleeps on a semaphore that follows the mutex's address.
         if self.layout.minor >= 13
@@ -45,7 +52,7 @@ impl Objects {
         })
     }
 
-    /// The plain locks whose `with` statements a thread is in, each with the index of its frame.
+    /// The locks whose `with` statements a thread is in, each with the index of its frame.
     /// Such a statement keeps the lock's `__exit__` on the value stack.
     pub fn entered(&mut self, memory: &impl Memory, stack: &Stack) -> Vec<(usize, u64)> {
         let mut locks = Vec::new();
@@ -60,7 +67,7 @@ impl Objects {
                     _ => continue,
                 };
                 let name = || memory.read_text(memory.read(field(memory, value, definition)?)?, 16);
-                let lock = lock.filter(|&lock| self.kind(memory, lock) == Some(Kind::Lock));
+                let lock = lock.filter(|&lock| is_lock(self.kind(memory, lock)));
                 locks.extend(
                     lock.filter(|_| name().is_some_and(|it| it == "__exit__"))
                         .map(|it| (index, it)),
@@ -75,7 +82,7 @@ impl Objects {
         let (count, blocks) = match self.layout.minor {
             9 => (112, 120),
             10 => (104, 112),
-            _ => return Some(tables::kept_values(&active.call.code.handlers, active.call.offset)),
+            _ => return Some(active.call.kept_values.into()),
         };
         let count =
             field(memory, active.frame, count).filter(|&count: &u32| count <= MAX_BLOCKS)?;
@@ -103,31 +110,38 @@ impl Objects {
     /// Whether a thread may have let go of a lock inside its `with` statement, which is in the last
     /// of `calls`: by `release`, or by waiting on a condition that may be built on that lock.
     pub fn may_release(&mut self, memory: &impl Memory, calls: &[Active]) -> bool {
-        let is_in = |active: &Active, files: &[&str]| {
+        let is_library = |active: &Active| {
+            let files = ["/threading.py", "/queue.py", "/concurrent/futures/_base.py"];
             files.iter().any(|it| active.call.code.file.ends_with(it))
         };
-        let is_library = |active: &Active| {
-            is_in(active, &["/threading.py", "/queue.py", "/concurrent/futures/_base.py"])
-        };
-        let waits = |active: &Active| {
-            is_in(active, &["/threading.py"]) && active.call.code.name.starts_with("wait")
-        };
-        // Events, queues and futures have conditions of their own, and call `wait` themselves.
-        let caller = calls.iter().skip(1).find(|active| active.call.code.name != "wait_for");
-        if calls.first().is_some_and(waits) && !caller.is_some_and(is_library) {
-            return true;
-        }
-        calls.iter().filter(|active| !is_library(active)).any(|active| {
-            let names = field(memory, active.call.code.address, self.layout.code.names);
-            names.and_then(|names| self.has_text(memory, names, "release")) != Some(false)
+        let mut seen = FxHashSet::default();
+        calls.iter().enumerate().any(|(index, active)| {
+            let code = &active.call.code;
+            let releases: &[&str] = if is_library(active) {
+                // Events, queues and futures wait on conditions of their own.
+                let caller =
+                    calls[index + 1..].iter().take(2).find(|it| it.call.code.name != "wait_for");
+                if caller.is_some_and(is_library) {
+                    return false;
+                }
+                &[RELEASE_TO_WAIT]
+            } else {
+                &RELEASES
+            };
+            seen.insert(code.address) && {
+                let names = field(memory, code.address, self.layout.code.names);
+                names.and_then(|names| self.has_any(memory, names, releases)) != Some(false)
+            }
         })
     }
 
-    fn has_text(&mut self, memory: &impl Memory, tuple: u64, text: &str) -> Option<bool> {
+    fn has_any(&mut self, memory: &impl Memory, tuple: u64, texts: &[&str]) -> Option<bool> {
         let count = field::<u64>(memory, tuple, SIZE).filter(|&count| count <= MAX_NAMES)?;
         // A tuple has its hash before its items from 3.14.
         let start = TUPLE_ITEMS + if self.layout.minor >= 14 { 8 } else { 0 };
         let items: Vec<u64> = memory.read_many(tuple.checked_add(start)?, count as usize)?;
-        items.into_iter().try_fold(false, |has, item| Some(has || self.text(memory, item)? == text))
+        items
+            .into_iter()
+            .try_fold(false, |has, item| Some(has || texts.contains(&&*self.text(memory, item)?)))
     }
 }
