@@ -118,7 +118,7 @@ export const checks = {
     const name = /<\/script><\/pre><!--<img src=\S+ onerror=alert\(1\)>"'\\&amp;\\u\{1b\}\[2J\\u\{a\}\\u\{202e\}/;
     await find(page, "onerror");
     await shows(page, "#found", /^3 found/);
-    for (const place of ["#chosen", "#calls", "#stacks", "#omissions"]) await shows(page, place, name);
+    for (const place of ["#chosen", "#calls", "#stacks", "#omissions", ".verdict"]) await shows(page, place, name);
     await shows(page, "#title", /^<b>.hsat$/);
     await find(page, "xxx");
     await shows(page, "#chosen", /^x{2000}\n/);

@@ -309,6 +309,8 @@ fn a_merge_of_part_of_a_job_has_no_verdict_and_an_inherited_rank_is_nobodys() {
         ("nothing-seen.out", 1, "No verdict: no machine saw a process that uses a GPU."),
         ("one-unreadable.out", 1, "did not see everything; rank 0 of job 81723 was not seen"),
         ("no-answer.out", 1, "No verdict: 1 warning says that a machine did not see everything."),
+        // The last release wrote this one.
+        ("released.out", 3, "and rank 2 differs: ranks 0-1 wait in the collective"),
         ("all-rank-0.json", 3, "and pid 203 differs: pids 201,202,204 wait in the collective"),
     ] {
         let mut merge = hsatrace("stuck --merge");

@@ -204,6 +204,7 @@ fn hostile_names_stay_text() {
         dispatch(name, 0, 1, (10, 30), Timing::Measured),
         dispatch(&"x".repeat(2000), 1, 1, (30, 40), Timing::Measured),
         Record::Marker(Marker { owner: OWNER, text, start_ns, end_ns, ..Marker::default() }),
+        Record::Verdict(Verdict { text: vec![name.into()], ..Verdict::default() }),
         loss(name),
     ];
     let directory = TempDir::new().unwrap();

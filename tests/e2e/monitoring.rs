@@ -43,7 +43,13 @@ fn a_hang_starts_the_alert_and_its_crash_names_the_kernels_in_flight() {
     daemon.entry(pid, |entry| entry["gpu_ids"] != json!([]));
     workload.release();
 
-    let hang = dump(&daemon.incident(&format!("hang-{pid}")), pid);
+    let file = daemon.incident(&format!("hang-{pid}"));
+    let report = Finished::run(hsatrace("report --format json").arg(&file)).code(0).json();
+    assert_eq!(report["verdicts"][0]["suspects"], json!([pid]));
+    Finished::run(hsatrace("export --format parquet -o").args([&machine.path("out"), &file]))
+        .code(0);
+    assert!(["verdict", "thread_group"].iter().all(|it| machine.path("out").join(it).exists()));
+    let hang = dump(&file, pid);
     let truth =
         machine.truth().only(|packet| packet["type"] == "dispatch" && packet["end_ns"].is_null());
     let hung = truth.one("packet");
