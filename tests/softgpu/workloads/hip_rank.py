@@ -33,7 +33,9 @@ class UniqueId(ctypes.Structure):
 
 def record(ev: str) -> None:
     now = time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-    print(json.dumps({"ev": ev, "pid": os.getpid(), "ns": now}, separators=(",", ":")), flush=True)
+    line = json.dumps({"ev": ev, "pid": os.getpid(), "ns": now}, separators=(",", ":"))
+    # In one piece, since ranks can share a pipe.
+    os.write(sys.stdout.fileno(), f"{line}\n".encode())
 
 
 def check(status: int) -> None:

@@ -28,7 +28,7 @@ pub fn run(rig: &Rig) -> Result<()> {
     // Each rank's second all-reduce hangs. The absent rank gets only the first line.
     let script = format!(
         r#"for rank in $(seq 0 {last}); do mkfifo in.$rank; {REAL_RCCL} {program} $rank {RANKS} <in.$rank 2>/dev/null & done
-        trap 'kill $(jobs -p)' EXIT
+        trap 'kill $(jobs -p) 2>/dev/null' EXIT
         tee >(sed -u '2,$d' >in.{ABSENT}) $(ls in.* | grep -v {ABSENT}) >/dev/null"#,
         last = RANKS - 1,
         program = built("hip-rank").display(),
@@ -42,12 +42,12 @@ pub fn run(rig: &Rig) -> Result<()> {
     let mut log = BufReader::new(job.0.stdout.take().context("no stdout")?).lines();
     let mut step = |line: &str, event: &str, ranks: usize| -> Result<Vec<String>> {
         writeln!(lines, "{line}")?;
-        let records =
-            log.by_ref().map_while(Result::ok).flat_map(|it| serde_json::from_str::<Value>(&it));
-        let pids = Vec::from_iter(
-            records.filter(|it| it["ev"] == event).take(ranks).map(|it| it["pid"].to_string()),
-        );
-        ensure!(pids.len() == ranks, "a rank has ended");
+        let mut pids = Vec::new();
+        while pids.len() < ranks {
+            let record: Value =
+                serde_json::from_str(&log.next().context("the ranks have ended")??)?;
+            pids.extend((record["ev"] == event).then(|| record["pid"].to_string()));
+        }
         Ok(pids)
     };
     let set_up = format!("init world; crowd {THREADS} {HEAP_MIB}; all_reduce world 1024; sync");

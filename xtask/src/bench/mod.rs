@@ -37,8 +37,8 @@ const BENCHES: &[(&str, Bench)] = &[
     ("offline", offline::run),
     ("soak", collector::soak),
 ];
-/// It takes ten minutes.
-const BY_NAME_ONLY: &str = "soak";
+/// One needs 20 GiB, and the other takes ten minutes.
+const BY_NAME_ONLY: [&str; 2] = ["hang", "soak"];
 
 /// Runs the named benchmarks, or all the usual ones.
 pub fn run(names: &[&str]) -> Result<()> {
@@ -67,9 +67,9 @@ pub fn run(names: &[&str]) -> Result<()> {
         return again.arg(env::current_exe()?).arg("bench").args(names).run();
     }
     let rig = rig::Rig { programs, scratch: root().join("target/bench") };
-    let chosen = BENCHES
-        .iter()
-        .filter(|(name, _)| names.contains(name) || names.is_empty() && *name != BY_NAME_ONLY);
+    let chosen = BENCHES.iter().filter(|(name, _)| {
+        names.contains(name) || names.is_empty() && !BY_NAME_ONLY.contains(name)
+    });
     for (name, bench) in chosen {
         println!("\n== {name}");
         fs::create_dir_all(&rig.scratch)?;
