@@ -54,7 +54,9 @@ def main() -> None:
     start("child", child.wait)
 
     ports = {"server": server.getsockname()[1], "client": accepted[1][1]}
-    print(json.dumps({"ev": "ready", "child": child.pid, **ports}, separators=(",", ":")), flush=True)
+    print(
+        json.dumps({"ev": "ready", "child": child.pid, **ports}, separators=(",", ":")), flush=True
+    )
     sys.stdin.readline()  # password=hunter2
 
 
