@@ -16,6 +16,7 @@ mod symbols;
 #[cfg(test)]
 mod tests;
 pub mod threads;
+mod tids;
 mod walker;
 
 use std::{
@@ -32,6 +33,7 @@ use self::{module::Loaded, native::Guess, rule::Rule};
 pub use self::{
     native::{Native, Walk},
     python::Wait,
+    tids::Tids,
     walker::{Snapshot, Walker},
 };
 use crate::process::{

@@ -30,6 +30,9 @@ const MAX_SAMPLERS: usize = 16;
 /// it is given the frames that it was in at each of this many samples, and of the reads between.
 const SAMPLES: u32 = 6;
 const READS_BETWEEN: u32 = 3;
+/// A sample that is cut within so few frames is taken again, so many times at most.
+const STUB_FRAMES: usize = 8;
+const MAX_RETAKES: u32 = 16;
 const PAUSE: Duration = Duration::from_millis(1);
 /// How long past its deadline the reading of a process may go on.
 const OVERTIME: Duration = Duration::from_secs(3);
@@ -73,6 +76,7 @@ struct Running {
     /// The last sample, or why there is none.
     sample: Option<io::Result<Walk>>,
     samples: u32,
+    retakes: u32,
     /// What all the samples have in common.
     native: Option<Walk>,
     python: Reads,
@@ -80,8 +84,8 @@ struct Running {
 
 impl Running {
     fn new(tid: u32, end: Instant) -> Self {
-        let (sampler, sample, samples, native, python) = Default::default();
-        Self { tid, meter: Meter::until(end), sampler, sample, samples, native, python }
+        let (sampler, sample, samples, retakes, native, python) = Default::default();
+        Self { tid, meter: Meter::until(end), sampler, sample, samples, retakes, native, python }
     }
 }
 
@@ -194,6 +198,14 @@ impl<'a> Walker<'a> {
         if let Some(sampler) = &mut thread.sampler {
             let Some(sample) = sampler.take() else { return false };
             let walk = self.unwinder.walk(sample.registers, &sample);
+            // A stub of the PLT or of libffi cannot be unwound, and the thread soon leaves it.
+            if walk.cut && walk.frames.len() <= STUB_FRAMES && thread.retakes < MAX_RETAKES {
+                thread.retakes += 1;
+                if let Ok(sampler) = Sampler::open(thread.tid) {
+                    thread.sampler = Some(sampler);
+                    return false;
+                }
+            }
             thread.native = Some(match &thread.native {
                 Some(old) => self.unwinder.shared(old, walk.clone()),
                 None => walk.clone(),

@@ -1,6 +1,6 @@
 //! What each thread waits for, by its system call.
 
-use std::fs;
+use std::{cell::OnceCell, fs};
 
 use hsatrace_trace::Process;
 
@@ -13,7 +13,7 @@ use crate::{
         processes,
     },
     process::{Memory, Target},
-    stack::threads::Syscall,
+    stack::{Tids, threads::Syscall},
 };
 
 const MAX_PATH_BYTES: usize = 1024;
@@ -23,7 +23,13 @@ const OWNER_BITS: u32 = 0x3fff_ffff;
 /// Fills in `waits_for`, where the stack has not told already.
 pub fn explain(target: &Target, process: &Process, threads: &mut [ThreadState]) {
     let tids = Vec::from_iter(threads.iter().map(|thread| thread.tid));
-    let waits = Waits { target, process, tids, sockets: Sockets::of(target.pid) };
+    let waits = Waits {
+        target,
+        process,
+        tids,
+        pthreads: OnceCell::new(),
+        sockets: Sockets::of(target.pid),
+    };
     for thread in threads.iter_mut().filter(|thread| thread.waits_for.is_none()) {
         thread.waits_for = thread.raw_syscall.and_then(|syscall| waits.of(thread, syscall));
     }
@@ -33,6 +39,7 @@ struct Waits<'a> {
     target: &'a Target,
     process: &'a Process,
     tids: Vec<u32>,
+    pthreads: OnceCell<Tids>,
     sockets: Sockets,
 }
 
@@ -40,9 +47,9 @@ impl Waits<'_> {
     fn of(&self, thread: &ThreadState, Syscall { number, args }: Syscall) -> Option<Wait> {
         let path =
             |address| Some(Wait::File { path: self.target.read_text(address, MAX_PATH_BYTES)? });
-        let [first, second, third, ..] = args;
+        let [first, second, ..] = args;
         match number as libc::c_long {
-            libc::SYS_futex => self.futex(thread, first, second as i32, third as u32),
+            libc::SYS_futex => self.futex(thread, first, second as i32),
             libc::SYS_read
             | libc::SYS_write
             | libc::SYS_readv
@@ -92,13 +99,7 @@ impl Waits<'_> {
     }
 
     /// A futex is a lock only if the C library's function says so: a condition has one too.
-    fn futex(
-        &self,
-        thread: &ThreadState,
-        address: u64,
-        operation: i32,
-        value: u32,
-    ) -> Option<Wait> {
+    fn futex(&self, thread: &ThreadState, address: u64, operation: i32) -> Option<Wait> {
         let innermost = || thread.frames.iter().take(5).filter_map(|it| it.function.as_deref());
         let is_in = |part: &str| innermost().any(|name| name.contains(part));
         let is_private = operation & libc::FUTEX_PRIVATE_FLAG != 0;
@@ -114,9 +115,13 @@ impl Waits<'_> {
             // glibc's mutex has its futex, a count and its owner.
             _ if is_in("pthread_mutex_") => lock(word(2)),
             _ if is_in("pthread_rwlock_") || is_in("lll_lock_wait") => lock(None),
-            _ if is_private || is_in("pthread_cond_") || is_in("sem_") || is_in("syscall") => None,
-            // Linux clears a thread's id as it ends, and `pthread_join` waits for that.
-            _ => own(value).map(|tid| Wait::Thread { tid }),
+            _ if is_private => None,
+            // `pthread_join` waits on a word of the other thread's, which Linux clears as that ends.
+            _ => self
+                .pthreads
+                .get_or_init(|| Tids::of(self.target.pid))
+                .around(address)
+                .map(|tid| Wait::Thread { tid }),
         }
     }
 

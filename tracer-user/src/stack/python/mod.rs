@@ -18,14 +18,16 @@ use rustc_hash::FxHashMap;
 use self::{
     layout::{Layout, field},
     objects::{Objects, THREAD_BYTES},
-    states::{State, Tids},
+    states::State,
 };
 pub use self::{
     locks::{Locks, Wait},
     objects::Call,
     reads::Reads,
 };
-use super::{Unwinder, depth, join::Interpreter, module::Loaded, native::MAX_DEPTH, pages::Pages};
+use super::{
+    Tids, Unwinder, depth, join::Interpreter, module::Loaded, native::MAX_DEPTH, pages::Pages,
+};
 use crate::process::{Memory, Target};
 
 /// `Py_Version` came with 3.11. The two before it are told by a function that each one added.

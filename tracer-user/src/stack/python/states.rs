@@ -1,15 +1,11 @@
 //! The interpreter's thread states, and which thread of Linux each one is.
 
-use std::collections::BTreeMap;
-
 use rustc_hash::FxHashSet;
 
 use super::layout::{Layout, field};
-use crate::{host::processes, process::Memory};
+use crate::process::Memory;
 
 const MAX_STATES: usize = 1 << 14;
-/// glibc's record of a thread is larger, and has its list of robust mutexes well within this.
-const PTHREAD_BYTES: u64 = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct State {
@@ -56,29 +52,4 @@ pub(super) fn list(
         interpreter = word(interpreter, layout.interpreter.next)?;
     }
     Some(())
-}
-
-/// Our thread ids, by an address inside each thread's `pthread_t`.
-///
-/// Python has a thread's id only from 3.11, of its own pid namespace, and in some releases out of
-/// date after a fork. But glibc gives the kernel a list of robust mutexes, whose head is in there.
-#[derive(Default)]
-pub(super) struct Tids(BTreeMap<u64, u32>);
-
-impl Tids {
-    pub fn of(pid: u32) -> Self {
-        let head = |tid: u32| {
-            let (mut head, mut bytes) = (0u64, 0usize);
-            // SAFETY: the call writes one word to each.
-            let result = unsafe {
-                libc::syscall(libc::SYS_get_robust_list, tid, &raw mut head, &raw mut bytes)
-            };
-            (result == 0 && head != 0).then_some((head, tid))
-        };
-        Self(processes::threads(pid).into_iter().filter_map(head).collect())
-    }
-
-    pub fn get(&self, pthread: u64) -> Option<u32> {
-        self.0.range(pthread..pthread.saturating_add(PTHREAD_BYTES)).next().map(|(_, &tid)| tid)
-    }
 }
