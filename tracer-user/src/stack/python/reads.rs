@@ -19,9 +19,14 @@ pub struct Reads {
 impl Reads {
     /// Adds a read, which is made again while it is suspect.
     pub fn add(&mut self, mut read: impl FnMut() -> Stack) {
-        let mut new = read();
+        // A torn read can also look whole, and then has lost most of the frames of those before it.
+        let first = self.groups.is_empty().then(&mut read);
+        let before = self.groups.first().map(|(old, _)| old).or(first.as_ref());
+        let (mut new, mut may_doubt) = (read(), before.filter(|old| !old.is_suspect));
         for _ in 1..ATTEMPTS {
-            if !new.is_suspect {
+            let loses_most =
+                |old: &Stack| 2 * shared(old, new.clone()).calls.len() < old.calls.len();
+            if !new.is_suspect && !may_doubt.take().is_some_and(loses_most) {
                 break;
             }
             let torn = std::mem::replace(&mut new, read());
