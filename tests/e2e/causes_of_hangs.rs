@@ -1,5 +1,5 @@
-//! Which rank is the cause, in which collective, and at which line? Four ranks in Python hang in one
-//! way after another. The software GPU does not couple ranks, so it is told which kernels wait.
+//! Which rank is the cause, in which collective, and at which line? Four ranks in Python hang in
+//! one way after another. The software GPU does not couple ranks, so it is told which kernels wait.
 
 use std::fs;
 

@@ -79,7 +79,8 @@ pub fn occupied_cus(pid: u32, gpu_id: u32) -> Option<u32> {
     Root::open(&root_for(pid)?).ok()?.value(&file)
 }
 
-/// For how long the driver has had a process's queues off its GPUs. An eviction counts once it ends.
+/// For how long the driver has had a process's queues off its GPUs. An eviction counts once it
+/// ends.
 pub fn evicted_ms(pid: u32) -> Option<u64> {
     let (root, dir) = (Root::open(&root_for(pid)?).ok()?, format!("{}/{pid}", &PROCESSES[1..]));
     let stats = root.list(&dir).ok()?.into_iter().filter(|name| name.starts_with("stats_"));

@@ -67,7 +67,8 @@ pub fn open_files_as(pid: u32) -> io::Result<()> {
     }
     let groups = Vec::from_iter(status.numbers("Groups:").map(Gid::from_raw));
     rustix::thread::set_thread_groups(&groups)?;
-    // SAFETY: they take no pointer. Each gives the old value, so only a second call tells of failure.
+    // SAFETY: they take no pointer. Each gives the old value, so only a second call tells of
+    // failure.
     let now = unsafe { [(); 2].map(|()| (libc::setfsgid(gid) as u32, libc::setfsuid(uid) as u32)) };
     (now[1] == (gid, uid)).then_some(()).ok_or(io::ErrorKind::PermissionDenied)?;
     // Root in a container has fewer rights than we have.

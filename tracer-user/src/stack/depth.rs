@@ -11,8 +11,8 @@ use iced_x86::{
 /// The bytes below the return address. `None` where they vary, as after `alloca`.
 type Depth = Option<u64>;
 
-/// The depth before the instruction that holds `goal`, if every path there gives the same one. `code` is
-/// the whole function, which begins at `start`.
+/// The depth before the instruction that holds `goal`, if every path there gives the same one.
+/// `code` is the whole function, which begins at `start`.
 pub(super) fn at(code: &[u8], start: u64, goal: u64) -> Depth {
     let all: Vec<_> = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter().collect();
     let index = |address| all.binary_search_by_key(&address, Instruction::ip).ok();

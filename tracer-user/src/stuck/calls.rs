@@ -118,8 +118,8 @@ struct Libraries<'a> {
 }
 
 impl Libraries<'_> {
-    /// The call's name and its [`Trail::digest`]. The runtimes' own threads make calls too, which do
-    /// not count.
+    /// The call's name and its [`Trail::digest`]. The runtimes' own threads make calls too, which
+    /// do not count.
     fn call_in(
         &self,
         Walk { frames, cut }: &Walk,

@@ -15,7 +15,8 @@ use crate::{host::scan::listed, host::slurm::whole_job};
 const MAX_GROUPS_LISTED: usize = 4;
 
 impl Verdict {
-    /// What was not seen, and then the first sentence of each job that hangs, or else one for everything.
+    /// What was not seen, and then the first sentence of each job that hangs, or else one for
+    /// everything.
     pub fn sentences(&self) -> Vec<String> {
         let (jobs, mut sentences, gaps) = (self.jobs(), self.exits(), self.gaps().join("; "));
         let hangs = self.has_hang() || self.is_unsure();

@@ -51,7 +51,8 @@ pub struct GroupKey<'a> {
     pub state: State,
     pub is_suspect: bool,
     pub cause: Option<Cause>,
-    /// The kernel that it waits in, or else the call. Only a collective's grid is compared, since each rank has its own data.
+    /// The kernel that it waits in, or else the call. Only a collective's grid is compared, since
+    /// each rank has its own data.
     pub kernel: Option<Shape<'a>>,
     /// The collectives before that one, latest first, as far back as every rank's are known.
     pub history: Vec<Shape<'a>>,
@@ -148,8 +149,8 @@ fn judge(all: &mut [Observation], run: &jobs::Run) -> Vec<String> {
     blame.sentences
 }
 
-/// The same by queues alone. Where ranks wait in a collective, the suspects are those outside it, or
-/// else those whose collective differs. Otherwise they are all that wait.
+/// The same by queues alone. Where ranks wait in a collective, the suspects are those outside it,
+/// or else those whose collective differs. Otherwise they are all that wait.
 fn compare(all: &mut [Observation], run: &jobs::Run) {
     let is_missed = run.places.iter().any(|&place| all[place].cause() == Some(Cause::Collective));
     for &place in &run.places {

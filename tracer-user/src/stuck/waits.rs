@@ -116,7 +116,8 @@ impl Waits<'_> {
             _ if is_in("pthread_mutex_") => lock(word(2)),
             _ if is_in("pthread_rwlock_") || is_in("lll_lock_wait") => lock(None),
             _ if is_private => None,
-            // `pthread_join` waits on a word of the other thread's, which Linux clears as that ends.
+            // `pthread_join` waits on a word of the other thread's, which Linux clears as that
+            // ends.
             _ => self
                 .pthreads
                 .get_or_init(|| Tids::of(self.target.pid))

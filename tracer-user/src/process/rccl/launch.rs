@@ -1,4 +1,4 @@
-//! Reads the operations of one of RCCL's kernels from its arguments, as they are from RCCL 2.22.
+//! Reads the operations of one of RCCL's kernels from its arguments, as RCCL 2.27 has them.
 //!
 //! The arguments are a communicator, a mask of channels, where the works are, and a list of batches
 //! for each channel. A batch names a device function and its works. Buffers' addresses are skipped.

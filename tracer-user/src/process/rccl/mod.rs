@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Memory, Target, resident::PAGE};
 
-/// The first and the last word of a communicator, from RCCL 2.20. Freeing it clears both.
+/// The first and the last word of a communicator. Freeing it clears both.
 pub const MAGIC: u64 = 0x0280_0280_0280_0280;
 /// Far more ranks than any job has.
 pub const MAX_RANKS: u32 = 1 << 20;
@@ -35,7 +35,7 @@ pub struct Layout {
     pub rank: u32,
     /// The last [`MAGIC`].
     pub end: u32,
-    /// The count of each of [`Operation::COUNTED`], from RCCL 2.26.
+    /// The count of each of [`Operation::COUNTED`], which older releases lack.
     pub counts: Option<u32>,
     /// The fields that go up by one. One of them counts the launches.
     pub counters: Vec<u32>,

@@ -40,7 +40,8 @@ impl Heap {
         object
     }
 
-    /// Functions `f0`, `f1` and so on, each called by the one before. It returns the thread's state.
+    /// Functions `f0`, `f1` and so on, each called by the one before. It returns the thread's
+    /// state.
     fn thread(&mut self, depth: usize) -> u64 {
         let Layout { minor, code, frame, state, .. } = self.layout;
         let (file, bytes) = (self.text("a.py"), self.object("bytes", 16, &[]));
