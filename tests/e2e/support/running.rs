@@ -143,7 +143,10 @@ impl Drop for Running {
     fn drop(&mut self) {
         let status = self.end();
         if thread::panicking() {
-            eprintln!("--- {} ({status}) said:\n{}", self.name, self.stderr());
+            // The last record of a workload's log shows how far it came.
+            let stdout = self.stdout();
+            let last = stdout.lines().last().unwrap_or_default();
+            eprintln!("--- {} ({status}) said:\n{}and last: {last:.300}", self.name, self.stderr());
         }
     }
 }

@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .runtime import Runtime, release, until
@@ -17,6 +18,7 @@ from .runtime import Runtime, release, until
 GPU_ID = 42924
 DEVICE = Path("/sys/class/drm/renderD128/device")
 SMI_EVENTS, PROFILER, STREAM = 0xC0084B1F, 0xC0284B28, 0xC0484B88
+CREATE_EVENT, SET_EVENT, WAIT_EVENTS = 0xC0204B08, 0x40084B0A, 0xC0184B0C
 
 
 def inside(rt: Runtime, device: str, function: str) -> None:
@@ -95,6 +97,26 @@ def smi(rt: Runtime) -> None:
 
 def check_smi_events(rt: Runtime) -> None:
     inside(rt, "", "smi")
+
+
+def own_wake_up(_: Runtime) -> None:
+    kfd = os.open("/dev/kfd", os.O_RDWR)
+    event = ioctl(kfd, CREATE_EVENT, "Q6I", 0, 0, 0, 1, 0, 0, 0)[5]
+    ageless = ctypes.create_string_buffer(struct.pack("40xI4x", event))
+
+    def is_woken() -> bool:
+        return ioctl(kfd, WAIT_EVENTS, "Q4I", ctypes.addressof(ageless), 1, 0, 0, 0)[4] == 0
+
+    with ThreadPoolExecutor(1) as other:
+        ioctl(kfd, SET_EVENT, "II", event, 0)
+        assert [is_woken(), is_woken()] == [True, False]
+        assert [other.submit(is_woken).result() for _ in range(2)] == [True, False]
+        ioctl(kfd, SET_EVENT, "II", event, 0)
+        assert [other.submit(is_woken).result(), is_woken()] == [True, False]
+
+
+def check_a_thread_cannot_take_the_wake_up_that_it_sent_to_another(rt: Runtime) -> None:
+    inside(rt, "", "own_wake_up")
 
 
 def dispatch_log(rt: Runtime) -> None:
