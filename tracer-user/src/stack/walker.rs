@@ -34,9 +34,6 @@ const READS_BETWEEN: u32 = 3;
 const STUB_FRAMES: usize = 8;
 const MAX_RETAKES: u32 = 16;
 const PAUSE: Duration = Duration::from_millis(1);
-/// How long past its deadline the reading of a process may go on.
-const OVERTIME: Duration = Duration::from_secs(3);
-const TOO_LONG: &str = "its stacks take too long to read";
 
 /// One thread at one instant.
 pub struct Snapshot {
@@ -46,7 +43,7 @@ pub struct Snapshot {
     pub state: Option<char>,
     /// The system call that it sleeps in.
     pub syscall: Option<Syscall>,
-    /// Its native stack alone.
+    /// Its native stack alone. The error is `QuotaExceeded` if the time to read it ran out.
     pub native: io::Result<Walk>,
     /// If it sleeps: how often it has been given a CPU.
     pub turns: Option<u64>,
@@ -103,11 +100,10 @@ impl<'a> Walker<'a> {
     }
 
     /// The main thread comes first. One that has gone is left out, and one that has neither slept
-    /// nor been sampled by `deadline` has no native frames.
-    pub fn threads(&mut self, tids: &[u32], deadline: Instant) -> Vec<Snapshot> {
+    /// nor been sampled by `deadline` has no native frames. All reading stops at `end`.
+    pub fn threads(&mut self, tids: &[u32], deadline: Instant, end: Instant) -> Vec<Snapshot> {
         (self.names, self.locks) = Default::default();
         self.notices.extend(self.python.as_mut().and_then(|python| python.refresh().err()));
-        let end = deadline.max(Instant::now()) + OVERTIME;
         let unseen = tids.iter().take(MAX_THREADS).map(|&tid| Running::new(tid, end));
         let (mut unseen, mut seen): (Vec<_>, _) = (unseen.collect(), Vec::new());
         while !unseen.is_empty() {
@@ -148,7 +144,7 @@ impl<'a> Walker<'a> {
 
     /// A thread for which no time is left. `None` if it has gone.
     fn unread(&mut self, tid: u32) -> Option<Snapshot> {
-        let (pid, why) = (self.target.pid, io::Error::other(TOO_LONG));
+        let (pid, why) = (self.target.pid, io::ErrorKind::QuotaExceeded.into());
         let stat = Stat::of(pid, &format!("task/{tid}/stat"))?;
         let syscall = Sleep::of(pid, tid).ok().flatten().and_then(|sleep| sleep.syscall);
         self.note_too_long();
@@ -156,7 +152,7 @@ impl<'a> Walker<'a> {
     }
 
     fn note_too_long(&mut self) {
-        self.notices.insert(format!("{TOO_LONG}, so some are cut"));
+        self.notices.insert("its stacks take too long to read, so some are cut".into());
     }
 
     /// `None` if the thread runs, or has moved while it was read.
@@ -171,6 +167,7 @@ impl<'a> Walker<'a> {
                 self.python.as_ref().map_or_else(|| Pages::new(self.target, None), Python::memory);
             let memory = meter.on(memory);
             let native = self.unwinder.walk(sleep.registers(), &memory);
+            let is_late = native.cut && meter.is_spent();
             let python = self.python.as_mut().map(|it| it.stack(&memory, tid)).unwrap_or_default();
             let now = (sleep, native, python);
             // One that has woken meanwhile may be back in the same call, from another place.
@@ -182,10 +179,12 @@ impl<'a> Walker<'a> {
                 if let Some(python) = &mut self.python {
                     self.locks.note(python, &memory, tid, &stack, Some(sleep));
                 }
+                let native =
+                    if is_late { Err(io::ErrorKind::QuotaExceeded.into()) } else { Ok(native) };
                 return Ok(Some(Snapshot {
                     syscall: sleep.syscall,
                     turns,
-                    ..self.snapshot(tid, &stat, Ok(native), frames, cut)
+                    ..self.snapshot(tid, &stat, native, frames, cut)
                 }));
             }
             earlier = Some(now);

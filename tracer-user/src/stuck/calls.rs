@@ -1,12 +1,12 @@
 //! The stack of each thread, and the ROCm call that it is in.
 
-use std::{collections::BTreeMap, hash::BuildHasher, io, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, fs::File, hash::BuildHasher, io, sync::Arc, time::Instant};
 
 use rustc_hash::FxBuildHasher;
 
 use super::{
     per_file::PerFile,
-    thread::{ThreadState, Trail, Wait},
+    thread::{OUT_OF_TIME, ThreadState, Trail, Wait},
 };
 use crate::{
     catalog,
@@ -59,9 +59,9 @@ impl<'a> Reader<'a> {
         self.walker.notices()
     }
 
-    /// The main thread comes first. One that has gone is left out.
-    pub fn threads(&mut self, tids: &[u32], deadline: Instant) -> Vec<ThreadState> {
-        let snapshots = self.walker.threads(tids, deadline);
+    /// See [`Walker::threads`].
+    pub fn threads(&mut self, tids: &[u32], deadline: Instant, end: Instant) -> Vec<ThreadState> {
+        let snapshots = self.walker.threads(tids, deadline, end);
         snapshots.into_iter().map(|snapshot| self.place(snapshot)).collect()
     }
 
@@ -105,6 +105,7 @@ fn why_unseen(error: &io::Error) -> String {
     match error.kind() {
         io::ErrorKind::PermissionDenied => "no permission to sample it; run with sudo".into(),
         io::ErrorKind::TimedOut => "it did not run long enough to be sampled".into(),
+        io::ErrorKind::QuotaExceeded => OUT_OF_TIME.into(),
         _ => format!("it cannot be sampled: {error}"),
     }
 }
@@ -129,9 +130,11 @@ impl Libraries<'_> {
         let mut doubt = cut.then_some("its stack cannot be followed to the end");
         for place in (0..frames.len()).rev().filter(is_entered) {
             let Some((library, mapping)) = library(place) else { continue };
-            let file = mapping.open_or_find(self.target);
-            let calls =
-                file.and_then(|file| self.exports.get(&file, |it| Some(calls(it, library))));
+            let known = |file: &File| self.exports.get(file, |it| Some(calls(it, library)));
+            let calls = match &library.file {
+                Some(file) => known(file),
+                None => mapping.open_or_find(self.target).as_ref().and_then(known),
+            };
             let Some(calls) = calls else {
                 doubt = Some("the file of the ROCm library that it is in cannot be read");
                 continue;

@@ -19,7 +19,7 @@ use super::{
     resources::Resources,
     ring::{Kernels, Look, Ring},
     stays,
-    thread::{ThreadState, main_call},
+    thread::{OUT_OF_TIME, ThreadState, main_call},
 };
 use crate::{
     correlate::{Change, Extent, Gpu, ListRequest, Listed, MAX_INDEX, Names, Span},
@@ -33,10 +33,12 @@ use crate::{
     },
 };
 
-/// How long after the watch the stacks may take, and the search of a large heap. The verdict does
-/// not wait longer for them.
-const STACKS_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long after the watch the search of a large heap may take.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long the arguments of RCCL's kernels may take to read.
+const KERNELS_TIMEOUT: Duration = Duration::from_secs(2);
+/// Work that is this far past its own limit waits for a file, and the verdict goes on without it.
+const GRACE: Duration = Duration::from_secs(2);
 
 type Queues = BTreeMap<u64, Look>;
 
@@ -99,7 +101,7 @@ fn watch(
     let gpu_indexes = topology::indexes(owner.pid);
     thread::sleep(until(end));
     // The rings and the communicators are read together, so the watch lasts until those are found.
-    let rccl = rccl.recv_timeout(until(end + SEARCH_TIMEOUT + STACKS_TIMEOUT));
+    let rccl = rccl.recv_timeout(until(end + SEARCH_TIMEOUT + GRACE));
     let rccl = rccl.unwrap_or_else(|_| Err("its RCCL's file does not answer".into()));
 
     let watched = began.elapsed();
@@ -118,15 +120,15 @@ fn watch(
         queue
     };
     let mut queues: Vec<_> = rings.iter().map(describe).collect();
-    let deadline = Instant::now() + STACKS_TIMEOUT;
+    let deadline = Instant::now() + KERNELS_TIMEOUT;
     let communicators = rccl.and_then(|found| {
         let read = found.iter().map(|it| it.read(target, &rings, &queues, &kernels, deadline));
         Ok(read.collect::<Option<Vec<_>>>().ok_or("its kernels were not read in time")?.concat())
     });
     let resources = Resources::read(owner.pid, evicted_ms);
     let (threads, mut notices) =
-        threads.recv_timeout(until(end + STACKS_TIMEOUT)).unwrap_or_else(|_| {
-            let unknown = Some("its stack was not read in time; try a longer --for".into());
+        threads.recv_timeout(until(end + stays::OVERTIME + GRACE)).unwrap_or_else(|_| {
+            let unknown = Some(OUT_OF_TIME.into());
             (vec![ThreadState { tid: owner.pid, unknown, ..ThreadState::default() }], Vec::new())
         });
     notices.extend(

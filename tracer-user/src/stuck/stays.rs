@@ -20,6 +20,10 @@ use crate::{host::processes, process::Target};
 const LOOKS: u32 = 3;
 /// How long a running thread may take to be sampled.
 const SAMPLING: Duration = Duration::from_millis(300);
+/// How long after the watch the looks before the last stop, where stacks are slow to read.
+const MAX_DELAY: Duration = Duration::from_secs(2);
+/// How long after the watch all reading stops. Stacks that were read by then are kept.
+pub const OVERTIME: Duration = MAX_DELAY.saturating_add(Duration::from_secs(1));
 
 pub fn watch(
     target: &Target,
@@ -28,8 +32,8 @@ pub fn watch(
     watch: Range<Instant>,
 ) -> Vec<ThreadState> {
     let length = watch.end - watch.start;
-    let mut threads =
-        reader.threads(&processes::threads(target.pid), watch.start + length / 2 + SAMPLING);
+    let (tids, middle) = (processes::threads(target.pid), watch.start + length / 2);
+    let mut threads = reader.threads(&tids, middle + SAMPLING, watch.end + MAX_DELAY);
     waits::explain(target, process, &mut threads);
     source::quote(target, process, &mut threads);
     for thread in &mut threads {
@@ -52,9 +56,10 @@ pub fn watch(
         if open.is_empty() {
             break;
         }
-        thread::sleep(due.saturating_duration_since(Instant::now()));
+        let end = watch.end + if is_last { OVERTIME } else { MAX_DELAY };
+        thread::sleep(due.min(end).saturating_duration_since(Instant::now()));
         let tids = Vec::from_iter(open.iter().map(|thread| thread.tid));
-        let later = reader.threads(&tids, Instant::now() + SAMPLING);
+        let later = reader.threads(&tids, Instant::now() + SAMPLING, end);
         for then in open {
             match later.iter().find(|now| now.tid == then.tid) {
                 // A look that missed a busy thread tells nothing, but the last has to tell.
@@ -87,4 +92,34 @@ fn is_same_call(then: &ThreadState, now: &ThreadState) -> bool {
         call.contains("_signal_wait") && then.trail.turns.and(now.trail.turns).is_some();
     let polls = ["Query", "Get", "_get", "_load"].iter().any(|it| call.contains(it));
     has_slept || now.trail.digest == then.trail.digest && !polls && !has_timeout
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{process::Command, sync::Arc};
+
+    use super::*;
+    use crate::{
+        host::Stat,
+        stuck::{Observation, Unseen, Verdict, per_file::PerFile},
+    };
+
+    #[test]
+    fn a_sleeping_thread_that_there_is_no_time_to_read_leaves_the_verdict_open() {
+        let mut child = Command::new("sleep").arg("600").spawn().unwrap();
+        while Stat::of(child.id(), "stat").unwrap().field(3) != Some('S') {
+            thread::yield_now();
+        }
+        let (target, exports) = (Arc::new(Target::open(child.id()).unwrap()), PerFile::default());
+        let [late, timely] = [OVERTIME, Duration::ZERO].map(|ago| {
+            let (mut reader, end) =
+                (Reader::new(&target, &[], &[], &exports), Instant::now() - ago);
+            let threads = watch(&target, &Process::default(), &mut reader, end..end);
+            Verdict::new(vec![Observation { threads, ..Observation::default() }], Unseen::default())
+        });
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert!(timely.is_whole() && !timely.observations[0].threads[0].frames.is_empty());
+        assert_eq!(late.observations[0].threads[0].state.as_deref(), Some("sleeping"));
+        assert!(!late.is_whole() && late.gaps()[0].contains("not read in time"));
+    }
 }

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::stack::threads::Syscall;
 
+/// The `unknown` of a thread for whose stack no time was left.
+pub const OUT_OF_TIME: &str = "its stack was not read in time; try a longer --for";
+
 /// Where a thread was.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -116,7 +119,9 @@ impl ThreadState {
     pub fn is_unread(&self) -> bool {
         let has_native = self.frames.iter().any(|frame| frame.kind == FrameKind::Native);
         let is_missed = !has_native && (self.state.is_none() || self.is_running());
-        self.unknown.is_some() && (is_missed || self.call.is_some())
+        self.unknown
+            .as_ref()
+            .is_some_and(|why| is_missed || self.call.is_some() || why == OUT_OF_TIME)
     }
 
     pub fn is_stopped(&self) -> bool {
