@@ -73,18 +73,21 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
     }
 }
 
-/// The end-to-end tests of what happens after a trace is written, of the services around it, and
-/// of programs that load no ROCm.
+/// The end-to-end tests of what happens after a trace is written, of the services around it, of
+/// programs that load no ROCm, and the slow ones of what the host does to the tracer.
 const SAME_ON_ANY_ROCM: &[&str] = &[
     "cases::",
     "deploying::",
     "exporting::",
     "html_report::",
     "kineto_jobs::",
+    "long_runs::under_all_hundreds_of_processes",
     "secrets::",
     "sending_events::",
     "slurm::",
     "thread_stacks::",
+    "unwatched_time::a_busy_gpu_reads_busy",
+    "unwatched_time::on_a_loaded_machine",
 ];
 
 /// The words before a command that make the libraries under `root` the system's own, for it alone.
@@ -126,7 +129,7 @@ impl Tests {
     /// The tests that can tell one ROCm from another, with the ignored ones that `also` selects.
     fn of_rocm(&self, also: &[&str]) -> Result<Vec<String>> {
         let mut names = self.list(&["--test", "e2e"], &[])?;
-        names.retain(|name| !SAME_ON_ANY_ROCM.iter().any(|file| name.starts_with(file)));
+        names.retain(|name| !SAME_ON_ANY_ROCM.iter().any(|start| name.starts_with(start)));
         names.extend(self.list(&[], &["rocm"])?);
         let ignored = self.list(&[], &["--ignored"])?;
         names.retain(|name| !ignored.contains(name));
