@@ -24,6 +24,16 @@ pub struct Mapped {
     pub file: Option<File>,
 }
 
+impl Mapped {
+    /// Its file, or without root the one at the path of `mapping`, which is one of its own.
+    pub fn open(&self, target: &Target, mapping: &Mapping) -> Option<File> {
+        match &self.file {
+            Some(file) => file.try_clone().ok(),
+            None => mapping.open_or_find(target),
+        }
+    }
+}
+
 /// The symbol through which ROCr's loader lists its code objects.
 pub const LOADER_STATE: &str = "_amdgpu_r_debug";
 

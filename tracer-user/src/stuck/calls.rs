@@ -1,6 +1,6 @@
 //! The stack of each thread, and the ROCm call that it is in.
 
-use std::{collections::BTreeMap, fs::File, hash::BuildHasher, io, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, hash::BuildHasher, io, sync::Arc, time::Instant};
 
 use rustc_hash::FxBuildHasher;
 
@@ -130,11 +130,9 @@ impl Libraries<'_> {
         let mut doubt = cut.then_some("its stack cannot be followed to the end");
         for place in (0..frames.len()).rev().filter(is_entered) {
             let Some((library, mapping)) = library(place) else { continue };
-            let known = |file: &File| self.exports.get(file, |it| Some(calls(it, library)));
-            let calls = match &library.file {
-                Some(file) => known(file),
-                None => mapping.open_or_find(self.target).as_ref().and_then(known),
-            };
+            let file = library.open(self.target, mapping);
+            let calls =
+                file.and_then(|file| self.exports.get(&file, |it| Some(calls(it, library))));
             let Some(calls) = calls else {
                 doubt = Some("the file of the ROCm library that it is in cannot be read");
                 continue;

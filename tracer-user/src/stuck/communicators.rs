@@ -78,7 +78,7 @@ pub fn find(
     let find = |library: &Mapped| {
         let path = &library.record.path;
         let is_its = |it: &&Mapping| it.path.trim_end_matches(" (deleted)") == path;
-        let file = maps.iter().find(is_its).and_then(|mapping| mapping.open_or_find(target));
+        let file = maps.iter().find(is_its).and_then(|mapping| library.open(target, mapping));
         let file = file.ok_or_else(|| format!("{path} cannot be opened; run with sudo"))?;
         let layout = layouts.get(&file, |library| library.communicator_layout());
         let layout = layout.ok_or_else(|| format!("hsatrace does not know the RCCL in {path}"))?;
