@@ -43,14 +43,24 @@ pub fn is_of_standard_library(frame: &Frame) -> bool {
     file.starts_with("<frozen ") || is_under && !is_installed(frame)
 }
 
-/// The place of the user's own innermost frame. That is Python outside installed packages, or else
-/// outside the standard library, or else native code that has called into ROCm or the system.
+/// Whether a Python frame only starts the program: the script that pip makes for a command, or the
+/// `-c` of a `multiprocessing` worker. Other code that has no file is no more use to look at.
+fn is_launcher(frame: &Frame) -> bool {
+    let file = frame.file.as_deref().unwrap_or_default();
+    let is_command = file.rsplit_once("/bin/").is_some_and(|(_, name)| !name.contains(['/', '.']));
+    file.starts_with('<') || is_command && frame.function.as_deref() == Some("<module>")
+}
+
+/// The place of the user's own innermost frame. That is Python outside installed packages and
+/// launchers, or else outside the standard library, or else native code that has called into ROCm
+/// or the system.
 pub fn own(frames: &[Frame]) -> Option<usize> {
     let inside_rocm = frames.iter().rposition(is_of_rocm);
     let foreignness = |&(place, frame): &(usize, &Frame)| {
         match frame.kind {
             FrameKind::Python if is_installed(frame) => Some(1),
             FrameKind::Python if is_of_standard_library(frame) => Some(3),
+            FrameKind::Python if is_launcher(frame) => Some(2),
             FrameKind::Python => Some(0),
             FrameKind::Native if Some(place) > inside_rocm && !is_in(frame, &SYSTEM) => {
                 // Under Python, native code is mostly the interpreter's modules.
@@ -84,7 +94,8 @@ mod tests {
 
     fn own_file(files: &'static str) -> Option<&'static str> {
         let frame = |file: &str| Frame {
-            kind: if file.ends_with(".py") { FrameKind::Python } else { FrameKind::Native },
+            kind: if file.starts_with(['/', '<']) { FrameKind::Python } else { FrameKind::Native },
+            function: Some("<module>".into()),
             file: Some(file.into()),
             ..Frame::default()
         };
@@ -104,6 +115,10 @@ mod tests {
                 "/usr/lib/python3.12/queue.py /v/lib/python3.12/site-packages/torch/a.py python3",
                 Some(torch),
             ),
+            ("/v/lib/python3.12/site-packages/torch/a.py <string>", Some(torch)),
+            ("/v/lib/python3.12/site-packages/torch/a.py /v/bin/vllm", Some(torch)),
+            ("/v/lib/python3.12/site-packages/torch/a.py /w/bin/train.py", Some("/w/bin/train.py")),
+            ("/usr/lib/python3.12/queue.py <string>", Some("<string>")),
             ("_queue.so /usr/lib/python3.12/queue.py python3", Some(queue)),
             (
                 "libc.so.6 shim.so libhsa-runtime64.so.1 libamdhip64.so.7 libggml.so main libc.so.6",

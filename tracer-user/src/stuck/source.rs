@@ -66,5 +66,31 @@ fn read_line(root: &Root, path: &Path, line: u32, started: SystemTime) -> Option
     (SystemTime::UNIX_EPOCH.checked_add(changed)? <= started).then_some(())?;
     let mut lines = BufReader::new(file.take(MAX_FILE_BYTES)).split(b'\n');
     let text = lines.nth(line.checked_sub(1)? as usize)?.ok()?;
-    Some(cut(&secrets::mask(String::from_utf8_lossy(&text).trim()), MAX_CHARACTERS))
+    Some(cut(&up_to_secret(String::from_utf8_lossy(&text).trim()), MAX_CHARACTERS))
+}
+
+/// In code, a secret's value can go on past the space or comma that ends it in a command.
+fn up_to_secret(line: &str) -> String {
+    let masked = secrets::mask(line);
+    match masked.split_once("***").filter(|_| masked != line) {
+        Some((before, _)) => format!("{before}***"),
+        None => masked,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_ends_at_its_first_secret() {
+        for (line, shown) in [
+            (r#"get(url, auth=("ann", "hunter2"))"#, "get(url, auth=***"),
+            (r#"connect(password=os.getenv("A", "hunter2"))"#, "connect(password=***"),
+            (r#"login(token="hun" + "ter2")"#, r#"login(token="***"#),
+            (r#"print("***", *args)"#, r#"print("***", *args)"#),
+        ] {
+            assert_eq!(up_to_secret(line), shown);
+        }
+    }
 }
