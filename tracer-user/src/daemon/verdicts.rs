@@ -1,14 +1,14 @@
 //! Looks into each hang as `stuck` does, while its processes are still there, and adds the verdict
 //! and the stacks to its incident.
 
-use std::{mem, thread::JoinHandle, time::Duration};
+use std::{io, mem, thread::JoinHandle, time::Duration};
 
-use hsatrace_trace::Record;
+use hsatrace_trace::{Process, Record};
 
 use super::recorder::Snapshot;
 use crate::{
     host::{self, clock},
-    stuck::{self, Job, Unseen, Verdict, Watched, stacks},
+    stuck::{self, Job, State, Unseen, Verdict, Watched, stacks},
 };
 
 /// The hang has lasted `hang_after` already. This ends before the snapshot is due, by default.
@@ -36,13 +36,14 @@ pub struct Verdicts {
 }
 
 impl Verdicts {
-    /// `pids` are the processes that may be of the job of `hung`.
-    pub fn ask(&mut self, hung: u32, pids: Vec<u32>) {
+    /// `processes` are those that may be of the job of `hung`.
+    pub fn ask(&mut self, hung: u32, processes: Vec<Process>) {
         if let Some(watch) = self.next.iter_mut().find(|watch| watch.pids.contains(&hung)) {
             return watch.hung.push(hung);
         }
+        let pids = Vec::from_iter(processes.iter().map(|it| it.owner.pid));
         let watched = pids.clone();
-        match host::spawn("verdict", move || look(watched)) {
+        match host::spawn("verdict", move || explain(stuck::watch(&watched, WATCH), &processes)) {
             Ok(thread) => self.next.push(Watch { pids, hung: vec![hung], thread }),
             Err(error) => log::warn!("the hang of pid {hung} gets no verdict: {error}"),
         }
@@ -70,18 +71,25 @@ impl Verdicts {
     }
 }
 
-fn look(pids: Vec<u32>) -> Vec<Found> {
-    let (watched, time_ns) = (stuck::watch(&pids, WATCH), clock::now_ns());
+fn explain(watched: io::Result<Watched>, known: &[Process]) -> Vec<Found> {
+    let time_ns = clock::now_ns();
     let record =
         |suspects, text| Record::Verdict(hsatrace_trace::Verdict { time_ns, suspects, text });
     let none = |pids, why: String| Found {
         pids,
         records: vec![record(Vec::new(), vec![format!("No verdict: {why}.")])],
     };
-    let Watched { observations, exited } = match watched {
+    let pids = known.iter().map(|it| it.owner.pid);
+    let Watched { mut observations, exited } = match watched {
         Ok(watched) => watched,
-        Err(error) => return vec![none(pids, error.to_string())],
+        Err(error) => return vec![none(pids.collect(), error.to_string())],
     };
+    // A process whose memory does not answer cannot show its rank or its job.
+    for seen in observations.iter_mut().filter(|seen| seen.state == State::Unreadable) {
+        if let Some(process) = known.iter().find(|it| it.owner.pid == seen.process.owner.pid) {
+            seen.process = process.clone();
+        }
+    }
     let of_job = |job: &Job| {
         let pid = |seen: &stuck::Observation| seen.process.owner.pid;
         let pids = job.members().map(pid).collect();
@@ -104,4 +112,35 @@ fn look(pids: Vec<u32>) -> Vec<Found> {
         .into_iter()
         .map(|pid| none(vec![pid], format!("pid {pid} ended before it was read")));
     verdict.jobs().iter().map(of_job).chain(gone).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use hsatrace_trace::Owner;
+
+    use super::*;
+    use crate::stuck::{Observation, QueueState};
+
+    #[test]
+    fn a_rank_whose_memory_does_not_answer_is_told_of_with_its_job() {
+        let unknown = |pid| Process { owner: Owner { pid, process: pid }, ..Process::default() };
+        let ranks = [0, 1].map(|rank| Process {
+            rank: Some(rank),
+            world_size: Some(2),
+            ..unknown(100 + rank)
+        });
+        let waiting = Observation {
+            process: ranks[0].clone(),
+            state: State::Waiting,
+            queues: vec![QueueState { pending: 1, stalled: true, ..QueueState::default() }],
+            ..Observation::default()
+        };
+        let silent = Observation::unreadable(unknown(101), &io::Error::other("no answer"));
+        let watched = Watched { observations: vec![waiting, silent], exited: Vec::new() };
+        let found = explain(Ok(watched), &ranks);
+        let [Found { records, .. }] = &found[..] else { panic!("they are not one job") };
+        let Record::Verdict(verdict) = &records[0] else { panic!("there is no verdict") };
+        let text = verdict.text.join(" ");
+        assert!(text.contains("rank 1 could not be read") && !text.contains("not seen"), "{text}");
+    }
 }
