@@ -381,9 +381,9 @@ fn a_program_with_no_python_has_its_native_frames_and_the_kernel_s() {
             starts("deep", "rest")
                 && starts("deep-spin", "spin")
                 && starts("spin", "spin")
-                && thread(process, "variable")["syscall"] == "pause"
-                && thread(process, "indirect")["syscall"] == "pause"
-                && thread(process, "opaque")["syscall"] == "pause"
+                && ["variable", "indirect", "opaque", "signalled"]
+                    .iter()
+                    .all(|name| thread(process, name)["syscall"] == "pause")
                 && thread(process, "forking")["state"] == "uninterruptible"
                 && is_in_kernel("driver")
         });
@@ -392,6 +392,7 @@ fn a_program_with_no_python_has_its_native_frames_and_the_kernel_s() {
         assert_eq!(seen("variable"), ("rest_in_array variable begin".into(), false), "{flags}");
         assert_eq!(seen("indirect"), ("maybe_rest".into(), true), "{flags}");
         assert_eq!(seen("opaque"), ("maybe_stay".into(), true), "{flags}");
+        assert_eq!(seen("signalled"), ("rest_in_array".into(), true), "{flags}");
         assert_eq!(seen("spin"), ("spin begin".into(), false), "{flags}");
         assert_eq!(seen("driver"), ("driver begin".into(), false), "{flags}");
         // A sample holds only the top of a running thread's stack.

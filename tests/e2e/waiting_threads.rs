@@ -28,7 +28,7 @@ fn each_wait_is_named_and_a_server_that_waits_is_no_hang() {
     let ready = workload.log().one("ready").clone();
     let address = |end: &str| format!("127.0.0.1:{}", ready[end]);
     let page = eventually("every wait", || {
-        let run = stuck(&workload, "--format json").code(0);
+        let run = stuck(&workload, "--format json");
         let process = run.json()[0].take();
         let threads = process["threads"].as_array().unwrap();
         let paused = threads.iter().find(|thread| thread["syscall"] == "pause");
@@ -49,7 +49,12 @@ fn each_wait_is_named_and_a_server_that_waits_is_no_hang() {
         eprintln!("{seen}");
         assert_eq!(json!([process["state"], process["suspect"]]), json!(["idle", false]));
         fs::write(machine.path("seen.json"), &run.stdout).unwrap();
-        (seen == expected).then(|| {
+        let semaphore = named(&process, "semaphore");
+        assert_ne!(semaphore["waits_for"]["kind"], "thread");
+        // On a busy machine, the thread that spins may get too little time to be sampled.
+        let is_read = threads.iter().all(|thread| thread["unread"] == false);
+        (seen == expected && semaphore["syscall"] == "futex" && is_read).then(|| {
+            run.code(0);
             Finished::run(&mut machine.hsatrace("stuck --stacks --merge seen.json")).code(0).stdout
         })
     });

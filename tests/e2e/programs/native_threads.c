@@ -158,6 +158,22 @@ FRAME static void opaque(void)
 	counter++;
 }
 
+FRAME static void handle(int signal)
+{
+	rest_in_array(signal);
+	counter++;
+}
+
+/* The frame of unknown size is on a stack for signals, far below the thread's own. */
+FRAME static void signalled(void)
+{
+	static char stack[1 << 16];
+
+	sigaltstack(&(stack_t){ .ss_sp = stack, .ss_size = sizeof(stack) }, NULL);
+	sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = handle, .sa_flags = SA_ONSTACK }, NULL);
+	raise(SIGUSR1);
+}
+
 FRAME static void driver(void)
 {
 	struct create_event event = { .type = MEMORY_EVENT };
@@ -189,7 +205,7 @@ static const struct thread {
 } threads[] = {
 	{ "deep", deep }, { "deep-spin", deep_spin }, { "variable", variable },
 	{ "driver", driver }, { "forking", forking }, { "spin", spin },
-	{ "indirect", indirect }, { "opaque", opaque },
+	{ "indirect", indirect }, { "opaque", opaque }, { "signalled", signalled },
 };
 
 FRAME static void *begin(void *argument)

@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -30,6 +31,9 @@ def spin() -> None:
 
 def main() -> None:
     os.open("/dev/kfd", os.O_RDWR)
+    # The last of these is mapped just above the stack of the next thread.
+    semaphores = [multiprocessing.Semaphore(0) for _ in range(32)]
+    start("semaphore", semaphores[-1].acquire)
     mutex = ctypes.create_string_buffer(64)
     libc.pthread_mutex_lock(mutex)
     start("mutex", lambda: libc.pthread_mutex_lock(mutex))

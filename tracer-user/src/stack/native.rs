@@ -10,6 +10,8 @@ pub(super) const MAX_DEPTH: usize = 1 << 17;
 const MAX_FUNCTION_BYTES: u64 = 256 << 10;
 /// How far up a frame of unknown size its return address is sought.
 const SEARCH_BYTES: u64 = 64 << 10;
+/// How far up a rival to that is sought. From a signal's own stack, the thread's can be terabytes.
+const RIVAL_BYTES: u64 = 8 << 20;
 const CALL: u8 = 0xe8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -157,7 +159,7 @@ impl Unwinder {
             let rest = self.whole(caller, stack, Guess::Depth);
             if !rest.cut {
                 // A rival may be anywhere in the stack.
-                end = rest.frames.last()?.sp;
+                end = Some(rest.frames.last()?.sp).filter(|end| end - sp <= RIVAL_BYTES)?;
                 found.replace((caller, rest, slot)).is_none().then_some(())?;
             } else if self.is_opaque(rest.frames.last()?.address) {
                 // It may lead to the first frame too, through code that cannot be followed.

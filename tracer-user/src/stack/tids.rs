@@ -6,6 +6,9 @@ use crate::host::processes;
 
 /// glibc's record of a thread is larger, and has its list of robust mutexes well within this.
 const PTHREAD_BYTES: u64 = 2048;
+/// The word that `pthread_join` waits on is this near that list. Another mapping, such as a
+/// semaphore of `multiprocessing`, can begin 1.5 KiB above it.
+const JOIN_BYTES: u64 = 1024;
 
 /// Our thread ids, by an address inside each thread's `pthread_t`.
 ///
@@ -31,8 +34,9 @@ impl Tids {
         self.0.range(pthread..pthread.saturating_add(PTHREAD_BYTES)).next().map(|(_, &tid)| tid)
     }
 
-    /// The thread whose `pthread_t` has a field at this address.
-    pub fn around(&self, address: u64) -> Option<u32> {
-        self.get(address.saturating_sub(PTHREAD_BYTES)).or_else(|| self.get(address))
+    /// The thread that is joined by a wait on this futex.
+    pub fn joined_at(&self, futex: u64) -> Option<u32> {
+        let near = futex.saturating_sub(JOIN_BYTES)..futex.saturating_add(JOIN_BYTES);
+        self.0.range(near).next().map(|(_, &tid)| tid)
     }
 }

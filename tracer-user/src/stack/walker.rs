@@ -23,6 +23,7 @@ use super::{
 };
 use crate::{host::Stat, process::Target};
 
+/// Further threads are listed with no stack.
 const MAX_THREADS: usize = 4096;
 /// Each sampler's ring takes locked memory, of which a user has little.
 const MAX_SAMPLERS: usize = 16;
@@ -43,7 +44,7 @@ pub struct Snapshot {
     pub state: Option<char>,
     /// The system call that it sleeps in.
     pub syscall: Option<Syscall>,
-    /// Its native stack alone. The error is `QuotaExceeded` if the time to read it ran out.
+    /// Its native stack alone. The error is `QuotaExceeded` if a bound kept it from being read.
     pub native: io::Result<Walk>,
     /// If it sleeps: how often it has been given a CPU.
     pub turns: Option<u64>,
@@ -104,7 +105,8 @@ impl<'a> Walker<'a> {
     pub fn threads(&mut self, tids: &[u32], deadline: Instant, end: Instant) -> Vec<Snapshot> {
         (self.names, self.locks) = Default::default();
         self.notices.extend(self.python.as_mut().and_then(|python| python.refresh().err()));
-        let unseen = tids.iter().take(MAX_THREADS).map(|&tid| Running::new(tid, end));
+        let (tids, further) = tids.split_at(tids.len().min(MAX_THREADS));
+        let unseen = tids.iter().map(|&tid| Running::new(tid, end));
         let (mut unseen, mut seen): (Vec<_>, _) = (unseen.collect(), Vec::new());
         while !unseen.is_empty() {
             let (is_last, mut place) = (Instant::now() >= deadline, 0);
@@ -138,11 +140,12 @@ impl<'a> Walker<'a> {
                 thread.wait = self.locks.wait(python, thread.tid, end);
             }
         }
+        seen.extend(further.iter().filter_map(|&tid| self.unread(tid)));
         seen.sort_by_key(|thread| (thread.tid != self.target.pid, thread.tid));
         seen
     }
 
-    /// A thread for which no time is left. `None` if it has gone.
+    /// A thread that is past a bound. `None` if it has gone.
     fn unread(&mut self, tid: u32) -> Option<Snapshot> {
         let (pid, why) = (self.target.pid, io::ErrorKind::QuotaExceeded.into());
         let stat = Stat::of(pid, &format!("task/{tid}/stat"))?;

@@ -67,6 +67,9 @@ impl<'a> Reader<'a> {
 
     fn place(&self, snapshot: Snapshot) -> ThreadState {
         let Snapshot { tid, name, state, syscall, native, turns, frames, cut, wait } = snapshot;
+        let unread = native.as_ref().is_err_and(|error| {
+            error.kind() == io::ErrorKind::QuotaExceeded || state.is_none_or(|it| it == 'R')
+        });
         let native = native.map_err(|error| why_unseen(&error));
         let found = native.and_then(|native| self.code.call_in(&native));
         let (unknown, found) = (found.clone().err(), found.ok().flatten());
@@ -88,6 +91,7 @@ impl<'a> Reader<'a> {
             syscall: syscall.map(|syscall| named(syscall.number)),
             raw_syscall: syscall,
             unknown,
+            unread,
             call,
             trail: Trail { turns, digest: digest.flatten() },
             waits_for: wait.map(|wait| match wait {

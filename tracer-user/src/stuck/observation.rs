@@ -241,7 +241,7 @@ impl Observation {
 
     /// If it seems idle: a thread that may be in a call for all that is known.
     pub fn unread_thread(&self) -> Option<&ThreadState> {
-        self.threads.iter().find(|thread| thread.is_unread()).filter(|_| self.state == State::Idle)
+        self.threads.iter().find(|thread| thread.unread).filter(|_| self.state == State::Idle)
     }
 
     pub fn is_stopped(&self) -> bool {

@@ -129,7 +129,8 @@ fn watch(
     let (threads, mut notices) =
         threads.recv_timeout(until(end + stays::OVERTIME + GRACE)).unwrap_or_else(|_| {
             let unknown = Some(OUT_OF_TIME.into());
-            (vec![ThreadState { tid: owner.pid, unknown, ..ThreadState::default() }], Vec::new())
+            let main = ThreadState { tid: owner.pid, unknown, unread: true, ..Default::default() };
+            (vec![main], Vec::new())
         });
     notices.extend(
         communicators.as_ref().err().map(|why| format!("its communicators are unknown: {why}")),

@@ -61,22 +61,24 @@ pub fn watch(
         let tids = Vec::from_iter(open.iter().map(|thread| thread.tid));
         let later = reader.threads(&tids, Instant::now() + SAMPLING, end);
         for then in open {
-            match later.iter().find(|now| now.tid == then.tid) {
-                // A look that missed a busy thread tells nothing, but the last has to tell.
-                Some(now) if now.is_unread() && !is_last => {}
-                Some(now) if now.is_unread() => {
-                    (then.unknown, then.stayed, then.waits_for) =
-                        (now.unknown.clone(), false, None);
-                }
-                now => compare(then, now),
-            }
+            compare(then, later.iter().find(|now| now.tid == then.tid), is_last);
         }
     }
     threads
 }
 
-fn compare(then: &mut ThreadState, now: Option<&ThreadState>) {
+fn compare(then: &mut ThreadState, now: Option<&ThreadState>, is_last: bool) {
+    // A look that missed the thread or its call tells nothing, but the last has to tell.
+    if let Some(now) = now.filter(|now| now.unread || then.stayed && now.unknown.is_some()) {
+        if is_last {
+            (then.unknown, then.unread) = (now.unknown.clone(), true);
+            (then.stayed, then.waits_for) = (false, None);
+        }
+        return;
+    }
     then.stayed &= now.is_some_and(|now| is_same_call(then, now));
+    // If the first look found it running, its sleeps are counted from the next.
+    then.trail.turns = then.trail.turns.or(now.and_then(|now| now.trail.turns));
     let spins = |now: &ThreadState| now.is_running() && now.call == then.call;
     if then.waits_for == Some(Wait::Spin) && !now.is_some_and(spins) {
         then.waits_for = None;
@@ -101,11 +103,37 @@ mod tests {
     use super::*;
     use crate::{
         host::Stat,
-        stuck::{Observation, Unseen, Verdict, per_file::PerFile},
+        stuck::{Observation, Unseen, Verdict, per_file::PerFile, thread::Trail},
     };
 
+    /// A thread that is in a call, and runs or has been woken so many times.
+    fn in_call(turns: Option<u64>) -> ThreadState {
+        let (call, trail) =
+            (Some("hsa_signal_wait_scacquire".into()), Trail { turns, digest: Some(1) });
+        ThreadState { call, trail, stayed: true, ..ThreadState::default() }
+    }
+
+    fn stayed_and_unread([mut first, second, last]: [ThreadState; 3]) -> (bool, bool) {
+        compare(&mut first, Some(&second), false);
+        compare(&mut first, Some(&last), true);
+        (first.stayed, first.unread)
+    }
+
     #[test]
-    fn a_sleeping_thread_that_there_is_no_time_to_read_leaves_the_verdict_open() {
+    fn a_thread_that_spins_and_then_sleeps_stays_in_its_wait_unless_it_wakes() {
+        assert_eq!(stayed_and_unread([None, Some(5), Some(5)].map(in_call)), (true, false));
+        assert_eq!(stayed_and_unread([None, Some(5), Some(9)].map(in_call)), (false, false));
+    }
+
+    #[test]
+    fn a_stack_that_is_cut_inside_a_call_does_not_show_that_the_call_has_ended() {
+        let cut = || ThreadState { unknown: Some("cut".into()), ..ThreadState::default() };
+        assert_eq!(stayed_and_unread([in_call(None), cut(), in_call(None)]), (true, false));
+        assert_eq!(stayed_and_unread([in_call(None), in_call(None), cut()]), (false, true));
+    }
+
+    #[test]
+    fn a_sleeping_thread_that_is_past_the_bounds_of_time_or_number_leaves_the_verdict_open() {
         let mut child = Command::new("sleep").arg("600").spawn().unwrap();
         while Stat::of(child.id(), "stat").unwrap().field(3) != Some('S') {
             thread::yield_now();
@@ -117,7 +145,10 @@ mod tests {
             let threads = watch(&target, &Process::default(), &mut reader, end..end);
             Verdict::new(vec![Observation { threads, ..Observation::default() }], Unseen::default())
         });
+        let end = Instant::now() + Duration::from_secs(100);
+        let many = Reader::new(&target, &[], &[], &exports).threads(&[child.id(); 4097], end, end);
         child.kill().and_then(|()| child.wait()).unwrap();
+        assert_eq!([many.len(), many.iter().filter(|it| it.unread).count()], [4097, 1]);
         assert!(timely.is_whole() && !timely.observations[0].threads[0].frames.is_empty());
         assert_eq!(late.observations[0].threads[0].state.as_deref(), Some("sleeping"));
         assert!(!late.is_whole() && late.gaps()[0].contains("not read in time"));

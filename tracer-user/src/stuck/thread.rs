@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::stack::threads::Syscall;
 
-/// The `unknown` of a thread for whose stack no time was left.
-pub const OUT_OF_TIME: &str = "its stack was not read in time; try a longer --for";
+/// The `unknown` of a thread whose stack is past the walker's bounds.
+pub const OUT_OF_TIME: &str =
+    "its stack was not read in time; unless there are thousands of threads, try a longer --for";
 
 /// Where a thread was.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -32,6 +33,8 @@ pub struct ThreadState {
     pub stayed: bool,
     /// Why it may be in a call although none is named.
     pub unknown: Option<String>,
+    /// Whether it could not be seen at all, or not again to tell if it stays in its call.
+    pub unread: bool,
     pub waits_for: Option<Wait>,
     /// Innermost first. Like threads share them.
     pub frames: Arc<[Frame]>,
@@ -113,15 +116,6 @@ impl ThreadState {
 
     pub fn is_running(&self) -> bool {
         self.state.as_deref() == Some("running")
-    }
-
-    /// Whether it could not be seen at all, or not again to tell if it stays in its call.
-    pub fn is_unread(&self) -> bool {
-        let has_native = self.frames.iter().any(|frame| frame.kind == FrameKind::Native);
-        let is_missed = !has_native && (self.state.is_none() || self.is_running());
-        self.unknown
-            .as_ref()
-            .is_some_and(|why| is_missed || self.call.is_some() || why == OUT_OF_TIME)
     }
 
     pub fn is_stopped(&self) -> bool {

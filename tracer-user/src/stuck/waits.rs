@@ -121,7 +121,7 @@ impl Waits<'_> {
             _ => self
                 .pthreads
                 .get_or_init(|| Tids::of(self.target.pid))
-                .around(address)
+                .joined_at(address)
                 .map(|tid| Wait::Thread { tid }),
         }
     }
