@@ -145,10 +145,11 @@ impl<'a> Job<'a> {
     }
 }
 
-/// A rank that waits has its call, and its main thread's place is known.
+/// Its main thread's place is known, unless that has been stopped where it cannot be unwound.
 fn is_settled(process: &Value) -> bool {
     let main = &process["threads"][0];
-    main["unknown"].is_null() && (process["state"] != "absent" || main["state"] != "running")
+    (main["unknown"].is_null() || main["state"] == "stopped")
+        && (process["state"] != "absent" || main["state"] != "running")
 }
 
 impl Said {
@@ -208,6 +209,10 @@ fn one_hang_after_another(machine: &Machine, has_rank: bool) -> Job<'_> {
     job.has_no_suspect("progressing");
     job.ranks.iter_mut().for_each(|rank| rank.release());
     job.finish();
+    job.run(ALL, "destroy spare");
+    // A communicator that has been freed is not listed.
+    let first = job.stuck(&[0], "--format json").json()[0].take();
+    assert_eq!(first["communicators"].as_array().unwrap().len(), 3);
     job
 }
 
@@ -285,6 +290,7 @@ fn another_collective_or_size(job: &mut Job) {
     job.begin(&[2], &format!("all_reduce world {}; sync", MIB + 1));
     let said = job.hangs(WAITING, &[2]);
     assert!(said.line(0).contains("cause: it is in all-reduce #3 (1,048,580 bytes), while"));
+    job.merges_alike(ALL, &said);
     job.release();
 }
 
@@ -307,7 +313,7 @@ fn a_cycle(job: &mut Job) {
 
 fn a_hung_gpu_and_a_stopped_rank(job: &mut Job) {
     let reduce = format!("all_reduce world {MIB}; sync");
-    job.begin(&[2], "hang_gpu");
+    job.begin(&[2], "hang_gpu; keep_busy");
     let alone = job.hangs(["idle", "idle", "waiting", "idle"], &[2]);
     assert!(alone.line(0).contains("rank 2 waits for the kernel vector_add"), "{}", alone.page);
     job.hold();
@@ -320,6 +326,7 @@ fn a_hung_gpu_and_a_stopped_rank(job: &mut Job) {
         said.line(0),
         job.cause(2, &format!("its kernel vector_add has not ended on GPU {gpu}, {waits}"))
     );
+    job.merges_alike(ALL, &said);
     job.ranks[2].release();
     job.release();
     job.run(&[2], &reduce);

@@ -78,6 +78,9 @@ class Rank:
         part = self.comms[name] = c_void_p()
         check(self.rccl.ncclCommSplit(self.comms["world"], color, key, byref(part), None))
 
+    def destroy(self, name: str) -> None:
+        check(self.rccl.ncclCommDestroy(self.comms.pop(name)))
+
     def collective(self, name: str, comm: str, count: int, kind: str, *more: int) -> None:
         buffers = self.source, self.target, c_size_t(count), TYPES[kind]
         check(getattr(self.rccl, name)(*buffers, *more, self.comms[comm], self.stream))
@@ -148,8 +151,11 @@ class Rank:
         return launch
 
     def hang_gpu(self) -> None:
-        """Launches a kernel that never ends, and keeps the next GPU busy until the next line."""
+        """Launches a kernel that never ends."""
         self.launcher(self.rank, FOR_EVER)()
+
+    def keep_busy(self) -> None:
+        """Keeps the next GPU busy until the next line."""
         launch, reader = self.launcher(self.rank + 1, 10_000), threading.Thread(target=input)
         reader.start()
         while reader.is_alive():

@@ -6,8 +6,9 @@ use hsatrace_trace::text::counted;
 
 use super::{
     Observation, State,
-    chain::{Chain, Place, Root, Wait},
-    phrases::{communicator, label, not_seen, phrase, reason},
+    chain::{Chain, Place, Wait},
+    phrases::{label, not_seen, phrase, reason},
+    roots::Root,
     words::{capitalized, who, who_and_where},
 };
 
@@ -194,7 +195,11 @@ impl Story<'_> {
             (self.waits[groups[0].0].place, BTreeSet::from_iter(groups[0].1.iter().copied()));
         let is_majority = 2 * most.len() > inside.len() && most.len() < inside.len();
         let may_be_outvoted = is_majority && 2 * most.len() <= inside.len() + unseen;
-        let is_sure = !may_be_outvoted && waits.iter().all(|it| self.waits[it.0].is_sure);
+        let places =
+            BTreeSet::from_iter(groups.iter().map(|it| self.waits[it.0].place.communicator()));
+        // In one communicator, an operation that cannot be read may be the same as the others.
+        let is_sure = |wait: &Wait| wait.is_sure && (places.len() > 1 || !wait.place.is_unknown());
+        let is_sure = !may_be_outvoted && waits.iter().all(|it| is_sure(&self.waits[it.0]));
         let suspects =
             Vec::from_iter(inside.iter().copied().filter(|it| !is_majority || !most.contains(it)));
         let is_in = |(id, waiters): &(usize, Vec<usize>)| {
@@ -204,11 +209,9 @@ impl Story<'_> {
             format!("{name} {} in {}", subject.either("is", "are"), phrase(self.waits[*id].place))
         };
         let odd = Vec::from_iter(groups[1..].iter().take(MAX_SENTENCES).map(is_in)).join(", and ");
-        let places =
-            BTreeSet::from_iter(groups.iter().map(|it| communicator(self.waits[it.0].place)));
-        let communicator = match (communicator(usual), places.len()) {
+        let communicator = match places.len() {
             _ if places.contains(&None) => "",
-            (_, 1) => " of the same communicator",
+            1 => " of the same communicator",
             _ => " of another communicator",
         };
         let how = match groups.len() {
@@ -253,6 +256,10 @@ impl Story<'_> {
                 Place::Call(_) => format!(
                     "{wait} in {what}, and none differs. A long call looks the same, so try a \
                      longer --for."
+                ),
+                _ if place.is_unknown() => format!(
+                    "{wait} in one communicator, and hsatrace cannot read whether their operations \
+                     differ."
                 ),
                 _ if finished.is_empty() => format!(
                     "{wait} in {what}, and none differs: suspect the network or a GPU. A long \

@@ -1,24 +1,19 @@
-//! Who waits for whom in one job, and where those waits end.
-//!
-//! Processes and waits are the nodes of a graph: a process leads to the waits that it is in, and a
-//! wait to the processes that have not joined it. What has no way out is a root of the hang.
+//! Who waits for whom in one job.
 
 use std::collections::{BTreeMap, BTreeSet};
-
-use petgraph::{
-    algo::kosaraju_scc,
-    graph::{DiGraph, NodeIndex},
-};
 
 use super::{
     Cause, Observation, State,
     communicators::{Communicator, Pending},
     ranks::{self, Members},
+    roots::{Root, roots},
 };
 use crate::process::rccl::{Operation, Transfer};
 
 /// So many different collectives of one communicator are compared with all its ranks.
 const MAX_COLLECTIVES: usize = 64;
+/// The calls that free a communicator.
+const TEARDOWN: [&str; 2] = ["ncclCommDestroy", "ncclCommAbort"];
 
 /// Processes that wait in one operation or call. They go by their places among the observations.
 pub struct Wait<'a> {
@@ -39,22 +34,14 @@ pub enum Place<'a> {
     Call(&'a str),
 }
 
-pub enum Root {
-    /// It waits for nobody.
-    Process(usize),
-    /// These waits need each other's processes, which are given for each.
-    Cycle(Vec<(usize, Vec<usize>)>),
-    /// Every rank that was seen has joined this wait.
-    Wait(usize),
-}
-
 pub struct Chain<'a> {
     pub waits: Vec<Wait<'a>>,
     pub roots: Vec<Root>,
 }
 
 impl<'a> Chain<'a> {
-    /// `None` if no process waits for another, or one does in a kernel that no communicator owns.
+    /// `None` if no process waits for another, or if queues tell more: a process waits in a kernel
+    /// that no communicator owns, or ranks of just one wait in operations that cannot be read.
     /// `has_all_ranks` is whether no rank of the job is known to be missing.
     pub fn follow(all: &'a [Observation], job: &[usize], has_all_ranks: bool) -> Option<Self> {
         let communicators = ranks::communicators(all, job);
@@ -79,11 +66,9 @@ impl<'a> Chain<'a> {
         if !job.iter().all(is_understood) || !waits.is_empty() && !job.iter().all(is_read) {
             return None;
         }
-        waits.extend(
-            in_calls.into_iter().map(|(name, waiters)| {
-                call(all, job, has_all_ranks, &communicators, name, waiters)
-            }),
-        );
+        waits.extend(in_calls.into_iter().filter_map(|(name, waiters)| {
+            call(all, job, has_all_ranks, &communicators, name, waiters)
+        }));
         for wait in &mut waits {
             // A stopped rank's kernel runs, but nothing moves its data over the network.
             wait.awaited.extend(
@@ -93,7 +78,35 @@ impl<'a> Chain<'a> {
             );
         }
         waits.retain(|wait| !wait.waiters.is_empty());
-        (!waits.is_empty()).then(|| Self { roots: roots(all, job, &waits), waits })
+        let chain = Self { roots: roots(all, job, &waits), waits };
+        (!chain.waits.is_empty() && !chain.needs_queues()).then_some(chain)
+    }
+
+    /// Whether the hang lies between operations of one communicator that cannot be compared.
+    fn needs_queues(&self) -> bool {
+        let ids = BTreeSet::from_iter(self.waits.iter().map(|wait| wait.place.communicator()));
+        let is_between = |root: &Root| match *root {
+            Root::Process(_) => false,
+            Root::Wait(id) => self.waits[id].unseen == 0,
+            Root::Cycle(_) => true,
+        };
+        ids.len() == 1
+            && self.waits.iter().any(|wait| wait.place.is_unknown())
+            && self.roots.iter().all(is_between)
+    }
+}
+
+impl Place<'_> {
+    pub fn communicator(self) -> Option<u64> {
+        match self {
+            Self::Operation(communicator, _) => Some(communicator.id.0),
+            Self::Call(_) => None,
+        }
+    }
+
+    /// Whether it is a kernel whose arguments are not understood.
+    pub fn is_unknown(self) -> bool {
+        matches!(self, Self::Operation(_, Pending { operation: None, .. }))
     }
 }
 
@@ -186,7 +199,8 @@ fn outsiders(all: &[Observation], job: &[usize], members: &Members) -> Vec<usize
 }
 
 /// A call does not say which communicator it is for. If one of the callers' is still being set up,
-/// they wait for the ranks that it lacks, and otherwise for any that is not in the call.
+/// they wait for the ranks that it lacks, and otherwise for any that is not in the call. `None` if
+/// they free one that all its other ranks have freed.
 fn call<'a>(
     all: &[Observation],
     job: &[usize],
@@ -194,7 +208,7 @@ fn call<'a>(
     communicators: &[Members],
     name: &'a str,
     waiters: Vec<usize>,
-) -> Wait<'a> {
+) -> Option<Wait<'a>> {
     let is_waiter = |place: &usize| waiters.binary_search(place).is_ok();
     let theirs =
         Vec::from_iter(communicators.iter().filter(|it| it.iter().any(|it| is_waiter(&it.0))));
@@ -211,28 +225,38 @@ fn call<'a>(
     };
     let mut others =
         Vec::from_iter(job.iter().copied().filter(|it| !is_waiter(it) && takes_part(it)));
-    let late = theirs.iter().filter(|it| missing(it) > 0).find_map(|members| {
+    let partial = Vec::from_iter(theirs.iter().filter(|it| missing(it) > 0));
+    let late = partial.iter().find_map(|members| {
         let inside = BTreeSet::from_iter(members.iter().map(|it| it.0));
         let outside = Vec::from_iter(others.iter().copied().filter(|it| !inside.contains(it)));
         // The ranks that it lacks may be on another machine, unless these have no other place.
         let is_known = |&it: &usize| {
             if all[it].process.rank.is_some() { has_all_ranks } else { !is_member(it) }
         };
+        // A caller that is outside it may be the one that it lacks, with another id.
+        let fits = |outside: &Vec<usize>| {
+            outside.len() == missing(members)
+                && outside.iter().all(is_known)
+                && waiters.iter().all(|it| inside.contains(it))
+        };
         let by_rank = Some(outsiders(all, job, members)).filter(|it| !it.is_empty());
-        by_rank
-            .or(Some(outside).filter(|it| it.len() == missing(members) && it.iter().all(is_known)))
+        by_rank.or(Some(outside).filter(fits))
     });
-    let is_sure = late.is_some();
+    let largest = theirs.iter().map(|members| members[0].1.size).max();
+    let is_all_seen = late.is_some()
+        || has_all_ranks
+            && job.iter().all(|&it| all[it].state != State::Unreadable)
+            && waiters.iter().all(|&it| all[it].process.world_size >= largest);
+    let wait = Wait { is_sure: false, ..Wait::new(Place::Call(name)) };
+    if TEARDOWN.contains(&name) && is_all_seen && !partial.is_empty() {
+        let members = partial.iter().flat_map(|members| members.iter().map(|it| it.0));
+        let awaited = Vec::from_iter(members.filter(|it| !is_waiter(it)));
+        return (!awaited.is_empty()).then_some(Wait { waiters, awaited, ..wait });
+    }
+    let unseen = if is_all_seen { 0 } else { unseen };
     // With a rank unseen, that is likelier than one that has no part in this.
     others.retain(|_| unseen == 0 || name.contains("Init") || name.contains("Group"));
-    let unseen = if is_sure { 0 } else { unseen };
-    Wait {
-        awaited: late.unwrap_or(others),
-        is_sure,
-        unseen,
-        waiters,
-        ..Wait::new(Place::Call(name))
-    }
+    Some(Wait { is_sure: late.is_some(), awaited: late.unwrap_or(others), unseen, waiters, ..wait })
 }
 
 impl<'a> Wait<'a> {
@@ -240,37 +264,4 @@ impl<'a> Wait<'a> {
         let (waiters, awaited, finished) = Default::default();
         Self { place, waiters, awaited, is_sure: true, unseen: 0, finished }
     }
-}
-
-fn roots(all: &[Observation], job: &[usize], waits: &[Wait]) -> Vec<Root> {
-    let node =
-        |place: &usize| (waits.len() + job.binary_search(place).expect("it is of the job")) as u32;
-    let edges = (0..).zip(waits).flat_map(|(id, wait)| {
-        let inward = wait.waiters.iter().map(move |place| (node(place), id));
-        inward.chain(wait.awaited.iter().map(move |place| (id, node(place))))
-    });
-    let mut graph = DiGraph::<(), ()>::new();
-    (0..waits.len() + job.len()).for_each(|_| _ = graph.add_node(()));
-    graph.extend_with_edges(edges);
-    let root = |nodes: Vec<NodeIndex>| {
-        let inside = BTreeSet::from_iter(nodes.iter().map(|node| node.index()));
-        let mut next = nodes.iter().flat_map(|&node| graph.neighbors(node));
-        next.all(|node| inside.contains(&node.index())).then_some(())?;
-        let of_cycle = |&id: &usize| {
-            let waiters =
-                waits[id].waiters.iter().filter(|it| inside.contains(&(node(it) as usize)));
-            (id, waiters.copied().collect())
-        };
-        Some(match (&nodes[..], nodes[0].index().checked_sub(waits.len())) {
-            ([_], None) => Root::Wait(nodes[0].index()),
-            ([only], Some(index)) => {
-                let is_awaited =
-                    graph.neighbors_directed(*only, petgraph::Incoming).next().is_some();
-                (is_awaited || all[job[index]].state == State::Waiting)
-                    .then_some(Root::Process(job[index]))?
-            }
-            _ => Root::Cycle(inside.range(..waits.len()).map(of_cycle).collect()),
-        })
-    };
-    kosaraju_scc(&graph).into_iter().filter_map(root).collect()
 }

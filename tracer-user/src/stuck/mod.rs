@@ -16,6 +16,7 @@ mod phrases;
 mod ranks;
 mod resources;
 mod ring;
+mod roots;
 mod sentence;
 mod source;
 pub mod stacks;

@@ -17,16 +17,9 @@ pub fn not_seen(missing: &[u32]) -> String {
     )
 }
 
-pub fn communicator(place: Place) -> Option<u64> {
-    match place {
-        Place::Operation(communicator, _) => Some(communicator.id.0),
-        Place::Call(_) => None,
-    }
-}
-
 /// What tells one operation or call from another.
 pub fn label(place: Place) -> (Option<u64>, String) {
-    (communicator(place), phrase(place))
+    (place.communicator(), phrase(place))
 }
 
 /// `all-reduce #418 (4 MiB)`.

@@ -116,7 +116,7 @@ impl Job<'_> {
                 && self.members().any(|it| it.cause() == Some(Cause::Collective))
             {
                 sentences.push(
-                    "This is judged by queues alone, since no communicator is known for that kernel. \
+                    "This is judged by queues alone, since that kernel's operation is not known. \
                      With several communicators, a rank that differs may only be waiting."
                         .into(),
                 );

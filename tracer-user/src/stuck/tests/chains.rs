@@ -8,6 +8,7 @@ use crate::{
     stuck::{
         Observation, State, Unseen, Verdict,
         communicators::{Communicator, Pending},
+        resources::Resources,
         stacks,
         thread::ThreadState,
     },
@@ -107,6 +108,93 @@ fn a_cycle_is_the_fault_of_its_minority_and_surely_so_if_the_unseen_could_not_ou
         (suspects, sentence.contains("likely"))
     };
     assert_eq!([crossed(4), crossed(8)], [(vec![2], false), (vec![2], true)]);
+}
+
+#[test]
+fn a_rank_that_skips_a_collective_is_the_only_suspect_though_the_cycle_holds_its_victims() {
+    let groups = [vec![0, 1, 2, 3], Vec::from_iter(0..8), vec![0, 4], vec![1, 5], vec![3, 7]];
+    let mut all = job(8, &groups);
+    for (seen, id) in all.iter_mut().zip([0, 0, 1, 0, 2, 3, 1, 4]) {
+        enter(seen, id, all_reduce(8));
+    }
+    let (suspects, sentence) = judged(all);
+    assert!(suspects == [2] && sentence.contains("is the cause: it is in"), "{sentence}");
+
+    let mut ring = job(3, &[vec![0, 1], vec![1, 2], vec![2, 0]]);
+    (0..).zip(&mut ring).for_each(|(id, seen)| enter(seen, id, all_reduce(8)));
+    assert_eq!(judged(ring).0, [0, 1, 2]);
+}
+
+#[test]
+fn ranks_that_have_freed_their_communicator_are_not_awaited_in_its_teardown() {
+    for (name, has_ranks) in [("ncclCommDestroy", true), ("ncclCommAbort", false)] {
+        let suspects = |holders: usize| {
+            let mut all = job(4, &[vec![0, 1, 2, 3]]);
+            all[holders..].iter_mut().for_each(|seen| seen.communicators = Some(Vec::new()));
+            all.iter_mut().for_each(|seen| seen.host = None);
+            call(&mut all[0], name);
+            if !has_ranks {
+                without_ranks(&mut all);
+            }
+            judged(all).0
+        };
+        assert_eq!([1, 2].map(suspects), [[0], [1]], "{name}");
+    }
+}
+
+#[test]
+fn a_rank_that_sets_up_a_communicator_alone_lacks_no_unseen_rank() {
+    let mut all = job(4, &[vec![0, 1, 2, 3], vec![2, 3]]);
+    all[3].communicators.as_mut().unwrap().pop();
+    call(&mut all[2], "ncclCommInitRank");
+    [0, 1, 3].into_iter().for_each(|number| enter(&mut all[number], 0, all_reduce(8)));
+    let (suspects, sentence) = judged(all);
+    assert!(suspects == [2] && sentence.contains("likely cause: it is in ncclComm"), "{sentence}");
+}
+
+#[test]
+fn a_count_of_the_ranks_outside_a_set_up_proves_nothing_if_the_callers_have_other_ids() {
+    let mut all = job(4, &[vec![0, 1, 2]]);
+    all[2].communicators.as_mut().unwrap()[0].id = Address(7);
+    all[..3].iter_mut().for_each(|seen| call(seen, "ncclCommInitRank"));
+    let sentence = judged(all).1;
+    assert!(sentence.contains("is the likely cause"), "{sentence}");
+}
+
+#[test]
+fn operations_that_cannot_be_read_are_not_said_to_be_alike() {
+    let unread = |groups: &[Vec<u32>], ids: &[u64]| {
+        let mut all = job(4, groups);
+        all.iter_mut().zip(ids).for_each(|(seen, &id)| enter(seen, id, Pending::default()));
+        all[2].queues[0].collectives_retired = Some(4);
+        judged(all)
+    };
+    let (suspects, sentence) = unread(&[vec![0, 1, 2, 3]], &[0; 4]);
+    assert!(suspects == [2] && sentence.starts_with("No queue advanced"), "{sentence}");
+    let (suspects, sentence) = unread(&[vec![0, 1, 2, 3]], &[0; 3]);
+    assert!(suspects == [3] && sentence.contains("is the cause"), "{sentence}");
+    let (suspects, sentence) = unread(&[vec![0, 1, 2], vec![0, 3]], &[0, 0, 0, 1]);
+    assert!(suspects.is_empty() && sentence.contains("cannot read whether"), "{sentence}");
+}
+
+#[test]
+fn memory_outside_vram_is_told_of_for_the_ranks_in_the_hang() {
+    let mut all = job(3, &[vec![0, 1]]);
+    enter(&mut all[0], 0, all_reduce(8));
+    let remark = |all: &[Observation]| {
+        let verdict = Verdict::new(all.to_vec(), Unseen::default());
+        verdict.jobs()[0].sentences().into_iter().find(|it| it.contains("VRAM"))
+    };
+    let in_gtt =
+        Resources { gtt_bytes: Some(6 << 30), vram_bytes: Some(2 << 30), ..Resources::default() };
+    all[0].resources = Resources { vram_bytes: Some(8 << 30), ..in_gtt };
+    all[2].resources = in_gtt.clone();
+    assert_eq!(remark(&all), None);
+    all[1].resources = in_gtt;
+    let said = "Of rank 1: it has 6.0 GiB in the host's memory (GTT), and 2.0 GiB in VRAM.";
+    assert_eq!(remark(&all).unwrap(), said);
+    all[1].resources.evicted_bytes = Some(4 << 30);
+    assert_eq!(remark(&all).unwrap(), "Of rank 1: the driver has moved 4.0 GiB out of VRAM.");
 }
 
 #[test]
@@ -210,7 +298,7 @@ fn many_ranks_that_each_have_a_size_of_their_own_are_one_cycle() {
 fn an_idle_process_whose_running_thread_was_not_read_gives_no_verdict() {
     let mut all = job(1, &[]);
     let (state, unknown) = (Some("running".into()), Some("no permission".into()));
-    all[0].threads = vec![ThreadState { state, unknown, ..ThreadState::default() }];
+    all[0].threads = vec![ThreadState { state, unknown, unread: true, ..ThreadState::default() }];
     let verdict = Verdict::new(all, Unseen::default());
     assert!(!verdict.is_whole());
     assert!(
@@ -253,10 +341,13 @@ fn property_any_communicators_give_a_verdict_that_a_merge_repeats() {
                 bytes: 8,
             };
             pending.transfers = (0..seed % 3).map(transfer).collect();
+            pending.operation = pending.operation.filter(|_| random.u8(..8) > 0);
             let ids = Vec::from_iter(seen.communicators().map(|it| it.id.0));
             match random.u8(..8) {
                 0..4 => enter(seen, random.choice(ids).unwrap(), pending),
-                4 => call(seen, random.choice(["ncclGroupEnd", "hipFree"]).unwrap()),
+                4 => {
+                    call(seen, random.choice(["ncclGroupEnd", "ncclCommAbort", "hipFree"]).unwrap())
+                }
                 5 => {
                     seen.state = random
                         .choice([State::Waiting, State::Unreadable, State::Progressing])
