@@ -204,6 +204,7 @@ fn one_hang_after_another(machine: &Machine, has_rank: bool) -> Job<'_> {
     another_collective_or_size(&mut job);
     a_cycle(&mut job);
     a_hung_gpu_and_a_stopped_rank(&mut job);
+    a_rank_that_skips_two_collectives(&mut job);
     // The ranks stop after unequal numbers of steps, so these have a communicator of their own.
     job.begin(ALL, "split spare 0 0; all_reduce spare 1024; train spare");
     job.has_no_suspect("progressing");
@@ -343,6 +344,20 @@ fn a_hung_gpu_and_a_stopped_rank(job: &mut Job) {
     );
     job.ranks[2].signal(Signal::CONT);
     job.release();
+}
+
+fn a_rank_that_skips_two_collectives(job: &mut Job) {
+    let [tp, dp, world] = ["tp", "dp", "world"].map(|it| format!("all_reduce {it} {MIB}; sync"));
+    job.hold();
+    job.begin(&[2], &world);
+    job.begin(&[3], &tp);
+    job.begin(&[0, 1], &dp);
+    let said = job.hangs(WAITING, &[2]);
+    assert!(said.line(0).contains("is the cause: it is in all-reduce #7"), "{}", said.page);
+    job.release();
+    job.begin(&[2], &format!("{tp}; {dp}"));
+    job.begin(&[3], &format!("{dp}; {world}"));
+    job.run(&[0, 1], &world);
 }
 
 fn each_operation_has_its_kind_and_size(job: &mut Job) {

@@ -186,22 +186,38 @@ impl Story<'_> {
         }
     }
 
-    /// Where most ranks of a cycle agree, the others are the cause. Otherwise all of them are.
+    /// The process that is all that each of several waits of a cycle needs. It has skipped them all.
+    fn hub(&self, waits: &[(usize, Vec<usize>)], inside: &BTreeSet<usize>) -> Option<usize> {
+        let needed = |id: usize| {
+            Vec::from_iter(self.waits[id].awaited.iter().copied().filter(|it| inside.contains(it)))
+        };
+        let (many, single): (Vec<_>, Vec<_>) = waits.iter().partition(|it| needed(it.0).len() > 1);
+        let [(_, waiters)] = many[..] else { return None };
+        let is_hub = single.len() > 1 && single.iter().all(|it| needed(it.0) == *waiters);
+        is_hub.then(|| waiters[0])
+    }
+
+    /// The cause of a cycle is its hub, or else its minority, or else all of its ranks.
     fn cycle(&mut self, waits: &[(usize, Vec<usize>)]) {
-        let groups = self.alike(waits.iter().cloned());
+        let mut groups = self.alike(waits.iter().cloned());
         let inside = BTreeSet::from_iter(groups.iter().flat_map(|group| group.1.iter().copied()));
+        let hub = self.hub(waits, &inside).filter(|_| groups.len() > 2);
+        if let Some(own) = groups.iter().position(|group| group.1 == hub.as_slice()) {
+            groups.swap(own, 1);
+        }
         let unseen = waits.iter().map(|it| self.waits[it.0].unseen).max().unwrap_or(0);
         let (usual, most) =
             (self.waits[groups[0].0].place, BTreeSet::from_iter(groups[0].1.iter().copied()));
         let is_majority = 2 * most.len() > inside.len() && most.len() < inside.len();
-        let may_be_outvoted = is_majority && 2 * most.len() <= inside.len() + unseen;
+        let may_be_outvoted =
+            hub.is_none() && is_majority && 2 * most.len() <= inside.len() + unseen;
         let places =
             BTreeSet::from_iter(groups.iter().map(|it| self.waits[it.0].place.communicator()));
         // In one communicator, an operation that cannot be read may be the same as the others.
         let is_sure = |wait: &Wait| wait.is_sure && (places.len() > 1 || !wait.place.is_unknown());
         let is_sure = !may_be_outvoted && waits.iter().all(|it| is_sure(&self.waits[it.0]));
-        let suspects =
-            Vec::from_iter(inside.iter().copied().filter(|it| !is_majority || !most.contains(it)));
+        let minority = inside.iter().copied().filter(|it| !is_majority || !most.contains(it));
+        let suspects = hub.map_or_else(|| minority.collect(), |hub| vec![hub]);
         let is_in = |(id, waiters): &(usize, Vec<usize>)| {
             let subject = self.subject(waiters);
             let name =

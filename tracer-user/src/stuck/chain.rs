@@ -41,7 +41,7 @@ pub struct Chain<'a> {
 
 impl<'a> Chain<'a> {
     /// `None` if no process waits for another, or if queues tell more: a process waits in a kernel
-    /// that no communicator owns, or ranks of just one wait in operations that cannot be read.
+    /// that no communicator owns, or all wait in one, in operations that cannot be read.
     /// `has_all_ranks` is whether no rank of the job is known to be missing.
     pub fn follow(all: &'a [Observation], job: &[usize], has_all_ranks: bool) -> Option<Self> {
         let communicators = ranks::communicators(all, job);
@@ -79,11 +79,15 @@ impl<'a> Chain<'a> {
         }
         waits.retain(|wait| !wait.waiters.is_empty());
         let chain = Self { roots: roots(all, job, &waits), waits };
-        (!chain.waits.is_empty() && !chain.needs_queues()).then_some(chain)
+        let are_all_inside = job.iter().all(|it| {
+            in_operation.contains(it) || !all[*it].is_worker() && all[*it].process.rank.is_none()
+        });
+        let needs_queues = are_all_inside && chain.is_opaque();
+        (!chain.waits.is_empty() && !needs_queues).then_some(chain)
     }
 
     /// Whether the hang lies between operations of one communicator that cannot be compared.
-    fn needs_queues(&self) -> bool {
+    fn is_opaque(&self) -> bool {
         let ids = BTreeSet::from_iter(self.waits.iter().map(|wait| wait.place.communicator()));
         let is_between = |root: &Root| match *root {
             Root::Process(_) => false,
@@ -225,7 +229,7 @@ fn call<'a>(
     };
     let mut others =
         Vec::from_iter(job.iter().copied().filter(|it| !is_waiter(it) && takes_part(it)));
-    let partial = Vec::from_iter(theirs.iter().filter(|it| missing(it) > 0));
+    let partial = Vec::from_iter(theirs.iter().copied().filter(|it| missing(it) > 0));
     let late = partial.iter().find_map(|members| {
         let inside = BTreeSet::from_iter(members.iter().map(|it| it.0));
         let outside = Vec::from_iter(others.iter().copied().filter(|it| !inside.contains(it)));
@@ -249,14 +253,25 @@ fn call<'a>(
             && waiters.iter().all(|&it| all[it].process.world_size >= largest);
     let wait = Wait { is_sure: false, ..Wait::new(Place::Call(name)) };
     if TEARDOWN.contains(&name) && is_all_seen && !partial.is_empty() {
-        let members = partial.iter().flat_map(|members| members.iter().map(|it| it.0));
-        let awaited = Vec::from_iter(members.filter(|it| !is_waiter(it)));
+        let awaited = holders(&theirs, &partial, &waiters);
         return (!awaited.is_empty()).then_some(Wait { waiters, awaited, ..wait });
     }
     let unseen = if is_all_seen { 0 } else { unseen };
     // With a rank unseen, that is likelier than one that has no part in this.
     others.retain(|_| unseen == 0 || name.contains("Init") || name.contains("Group"));
     Some(Wait { is_sure: late.is_some(), awaited: late.unwrap_or(others), unseen, waiters, ..wait })
+}
+
+/// The other ranks that still hold a communicator which `callers` may be freeing. For each caller,
+/// those are the `partial` ones that some ranks have freed, or else all of `theirs`.
+fn holders(theirs: &[&Members], partial: &[&Members], callers: &[usize]) -> Vec<usize> {
+    let places = |members: &&Members| Vec::from_iter(members.iter().map(|it| it.0));
+    let is_caller = |place: &usize| callers.binary_search(place).is_ok();
+    let mut holders = BTreeSet::from_iter(partial.iter().flat_map(places));
+    let has_no_partial = |place: &usize| is_caller(place) && !holders.contains(place);
+    let whole = theirs.iter().map(places).filter(|it| it.iter().any(has_no_partial));
+    holders.extend(Vec::from_iter(whole.flatten()));
+    holders.into_iter().filter(|it| !is_caller(it)).collect()
 }
 
 impl<'a> Wait<'a> {

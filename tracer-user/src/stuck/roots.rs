@@ -10,7 +10,7 @@ use petgraph::{
     graph::{DiGraph, NodeIndex},
 };
 
-use super::{Observation, State, chain::Wait};
+use super::{Observation, State, chain::Wait, phrases::label};
 
 pub enum Root {
     /// It waits for nobody.
@@ -75,6 +75,13 @@ fn core(waits: &[Wait], cycle: Vec<(usize, Vec<usize>)>) -> Vec<(usize, Vec<usiz
             core.entry(other).or_default().extend(places);
         }
     }
-    let core = Vec::from_iter(core.into_iter().map(|(id, places)| (id, Vec::from_iter(places))));
-    if core.is_empty() { cycle } else { core }
+    // The stages of a pipeline each have a wait of their own, and are compared as one.
+    let labels = BTreeSet::from_iter(core.keys().map(|&id| label(waits[id].place)));
+    let narrow = |(id, waiters): (usize, _)| match core.get(&id) {
+        Some(places) => Some((id, Vec::from_iter(places.iter().copied()))),
+        None => {
+            (core.is_empty() || labels.contains(&label(waits[id].place))).then_some((id, waiters))
+        }
+    };
+    cycle.into_iter().filter_map(narrow).collect()
 }

@@ -69,7 +69,8 @@ pub fn watch(
 
 fn compare(then: &mut ThreadState, now: Option<&ThreadState>, is_last: bool) {
     // A look that missed the thread or its call tells nothing, but the last has to tell.
-    if let Some(now) = now.filter(|now| now.unread || then.stayed && now.unknown.is_some()) {
+    let may_wait = then.stayed && !then.call.as_deref().is_some_and(polls);
+    if let Some(now) = now.filter(|now| now.unread || may_wait && now.unknown.is_some()) {
         if is_last {
             (then.unknown, then.unread) = (now.unknown.clone(), true);
             (then.stayed, then.waits_for) = (false, None);
@@ -92,8 +93,11 @@ fn is_same_call(then: &ThreadState, now: &ThreadState) -> bool {
     let has_slept = then.trail.turns.is_some() && now.trail.turns == then.trail.turns;
     let has_timeout =
         call.contains("_signal_wait") && then.trail.turns.and(now.trail.turns).is_some();
-    let polls = ["Query", "Get", "_get", "_load"].iter().any(|it| call.contains(it));
-    has_slept || now.trail.digest == then.trail.digest && !polls && !has_timeout
+    has_slept || now.trail.digest == then.trail.digest && !polls(call) && !has_timeout
+}
+
+fn polls(call: &str) -> bool {
+    ["Query", "Get", "_get", "_load"].iter().any(|it| call.contains(it))
 }
 
 #[cfg(test)]
@@ -130,6 +134,8 @@ mod tests {
         let cut = || ThreadState { unknown: Some("cut".into()), ..ThreadState::default() };
         assert_eq!(stayed_and_unread([in_call(None), cut(), in_call(None)]), (true, false));
         assert_eq!(stayed_and_unread([in_call(None), in_call(None), cut()]), (false, true));
+        let polling = ThreadState { call: Some("hipEventQuery".into()), ..in_call(None) };
+        assert_eq!(stayed_and_unread([polling, cut(), cut()]), (false, false));
     }
 
     #[test]

@@ -71,23 +71,30 @@ fn judged(all: Vec<Observation>) -> (Vec<u32>, String) {
     )
 }
 
+/// A communicator for each row and column, and the world's. Every rank but the one that is given
+/// waits for that one, in its row or through its column.
+fn grid_that_waits_for_one(random: &mut fastrand::Rng) -> (Vec<Observation>, u32) {
+    let (rows, columns) = (random.u32(2..6), random.u32(2..6));
+    let (size, blocked) = (rows * columns, random.u32(..rows * columns));
+    let row = |row| Vec::from_iter(row * columns..(row + 1) * columns);
+    let column = |column| Vec::from_iter((column..size).step_by(columns as usize));
+    let groups = Vec::from_iter(
+        (0..rows).map(row).chain((0..columns).map(column)).chain([Vec::from_iter(0..size)]),
+    );
+    let mut all = job(size, &groups);
+    for number in (0..size).filter(|&it| it != blocked) {
+        let is_in_its_row = number / columns == blocked / columns;
+        let id = if is_in_its_row { number / columns } else { rows + number % columns };
+        enter(&mut all[number as usize], id.into(), all_reduce(4096));
+    }
+    (all, blocked)
+}
+
 #[test]
 fn property_in_any_grid_of_communicators_only_the_blocked_rank_is_the_suspect() {
     for seed in cases(200) {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (rows, columns) = (random.u32(2..6), random.u32(2..6));
-        let (size, blocked) = (rows * columns, random.u32(..rows * columns));
-        let row = |row| Vec::from_iter(row * columns..(row + 1) * columns);
-        let column = |column| Vec::from_iter((column..size).step_by(columns as usize));
-        let groups = Vec::from_iter(
-            (0..rows).map(row).chain((0..columns).map(column)).chain([Vec::from_iter(0..size)]),
-        );
-        let mut all = job(size, &groups);
-        for number in (0..size).filter(|&it| it != blocked) {
-            let is_in_its_row = number / columns == blocked / columns;
-            let id = if is_in_its_row { number / columns } else { rows + number % columns };
-            enter(&mut all[number as usize], id.into(), all_reduce(4096));
-        }
+        let (mut all, blocked) = grid_that_waits_for_one(&mut random);
         if random.bool() {
             without_ranks(&mut all);
         }
@@ -111,18 +118,40 @@ fn a_cycle_is_the_fault_of_its_minority_and_surely_so_if_the_unseen_could_not_ou
 }
 
 #[test]
-fn a_rank_that_skips_a_collective_is_the_only_suspect_though_the_cycle_holds_its_victims() {
+fn property_in_any_grid_a_rank_that_goes_on_to_the_worlds_collective_alone_is_the_only_suspect() {
+    for seed in cases(200) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut all, odd) = grid_that_waits_for_one(&mut random);
+        let world = all[0].communicators().last().unwrap().id.0;
+        enter(&mut all[odd as usize], world, all_reduce(4));
+        let (suspects, sentence) = judged(all);
+        assert_eq!(suspects, [odd], "seed {seed}");
+        assert!(sentence.contains("is the cause: it is in"), "seed {seed}: {sentence}");
+    }
+}
+
+#[test]
+fn of_a_wide_cycle_only_the_ranks_that_need_each_other_directly_are_compared() {
+    // Rank 2 has skipped its row's collective, and has finished its column's with rank 6.
     let groups = [vec![0, 1, 2, 3], Vec::from_iter(0..8), vec![0, 4], vec![1, 5], vec![3, 7]];
     let mut all = job(8, &groups);
     for (seen, id) in all.iter_mut().zip([0, 0, 1, 0, 2, 3, 1, 4]) {
         enter(seen, id, all_reduce(8));
     }
-    let (suspects, sentence) = judged(all);
-    assert!(suspects == [2] && sentence.contains("is the cause: it is in"), "{sentence}");
+    assert_eq!(judged(all).0, [2]);
 
     let mut ring = job(3, &[vec![0, 1], vec![1, 2], vec![2, 0]]);
     (0..).zip(&mut ring).for_each(|(id, seen)| enter(seen, id, all_reduce(8)));
     assert_eq!(judged(ring).0, [0, 1, 2]);
+
+    let mut pipeline = job(4, &[vec![0, 1, 2, 3]]);
+    enter(&mut pipeline[0], 0, all_reduce(8));
+    for (peer, seen) in (0..).zip(&mut pipeline[1..]) {
+        let (operation, bytes) = (Operation::Recv, 8);
+        let transfers = vec![Transfer { operation, peer, bytes }];
+        enter(seen, 0, Pending { operation: Some(operation), transfers, ..Pending::default() });
+    }
+    assert_eq!(judged(pipeline).0, [0]);
 }
 
 #[test]
@@ -140,6 +169,11 @@ fn ranks_that_have_freed_their_communicator_are_not_awaited_in_its_teardown() {
         };
         assert_eq!([1, 2].map(suspects), [[0], [1]], "{name}");
     }
+    // Rank 1 has freed its second communicator, and others still wait for rank 2.
+    let mut all = job(4, &[vec![0, 1, 2, 3], vec![1, 3]]);
+    all[1].communicators.as_mut().unwrap().pop();
+    [0, 1, 3].into_iter().for_each(|number| call(&mut all[number], "ncclCommDestroy"));
+    assert_eq!(judged(all).0, [2]);
 }
 
 #[test]
@@ -173,8 +207,10 @@ fn operations_that_cannot_be_read_are_not_said_to_be_alike() {
     assert!(suspects == [2] && sentence.starts_with("No queue advanced"), "{sentence}");
     let (suspects, sentence) = unread(&[vec![0, 1, 2, 3]], &[0; 3]);
     assert!(suspects == [3] && sentence.contains("is the cause"), "{sentence}");
-    let (suspects, sentence) = unread(&[vec![0, 1, 2], vec![0, 3]], &[0, 0, 0, 1]);
-    assert!(suspects.is_empty() && sentence.contains("cannot read whether"), "{sentence}");
+    for ids in [&[0, 0, 0, 1][..], &[0; 3]] {
+        let (suspects, sentence) = unread(&[vec![0, 1, 2], vec![0, 3]], ids);
+        assert!(suspects.is_empty() && sentence.contains("cannot read whether"), "{sentence}");
+    }
 }
 
 #[test]
