@@ -139,7 +139,7 @@ impl Sinks {
         if let Some(hung) = hung.filter(|_| is_saved) {
             // A job's ranks have one user. The verdict tells that user's jobs apart.
             let processes = self.accounts.running.values().map(|account| &account.entry.process);
-            self.verdicts.ask(hung, processes.filter(|it| it.uid == uid).cloned().collect());
+            self.verdicts.ask(hung, processes.filter(|it| it.uid == uid));
         }
         if is_saved {
             log::info!("{}", alarm.text);

@@ -37,10 +37,11 @@ pub struct Verdicts {
 
 impl Verdicts {
     /// `processes` are those that may be of the job of `hung`.
-    pub fn ask(&mut self, hung: u32, processes: Vec<Process>) {
+    pub fn ask<'a>(&mut self, hung: u32, processes: impl Iterator<Item = &'a Process>) {
         if let Some(watch) = self.next.iter_mut().find(|watch| watch.pids.contains(&hung)) {
             return watch.hung.push(hung);
         }
+        let processes = Vec::from_iter(processes.cloned());
         let pids = Vec::from_iter(processes.iter().map(|it| it.owner.pid));
         let watched = pids.clone();
         match host::spawn("verdict", move || explain(stuck::watch(&watched, WATCH), &processes)) {

@@ -79,9 +79,7 @@ impl<'a> Chain<'a> {
         }
         waits.retain(|wait| !wait.waiters.is_empty());
         let chain = Self { roots: roots(all, job, &waits), waits };
-        let are_all_inside = job.iter().all(|it| {
-            in_operation.contains(it) || !all[*it].is_worker() && all[*it].process.rank.is_none()
-        });
+        let are_all_inside = job.iter().all(|it| in_operation.contains(it) || !all[*it].is_rank());
         let needs_queues = are_all_inside && chain.is_opaque();
         (!chain.waits.is_empty() && !needs_queues).then_some(chain)
     }
@@ -253,7 +251,7 @@ fn call<'a>(
             && waiters.iter().all(|&it| all[it].process.world_size >= largest);
     let wait = Wait { is_sure: false, ..Wait::new(Place::Call(name)) };
     if TEARDOWN.contains(&name) && is_all_seen && !partial.is_empty() {
-        let awaited = holders(&theirs, &partial, &waiters);
+        let awaited = holders(&theirs, &partial, is_waiter);
         return (!awaited.is_empty()).then_some(Wait { waiters, awaited, ..wait });
     }
     let unseen = if is_all_seen { 0 } else { unseen };
@@ -262,11 +260,14 @@ fn call<'a>(
     Some(Wait { is_sure: late.is_some(), awaited: late.unwrap_or(others), unseen, waiters, ..wait })
 }
 
-/// The other ranks that still hold a communicator which `callers` may be freeing. For each caller,
+/// The other ranks that still hold a communicator which the callers may be freeing. For each caller,
 /// those are the `partial` ones that some ranks have freed, or else all of `theirs`.
-fn holders(theirs: &[&Members], partial: &[&Members], callers: &[usize]) -> Vec<usize> {
+fn holders(
+    theirs: &[&Members],
+    partial: &[&Members],
+    is_caller: impl Fn(&usize) -> bool,
+) -> Vec<usize> {
     let places = |members: &&Members| Vec::from_iter(members.iter().map(|it| it.0));
-    let is_caller = |place: &usize| callers.binary_search(place).is_ok();
     let mut holders = BTreeSet::from_iter(partial.iter().flat_map(places));
     let has_no_partial = |place: &usize| is_caller(place) && !holders.contains(place);
     let whole = theirs.iter().map(places).filter(|it| it.iter().any(has_no_partial));

@@ -227,6 +227,11 @@ impl Observation {
         !self.queues.is_empty()
     }
 
+    /// Whether it is expected in its job's collectives, with or without a number.
+    pub fn is_rank(&self) -> bool {
+        self.process.rank.is_some() || self.is_worker()
+    }
+
     /// Those that it shares with other ranks. A forked data loader has only copies of its parent's.
     pub fn communicators(&self) -> impl Iterator<Item = &Communicator> {
         let own = self.communicators.iter().flatten().filter(|_| self.is_worker());

@@ -155,10 +155,7 @@ fn compare(all: &mut [Observation], run: &jobs::Run) {
     let is_missed = run.places.iter().any(|&place| all[place].cause() == Some(Cause::Collective));
     for &place in &run.places {
         let seen = &mut all[place];
-        if is_missed
-            && seen.state == State::Idle
-            && (seen.process.rank.is_some() || seen.is_worker())
-        {
+        if is_missed && seen.state == State::Idle && seen.is_rank() {
             seen.state = State::Absent;
         }
     }
