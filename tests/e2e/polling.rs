@@ -66,7 +66,8 @@ fn code_that_is_replaced_at_the_same_address_never_gives_a_wrong_name() {
         ("--count 300 --every 3 --rate 300 --from memory", 30),
         ("--count 600 --every 100 --rate 500 --from memory", 500),
     ] {
-        let machine = Machine::boot("");
+        // An object that lives for 10 ms is named only if the tracer gets a core in that time.
+        let machine = if least_named > 0 { Machine::boot_alone("") } else { Machine::boot("") };
         let (trace, truth) = (polled(&machine, &format!("hsa-reload {options}")), machine.truth());
         let pairing = dispatches(&trace, &truth);
         assert!(
