@@ -23,7 +23,7 @@ pub enum SiteKind {
 }
 
 /// Bits 0 to 31 are the argument, then 4 for a result register, 1 for the base, 3 for the kind and
-/// 23 for the pid.
+/// 23 for the pid. A doorbell has its window in place of the register and the base.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cookie(pub u64);
 
@@ -46,6 +46,17 @@ impl Cookie {
     /// filter lets a `vfork` child through, and cannot always be used.
     pub fn for_process(self, pid: u32) -> Self {
         Self(self.0 | u64::from(pid) << 40)
+    }
+
+    /// The same doorbell site, as it is placed for the `count`th time.
+    pub fn in_window(self, count: u64) -> Self {
+        Self(self.0 | (count & 31) << 32)
+    }
+
+    /// What tells a doorbell's placement from those just before and after it.
+    #[inline(always)]
+    pub fn window(self) -> u32 {
+        (self.0 >> 32) as u32 & 31
     }
 
     /// The process that the site was attached for.

@@ -21,6 +21,8 @@ pub struct Settings {
     pub follow_children: u32,
     /// Whether every process, target or not, gets an `AnyExit`.
     pub all_exits: u32,
+    /// Whether a doorbell gives a sample of its stack, in place of its packets.
+    pub samples_launches: u32,
     /// Where this kernel keeps things.
     pub layout: LinuxLayout,
 }
@@ -39,6 +41,7 @@ pub struct LinuxLayout {
     pub task_files: u32,
     pub task_real_parent: u32,
     pub task_comm: u32,
+    pub task_fsbase: u32,
     pub signal_live: u32,
     pub signal_flags: u32,
     pub signal_group_exit_code: u32,
@@ -54,6 +57,60 @@ pub struct LinuxLayout {
     pub inode_sb: u32,
     pub super_block_dev: u32,
     pub vma_pgoff: u32,
+}
+
+/// Where a process's CPython keeps each thread's frames. All but the first are offsets, named
+/// `struct_member`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[expect(missing_docs, reason = "CPython's own names")]
+pub struct PythonLayout {
+    /// The address of the pointer to the first interpreter.
+    pub interpreters: u64,
+    pub interpreter_next: u32,
+    pub interpreter_states: u32,
+    pub state_next: u32,
+    pub state_interpreter: u32,
+    pub state_pthread: u32,
+    /// 0 if there is none.
+    pub state_c_frame: u32,
+    /// The innermost frame: in the C frame if `is_in_c_frame`, and else in the state.
+    pub current_frame: u32,
+    pub is_in_c_frame: u32,
+    pub frame_previous: u32,
+    pub frame_code: u32,
+    /// How much of a frame to copy.
+    pub frame_bytes: u32,
+    pub code_stamp: u32,
+}
+
+/// How many contexts of launches are told apart. A power of two.
+pub const CONTEXTS: u32 = 1 << 17;
+
+/// Which of a process's doorbells give their stacks, while its probe is in place.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+pub struct Window {
+    /// A doorbell before this may have been followed by others that were not seen.
+    pub since_ns: u64,
+    /// The descriptor of a kernel whose every launch is sampled, or 0.
+    pub wanted: u64,
+    /// Each of the others has one chance in this many, once its context is known.
+    pub one_in: u32,
+    /// One over the share of the time for which the probe is in place, in thousandths.
+    pub weight: u32,
+}
+
+/// What the sampling of a process's doorbells has taken.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Spent {
+    /// How often the probe was hit.
+    pub traps: u64,
+    /// How many stacks were copied.
+    pub stacks: u64,
+    /// How long that took.
+    pub stacks_ns: u64,
 }
 
 /// What to do when one function of one library file is entered.

@@ -14,8 +14,10 @@ pub const MAX_IOCTL_BYTES: usize = 96;
 pub const MAX_URI_BYTES: usize = 1024;
 /// The most that a [`Chunk`] carries: a page.
 pub const CHUNK_BYTES: usize = 4096;
+/// The most of a Python frame that is copied. Its variables lie further on.
+pub const PYTHON_FRAME_BYTES: usize = 120;
 
-/// The values of [`Header::kind`]. Those from `LOAD` on come on the control ring.
+/// The values of [`Header::kind`]. Those from `LOAD` to `ANY_EXIT` come on the control ring.
 pub mod kind {
     /// An [`Entry`](super::Entry).
     pub const ENTRY: u8 = 1;
@@ -47,6 +49,11 @@ pub mod kind {
     pub const KFD_OPEN: u8 = 14;
     /// An [`AnyExit`](super::AnyExit).
     pub const ANY_EXIT: u8 = 15;
+    /// A [`PythonStart`](super::PythonStart) and some [`PythonFrame`](super::PythonFrame)s, of the
+    /// stack that is being sent.
+    pub const PYTHON: u8 = 16;
+    /// A [`Launch`](super::Launch), after its stack.
+    pub const LAUNCH: u8 = 17;
 }
 
 /// Who, when and what.
@@ -172,16 +179,53 @@ pub struct QueueEnd {
     pub read_index: u64,
 }
 
-/// The registers of the next entry's caller. Its stack follows in chunks.
+/// The registers of the next entry's caller, or at the next launch's doorbell. The stack follows in
+/// chunks.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct StackStart {
-    /// The return address.
+    /// The return address, or the doorbell's site.
     pub ip: u64,
     /// `rsp`.
     pub sp: u64,
     /// `rbp`.
     pub bp: u64,
+}
+
+/// Where a thread's chain of Python frames begins.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct PythonStart {
+    /// The address of its `PyThreadState`.
+    pub state: u64,
+    /// From 3.10 to 3.12, that of its innermost C frame.
+    pub c_frame: u64,
+}
+
+/// A copy of the head of a Python frame.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct PythonFrame {
+    /// Where it is.
+    pub address: u64,
+    /// Words of its code object, which tell that from a later one at the same address.
+    pub stamp: [u64; 4],
+    /// As much as the layout says.
+    pub head: [u64; PYTHON_FRAME_BYTES / 8],
+}
+
+/// A doorbell was sampled.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Launch {
+    /// `hsa_queue_t.id`.
+    pub queue: u64,
+    /// The first packet that it was rung for.
+    pub index: u64,
+    /// How many there are.
+    pub packets: u64,
+    /// One over its chance of being sampled, in thousandths.
+    pub weight: u64,
 }
 
 /// A target has forked or called exec. The header's `tid` is the new program's pid.

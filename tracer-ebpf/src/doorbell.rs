@@ -37,13 +37,19 @@ struct Walk<'a> {
     has_sent_own: bool,
 }
 
-#[inline(never)]
-pub fn ring(thread: &mut Thread, registers: &pt_regs, cookie: Cookie) {
-    let (mut handle, value) = (registers.rdi, registers.rsi);
+/// The signal that is stored to at a site, if it is a doorbell.
+#[inline(always)]
+pub fn signal(registers: &pt_regs, cookie: Cookie) -> Option<Signal> {
+    let mut handle = registers.rdi;
     if cookie.is(SiteKind::Doorbell) {
         handle = read(handle.wrapping_add_signed(cookie.argument())).unwrap_or(0);
     }
-    let Some(signal) = read::<Signal>(handle).filter(Signal::is_doorbell) else { return };
+    read::<Signal>(handle).filter(Signal::is_doorbell)
+}
+
+#[inline(never)]
+pub fn ring(thread: &mut Thread, registers: &pt_regs, cookie: Cookie) {
+    let (Some(signal), value) = (signal(registers, cookie), registers.rsi) else { return };
     let is_readable = read_into(&mut thread.queue, signal.queue) && thread.queue.is_plausible();
     let time_ns = now_ns();
     let state = is_readable.then(|| state_of(thread, &signal, value)).flatten();

@@ -17,6 +17,12 @@ pub fn now_ns() -> u64 {
 }
 
 #[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: it takes no arguments.
+    unsafe { kernel::bpf_get_prandom_u32() }
+}
+
+#[inline(always)]
 pub fn attach_cookie(context: *mut c_void) -> u64 {
     // SAFETY: the verifier checks that this is the program's context.
     unsafe { kernel::bpf_get_attach_cookie(context) }

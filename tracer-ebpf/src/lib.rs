@@ -12,6 +12,8 @@ mod kfd;
 mod life;
 mod loader;
 mod maps;
+mod python;
+mod sample;
 mod stack;
 mod task;
 mod thread;
@@ -19,7 +21,7 @@ mod thread;
 use aya_ebpf::{macros::uprobe, programs::ProbeContext};
 use tracer_common::cookie::{Cookie, SiteKind};
 
-use crate::thread::Thread;
+use crate::{maps::setting, thread::Thread};
 
 /// Every uprobe site. One program means one link for each library, which is quick to remove.
 #[uprobe]
@@ -28,7 +30,9 @@ fn site(context: ProbeContext) -> u32 {
     let Some(thread) = Thread::current_in(cookie.pid()) else { return 0 };
     // SAFETY: the kernel passes the thread's saved registers.
     let registers = unsafe { &*context.regs };
-    if cookie.is(SiteKind::Entry) {
+    if setting(|s| &s.samples_launches) != 0 {
+        sample::doorbell(thread, registers, cookie);
+    } else if cookie.is(SiteKind::Entry) {
         kfd::count_missed_return(thread);
         calls::enter(thread, registers, cookie);
     } else if cookie.is(SiteKind::Exit) {

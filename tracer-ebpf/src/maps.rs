@@ -4,14 +4,17 @@ use aya_ebpf::{
     Global,
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     macros::map,
-    maps::{Array, HashMap, PerCpuHashMap, RingBuf},
+    maps::{Array, HashMap, LruHashMap, PerCpuHashMap, RingBuf},
 };
 use tracer_common::{
     maps::*,
     wire::{Header, Message},
 };
 
-use crate::helpers::{at_most, fetch_add, now_ns};
+use crate::{
+    helpers::{at_most, fetch_add, now_ns},
+    sample::Rung,
+};
 
 #[unsafe(no_mangle)]
 static SETTINGS: Global<Settings> = Global::new(bytemuck::zeroed());
@@ -35,6 +38,20 @@ pub static QUEUES: HashMap<QueueKey, QueueState> =
 /// When each process last began to unload code.
 #[map]
 pub static UNLOADS: HashMap<u32, u64> = HashMap::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
+/// These three are by the number of a target.
+#[map]
+pub static PYTHONS: HashMap<u32, PythonLayout> =
+    HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
+#[map]
+pub static WINDOWS: HashMap<u32, Window> = HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
+#[map]
+pub static SPENT: HashMap<u32, Spent> = HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
+/// The collector gives these two their sizes if launches are sampled.
+#[map]
+pub static RUNG: LruHashMap<QueueKey, Rung> = LruHashMap::with_max_entries(1, 0);
+/// How many stacks each context has given, up to a few, by its hash.
+#[map]
+pub static SEEN: Array<u64> = Array::with_max_entries(1, 0);
 #[map]
 pub static COUNTS: PerCpuHashMap<CountKey, Count> =
     PerCpuHashMap::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);

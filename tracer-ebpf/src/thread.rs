@@ -15,6 +15,7 @@ use crate::{
     kfd::Ioctl,
     loader::HostCode,
     maps::{TARGETS, advance, count_loss, send_message, shared},
+    python::{Batch, Cursor},
     task::Task,
 };
 
@@ -44,6 +45,7 @@ pub struct Thread {
     /// When it last rang a doorbell.
     pub rung_ns: u64,
     pub frames: Frames,
+    pub python: Cursor,
     /// The next fields are room to work in, since a program's stack has 512 bytes.
     pub queue: QueueHead,
     pub event: PacketEvent,
@@ -110,6 +112,7 @@ impl Thread {
         (thread.pid, thread.tid, thread.process) = (pid, task.tid(), process);
         (thread.is_announced, thread.ioctl.correlation, thread.list_end) = (false, 0, 0);
         thread.frames.clear();
+        thread.python.state = 0;
         true
     }
 
@@ -138,6 +141,13 @@ impl Thread {
     #[inline(always)]
     pub fn entry_draft(&mut self) -> &mut Draft<Entry> {
         &mut self.draft
+    }
+
+    #[inline(always)]
+    pub fn python_draft(&mut self) -> &mut Batch {
+        const { assert!(size_of::<Batch>() <= size_of::<Draft<Entry>>()) };
+        // SAFETY: both are plain numbers, of one alignment.
+        unsafe { &mut *(&raw mut self.draft).cast() }
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! Starts a workload, attaches to it while it runs, and prints the report.
+//! Starts a Python program with a slow data loader, and profiles it while it runs.
 
 use std::{
     io::{BufRead, BufReader},
@@ -16,9 +16,9 @@ use crate::{
 };
 
 const TRACE: &str = "target/demo.hsat";
-/// We end it after the recording. Its duration matters only if we are killed first.
-const WORKLOAD: &str = "--quiet --threads 2 --queues 2 --rate 1000 --duration 300 --kernel-us 300 \
-                        --copy-every 200";
+const PAGE: &str = "target/demo.html";
+/// We end it after the recording. It ends by itself only if we are killed first.
+const WORKLOAD: &str = "tests/softgpu/workloads/python/train.py";
 
 /// Runs the demo, on the machine's GPU if it has one.
 pub fn run() -> Result<()> {
@@ -33,24 +33,26 @@ pub fn run() -> Result<()> {
     let mut workload = as_root(if real_gpu { "env".into() } else { built("softgpu-run") });
     if !real_gpu {
         eprintln!("xtask: this machine has no AMD GPU, so ROCm runs on the software GPU");
-        workload.arg("--");
+        workload.args(["--", "env"]);
     }
-    workload.arg(built("hip-load")).args(WORKLOAD.split(' '));
+    workload.arg(format!("PYTHONPATH={}", built("site-packages").display()));
+    workload.args(["python3", "-B", WORKLOAD]);
     let mut workload = workload.stdout(Stdio::piped()).spawn()?;
     let mut log = BufReader::new(workload.stdout.take().context("the workload has no stdout")?);
     let ready = (&mut log).lines().map_while(Result::ok).find(|line| line.contains(r#""ready""#));
     let pid = ready.as_deref().and_then(pid).context("the workload did not start")?;
 
     let hsatrace = root().join("target/debug/hsatrace");
-    let record = ["record", "-p", pid, "--duration", "2s", "-o", TRACE];
+    let record = ["profile", "-p", pid, "--duration", "5s", "-o", TRACE];
     eprintln!("\n$ sudo hsatrace {}", record.join(" "));
     let recorded = as_root(&hsatrace).args(record).run();
     as_root("sh").args(["-c", "kill $0", pid]).run()?;
     log.lines().map_while(Result::ok).for_each(drop);
     workload.wait()?;
     recorded?;
-    eprintln!("\n$ hsatrace report {TRACE}");
-    command(&hsatrace).args(["report", TRACE]).run()
+    command(&hsatrace).args(["report", TRACE, "-o", PAGE]).run()?;
+    eprintln!("\nxtask: the flame graph is in {PAGE}");
+    Ok(())
 }
 
 /// The `pid` of a line of the workload's log.

@@ -1,10 +1,29 @@
 //! Which frame of a stack is the user's own, and how a frame reads.
 
-use hsatrace_trace::{Frame, FrameKind};
+use hsatrace_trace::{
+    Frame, FrameKind,
+    text::{cut, short_names},
+};
+
+use crate::operators::is_imported_operator;
 
 /// The starts of the names of ROCm's runtimes.
 const ROCM: [&str; 6] =
     ["libamdhip64", "libhsa-runtime", "libhsakmt", "librccl", "libroctx", "libamd_comgr"];
+/// The same for its libraries of kernels, which a program does not own either.
+const KERNEL_LIBRARIES: [&str; 11] = [
+    "librocblas",
+    "libhipblas",
+    "libMIOpen",
+    "librocsolver",
+    "libhipsolver",
+    "librocfft",
+    "libhipfft",
+    "librocsparse",
+    "libhipsparse",
+    "librocrand",
+    "libhiprand",
+];
 /// The same for what every program stands on.
 const SYSTEM: [&str; 10] = [
     "libc.",
@@ -19,6 +38,37 @@ const SYSTEM: [&str; 10] = [
     "libpython",
 ];
 const INSTALLED: [&str; 2] = ["/site-packages/", "/dist-packages/"];
+/// Packages that every launch passes through.
+const FRAMEWORKS: [&str; 2] = ["torch", "triton"];
+/// Kineto cuts the start from each path, so there a package is known only by its name.
+const PACKAGES: [&str; 16] = [
+    "accelerate",
+    "aiter",
+    "deepspeed",
+    "diffusers",
+    "flash_attn",
+    "lightning",
+    "megatron",
+    "numpy",
+    "sglang",
+    "timm",
+    "torch",
+    "torchvision",
+    "transformer_engine",
+    "transformers",
+    "triton",
+    "vllm",
+];
+const STANDARD_MODULES: [&str; 8] = [
+    "asyncio/",
+    "concurrent/",
+    "contextlib.py",
+    "functools.py",
+    "multiprocessing/",
+    "queue.py",
+    "runpy.py",
+    "threading.py",
+];
 
 fn file_name(frame: &Frame) -> Option<&str> {
     frame.file.as_deref()?.rsplit('/').next()
@@ -32,15 +82,41 @@ pub(crate) fn is_of_rocm(frame: &Frame) -> bool {
     frame.kind == FrameKind::Native && is_in(frame, &ROCM)
 }
 
+/// How many of a stack's innermost frames are HIP's and ROCr's, or are called by those.
+pub fn within_runtime(frames: &[Frame]) -> usize {
+    let native = frames.iter().take_while(|it| it.kind != FrameKind::Python).count();
+    frames[..native].iter().rposition(|it| is_in(it, &ROCM[..2])).map_or(0, |place| place + 1)
+}
+
+/// Whether it is a program's call of HIP or ROCr. Their own threads have only libc outside them.
+pub fn calls_runtime(frames: &[Frame]) -> bool {
+    let within = within_runtime(frames);
+    within > 0 && frames[within..].iter().any(|it| it.file.is_some() && !is_of_system(it))
+}
+
+pub(crate) fn is_of_system(frame: &Frame) -> bool {
+    frame.kind == FrameKind::Native && is_in(frame, &SYSTEM)
+}
+
+/// The installed package that a frame is of.
+fn package(frame: &Frame) -> Option<&str> {
+    let file = frame.file.as_deref()?;
+    match INSTALLED.iter().find_map(|folder| file.rsplit_once(folder)) {
+        Some((_, within)) => within.split('/').next(),
+        None => file.split_once('/').map(|it| it.0).filter(|first| PACKAGES.contains(first)),
+    }
+}
+
 fn is_installed(frame: &Frame) -> bool {
-    frame.file.as_ref().is_some_and(|file| INSTALLED.iter().any(|folder| file.contains(folder)))
+    package(frame).is_some()
 }
 
 /// Whether a Python frame is of Python's own library.
 pub fn is_of_standard_library(frame: &Frame) -> bool {
     let file = frame.file.as_deref().unwrap_or_default();
     let is_under = ["/lib/python3", "/lib64/python3"].iter().any(|folder| file.contains(folder));
-    file.starts_with("<frozen ") || is_under && !is_installed(frame)
+    let is_cut_short = STANDARD_MODULES.iter().any(|start| file.starts_with(start));
+    file.starts_with("<frozen ") || is_cut_short || is_under && !is_installed(frame)
 }
 
 /// Whether a Python frame only starts the program: the script that pip makes for a command, or the
@@ -73,6 +149,28 @@ pub fn own(frames: &[Frame]) -> Option<usize> {
     ranked.min().map(|(_, place)| place)
 }
 
+/// The place of the frame that a stack's time is charged to. That is its [`own`], or where that says
+/// little, the nearest caller that says more: one in a package that uses PyTorch, such as vLLM, or a
+/// native function that has a name and is not ROCm's.
+pub fn line(frames: &[Frame]) -> Option<usize> {
+    let own = own(frames).filter(|&place| !is_imported_operator(&frames[place]))?;
+    let is_stub = |name: &String| name.contains("__device_stub__");
+    let is_programs = |frame: &Frame| match frames[own].kind {
+        FrameKind::Python if is_installed(&frames[own]) => {
+            frame.kind == FrameKind::Python
+                && package(frame).is_some_and(|it| !FRAMEWORKS.contains(&it))
+        }
+        FrameKind::Python => true,
+        _ => !is_of_system(frame) && !is_in(frame, &KERNEL_LIBRARIES),
+    };
+    let mut outward = (own..frames.len()).filter(|&place| is_programs(&frames[place]));
+    let first = outward.clone().next().unwrap_or(own);
+    let is_named = |&place: &usize| {
+        frames[place].function.as_ref().is_some_and(|name| !is_stub(name) && name != "_start")
+    };
+    Some(outward.find(is_named).unwrap_or(first))
+}
+
 /// `next_batch (data.py:63)`, `pthread_join (libc.so.6)` or `libffi.so.8+0xc055`.
 pub fn label(frame: &Frame) -> String {
     let place = match (frame.kind, file_name(frame), frame.line) {
@@ -88,18 +186,55 @@ pub fn label(frame: &Frame) -> String {
     }
 }
 
+/// A [`label`] of about `width` characters at most. A C++ function loses its parameters first.
+pub fn brief(frame: &Frame, width: usize) -> String {
+    let Some(function) = &frame.function else { return label(frame) };
+    let place = label(&Frame { function: Some(String::new()), ..frame.clone() });
+    let room = width.saturating_sub(place.chars().count()).max(width / 2);
+    match frame.kind {
+        FrameKind::Python => cut(function, room) + &place,
+        _ => short_names(&[function], room).concat() + &place,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn own_file(files: &'static str) -> Option<&'static str> {
+    /// A file that ends in `?` has no symbol there.
+    fn stack(files: &str) -> Vec<Frame> {
         let frame = |file: &str| Frame {
-            kind: if file.starts_with(['/', '<']) { FrameKind::Python } else { FrameKind::Native },
-            function: Some("<module>".into()),
+            kind: if file.contains(['/', '<']) { FrameKind::Python } else { FrameKind::Native },
+            function: (!file.ends_with('?')).then(|| "<module>".into()),
             file: Some(file.into()),
             ..Frame::default()
         };
-        files.split(' ').nth(own(&Vec::from_iter(files.split(' ').map(frame)))?)
+        files.split(' ').map(frame).collect()
+    }
+
+    fn own_file(files: &'static str) -> Option<&'static str> {
+        files.split(' ').nth(own(&stack(files))?)
+    }
+
+    #[test]
+    fn a_line_is_outside_the_framework_and_the_libraries_of_kernels() {
+        for (files, place) in [
+            ("/site-packages/torch/a.py /site-packages/vllm/llama.py /v/bin/vllm", 1),
+            ("/site-packages/torch/a.py /site-packages/vllm/llama.py /w/serve.py", 2),
+            ("/site-packages/torch/a.py /site-packages/torch/b.py <string>", 0),
+            ("torch/nn/conv.py torchvision/resnet.py models/net.py", 2),
+            ("librocblas.so.4 libggml.so? libggml.so main libc.so.6", 2),
+            ("librocblas.so.4 stripped? stripped? libc.so.6", 1),
+        ] {
+            assert_eq!(line(&stack(files)), Some(place), "{files}");
+        }
+    }
+
+    #[test]
+    fn a_call_of_the_runtime_is_told_from_its_own_threads() {
+        assert!(calls_runtime(&stack("libc.so.6 libhsa-runtime64.so.1 libamdhip64.so.7 main")));
+        assert!(!calls_runtime(&stack("libc.so.6 libhsa-runtime64.so.1 libc.so.6")));
+        assert!(!calls_runtime(&stack("libc.so.6 main libc.so.6")));
     }
 
     #[test]

@@ -5,20 +5,23 @@
 //! job give a [`Report`](report::Report). Times and sizes are summed as `f64`, which no file can
 //! overflow.
 //!
-//! Each of these uses only those before it: `rows`, `collect`, `timeline`, `evidence`, `profile`,
-//! `ranks`, `findings`, `report`, `part`, and then `diff`, `estimates` and `html`.
+//! Each of these uses only those before it: `flame`, `rows`, `collect`, `timeline`, `attribution`,
+//! `evidence`, `profile`, `ranks`, `findings`, `report`, `part`, and then `diff`, `estimates` and `html`.
 
 #[doc(hidden)]
 pub mod activity;
+mod attribution;
 mod collect;
 pub mod diff;
 mod estimates;
 mod evidence;
 mod findings;
+pub mod flame;
 pub mod frames;
 mod group;
 pub mod html;
 mod operation;
+pub mod operators;
 mod part;
 mod profile;
 mod ranks;

@@ -9,7 +9,7 @@ use hsatrace_trace::{
 };
 
 use crate::{
-    Analysis, Finding,
+    Analysis, Finding, attribution,
     collect::{collectives::MAX_MATCHED, context::ProcessFacts, gaps::Need, queues::Queue},
     evidence::Evidence,
     findings,
@@ -60,7 +60,7 @@ impl Report {
 }
 
 impl Part {
-    fn new(analysis: Analysis, timeline: Timeline) -> Self {
+    fn new(mut analysis: Analysis, timeline: Timeline) -> Self {
         let evidence = Evidence::new(&analysis, &timeline);
         let profiles = Profile::all(&evidence);
         let findings: Vec<Finding> = findings::of_file(&evidence, &profiles);
@@ -69,6 +69,9 @@ impl Part {
         let (members, calls_watched_ns) =
             (Member::all(&evidence, &profiles), calls_watched_ns(&analysis));
         let notices = notices(&evidence);
+        let flame = attribution::flame(&mut analysis, &timeline, &processes);
+        let (sites, operators) =
+            (attribution::sites(&analysis, &flame), attribution::operators(&flame));
         let Analysis { shared, context, calls, markers, mut gaps, complete, left_out, .. } =
             analysis;
         let (start, end) = shared.clock.extent();
@@ -92,6 +95,8 @@ impl Part {
             gpus,
             steps: Steps::default(),
             processes,
+            sites,
+            operators,
             kernels,
             calls: calls.functions.into_rows().into_iter().map(|function| function.row).collect(),
             markers: markers.families.into_rows().into_iter().map(|family| family.row).collect(),
@@ -101,6 +106,7 @@ impl Part {
             lost: gaps.tally.lost().iter().map(loss_row).collect(),
             not_watched: gaps.unwatched.into_rows(),
             votes: timeline.votes,
+            flame,
         };
         let libraries = context.processes.into_rows().into_iter().flat_map(|of| of.libraries);
         Self { rows, profiles, members, libraries: libraries.collect(), calls_watched_ns }
@@ -174,7 +180,11 @@ fn notices(evidence: &Evidence) -> Vec<String> {
     let late = evidence.analysis.queues.queues.iter().any(is_late).then(|| {
         "The tracer often had no CPU when a sample was due, so sampled shares are less sure than their ranges say.".into()
     });
-    evidence.analysis.context.notices.iter().cloned().chain(unmatched).chain(late).collect()
+    let stand_in = evidence.analysis.stacks.has_stand_in.then(|| {
+        "No thread of a process was seen to use its GPU, so its idle time goes by where its main thread was.".into()
+    });
+    let notices = evidence.analysis.context.notices.iter().cloned();
+    notices.chain(unmatched).chain(late).chain(stand_in).collect()
 }
 
 fn calls_watched_ns(Analysis { context, gaps, shared, .. }: &Analysis) -> u64 {

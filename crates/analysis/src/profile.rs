@@ -3,14 +3,19 @@
 
 use std::sync::Arc;
 
+use hsatrace_trace::Frame;
+
 use crate::{
     Analysis, Basis,
     collect::kernels::KernelName,
     evidence::{Evidence, Subject},
     registry::merged,
     tally::Tally,
-    timeline::{Scheduling, occupancy::Shares, periods::Periods},
+    timeline::{Scheduling, idle::IdleTime, occupancy::Shares, periods::Periods},
 };
+
+/// How many lines of idle time a profile keeps.
+const MAX_LINES: usize = 64;
 
 pub struct Profile {
     pub subject: Subject,
@@ -20,6 +25,8 @@ pub struct Profile {
     pub kernels: Vec<(Arc<KernelName>, Cost)>,
     /// The time of gaps, by a phrase for what the host was in.
     pub culprits: Vec<(String, f64)>,
+    /// Where its launching threads were while it was idle. `None` stands for the rest.
+    pub idle_lines: Vec<(Option<Frame>, IdleTime)>,
     /// The time between steady steps that belongs to none of them.
     pub paused_ns: f64,
     pub starvation: Option<Starvation>,
@@ -96,7 +103,8 @@ impl Cost {
 impl Profile {
     /// One for each worker, in order.
     pub fn all(evidence: &Evidence) -> Vec<Self> {
-        let Evidence { analysis: Analysis { queues, context, .. }, timeline, .. } = evidence;
+        let Evidence { analysis: Analysis { queues, context, stacks, .. }, timeline, .. } =
+            evidence;
         let mut kernels = vec![Vec::new(); timeline.workers.len()];
         for (site, usual) in queues.sites.iter().zip(&timeline.usual) {
             let Tally { estimated_ns, less_ns, more_ns, .. } = site.tally;
@@ -122,6 +130,11 @@ impl Profile {
             let named =
                 |(kernel, cost): (usize, Cost)| (queues.kernels.names[kernel].clone(), cost);
             let culprits = host.culprits.iter().map(|(&blame, &ns)| (evidence.place(blame), ns));
+            let mut lines: Vec<_> = worker.idle.all.iter().collect();
+            lines.sort_by(|a, b| b.1.ns.total_cmp(&a.1.ns).then(a.0.cmp(b.0)));
+            let lines = lines.into_iter().enumerate().map(|(place, (line, time))| {
+                (line.filter(|_| place < MAX_LINES).map(|id| stacks.frame(id).clone()), *time)
+            });
             let steps = host.steps.as_ref();
             let Periods { steady, blind } = &host.periods;
             let watched =
@@ -133,6 +146,7 @@ impl Profile {
                 steps: steps.map(|s| Pace { steps: s.steady_count, variance: s.mean_variance }),
                 kernels: kernels.into_iter().map(named).collect(),
                 culprits: culprits.filter(|(place, _)| !place.is_empty()).collect(),
+                idle_lines: merged(lines, |it| it.0.clone(), |sum, more| sum.1.add(more.1)),
                 paused_ns: watched.saturating_sub(steady.total()) as f64,
                 starvation: longest_waits[worker.process]
                     .map(|(tid, time)| Starvation::of(tid, time, &shares)),
@@ -145,6 +159,16 @@ impl Profile {
     pub fn cost(&self, communication: bool) -> Cost {
         let kernels = self.kernels.iter().filter(|(name, _)| name.communication == communication);
         kernels.fold(Cost::default(), |sum, (_, cost)| sum.plus(*cost))
+    }
+
+    /// The lines that have a tenth or more of some idle time, with their shares, largest first.
+    pub fn idle_in(&self, part: fn(&IdleTime) -> f64) -> Vec<(&Frame, f64)> {
+        let all_ns: f64 = self.idle_lines.iter().map(|it| part(&it.1)).sum();
+        let lines =
+            self.idle_lines.iter().filter_map(|it| Some((it.0.as_ref()?, part(&it.1) / all_ns)));
+        let mut lines: Vec<_> = lines.filter(|it| it.1 >= 0.1).collect();
+        lines.sort_by(|a, b| b.1.total_cmp(&a.1));
+        lines
     }
 
     /// Its collective that took the most time.

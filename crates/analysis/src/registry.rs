@@ -10,6 +10,7 @@ use std::{
 use rustc_hash::FxHashMap;
 
 /// Up to `LIMIT` rows, in the order in which their keys were first seen.
+#[derive(Debug)]
 pub struct Registry<K, V, const LIMIT: usize> {
     ids: FxHashMap<K, u32>,
     rows: Vec<V>,

@@ -2,8 +2,8 @@
 
 #![expect(missing_docs, reason = "the fields are the JSON's, which the manual describes")]
 
-use hsatrace_trace::{Direction, Domain, MemoryCopy, Space};
-use serde::Serialize;
+use hsatrace_trace::{Address, Direction, Domain, Frame, FrameKind, MemoryCopy, Space};
+use serde::{Serialize, Serializer};
 
 use crate::{
     step_rules::JobKey,
@@ -102,6 +102,77 @@ impl KernelRow {
         self.time_ns
             .filter(|_| self.samples != Some(0) && !(is_thin && self.basis == Some(Basis::Sampled)))
     }
+}
+
+/// A line of the program. The row with no `kind` is of all that has no line.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct SiteRow {
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub kind: Option<FrameKind>,
+    /// Only of a native function that has no name.
+    pub offset: Option<Address>,
+    #[serde(rename = "dispatches", serialize_with = "rounded")]
+    pub launches: Option<f64>,
+    pub basis: Option<Basis>,
+    pub time_ns: Option<u64>,
+    pub time_percent: Option<f64>,
+    pub idle_ns: Option<u64>,
+    pub idle_percent: Option<f64>,
+    pub syncs: Option<u64>,
+    pub allocated_bytes: Option<u64>,
+}
+
+impl SiteRow {
+    pub(crate) fn at(frame: Option<&Frame>) -> Self {
+        let Some(Frame { function, file, offset, kind, line }) = frame.cloned() else {
+            return Self::default();
+        };
+        let offset = function.is_none().then_some(offset);
+        Self { function, file, line, kind: Some(kind), offset, ..Self::default() }
+    }
+
+    pub(crate) fn frame(&self) -> Option<Frame> {
+        let (function, file, offset) =
+            (self.function.clone(), self.file.clone(), self.offset.unwrap_or_default());
+        Some(Frame { function, file, offset, kind: self.kind?, line: self.line })
+    }
+
+    pub(crate) fn add(&mut self, other: Self) {
+        self.launches = self.launches.into_iter().chain(other.launches).reduce(|a, b| a + b);
+        self.basis = self.basis.max(other.basis);
+        self.time_ns = sum_known(self.time_ns, other.time_ns);
+        self.idle_ns = sum_known(self.idle_ns, other.idle_ns);
+        self.syncs = sum_known(self.syncs, other.syncs);
+        self.allocated_bytes = sum_known(self.allocated_bytes, other.allocated_bytes);
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct OperatorRow {
+    pub operator: String,
+    #[serde(rename = "dispatches", serialize_with = "rounded")]
+    pub launches: f64,
+    pub basis: Option<Basis>,
+    pub time_ns: Option<u64>,
+    pub time_percent: Option<f64>,
+}
+
+impl OperatorRow {
+    pub(crate) fn add(&mut self, other: Self) {
+        self.launches += other.launches;
+        self.basis = self.basis.max(other.basis);
+        self.time_ns = sum_known(self.time_ns, other.time_ns);
+    }
+}
+
+/// Sampled stacks divide a count into fractions.
+fn rounded<S: Serializer>(
+    count: &(impl Copy + Into<Option<f64>>),
+    to: S,
+) -> Result<S::Ok, S::Error> {
+    (*count).into().map(|count: f64| count.round() as u64).serialize(to)
 }
 
 #[derive(Clone, Debug, Serialize)]

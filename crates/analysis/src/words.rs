@@ -2,14 +2,22 @@
 
 use std::fmt::{self, Write};
 
-use hsatrace_trace::text::{self, printable};
+use hsatrace_trace::{
+    Frame,
+    text::{self, printable},
+};
 
-use crate::Basis;
+use crate::{Basis, frames};
 
 /// The width of a page of text.
 pub const PAGE: usize = 100;
 /// The width of a kernel's name in a sentence.
 pub const NAME_IN_SENTENCE: usize = 56;
+
+/// A line of the program, in a sentence.
+pub fn line(frame: &Frame) -> String {
+    frames::brief(frame, 2 * NAME_IN_SENTENCE)
+}
 
 pub fn time(ns: f64) -> String {
     text::duration(ns.abs() as u64)

@@ -7,7 +7,7 @@ use std::{
 
 use hsatrace_analysis::UNNAMED;
 use hsatrace_trace::{
-    Call, Frame, Marker, MarkerType, MemoryOp, Packet, Record, State, Timing, Value,
+    Call, Frame, FrameKind, Marker, MarkerType, MemoryOp, Packet, Record, State, Timing, Value,
     gaps::CoverageKind,
     status_name,
     text::{self, duration, printable, word},
@@ -89,7 +89,10 @@ fn line(record: &Record, is_running: bool) -> Option<Line> {
             (None, None, format!("{} {} is \"{}\"", name.what, name.handle, name.name))
         }
         Record::Stack(stack) => {
-            let name = |frame: &Frame| frame.function.clone().unwrap_or(frame.offset.to_string());
+            let name = |frame: &Frame| match frame.kind {
+                FrameKind::Python => hsatrace_analysis::frames::label(frame),
+                _ => frame.function.clone().unwrap_or(frame.offset.to_string()),
+            };
             let frames: Vec<_> = stack.frames.iter().map(name).collect();
             let cut = if stack.cut { " < (cut)" } else { "" };
             (None, None, format!("stack #{}: {}{cut}", stack.stack, frames.join(" < ")))

@@ -140,7 +140,12 @@ pub(super) fn from_word<T: DeserializeOwned>(word: &str) -> Option<T> {
 impl Role {
     /// Whether `--stacks` takes its calls' stacks.
     pub fn has_stack(&self) -> bool {
-        matches!(self, Self::Launch | Self::GraphLaunch | Self::Allocate { .. })
+        self.launches()
+            || matches!(self, Self::Allocate { .. } | Self::Copy(_) | Self::Synchronize { .. })
+    }
+
+    pub fn launches(&self) -> bool {
+        matches!(self, Self::Launch | Self::GraphLaunch)
     }
 
     /// Whether its records need its calls' ends. Most markers say all at their entry.

@@ -14,6 +14,8 @@ pub struct Selection {
     pub calls: Vec<WildMatch>,
     pub hot: bool,
     pub stacks: bool,
+    /// Only doorbells are probed, now and then, and for their stacks.
+    pub samples_launches: bool,
     /// roctx's pause and resume are needed, whether or not markers are recorded.
     pub regions: bool,
     /// Without uprobe_multi, each site takes about 80 ms to remove, so only essentials are probed.

@@ -48,6 +48,11 @@ enum Format {
     Ctf,
     /// A directory with a table for each kind of record, for DuckDB and Spark
     Parquet,
+    /// A file of GPU time and idle time by stack, for go tool pprof, Pyroscope and Parca
+    Pprof,
+    /// The same as lines of text, for flame graph tools and speedscope
+    #[value(alias = "collapsed")]
+    Folded,
 }
 
 type Warnings = Result<Vec<String>, Error>;
@@ -70,6 +75,8 @@ impl Format {
             Self::Rocpd => Writer::Directory(export::rocpd),
             Self::Ctf => Writer::Directory(export::ctf),
             Self::Parquet => Writer::Directory(export::parquet),
+            Self::Pprof => Writer::File(export::pprof),
+            Self::Folded => Writer::File(export::folded),
         }
     }
 }

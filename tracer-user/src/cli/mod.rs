@@ -11,6 +11,7 @@ mod input;
 mod live;
 mod notices;
 mod output;
+mod profile;
 mod ps;
 mod record;
 mod report;
@@ -36,6 +37,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Profile(profile::Args),
     Record(record::Args),
     Trace(trace::Args),
     Stuck(stuck::Args),
@@ -69,6 +71,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     notices::install(cli.verbose);
     let outcome = match cli.command {
+        Command::Profile(args) => Ok(profile::run(args)),
         Command::Record(args) => Ok(record::run(args)),
         Command::Trace(args) => Ok(trace::run(args)),
         Command::Stuck(args) => stuck::run(args).or_else(live::refuse_usage),

@@ -14,7 +14,7 @@ use super::{
     live::{self, Tally},
     output,
 };
-use crate::{Session, host, session::Sink};
+use crate::{Config, Error, Session, host, session::Sink};
 
 /// With the collector's own delays, a record is in the file within a second.
 const FLUSH_EVERY: Duration = Duration::from_millis(500);
@@ -36,10 +36,24 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> ExitCode {
-    let path = args.output.unwrap_or_else(default_path);
+    write_trace(args.options.config(), args.output, |path| {
+        log::info!("next: hsatrace report {}", shell_word(path));
+        Ok(())
+    })
+}
+
+/// Records to `output`, and gives its path to `then` once the probes are gone.
+pub fn write_trace(
+    config: Result<Config, Error>,
+    output: Option<PathBuf>,
+    then: impl FnOnce(&Path) -> anyhow::Result<()>,
+) -> ExitCode {
+    let path = output.unwrap_or_else(default_path);
     let (pieces, encoded) = mpsc::sync_channel(WAITING_PIECES);
-    let config = args.options.config();
-    live::run(config, Some(encode(pieces)), |session| record(session, encoded, &path))
+    live::run(config, Some(encode(pieces)), |session| {
+        record(session, encoded, &path)?;
+        then(&path)
+    })
 }
 
 /// Two sessions that start in one second get different names.
@@ -118,11 +132,10 @@ fn record(session: &mut Session, pieces: mpsc::Receiver<Piece>, path: &Path) -> 
         size.map(|bytes| format!(" ({})", hsatrace_trace::text::bytes(bytes))).unwrap_or_default();
     log::info!("wrote {}{size}: {}", path.display(), tally.totals());
     tally.close(&session.finish());
-    log::info!("next: hsatrace report {}", shell_word(path));
     Ok(())
 }
 
-fn shell_word(path: &Path) -> String {
+pub fn shell_word(path: &Path) -> String {
     let text = path.to_string_lossy();
     let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-+,:@".contains(c));
     if is_plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }

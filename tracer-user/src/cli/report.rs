@@ -12,6 +12,9 @@ use hsatrace_trace::{Record, text::write_json_line};
 
 use super::{input, output};
 
+/// The rows of a table, unless more or fewer are asked for.
+pub const ROWS: usize = 15;
+
 /// Say where the time went, and what to try
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,7 +27,7 @@ pub struct Args {
     #[arg(long, value_enum, ignore_case = true)]
     format: Option<Format>,
     /// The most rows in each table of the text
-    #[arg(long, default_value_t = 15, value_name = "ROWS")]
+    #[arg(long, default_value_t = ROWS, value_name = "ROWS")]
     top: usize,
     /// Write to this file
     #[arg(short, long, value_name = "OUT", default_value = "-", hide_default_value = true)]
@@ -57,13 +60,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (selection, format) = (args.window.selection(), args.format());
     let files = input::distinct(&args.files);
     output::write_file(&args.output, &input::opened_by(&args.files), |mut out| {
-        let is_html = format == Format::Html;
-        let (mut report, mut page) = read(&files, selection, is_html, &StepRules::default())?;
-        // A pipe cannot be read again.
-        if let Some(rules) = report.common_rules().filter(|_| files.iter().all(|it| it.is_file())) {
-            drop((report, page));
-            (report, page) = read(&files, selection, is_html, &rules)?;
-        }
+        let (report, page) = read(&files, selection, format == Format::Html)?;
         ensure!(
             report.duration_ns > 0 || selection.from_ns.is_none_or(|from| from == 0),
             "--from is past the end of the trace: it counts from the trace's start"
@@ -81,7 +78,23 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// The report of a job's files. The page is empty unless `is_html`.
-fn read(
+pub fn read(
+    files: &[PathBuf],
+    selection: Selection,
+    is_html: bool,
+) -> anyhow::Result<(Report, Page)> {
+    let first = read_once(files, selection, is_html, &StepRules::default())?;
+    // A pipe cannot be read again.
+    match first.0.common_rules().filter(|_| files.iter().all(|it| it.is_file())) {
+        Some(rules) => {
+            drop(first);
+            read_once(files, selection, is_html, &rules)
+        }
+        None => Ok(first),
+    }
+}
+
+fn read_once(
     files: &[PathBuf],
     selection: Selection,
     is_html: bool,

@@ -115,6 +115,7 @@ impl Regions {
             Record::Memory(memory) => (memory.tid, Some(memory.time_ns)),
             Record::Marker(marker) => (Some(marker.tid), marker.start_ns),
             Record::QueueSample(sample) => (None, Some(sample.start_ns)),
+            Record::IdleSample(sample) => (Some(sample.tid), Some(sample.start_ns)),
             // Probes that arrive during a pause cover nothing yet.
             Record::Coverage(coverage) if coverage.covered => (None, Some(coverage.time_ns)),
             _ => return true,

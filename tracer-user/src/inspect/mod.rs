@@ -3,10 +3,12 @@
 
 pub mod code;
 pub mod command;
+mod queues;
 pub mod scanner;
 mod stacks;
 #[cfg(test)]
 mod tests;
+mod windows;
 mod worker;
 
 use std::{
@@ -20,7 +22,7 @@ use std::{
 };
 
 use hsatrace_trace::{Library, Process, ThreadSample};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 pub use stacks::Stacks;
 pub use worker::{CheckIntervals, Command};
@@ -103,6 +105,10 @@ pub struct Config {
     pub finds_opens: bool,
     pub opens_logs: bool,
     pub samples_threads: bool,
+    pub takes_stacks: bool,
+    /// If launches are sampled in place of any other probing: the most that this has cost a
+    /// program that has ended or been left, as a percentage of one thread's time.
+    pub sampling_percent: Option<Arc<Mutex<Option<f64>>>>,
 }
 
 impl Config {
@@ -111,7 +117,8 @@ impl Config {
     }
 
     fn picks(&self, process: &Process) -> bool {
-        self.tuning().probe_filter.is_none_or(|filter| filter.picks(process))
+        self.sampling_percent.is_none()
+            && self.tuning().probe_filter.is_none_or(|filter| filter.picks(process))
     }
 }
 

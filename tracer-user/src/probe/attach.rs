@@ -20,13 +20,18 @@ use aya::{
     },
 };
 use parking_lot::Mutex;
+use tracer_common::cookie::Cookie;
 
 use super::{
     Functions, Options, Selection, Tier,
     plan::{Plan, Planner},
     sys::{self, Hook, Loader},
 };
-use crate::{catalog::Family, host::place::path_of, sites::Live};
+use crate::{
+    catalog::{Family, Traps},
+    host::place::path_of,
+    sites::Live,
+};
 
 /// How many analysed files are remembered. Each container has its own.
 const MAX_PLANS: usize = 256;
@@ -89,6 +94,8 @@ pub struct Attacher {
     pub functions: Arc<Functions>,
     /// Whether ioctls are wanted, and the driver cannot be hooked for them.
     pub has_ioctls_in_libc: bool,
+    /// What one trap costs, once that has been measured.
+    pub trap_ns: Arc<OnceLock<Traps<f64>>>,
     plans: Plans,
     ioctl_plans: Plans,
 }
@@ -118,8 +125,17 @@ impl Attacher {
         } else {
             Program::Multi(multi)
         };
-        let (plans, ioctl_plans) = Default::default();
-        Ok(Self { program, links, selection, functions, has_ioctls_in_libc, plans, ioctl_plans })
+        let (trap_ns, plans, ioctl_plans) = Default::default();
+        Ok(Self {
+            program,
+            links,
+            selection,
+            functions,
+            has_ioctls_in_libc,
+            trap_ns,
+            plans,
+            ioctl_plans,
+        })
     }
 
     /// Plans the probes of `file` for `pid`. With `live`, the sites are checked against the
@@ -159,16 +175,34 @@ impl Attacher {
         wanted: impl Fn(Tier) -> bool,
     ) -> io::Result<()> {
         close(attachment.links.extract_if(.., |&tier, _| !wanted(tier)).map(|(_, link)| link));
-        let (path, pid) = (path_of(&attachment.file), attachment.pid);
-        let filter = if attachment.for_all { 0 } else { pid };
         for (&tier, sites) in &attachment.plan.tiers {
             if wanted(tier) && !sites.is_empty() && !attachment.links.contains_key(&tier) {
-                let sites =
-                    sites.iter().map(|(offset, cookie)| (*offset, cookie.for_process(pid).0));
-                attachment.links.insert(tier, self.link(&path, &Vec::from_iter(sites), filter)?);
+                let link = self.place(attachment, sites.iter().copied())?;
+                attachment.links.insert(tier, link);
             }
         }
         Ok(())
+    }
+
+    /// Places the probes on doorbells for the `count`th time, until the link is dropped.
+    pub fn open_window(&self, attachment: &Attachment, count: u64) -> io::Result<Link> {
+        let sites = attachment.plan.tiers.get(&Tier::Doorbells).into_iter().flatten();
+        self.place(attachment, sites.map(|(offset, cookie)| (*offset, cookie.in_window(count))))
+    }
+
+    /// What a trap at a doorbell costs, once that is known.
+    pub fn doorbell_ns(&self, attachment: &Attachment) -> Option<f64> {
+        let trap_ns = self.trap_ns.get()?;
+        Some(if attachment.plan.steps_doorbells { trap_ns.stepped } else { trap_ns.emulated })
+    }
+
+    fn place(
+        &self,
+        Attachment { file, pid, for_all, .. }: &Attachment,
+        sites: impl Iterator<Item = (u64, Cookie)>,
+    ) -> io::Result<Link> {
+        let sites = sites.map(|(offset, cookie)| (offset, cookie.for_process(*pid).0));
+        self.link(&path_of(file), &Vec::from_iter(sites), if *for_all { 0 } else { *pid })
     }
 
     pub(super) fn link(&self, path: &Path, sites: &[(u64, u64)], pid: u32) -> io::Result<Link> {
@@ -195,7 +229,7 @@ fn uprobe(ebpf: &mut Ebpf) -> io::Result<&mut UProbe> {
 }
 
 /// Keeps uprobes in place until it is dropped.
-type Link = Box<dyn Send>;
+pub type Link = Box<dyn Send>;
 
 /// The probes on one library in one process. They are removed when this is dropped.
 pub struct Attachment {

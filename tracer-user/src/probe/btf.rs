@@ -106,6 +106,7 @@ impl<'a> Btf<'a> {
             task_files: offset("task_struct", "files")?,
             task_real_parent: offset("task_struct", "real_parent")?,
             task_comm: offset("task_struct", "comm")?,
+            task_fsbase: offset("task_struct", "thread")? + offset("thread_struct", "fsbase")?,
             signal_live: offset("signal_struct", "live")?,
             signal_flags: offset("signal_struct", "flags")?,
             signal_group_exit_code: offset("signal_struct", "group_exit_code")?,

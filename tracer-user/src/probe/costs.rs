@@ -25,9 +25,9 @@ impl Costs {
     /// Measures a trap, on a thread of its own.
     pub fn calibrate(&mut self, attacher: Arc<Attacher>) {
         self.reviewed_ns = now_ns();
-        let trap_ns = self.trap_ns.clone();
+        self.trap_ns = attacher.trap_ns.clone();
         let calibrate = move || {
-            let done = |measured| _ = trap_ns.set(measured);
+            let done = |measured| _ = attacher.trap_ns.set(measured);
             if let Err(error) = attacher.calibrate(done) {
                 log::warn!("the overhead cannot be estimated, nor limited: {error}");
             }

@@ -28,6 +28,8 @@ pub enum Event<'a> {
     QueueEnd(&'a QueueEnd),
     Stack(&'a StackStart),
     Chunk(&'a [u8]),
+    Python(&'a PythonStart, &'a [PythonFrame]),
+    Launch(&'a Launch),
     Load(&'a Load),
     Fork(&'a NewProgram),
     Exec(&'a NewProgram),
@@ -56,6 +58,11 @@ impl<'a> Event<'a> {
             kind::CHUNK => {
                 Self::Chunk(split::<Chunk>(bytes)?.0.bytes.get(..header.count as usize)?)
             }
+            kind::PYTHON => {
+                let (start, frames) = split(body)?;
+                Self::Python(start, bytemuck::try_cast_slice(frames).ok()?)
+            }
+            kind::LAUNCH => Self::Launch(split(body)?.0),
             kind::LOAD => Self::Load(split(bytes)?.0),
             kind::THREAD => Self::ThreadName(split(body)?.0),
             kind::SIGNAL_END => Self::SignalEnd(split(body)?.0),

@@ -10,7 +10,8 @@ use bytemuck::cast;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tracer_common::maps::{
-    ADDED_BY_COLLECTOR, Count, CountKey, Counter, LossCount, LossKey, Lost, QueueKey, QueueState,
+    ADDED_BY_COLLECTOR, Count, CountKey, Counter, LossCount, LossKey, Lost, PythonLayout, QueueKey,
+    QueueState, Spent, Window,
 };
 
 use super::take_map;
@@ -31,13 +32,16 @@ pub struct Maps {
     reported: FxHashMap<LossKey, LossCount>,
 }
 
-/// The maps that workers read too.
+/// The maps that workers use too.
 #[derive(Clone)]
 pub struct TargetMaps(Arc<Mutex<ByTarget>>);
 
 struct ByTarget {
     numbers: HashMap<MapData, u32, u32>,
     unloads: HashMap<MapData, u32, u64>,
+    pythons: HashMap<MapData, u32, [u64; 7]>,
+    windows: HashMap<MapData, u32, [u64; 3]>,
+    spent: HashMap<MapData, u32, [u64; 3]>,
 }
 
 impl TargetMaps {
@@ -54,6 +58,23 @@ impl TargetMaps {
     pub fn last_unload_ns(&self, process: u32) -> u64 {
         self.0.lock().unloads.get(&process, 0).unwrap_or(0)
     }
+
+    /// Has a process's Python frames copied with its stacks.
+    pub fn set_python(&self, process: u32, layout: PythonLayout) -> io::Result<()> {
+        let layout: [u64; 7] = cast(layout);
+        self.0.lock().pythons.insert(process, layout, 0).map_err(io::Error::other)
+    }
+
+    pub fn set_window(&self, process: u32, window: Window) -> io::Result<()> {
+        let (mut maps, window): (_, [u64; 3]) = (self.0.lock(), cast(window));
+        let _ = maps.spent.insert(process, [0; 3], IF_ABSENT);
+        maps.windows.insert(process, window, 0).map_err(io::Error::other)
+    }
+
+    /// What the sampling of a process's launches has taken so far, unless it has been forgotten.
+    pub fn spent(&self, process: u32) -> Option<Spent> {
+        self.0.lock().spent.get(&process, 0).ok().map(cast)
+    }
 }
 
 impl Maps {
@@ -63,9 +84,15 @@ impl Maps {
             let spare = LossKey { what: what as u16, ..LossKey::default() };
             losses.insert(cast::<_, u64>(spare), [0; 3], 0).map_err(io::Error::other)?;
         }
-        let (numbers, unloads) = (take_map(ebpf, "TARGETS")?, take_map(ebpf, "UNLOADS")?);
+        let by_target = ByTarget {
+            numbers: take_map(ebpf, "TARGETS")?,
+            unloads: take_map(ebpf, "UNLOADS")?,
+            pythons: take_map(ebpf, "PYTHONS")?,
+            windows: take_map(ebpf, "WINDOWS")?,
+            spent: take_map(ebpf, "SPENT")?,
+        };
         Ok(Self {
-            targets: TargetMaps(Arc::new(Mutex::new(ByTarget { numbers, unloads }))),
+            targets: TargetMaps(Arc::new(Mutex::new(by_target))),
             queues: take_map(ebpf, "QUEUES")?,
             counts: take_map(ebpf, "COUNTS")?,
             counters: take_map(ebpf, "COUNTERS")?,
@@ -116,7 +143,9 @@ impl Maps {
         if self.targets.number_of(pid) == Some(process) {
             let _ = self.targets.0.lock().numbers.remove(&pid);
         }
-        let _ = self.targets.0.lock().unloads.remove(&process);
+        let ByTarget { unloads, pythons, windows, spent, .. } = &mut *self.targets.0.lock();
+        let _ = (unloads.remove(&process), pythons.remove(&process));
+        let _ = (windows.remove(&process), spent.remove(&process));
         for (key, _) in self.reported.extract_if(|key, _| key.process == process) {
             let _ = self.losses.remove(&cast(key));
         }

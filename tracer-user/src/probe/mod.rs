@@ -15,7 +15,7 @@ mod sys;
 
 use std::{io, os::unix::fs::MetadataExt, sync::Arc};
 
-pub use attach::{Attacher, Attachment, FileId, Links};
+pub use attach::{Attacher, Attachment, FileId, Link, Links};
 use aya::{Ebpf, EbpfLoader};
 use btf::Btf;
 pub use costs::Costs;
@@ -26,12 +26,14 @@ pub use mmaps::{Mmaps, NewCode};
 pub use opens::OpenWatcher;
 pub use plan::{Functions, read_sparsely};
 use sys::Loader;
-use tracer_common::maps::Settings;
+use tracer_common::maps::{CONTEXTS, Settings};
 
 use crate::catalog::{Selection, Tier};
 use crate::host::{FIRST_PID_NAMESPACE, has_privileges};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.bpf.o");
+/// Beyond this, the queues that were rung longest ago are forgotten.
+const SAMPLED_QUEUES: u32 = 1 << 14;
 
 /// How the programs are to behave.
 #[derive(Clone, Debug, Default)]
@@ -76,6 +78,7 @@ impl Bpf {
             count_only: options.count_only.into(),
             follow_children: options.follow_children.into(),
             all_exits: options.reports_opens.into(),
+            samples_launches: options.selection.samples_launches.into(),
             layout: btf.layout()?,
         };
         let mut ebpf = create_maps(&settings, options.buffer_bytes)?;
@@ -95,11 +98,14 @@ fn create_maps(settings: &Settings, buffer_bytes: u32) -> io::Result<Ebpf> {
     if !has_privileges() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
+    let if_sampling = |entries| if settings.samples_launches != 0 { entries } else { 1 };
     EbpfLoader::new()
         .btf(None)
         .allow_unsupported_maps()
         .override_global("SETTINGS", bytemuck::bytes_of(settings), true)
         .map_max_entries("EVENTS", buffer_bytes)
+        .map_max_entries("RUNG", if_sampling(SAMPLED_QUEUES))
+        .map_max_entries("SEEN", if_sampling(CONTEXTS))
         .load(OBJECT)
         .map_err(io::Error::other)
 }

@@ -78,6 +78,8 @@ pub struct Plan {
     /// What the sites assume of the API tables.
     pub slots: Vec<Slot>,
     pub sees_loads: bool,
+    /// Whether the kernel has to single-step the doorbell's site.
+    pub steps_doorbells: bool,
 }
 
 impl Plan {
@@ -103,6 +105,10 @@ impl Planner<'_> {
         let bytes = read_sparsely(file)?;
         let library = Library::parse(&bytes).map_err(io::Error::other)?;
         let (mut plan, mut limits) = (Plan::default(), Vec::new());
+        if self.selection.samples_launches {
+            add_doorbells(&mut plan, &library);
+            return Ok(plan);
+        }
         for &family in families {
             let spec = |symbol: &str| catalog::function(family, &[symbol.to_owned()]);
             let wanted = |symbol: &str| family.owns(symbol) && self.selection.probes(&spec(symbol));
@@ -214,17 +220,23 @@ const STORES: [&str; 4] = [
     "hsa_signal_silent_store_relaxed",
 ];
 
-fn add_dispatches(plan: &mut Plan, library: &Library, found: &[sites::Function], file: &File) {
-    let site = |entry: Entry, kind, argument: i64| {
-        Some((entry.offset, Cookie::new(kind, argument.try_into().ok()?)))
-    };
-    let doorbell = |bell: &sites::Doorbell| site(bell.entry, SiteKind::Doorbell, bell.signal_at);
-    let mut doorbells: Vec<_> = library.doorbells().iter().filter_map(doorbell).collect();
-    if doorbells.is_empty() {
-        let stores = STORES.iter().filter_map(|symbol| library.export(symbol));
-        doorbells.extend(stores.filter_map(|store| site(store, SiteKind::SignalStore, 0)));
-    }
+fn site(entry: Entry, kind: SiteKind, argument: i64) -> Option<(u64, Cookie)> {
+    Some((entry.offset, Cookie::new(kind, argument.try_into().ok()?)))
+}
 
+fn add_doorbells(plan: &mut Plan, library: &Library) {
+    let mut all: Vec<_> =
+        library.doorbells().iter().map(|it| (it.entry, SiteKind::Doorbell, it.signal_at)).collect();
+    if all.is_empty() {
+        let stores = STORES.iter().filter_map(|symbol| library.export(symbol));
+        all.extend(stores.map(|store| (store, SiteKind::SignalStore, 0)));
+    }
+    plan.steps_doorbells = all.iter().any(|(entry, ..)| !entry.emulated);
+    let sites = all.into_iter().filter_map(|(entry, kind, argument)| site(entry, kind, argument));
+    plan.tiers.entry(Tier::Doorbells).or_default().extend(sites);
+}
+
+fn add_dispatches(plan: &mut Plan, library: &Library, found: &[sites::Function], file: &File) {
     let loader = library.loader_hook().and_then(|hook| {
         let state = Image::in_file(file)?.export(LOADER_STATE)?;
         site(hook, SiteKind::Loader, state.wrapping_sub(hook.address) as i64)
@@ -234,7 +246,8 @@ fn add_dispatches(plan: &mut Plan, library: &Library, found: &[sites::Function],
         let function = found.iter().find(|it| it.symbols.iter().any(|name| name == symbol))?;
         site(function.entry, kind, 0)
     });
-    plan.tiers.insert(Tier::Doorbells, endings.chain(loader).chain(doorbells).collect());
+    plan.tiers.insert(Tier::Doorbells, endings.chain(loader).collect());
+    add_doorbells(plan, library);
 }
 
 fn flag(flag: u16, is_set: bool) -> u16 {

@@ -58,6 +58,7 @@ impl Loader {
             Some(
                 Map::Array(map)
                 | Map::HashMap(map)
+                | Map::LruHashMap(map)
                 | Map::PerCpuHashMap(map)
                 | Map::RingBuf(map)
                 | Map::Unsupported(map),

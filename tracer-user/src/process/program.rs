@@ -1,10 +1,15 @@
 //! A program that one thread is opening, while others already hold it.
 
-use std::sync::{Arc, OnceLock, atomic::AtomicU64};
+use std::{
+    collections::VecDeque,
+    ops::Range,
+    sync::{Arc, OnceLock, atomic::AtomicU64},
+};
 
 use hsatrace_trace::Process;
+use parking_lot::Mutex;
 
-use super::Target;
+use super::{Target, queues::Found};
 
 /// One program that a pid runs, as its threads share it.
 #[derive(Default)]
@@ -17,6 +22,9 @@ pub struct Program {
     pub opened: OnceLock<Option<(Arc<Target>, Process)>>,
     /// The address of `_amdgpu_r_debug`, or 0.
     pub loader_state: AtomicU64,
+    /// If stacks are taken: its queues, and the latest packets on each whose stacks were sampled.
+    pub queues: Mutex<Vec<Found>>,
+    pub sampled: Mutex<VecDeque<(u64, Range<u64>)>>,
 }
 
 impl Program {

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     catalog::{Tier, Trace},
-    correlate::{Backlog, MILLISECOND, NAME_TIMEOUT_NS, Occasion, Review, Span},
+    correlate::{Backlog, Estimate, MILLISECOND, NAME_TIMEOUT_NS, Occasion, Review, Span},
     discover::{Action, Origin, Tracee},
     host::{
         clock::{self, now_ns},
@@ -80,7 +80,8 @@ impl Collector {
     pub fn new(processes: Processes, channel: Channel, output: Output, by: Arc<Watchdog>) -> Self {
         let (poller, router, mut costs) = (Poller::new(by), Router::new(), Costs::default());
         let attacher = processes.workers.config.attacher.as_ref();
-        let attacher = attacher.filter(|_| processes.probes_everything());
+        let attacher =
+            attacher.filter(|_| processes.probes_everything() || processes.config.is_profile);
         attacher.inspect(|&it| costs.calibrate(it.clone()));
         Self { processes, channel, output, poller, router, costs, state: State::default() }
     }
@@ -509,11 +510,15 @@ impl Collector {
         let estimate = self.costs.estimate.or_else(|| counts.estimate(trap_ns?, span_ns));
         let is_calibrated = trap_ns.is_some() || !self.processes.probes_everything();
         let limit_ns = if self.processes.bpf.is_some() { now_ns() + DETACH_NS } else { 0 };
+        let sampling_percent = self.processes.workers.config.sampling_percent.clone();
         drop(self);
         // A worker can be stuck on a file that never answers. Linux removes its probes when we exit.
         while now_ns() < limit_ns && !workers.iter().all(|it| it.is_finished()) {
             thread::sleep(Duration::from_millis(1));
         }
-        Outcome { counts, estimate, is_calibrated }
+        let sampling = sampling_percent.and_then(|percent| *percent.lock());
+        let sampling =
+            sampling.map(|percent| Estimate { percent, most_expensive: Tier::Doorbells });
+        Outcome { counts, estimate: sampling.or(estimate), is_calibrated }
     }
 }

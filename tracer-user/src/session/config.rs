@@ -68,7 +68,8 @@ pub struct Config {
     pub hot: bool,
     /// Without probes, only dispatches and gauges are recorded, and nothing runs in the target.
     pub probes: bool,
-    /// Whether to record the host stack of each launch and allocation.
+    /// Whether to record the host stack of each launch, copy, allocation and wait, and to sample
+    /// those of the launching threads while a GPU is idle.
     pub stacks: bool,
     /// Whether to record only between `roctxProfilerResume` and `roctxProfilerPause`.
     pub selected_regions: bool,
@@ -84,6 +85,10 @@ pub struct Config {
     pub duration: Option<Duration>,
     /// Asking for any of these gives [`Error::NeedsRocprofv3`].
     pub in_process: Vec<InProcess>,
+    /// As `profile` does: dispatches are polled, and stacks are taken for a sample of them.
+    pub(crate) is_profile: bool,
+    /// Whether `stacks` includes those of idle time.
+    pub(crate) samples_idle: bool,
     /// Calls are counted in BPF, and give no records.
     pub(crate) count_only: bool,
     /// An operation that takes longer is announced by a `Record::Begun`.
@@ -148,12 +153,23 @@ impl Config {
             max_overhead_percent: None,
             duration: None,
             in_process: Vec::new(),
+            is_profile: false,
+            samples_idle: true,
             count_only: false,
             announce_after: Duration::from_millis(250),
             watches_opens: false,
             tuning: Tuning::default(),
             intervals: INTERVALS,
         }
+    }
+
+    /// The defaults of `hsatrace profile`.
+    pub(crate) fn profile(targets: Targets) -> Self {
+        Self { trace: [Trace::Dispatch, Trace::Gpu].into(), is_profile: true, ..Self::new(targets) }
+    }
+
+    pub(crate) fn takes_stacks(&self) -> bool {
+        self.stacks || self.is_profile
     }
 
     pub(crate) fn has(&self, trace: Trace) -> bool {
@@ -208,8 +224,10 @@ impl Config {
                 "--calls {glob} matches no function that hsatrace knows; a glob such as 'hipMemcpy*' must match the whole name"
             );
         }
-        let Self { hot, stacks, selected_regions: regions, .. } = *self;
-        Selection { trace: self.trace.clone(), calls, hot, stacks, regions, is_minimal: false }
+        let Self { hot, stacks, is_profile: samples_launches, selected_regions: regions, .. } =
+            *self;
+        let trace = self.trace.clone();
+        Selection { trace, calls, hot, stacks, samples_launches, regions, is_minimal: false }
     }
 
     pub(super) fn poll_intervals(&self, has_ring: bool) -> PollIntervals {
@@ -257,6 +275,7 @@ impl Config {
             ("hot", json!(self.hot)),
             ("probes", json!(self.probes)),
             ("stacks", json!(self.stacks)),
+            ("profile", json!(self.is_profile)),
             ("selected_regions", json!(self.selected_regions)),
             ("dispatch_log", json!(self.dispatch_log)),
             ("max_overhead_percent", json!(self.max_overhead_percent)),

@@ -38,7 +38,8 @@ pub struct Processes {
 
 impl Processes {
     pub fn probes_everything(&self) -> bool {
-        self.workers.config.attacher.is_some() && self.config.tuning.probe_filter.is_none()
+        let Config { tuning, is_profile, .. } = &self.config;
+        self.workers.config.attacher.is_some() && tuning.probe_filter.is_none() && !is_profile
     }
 
     /// Adds a process that the BPF programs did not report, unless it is known. Gives its number.

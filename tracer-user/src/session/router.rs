@@ -169,6 +169,8 @@ impl Router {
             Event::QueueEnd(end) => dispatches.queue_destroyed(end, time_ns),
             Event::Stack(start) => to.output.stacks.as_mut()?.begin(header, start),
             Event::Chunk(bytes) => to.output.stacks.as_mut()?.chunk(tid, bytes),
+            Event::Python(start, frames) => to.output.stacks.as_mut()?.python(tid, start, frames),
+            Event::Launch(launch) => to.output.stacks.as_mut()?.launched(tracee, header, launch),
             _ => {}
         }
         None

@@ -27,8 +27,9 @@ pub struct Output {
 
 impl Output {
     pub fn new(of: &Processes, batches: mpsc::SyncSender<Batch>, sink: Option<Sink>) -> Self {
-        let Processes { config, table, workers, .. } = of;
-        let stacks = (config.stacks && workers.config.attacher.is_some()).then(Stacks::default);
+        let Processes { config, table, .. } = of;
+        let samples_idle = config.samples_idle && config.sample_rate > 0;
+        let stacks = config.takes_stacks().then(|| Stacks::new(samples_idle));
         let regions = config.selected_regions.then(|| Regions::new(&config.trace, table.start_ns));
         Self { stacks, regions, batches, sink }
     }

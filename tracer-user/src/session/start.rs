@@ -52,6 +52,7 @@ pub fn start(config: Config, sender: &Sender) -> Result<(Processes, Option<Held>
     if let Some((held, words)) = held.as_ref().zip(words)
         && let Some(number) = processes.add(held.pid, Origin::Held)
         && processes.workers.config.attacher.is_some()
+        && !processes.config.is_profile
     {
         let start = Start { expected: command::linked_files(&words), target: None };
         processes.workers.starts.insert(number, start);
@@ -93,7 +94,7 @@ fn open(config: Config, is_tree: bool, sender: &Sender) -> Result<Processes, Err
     if let Some(error) = refusal.take_if(|_| config.count_only || !is_of_use) {
         return Err(Error::KernelTooOld(error));
     }
-    let has_probes = attacher.is_some();
+    let has_probes = attacher.is_some() && !config.is_profile;
     let warn = |error: &_| {
         log::warn!("new libraries are found by polling, so their first calls are missed: {error}")
     };
@@ -130,6 +131,8 @@ fn open(config: Config, is_tree: bool, sender: &Sender) -> Result<Processes, Err
         finds_opens: config.watches_opens,
         opens_logs: config.dispatch_log,
         samples_threads: config.sample_rate > 0 && !config.watches_opens,
+        takes_stacks: config.takes_stacks(),
+        sampling_percent: config.is_profile.then(Arc::default),
     });
     let (gpus, scanner, numbered, untraced) = Default::default();
     Ok(Processes { config, table, workers, gpus, bpf, mmaps, opens, scanner, numbered, untraced })
@@ -179,7 +182,10 @@ fn explain_refusal(error: &io::Error, config: &Config, has_ioctls: bool, to: &mu
         "this kernel cannot run the probes, which need Linux 5.17 or later with BTF ({error})"
     );
     let calls = if has_ioctls { "no calls but ioctls" } else { "no calls" };
-    log::warn!("{cause}; dispatches are polled instead, and {calls} are traced");
+    match config.is_profile {
+        true => log::warn!("{cause}; only idle time gets stacks"),
+        false => log::warn!("{cause}; dispatches are polled instead, and {calls} are traced"),
+    }
     let is_watched =
         |trace| matches!(trace, Trace::Dispatch | Trace::Gpu) || trace == Trace::Kfd && has_ioctls;
     for &trace in config.trace.iter().filter(|&&trace| !is_watched(trace)) {
@@ -198,7 +204,7 @@ fn explain_links(attacher: &Attacher, config: &Config, table: &mut ProcessTable)
             "amdgpu cannot be hooked here, so ioctls are probed in each target's libc, and any that bypass its ioctl() are not seen"
         );
     }
-    if attacher.links == Links::Perf {
+    if attacher.links == Links::Perf && !config.is_profile {
         let cause = "this kernel lacks uprobe_multi (Linux 6.6), so only the main functions are probed unless --calls names others";
         log::info!("{cause}; each probe also takes about 80 ms to remove, so the exit is slow");
         if config.calls.is_empty() {

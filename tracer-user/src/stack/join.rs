@@ -2,7 +2,10 @@
 
 use std::{iter, ops::Range};
 
+use hsatrace_trace::Frame;
+
 use super::{
+    Unwinder,
     native::Walk,
     python::{Call, Stack},
 };
@@ -32,6 +35,15 @@ pub(super) struct Interpreter {
     pub evaluator: Vec<Range<u64>>,
     /// Whether Python's frames say where on the stack they run.
     pub has_anchors: bool,
+}
+
+impl Place {
+    pub fn frame(&self, unwinder: &mut Unwinder) -> Frame {
+        match self {
+            &Self::Native(address) => unwinder.frame(address),
+            Self::Python(call) => call.frame(),
+        }
+    }
 }
 
 impl Interpreter {

@@ -1,15 +1,18 @@
 //! Host stacks of an x86-64 process. Native frames are unwound by `.eh_frame`, since ROCm has no
-//! frame pointers. [`Walker`] adds those of Python and of the kernel.
+//! frame pointers. [`Walker`] and [`Profiler`] add those of Python: the one for a close look at
+//! every thread, and the other for many quick ones.
 
 mod depth;
 mod entries;
 mod join;
 mod kernel;
+mod launchers;
 mod meter;
 mod module;
 mod names;
 mod native;
 mod pages;
+mod profiler;
 mod python;
 mod rule;
 mod symbols;
@@ -29,13 +32,15 @@ use std::{
 use hsatrace_trace::{Address, Frame};
 use rustc_hash::FxHashMap;
 
-use self::{module::Loaded, native::Guess, rule::Rule};
 pub use self::{
+    launchers::{Launchers, Whereabouts},
     native::{Native, Walk},
-    python::Wait,
+    profiler::{Capture, Profiler, Unnamed, python_layout},
+    python::{PythonCopy, Wait},
     tids::Tids,
     walker::{Snapshot, Walker},
 };
+use self::{module::Loaded, native::Guess, rule::Rule};
 use crate::process::{
     Memory, Target,
     maps::{self, Mapping},
@@ -59,16 +64,6 @@ pub struct Registers {
     pub bp: Option<u64>,
     /// Whether `ip` follows a call, rather than being the next instruction of a stopped thread.
     pub is_return_address: bool,
-}
-
-/// A stack, not yet named.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Unwound {
-    /// Innermost first. A caller's is the last byte of its call, since the return address may
-    /// belong to the next line or function.
-    pub addresses: Vec<u64>,
-    /// Whether unwinding stopped before the thread's first frame.
-    pub cut: bool,
 }
 
 /// A copy of a stack, and the address of its first byte.
@@ -140,11 +135,8 @@ impl Unwinder {
     }
 
     /// `stack` is a copy of the thread's stack, from `registers.sp` upwards.
-    pub fn unwind(&mut self, registers: Registers, stack: &[u8]) -> Unwound {
-        let stack = Copied(registers.sp, stack);
-        let (addresses, cut) =
-            self.follow(registers, &stack, MAX_FRAMES, Guess::Never, |frame| frame.address);
-        Unwound { addresses, cut }
+    fn unwind(&mut self, registers: Registers, stack: &[u8]) -> Walk {
+        self.follow(registers, &Copied(registers.sp, stack), MAX_FRAMES, Guess::Never)
     }
 
     /// Names an address. A function that has no symbol stays unnamed.

@@ -56,10 +56,7 @@ impl Names {
             if self.bytes > end {
                 break;
             }
-            let frame = match place {
-                &Place::Native(address) => unwinder.frame(address),
-                Place::Python(call) => call.frame(),
-            };
+            let frame = place.frame(unwinder);
             let texts = [&frame.function, &frame.file].into_iter().flatten();
             self.bytes += size_of::<(Frame, Place)>() + texts.map(String::len).sum::<usize>();
             frames.push(frame);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Registers, Unwinder, depth, module::Loaded, remember, rule::Rule};
+use super::{MAX_FRAMES, Registers, Unwinder, depth, module::Loaded, remember, rule::Rule};
 use crate::process::Memory;
 
 /// A stack of 8 MiB holds this many frames of 64 bytes.
@@ -50,26 +50,29 @@ impl Unwinder {
         if registers.ip == 0 { Walk::NONE } else { self.whole(registers, stack, Guess::Search) }
     }
 
-    fn whole(&mut self, registers: Registers, stack: &impl Memory, guess: Guess) -> Walk {
-        let (frames, cut) = self.follow(registers, stack, MAX_DEPTH, guess, |frame| frame);
-        Walk { frames, cut }
+    /// The same, for no more frames than a copy gives.
+    pub(super) fn walk_top(&mut self, registers: Registers, stack: &impl Memory) -> Walk {
+        self.follow(registers, stack, MAX_FRAMES, Guess::Search)
     }
 
-    /// What `keep` takes of each frame, up to `limit` of them, and whether outer ones are missing.
-    pub(super) fn follow<T>(
+    fn whole(&mut self, registers: Registers, stack: &impl Memory, guess: Guess) -> Walk {
+        self.follow(registers, stack, MAX_DEPTH, guess)
+    }
+
+    /// Up to `limit` frames.
+    pub(super) fn follow(
         &mut self,
         mut now: Registers,
         stack: &impl Memory,
         limit: usize,
         guess: Guess,
-        keep: impl Fn(Native) -> T,
-    ) -> (Vec<T>, bool) {
+    ) -> Walk {
         let mut frames = Vec::with_capacity(32);
         while frames.len() < limit {
             let address = now.ip.wrapping_sub(now.is_return_address.into());
-            frames.push(keep(Native { address, sp: now.sp }));
+            frames.push(Native { address, sp: now.sp });
             let step = match self.rule(address) {
-                Some(Rule::Outermost) => return (frames, false),
+                Some(Rule::Outermost) => return Walk { frames, cut: false },
                 Some(Rule::Step(step)) => step,
                 None => break,
             };
@@ -98,7 +101,7 @@ impl Unwinder {
             let Some(caller) = caller else { break };
             now = caller;
         }
-        (frames, true)
+        Walk { frames, cut: true }
     }
 
     fn depth(&mut self, address: u64) -> Option<u64> {

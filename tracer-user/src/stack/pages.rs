@@ -1,4 +1,4 @@
-//! A process's memory through a cache of pages, for one look at one thread.
+//! A process's memory through a cache of pages, for one look at one thread or a short time.
 
 use std::cell::RefCell;
 
@@ -8,8 +8,8 @@ use super::module::Loaded;
 use crate::process::{Memory, Target};
 
 const PAGE: usize = 4096;
-/// A full cache is emptied.
-const MAX_PAGES: usize = 256;
+/// A full cache is emptied. Each frame of a deep stack may have its code object on another page.
+const MAX_PAGES: usize = 2048;
 
 /// It reads only pages that are present or swapped out, so never a GPU's memory. Reading one that
 /// is swapped out brings it back in.

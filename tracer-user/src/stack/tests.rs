@@ -50,7 +50,7 @@ fn a_thread_is_unwound_to_its_first_frame_and_named() {
     let (registers, stack) = captured(3);
     let mut unwinder = Unwinder::new(ourselves());
     let unwound = unwinder.unwind(registers, &stack);
-    let frames: Vec<_> = unwound.addresses.iter().map(|&at| unwinder.frame(at)).collect();
+    let frames: Vec<_> = unwound.frames.iter().map(|it| unwinder.frame(it.address)).collect();
     assert!(!unwound.cut, "{frames:#?}");
     let is = |frame: &Frame, name| frame.function.as_ref().is_some_and(|it| it.contains(name));
     assert!(is(&frames[0], "innermost"), "{frames:#?}");
@@ -62,11 +62,12 @@ fn a_thread_is_unwound_to_its_first_frame_and_named() {
 fn a_short_copy_and_a_deep_stack_are_cut() {
     let mut unwinder = Unwinder::new(ourselves());
     let (registers, stack) = captured(3);
-    let only_ip = Unwound { addresses: vec![registers.ip], cut: true };
+    let only_ip =
+        Walk { frames: vec![Native { address: registers.ip, sp: registers.sp }], cut: true };
     assert_eq!(unwinder.unwind(registers, &stack[..0]), only_ip);
     let (registers, stack) = captured(300);
     let unwound = unwinder.unwind(registers, &stack);
-    assert_eq!((unwound.addresses.len(), unwound.cut), (MAX_FRAMES, true));
+    assert_eq!((unwound.frames.len(), unwound.cut), (MAX_FRAMES, true));
 }
 
 #[test]
@@ -145,7 +146,7 @@ fn property_a_damaged_stack_gives_a_bounded_answer() {
         }
         let bp = random.bool().then(|| random.u64(..));
         let unwound = unwinder.unwind(Registers { bp, ..registers }, &stack);
-        assert!((1..=MAX_FRAMES).contains(&unwound.addresses.len()), "seed {seed}");
+        assert!((1..=MAX_FRAMES).contains(&unwound.frames.len()), "seed {seed}");
     }
 }
 

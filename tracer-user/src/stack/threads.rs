@@ -58,8 +58,17 @@ impl Sleep {
 
 /// How often a thread has been given a CPU, where the kernel counts that.
 pub(super) fn turns(pid: u32, tid: u32) -> Option<u64> {
+    scheduled(pid, tid, 2)
+}
+
+/// The same for how long it has run.
+pub(super) fn cpu_ns(pid: u32, tid: u32) -> Option<u64> {
+    scheduled(pid, tid, 0)
+}
+
+fn scheduled(pid: u32, tid: u32, field: usize) -> Option<u64> {
     let line = read_line(pid, tid, "schedstat").ok()?;
-    line.split_whitespace().nth(2)?.parse().ok().filter(|&turns| turns != 0)
+    line.split_whitespace().nth(field)?.parse().ok().filter(|&count| count != 0)
 }
 
 fn read_line(pid: u32, tid: u32, name: &str) -> io::Result<String> {
@@ -84,7 +93,14 @@ impl Memory for Sample {
 pub(super) struct Sampler(PerfRing);
 
 impl Sampler {
+    /// One that takes a sample soon.
     pub fn open(tid: u32) -> io::Result<Self> {
+        let sampler = Self::unarmed(tid, SAMPLE_AFTER_NS)?;
+        sampler.arm().map(|()| sampler)
+    }
+
+    /// One that takes a sample when the thread has run for `delay_ns` since [`Self::arm`].
+    pub fn unarmed(tid: u32, delay_ns: u64) -> io::Result<Self> {
         let mut attributes = perf_event_attr {
             config: perf::PERF_COUNT_SW_TASK_CLOCK.into(),
             sample_type: (perf::PERF_SAMPLE_REGS_USER | perf::PERF_SAMPLE_STACK_USER).into(),
@@ -92,19 +108,22 @@ impl Sampler {
             sample_stack_user: STACK_BYTES as u32,
             ..Default::default()
         };
-        attributes.__bindgen_anon_1.sample_period = SAMPLE_AFTER_NS;
+        attributes.__bindgen_anon_1.sample_period = delay_ns;
         attributes.set_disabled(1);
         // A user may not sample the kernel, where a thread that spins on a system call mostly is.
         attributes.set_exclude_kernel((!rustix::process::geteuid().is_root()).into());
-        let sampler = Self(PerfRing::open(attributes, tid as i32, -1, RING_BYTES)?);
+        PerfRing::open(attributes, tid as i32, -1, RING_BYTES).map(Self)
+    }
+
+    pub fn arm(&self) -> io::Result<()> {
         // SAFETY: the descriptor is a perf event's, and the argument is a count.
-        match unsafe { perf_event_open_sys::ioctls::REFRESH(sampler.0.event.as_raw_fd(), 1) } {
-            0 => Ok(sampler),
+        match unsafe { perf_event_open_sys::ioctls::REFRESH(self.0.event.as_raw_fd(), 1) } {
+            0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
     }
 
-    /// Its one sample, once the thread has run for long enough.
+    /// Its sample, once the thread has run for long enough.
     pub fn take(&mut self) -> Option<Sample> {
         let [header, _abi, bp, sp, ip, bytes, ref rest @ ..] = self.0.drain()[..] else {
             return None;

@@ -2,28 +2,28 @@
 
 use std::collections::VecDeque;
 
-use hsatrace_trace::{self as trace, Call, Direction, MemoryCopy, MemoryOp, Space, Stack, Timing};
+use hsatrace_trace::{self as trace, Call, Direction, MemoryCopy, MemoryOp, Space, Timing};
 use rustc_hash::FxHashMap;
 
-use super::{Shared, calls::Role, context::kept};
+use super::{Shared, calls::Role};
 use crate::{registry::Registry, rows::CopyRow, spill::Event};
 
 const MAX_LIVE: usize = 400_000;
-/// How far apart an allocation and its call may stand among their kind.
-const NEARBY: usize = 32;
+/// How far apart an allocation and its call may stand among their kind. A call waits for its stack.
+const NEARBY: usize = 4096;
 
 #[derive(Default)]
 pub struct Memory {
     pub pools: Registry<(usize, Option<u32>, Option<Space>), Pool, { 1 << 15 }>,
     /// By process and address.
     pub live: FxHashMap<(usize, u64), Allocation>,
-    /// The first frames of each stack, by process and stack.
-    pub callers: Registry<(usize, u32), String, { 1 << 15 }>,
+    /// The bytes that were allocated, by path.
+    pub allocated: FxHashMap<u32, f64>,
     pub copies: Registry<Option<Direction>, CopyRow, 8>,
     pub copiers: Registry<Copier, Copier, { 1 << 15 }>,
     /// By process and correlation: calls that came before their allocations, and the reverse.
     origins: VecDeque<((usize, u64), Origin)>,
-    addresses: VecDeque<((usize, u64), u64)>,
+    addresses: VecDeque<((usize, u64), (u64, u64))>,
 }
 
 /// A process, and a GPU to or from which it made measured copies.
@@ -52,7 +52,7 @@ pub struct Allocation {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Origin {
     pub function: u32,
-    pub stack: Option<u32>,
+    pub path: Option<u32>,
 }
 
 impl Memory {
@@ -85,34 +85,31 @@ impl Memory {
         let call = of.correlation.map(|correlation| (process, correlation));
         let origin = call.and_then(|call| take(&mut self.origins, call));
         if let (Some(call), None) = (call, origin) {
-            remember(&mut self.addresses, (call, key.1));
+            remember(&mut self.addresses, (call, (key.1, bytes)));
         }
+        self.credit(origin, bytes);
         let allocation = Allocation { pool: id as u32, time_ns: time.0, bytes, origin };
         (self.live.len() < MAX_LIVE).then(|| self.live.insert(key, allocation)).map(|_| ())
     }
 
     #[inline]
-    pub fn called(&mut self, process: usize, call: &Call, function: usize, role: Role) {
+    pub fn called(&mut self, process: usize, call: &Call, origin: Origin, role: Role) {
         if role != Role::Allocate {
             return;
         }
-        let origin = Origin { function: function as u32, stack: call.stack };
-        let Some(address) = take(&mut self.addresses, (process, call.correlation)) else {
+        let Some((address, bytes)) = take(&mut self.addresses, (process, call.correlation)) else {
             return remember(&mut self.origins, ((process, call.correlation), origin));
         };
+        self.credit(Some(origin), bytes);
         if let Some(allocation) = self.live.get_mut(&(process, address)) {
             allocation.origin = Some(origin);
         }
     }
 
-    pub fn stack(&mut self, process: usize, stack: &Stack) {
-        let frames = stack.frames.iter().filter(|frame| !crate::frames::is_of_rocm(frame));
-        let names = frames.take(3).map(|frame| match (&frame.function, &frame.file) {
-            (Some(function), _) => function.clone(),
-            (None, Some(file)) => format!("{file}+{}", frame.offset),
-            (None, None) => frame.offset.to_string(),
-        });
-        self.callers.id(&(process, stack.stack), || kept(&names.collect::<Vec<_>>().join(" < ")));
+    fn credit(&mut self, origin: Option<Origin>, bytes: u64) {
+        if let Some(path) = origin.and_then(|it| it.path) {
+            *self.allocated.entry(path).or_default() += bytes as f64;
+        }
     }
 
     /// Whether there are copies, and all have stamps.

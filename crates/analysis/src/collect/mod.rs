@@ -8,17 +8,27 @@ pub mod collectives;
 pub mod context;
 pub mod gaps;
 pub mod kernels;
+pub mod launches;
 pub mod markers;
 pub mod memory;
 pub mod queues;
 pub mod samples;
+pub mod stacks;
 
 pub use clock::Selection;
 use hsatrace_trace::{Call, Dispatch, Record, Source};
 
 use self::{
-    calls::Calls, clock::Clock, collectives::Collectives, context::Context, gaps::Gaps,
-    markers::Markers, memory::Memory, queues::Queues,
+    calls::Calls,
+    clock::Clock,
+    collectives::Collectives,
+    context::Context,
+    gaps::Gaps,
+    launches::Launches,
+    markers::Markers,
+    memory::{Memory, Origin},
+    queues::Queues,
+    stacks::Stacks,
 };
 use crate::{registry::Recent, rows::KernelRow, spill::Spill, step_rules::StepRules};
 
@@ -31,6 +41,7 @@ pub struct Analysis {
     pub(crate) calls: Calls,
     pub(crate) markers: Markers,
     pub(crate) memory: Memory,
+    pub(crate) stacks: Stacks,
     pub(crate) gaps: Gaps,
     pub(crate) complete: bool,
     /// Records for which one of our tables had no room.
@@ -48,6 +59,7 @@ pub struct Shared {
     pub clock: Clock,
     pub spill: Spill,
     pub collectives: Collectives,
+    pub launches: Launches,
 }
 
 impl Analysis {
@@ -61,6 +73,12 @@ impl Analysis {
     /// Finds the steps of ranks by these rules, where they apply.
     pub fn following(self, rules: StepRules) -> Self {
         Self { rules, ..self }
+    }
+
+    /// Fills the report's flame graph even if there are no stacks.
+    pub fn with_flame(mut self) -> Self {
+        self.shared.launches.is_on = true;
+        self
     }
 
     /// Takes the next record.
@@ -90,13 +108,28 @@ impl Analysis {
                 let returned_ns = || self.returns.get(&(process, copy.correlation?));
                 self.memory.copy(process, copy, copy.submit_ns.or_else(returned_ns), shared)?
             }
-            Record::Stack(stack) => self.memory.stack(context.process(stack.owner)?, stack),
+            Record::Stack(stack) => {
+                shared.launches.is_on = true;
+                self.stacks.add(context.process(stack.owner)?, stack)?
+            }
+            Record::LaunchSample(r) if !shared.clock.is_past_selection(r.time_ns) => {
+                let process = context.process(r.owner)?;
+                let path = self.stacks.path(process, Some(r.stack))?;
+                shared.launches.sample(process, queues.id(process, r.queue, None)?, r, path)?
+            }
+            Record::IdleSample(r) => self.stacks.idle(
+                context.process(r.owner)?,
+                r,
+                (&shared.clock, &mut shared.spill),
+            )?,
             Record::Session(session) => {
                 shared.clock.start(session.start_ns);
                 context.session(session);
                 self.gaps.attached_ns = session.attached_ns.unwrap_or(0);
-                self.gaps.has_regions =
-                    session.options.get("selected_regions") == Some(&true.into());
+                let has = |option| session.options.get(option) == Some(&true.into());
+                self.gaps.has_regions = has("selected_regions");
+                self.stacks.samples_idle = has("profile");
+                shared.launches.is_on |= has("stacks") || has("profile");
             }
             Record::End(end) => {
                 shared.clock.saw(end.time_ns);
@@ -133,7 +166,14 @@ impl Analysis {
         if let Some(end_ns) = call.end_ns.filter(|_| !self.is_ours) {
             self.returns.insert((process, call.correlation), end_ns);
         }
-        self.memory.called(process, call, function, role);
+        let path = self.stacks.path(process, call.stack);
+        self.memory.called(process, call, Origin { function: function as u32, path }, role);
+        if let Some(path) = path {
+            let Shared { clock, spill, launches, .. } = &mut self.shared;
+            launches.called(process, call.correlation, path);
+            let taken = self.stacks.called((process, function), (call, role), path, (clock, spill));
+            self.left_out += u64::from(taken.is_none());
+        }
         self.shared.collectives.called(process, call, role, &mut self.shared.clock)
     }
 
@@ -165,6 +205,8 @@ impl Analysis {
         let is_whole = self.complete && self.left_out == 0 && self.gaps.tally.lost().is_empty();
         self.queues.finish(is_whole, &mut self.shared);
         self.shared.collectives.finish();
+        self.shared.launches.finish();
+        self.stacks.finish(&self.queues.distrusted);
         self.gaps.finish(&self.shared.clock);
         let launchers = self.context.processes.iter().enumerate();
         self.calls

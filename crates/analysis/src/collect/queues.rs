@@ -134,7 +134,13 @@ impl Queues {
         });
         let site_id = Some(site as u32);
         let is_polled = submit_ns.is_none();
-        let seen = Seen { index, site: site_id, is_measured, has_ended, is_first, is_polled, run };
+        let measured_ns = time.filter(|_| is_measured).map_or(0, |time| time.1 - time.0);
+        let held = shared.launches.is_on.then(|| {
+            shared.launches.dispatch((process, queue, site), of, time.is_some(), measured_ns)
+        });
+        let launch = held.flatten();
+        let seen =
+            Seen { index, site: site_id, is_measured, has_ended, is_first, is_polled, run, launch };
         self.arrived(queue, seen, end_ns, shared);
 
         let Some(time) = time else { return Some(()) };
@@ -177,6 +183,7 @@ impl Queues {
         let queue = self.id(process, queue, gpu_id)?;
         self.follow(queue, &of.packet, true);
         self.queues[queue].barriers += 1;
+        shared.launches.barrier(queue);
         let seen = Seen { index, has_ended: end_ns.is_some(), ..Seen::default() };
         self.arrived(queue, seen, end_ns, shared);
         Some(())

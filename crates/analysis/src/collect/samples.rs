@@ -58,6 +58,8 @@ pub struct Seen {
     pub is_polled: bool,
     /// If it is a collective.
     pub run: Option<RunId>,
+    /// Its number among the launches, if those are kept.
+    pub launch: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -213,6 +215,10 @@ impl Queues {
         };
         if let Some(run) = trusted.and_then(|it| it.run) {
             shared.collectives.sampled(process, run, time, flags == Event::STAMPED);
+        }
+        if shared.launches.is_on && flags != Event::STAMPED {
+            let launch = trusted.and_then(|it| it.launch);
+            shared.launches.headed(launch, site, time.1 - time.0, flags == Event::FIRST);
         }
         shared.spill.push(Event::SAMPLED, queue, site, time, Event::detail(count, flags));
     }

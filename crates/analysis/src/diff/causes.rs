@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use hsatrace_trace::{
-    Library,
+    Frame, Library,
     text::{counted, cut, short_names},
 };
 
@@ -13,7 +13,7 @@ use crate::{
     collect::kernels::KernelName,
     profile::Cost,
     timeline::occupancy::{Activity, Shares},
-    words::{NAME_IN_SENTENCE, amount, if_sampled, share, time},
+    words::{self, NAME_IN_SENTENCE, amount, if_sampled, share, time},
 };
 
 /// A change must be this share of a step; and more, if the runs are not timed alike or by steps.
@@ -182,14 +182,23 @@ impl<'a> Causes<'a> {
         });
         let single = |of: &Change| {
             let (before, after) = (Change::mean_ns(of.a), Change::mean_ns(of.b));
+            let frame = self.b.launcher(of.name.shown()).cloned();
+            let line = frame
+                .as_ref()
+                .map(|it| format!(" It is launched mostly from {}.", words::line(it)));
             let text = format!(
-                "{} takes {} where it took {}, which costs {}.{advice}",
+                "{} takes {} where it took {}, which costs {}.{}{advice}",
                 of.short,
                 time(after),
                 time(before),
                 self.each(of.slower_ns()),
+                line.unwrap_or_default(),
             );
-            Finding { symbol: of.name.symbol.clone(), ..self.finding(id, of.slower_ns(), text) }
+            Finding {
+                symbol: of.name.symbol.clone(),
+                frame,
+                ..self.finding(id, of.slower_ns(), text)
+            }
         };
         let mut findings: Vec<_> = clear.into_iter().map(single).collect();
         let rest_ns = rest.iter().map(|of| of.slower_ns()).sum();
@@ -216,16 +225,21 @@ impl<'a> Causes<'a> {
         let empty = |of: &Shares| of.span_ns - of.busy_ns() - copying(of) - waiting(of);
         let host = |ns: f64| match self.b.runnable_ns() - self.a.runnable_ns() >= ns / 2.0 {
             true => "Its launching thread waits longer for a CPU.".into(),
-            false => self.culprit(ns).unwrap_or(
-                "Look at the host: its input, its CPUs, and how fast it launches.".into(),
-            ),
+            false => self
+                .idle_line(ns)
+                .map(|it| format!("The host spends that time in {}.", words::line(it)))
+                .or_else(|| self.culprit(ns))
+                .unwrap_or(
+                    "Look at the host: its input, its CPUs, and how fast it launches.".into(),
+                ),
         };
         let copies =
             |ns| self.culprit(ns).unwrap_or("Compare the sizes and bandwidths in `report`.".into());
         let waits =
             |_| "Look for an event that it depends on, or for another user of the GPU.".into();
+        let with_line = |it: Finding| Finding { frame: self.idle_line(it.weight).cloned(), ..it };
         let findings = [
-            self.more("host-stall", "is idle", empty, host),
+            self.more("host-stall", "is idle", empty, host).map(with_line),
             self.more("slower-copies", "runs only copies", copying, copies),
             self.more("delayed-start", "has work queued and runs none", waiting, waits),
         ];
@@ -252,6 +266,26 @@ impl<'a> Causes<'a> {
             advice(ns),
         );
         Some(self.finding(id, ns, text))
+    }
+
+    /// The line of the function whose idle time has grown by a fair part of `ns`. Functions are
+    /// compared, since an edit between the runs moves lines.
+    fn idle_line(&self, ns: f64) -> Option<&'a Frame> {
+        let (before, now) = (self.a.idle_lines(), self.b.idle_lines());
+        let in_function = |lines: &[(&Frame, f64)], of: &Frame| -> f64 {
+            let is_same =
+                |it: &&(&Frame, f64)| it.0.function == of.function && it.0.offset == of.offset;
+            lines.iter().filter(is_same).map(|it| it.1).sum()
+        };
+        // Without stacks in A, all its idle time may have been in any function.
+        let unplaced_ns =
+            if before.is_empty() { self.a.per_unit(|of| of.shares.starved_ns()) } else { 0.0 };
+        let growth = now.iter().map(|&(frame, now_ns)| {
+            let before_ns = before.iter().find(|it| it.0 == frame).map_or(0.0, |it| it.1);
+            let of_function = in_function(&now, frame) - in_function(&before, frame) - unplaced_ns;
+            (frame, of_function.min(now_ns - before_ns))
+        });
+        Some(growth.filter(|it| it.1 >= REST * ns).max_by(|x, y| x.1.total_cmp(&y.1))?.0)
     }
 
     /// A sentence on the call or marker in which gaps have grown by a fair part of `ns`.

@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeMap, mem, sync::Arc};
 
-use hsatrace_trace::Library;
+use hsatrace_trace::{Frame, Library};
 
 use crate::{
     Basis, Part,
     collect::kernels::KernelName,
     profile::{Cost, Pace, Profile},
+    registry::merged,
     report::Report,
     tally::median,
 };
@@ -89,6 +90,27 @@ impl Side {
     /// How long the launching thread waited for a CPU in a unit of work.
     pub fn runnable_ns(&self) -> f64 {
         self.per_unit(|of| of.starvation.map_or(0.0, |it| it.runnable_ns))
+    }
+
+    /// The lines in which its GPUs were idle, each with that time in a unit of work.
+    pub fn idle_lines(&self) -> Vec<(&Frame, f64)> {
+        let lines = self.profiles.iter().flat_map(|it| &it.idle_lines);
+        let lines =
+            lines.filter_map(|(frame, time)| Some((frame.as_ref()?, time.usual_ns / self.units)));
+        merged(lines, |it| it.0, |sum, more| sum.1 += more.1)
+    }
+
+    /// The line that launched most of a kernel's time, if one did.
+    pub fn launcher(&self, kernel: &str) -> Option<&Frame> {
+        let flame = &self.report.flame;
+        let leaves = flame
+            .leaves()
+            .iter()
+            .filter(|it| it.kernel.is_some_and(|id| flame.kernels()[id].name == kernel));
+        let lines = leaves.map(|leaf| (flame.paths.line(leaf.path), leaf.time_ns));
+        let lines = merged(lines, |it| it.0, |sum, more| sum.1 += more.1);
+        let all_ns: f64 = lines.iter().map(|it| it.1).sum();
+        Some(&flame.paths.frames()[lines.iter().find(|it| it.1 > all_ns / 2.0)?.0? as usize])
     }
 
     pub fn cost(&self, kernel: &str) -> Cost {

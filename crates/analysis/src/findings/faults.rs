@@ -109,6 +109,7 @@ fn hang(evidence: &Evidence, queue: &Queue) -> Option<Finding> {
         id: "hang",
         text,
         cost_ns: Some(ns),
+        frame: None,
         symbol: kernel.and_then(|id| queues.kernels.names[id].symbol.clone()),
         name: None,
         moment: Some(evidence.moment(start, ns)),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use hsatrace_trace::text::{bytes, counted};
 
 use super::{Evidence, Finding};
-use crate::collect::{gaps::Need, memory::Origin};
+use crate::{collect::gaps::Need, words};
 
 /// Growth is steady if each of this many slices of the time adds to it. Loading a model adds only
 /// to the first, and a buffer that is replaced only to the last.
@@ -16,8 +16,8 @@ struct Survivors {
     count: u64,
     bytes: f64,
     slices: [bool; SLICES as usize],
-    /// Their bytes, by where they were made.
-    origins: BTreeMap<Option<Origin>, f64>,
+    /// Their bytes, by the function and the line that made them.
+    origins: BTreeMap<Option<(u32, Option<u32>)>, f64>,
 }
 
 pub fn all(evidence: &Evidence) -> Vec<Finding> {
@@ -44,7 +44,9 @@ pub fn all(evidence: &Evidence) -> Vec<Finding> {
             survivors.bytes += allocation.bytes as f64;
             let slice = (allocation.time_ns - start) / (end - start).div_ceil(SLICES);
             survivors.slices[slice as usize] = true;
-            *survivors.origins.entry(allocation.origin).or_default() += allocation.bytes as f64;
+            let origin =
+                allocation.origin.map(|it| (it.function, analysis.stacks.paths.line(it.path)));
+            *survivors.origins.entry(origin).or_default() += allocation.bytes as f64;
         }
     }
     let growing = pools.into_iter().filter(|(pool, survivors)| {
@@ -70,12 +72,10 @@ fn finding(evidence: &Evidence, pool: usize, survivors: &Survivors, span: (u64, 
     };
     let origin =
         survivors.origins.iter().max_by(|a, b| a.1.total_cmp(b.1)).and_then(|most| *most.0);
-    let name = origin.map(|origin| evidence.function(origin.function as usize).to_owned());
-    let caller = origin.and_then(|origin| memory.callers.find(&(process, origin.stack?)));
-    let made = match (&name, caller) {
-        (Some(name), Some(caller)) => {
-            format!(" Most came from {name}, in {}.", memory.callers[caller])
-        }
+    let name = origin.map(|origin| evidence.function(origin.0 as usize).to_owned());
+    let frame = origin.and_then(|origin| Some(evidence.analysis.stacks.frame(origin.1?).clone()));
+    let made = match (&name, &frame) {
+        (Some(name), Some(frame)) => format!(" Most came from {name}, in {}.", words::line(frame)),
         (Some(name), None) => format!(" Most came from {name}."),
         (None, _) => String::new(),
     };
@@ -91,5 +91,5 @@ fn finding(evidence: &Evidence, pool: usize, survivors: &Survivors, span: (u64, 
     );
     // A leak ends the job sooner or later, so it ranks with a large cost, and by its size.
     let weight = 0.5 + survivors.bytes / 1e15;
-    Finding { id: "memory-growth", text, name, subject, weight, ..Finding::default() }
+    Finding { id: "memory-growth", text, name, frame, subject, weight, ..Finding::default() }
 }

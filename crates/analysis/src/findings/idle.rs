@@ -1,13 +1,16 @@
 //! Why a GPU has nothing to do: its host stalls, launches too slowly, or has no CPU.
 
-use hsatrace_trace::text::{count, counted};
+use hsatrace_trace::{
+    Frame,
+    text::{count, counted},
+};
 
 use super::{Finding, gpu::Gpu};
 use crate::{
     Basis,
     profile::Starvation,
     timeline::occupancy::{GapSum, LONG_NS, Occupancy, Shares},
-    words::{amount, if_sampled, share, time},
+    words::{self, amount, if_sampled, share, time},
 };
 
 /// The shares of the time from which each is a finding.
@@ -57,7 +60,8 @@ fn idle_gaps(gpu: &Gpu) -> Option<Finding> {
         of.long.ns >= LONG_GAPS * of.span_ns || of.stalled_ns() >= STALLS * of.span_ns
     };
     let at_least = |ns: u64| format!(" of {} ms or more", amount((ns as f64 / 1e5).round() / 10.0));
-    let (gaps, size, usual_ns) = if !is_stalled(whole) && !is_stalled(usual) {
+    let has_stalls = is_stalled(whole) || is_stalled(usual);
+    let (gaps, size, usual_ns) = if !has_stalls {
         runs_dry(occupancy).filter(|&mean_ns| mean_ns >= SHORT_KERNEL_NS)?;
         (whole.brief, " between kernels".into(), usual.brief.ns)
     } else if whole.long.ns >= whole.stalls.ns {
@@ -79,7 +83,11 @@ fn idle_gaps(gpu: &Gpu) -> Option<Finding> {
         text += &format!(" and {} of the steady steps", share(usual_ns, usual.span_ns));
     }
     let longest = occupancy.longest.iter().map(|gap| {
-        let place = evidence.place(gap.blame);
+        let line =
+            gap.line.map(|id| format!("in {}", words::line(evidence.analysis.stacks.frame(id))));
+        let places =
+            line.into_iter().chain([evidence.place(gap.blame)]).filter(|it| !it.is_empty());
+        let place = places.collect::<Vec<_>>().join(", ");
         format!("{} at {} {place}", time(gap.ns as f64), evidence.when(gap.start)).trim_end().into()
     });
     if !occupancy.longest.is_empty() {
@@ -88,26 +96,44 @@ fn idle_gaps(gpu: &Gpu) -> Option<Finding> {
     // A wait for a CPU that is too short to be proved the cause can still be most of these gaps.
     // It is known only for the usual time.
     let starvation = lead.starvation.filter(|it| it.runnable_ns.min(usual_ns) >= gaps.ns / 2.0);
+    let lines = lead.idle_in(if has_stalls { |it| it.stalled_ns } else { |it| it.ns });
     text += &match (starvation, occupancy.knows_queues) {
         (Some(Starvation { tid, runnable_ns, .. }), true) => format!(
             ". Thread {tid} could run but had no CPU for {}, which may be why. {MORE_CPUS} If that \
              does not help, see what the host does then.",
             time(runnable_ns),
         ),
-        (None, true) => {
-            ". See what the host does then, such as loading data, compiling or saving a \
-                         checkpoint."
-                .into()
+        (None, true) if !lines.is_empty() => format!(
+            ". {} Make that faster, or do it ahead on another thread or process.",
+            host_is_in(&lines)
+        ),
+        (None, true) if !lead.idle_lines.is_empty() => {
+            ". No one line has a tenth of that time: see the flame graph.".into()
         }
+        (None, true) => ". The host may be loading data, compiling or saving a checkpoint: \
+                         `hsatrace profile` names the line."
+            .into(),
         (_, false) => {
             ". The trace has no launches, so it cannot tell whether work was queued: record \
                        HIP's calls and copies too."
                 .into()
         }
     };
-    let finding =
-        Finding { cost_ns: Some(gaps.ns as u64), ..gpu.finding("idle-gaps", usual_ns, text) };
+    let frame = lines.first().map(|it| it.0.clone());
+    let finding = Finding {
+        cost_ns: Some(gaps.ns as u64),
+        frame,
+        ..gpu.finding("idle-gaps", usual_ns, text)
+    };
     Some(gpu.at(*occupancy.longest.first().unwrap_or(&occupancy.longest_brief), finding))
+}
+
+/// Such as `Of that time, the host spends 71% in load (data.py:9), and 12% in log (train.py:30).`
+fn host_is_in(lines: &[(&Frame, f64)]) -> String {
+    let part =
+        |&(frame, part): &(&Frame, f64)| format!("{} in {}", share(part, 1.0), words::line(frame));
+    let parts: Vec<_> = lines.iter().take(3).map(part).collect();
+    format!("Of that time, the host spends {}.", parts.join(", and "))
 }
 
 /// The mean time of a kernel, if the queues are often empty between them.
@@ -131,9 +157,11 @@ fn launch_bound(gpu: &Gpu) -> Option<Finding> {
         // Without its calls, the program may use graphs already.
         false => "Fuse them, or give each more work.",
     };
+    let lines = gpu.lead.idle_in(|it| it.ns - it.stalled_ns);
+    let place = if lines.is_empty() { String::new() } else { host_is_in(&lines) + " " };
     let text = format!(
         "{} runs dry between short kernels for {}: {} dispatches average {}{}, with {} of waiting \
-         for each. {advice}",
+         for each. {place}{advice}",
         gpu.lead.subject.gpu(),
         gpu.of_the_time(shares.brief.ns),
         count(shares.dispatches),
@@ -143,5 +171,6 @@ fn launch_bound(gpu: &Gpu) -> Option<Finding> {
         time(shares.brief.ns / shares.dispatches as f64),
     );
     let finding = gpu.finding("launch-bound", shares.brief.ns, text);
-    Some(Finding { name: None, ..gpu.at(gpu.occupancy.longest_brief, finding) })
+    let frame = lines.first().map(|it| it.0.clone());
+    Some(Finding { name: None, frame, ..gpu.at(gpu.occupancy.longest_brief, finding) })
 }

@@ -1,5 +1,7 @@
 //! Calls that recur in every step, and should not.
 
+use hsatrace_trace::Frame;
+
 use super::{Evidence, Finding};
 use crate::{
     collect::calls::Role,
@@ -8,7 +10,7 @@ use crate::{
         occupancy::{Activity, Shares},
         steps::Steps,
     },
-    words::{amount, share, time},
+    words::{self, amount, share, time},
 };
 
 /// A call is in every step if it is in this share of them.
@@ -56,6 +58,8 @@ struct Loop<'a> {
 struct Recurring {
     /// The function that takes the most time.
     name: Option<String>,
+    /// The line that calls it most.
+    frame: Option<Frame>,
     per_step: f64,
     time_ns: f64,
     /// Such as `calls hipFree in every step (2 a step, 1.00 ms)`.
@@ -91,8 +95,28 @@ impl Loop<'_> {
         let per_step = habits.iter().map(|(_, habit)| habit.calls as f64).sum::<f64>() / steps;
         let time_ns = habits.iter().map(|(_, habit)| habit.time_ns).sum::<f64>();
         let (list, calls, each) = (names.join(" and "), amount(per_step), time(time_ns / steps));
-        let phrase = format!("calls {list} in every step ({calls} a step, taking {each})");
-        Some(Recurring { name: Some(names.first()?.to_string()), per_step, time_ns, phrase })
+        let mut phrase = format!("calls {list} in every step ({calls} a step, taking {each})");
+        let name = names.first()?.to_string();
+        let caller = self.caller(&name);
+        if let Some((frame, is_alone)) = caller {
+            let mostly = if is_alone { "" } else { "most often " };
+            phrase += &format!(", {mostly}from {}", words::line(frame));
+        }
+        let frame = caller.map(|it| it.0.clone());
+        Some(Recurring { name: Some(name), frame, per_step, time_ns, phrase })
+    }
+
+    /// The line that calls a function most in the steady steps, and whether no other does.
+    fn caller(&self, function: &str) -> Option<(&Frame, bool)> {
+        let Evidence { analysis, timeline, .. } = self.evidence;
+        let callers =
+            analysis.stacks.callers.iter().zip(&timeline.steady_calls).filter(|(it, calls)| {
+                it.process == self.process
+                    && **calls > 0
+                    && self.evidence.function(it.function) == function
+            });
+        let (most, _) = callers.clone().max_by_key(|it| it.1)?;
+        Some((analysis.stacks.frame(most.line?), callers.count() == 1))
     }
 
     fn finding(
@@ -108,6 +132,7 @@ impl Loop<'_> {
             text: format!("{} {}{rest}", subject.process(), calls.phrase),
             cost_ns: cost.map(|ns| ns as u64),
             name: calls.name,
+            frame: calls.frame,
             subject,
             weight: cost.unwrap_or(0.0) / self.span_ns(),
             ..Finding::default()
@@ -127,7 +152,7 @@ impl Loop<'_> {
         let habit = habits.get(&None).filter(|habit| !has_calls && self.recurs(habit))?;
         let per_step = habit.calls as f64 / self.watched_steps();
         let phrase = format!("allocates in every step ({} a step)", amount(per_step));
-        let calls = Recurring { name: None, per_step, time_ns: 0.0, phrase };
+        let calls = Recurring { name: None, frame: None, per_step, time_ns: 0.0, phrase };
         Some(self.finding("allocation-in-loop", calls, None, advice))
     }
 

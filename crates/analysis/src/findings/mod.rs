@@ -10,7 +10,10 @@ mod stragglers;
 
 use std::fmt::{self, Write};
 
-use hsatrace_trace::text::{counted, duration};
+use hsatrace_trace::{
+    Frame,
+    text::{counted, duration},
+};
 use serde::Serialize;
 
 use crate::{
@@ -36,6 +39,9 @@ pub struct Finding {
     /// The function, event or library that it is about.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// The line of the program that is most to blame.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub frame: Option<Frame>,
     /// Whom it is about.
     #[serde(flatten)]
     pub subject: Subject,

@@ -3,7 +3,10 @@
 //! All ranks leave a collective together, so the last to come is the one that is in it for the
 //! least time. That needs no common clock.
 
-use hsatrace_trace::text::{count, counted};
+use hsatrace_trace::{
+    Frame,
+    text::{count, counted},
+};
 
 use super::{Finding, STRAGGLER};
 use crate::{
@@ -11,7 +14,7 @@ use crate::{
     registry::merged,
     tally::median,
     timeline::Spent,
-    words::{amount, if_sampled, offset, share, time},
+    words::{self, amount, if_sampled, offset, share, time},
 };
 
 /// The others must wait for this share of their time, and of their time in collectives.
@@ -142,8 +145,9 @@ impl Lateness {
         self.dispatches += spent(peer).dispatches;
     }
 
-    /// A sentence on why it is late, or `None` if it only waited for another rank itself.
-    fn cause(&self, late: &Member) -> Option<String> {
+    /// A sentence on why it is late and any line to blame, or `None` if it only waited for another
+    /// rank itself.
+    fn cause(&self, late: &Member) -> Option<(String, Option<Frame>)> {
         let Spent { compute_ns, communication_ns, held_ns, starved_ns, dispatches } = self.extra;
         // Where collectives overlap compute, one delay makes a rank late for each that follows.
         let noise_ns = 3.0 * late.period_ns * (self.last as f64).sqrt();
@@ -154,7 +158,8 @@ impl Lateness {
         if communication_ns >= self.wait_ns / 2.0 {
             return None;
         }
-        Some(if explains(compute_ns, [held_ns, starved_ns]) {
+        let mut frame = None;
+        let sentence = if explains(compute_ns, [held_ns, starved_ns]) {
             let longer = format!("Its other kernels took {} longer than theirs", time(compute_ns));
             match dispatches > 0.1 * self.dispatches {
                 true => format!(
@@ -166,8 +171,10 @@ impl Lateness {
                 ),
             }
         } else if explains(starved_ns, [compute_ns, held_ns]) && late.knows_queues {
-            let place =
-                late.culprit.as_ref().map(|place| format!(", mostly {place}")).unwrap_or_default();
+            let line = late.idle_line.as_ref().map(|frame| format!("in {}", words::line(frame)));
+            let place = line.as_ref().or(late.culprit.as_ref());
+            let place = place.map(|place| format!(", mostly {place}")).unwrap_or_default();
+            frame = late.idle_line.clone();
             let advice = match late.runnable_ns >= 0.2 * late.span_ns {
                 true => format!(
                     "a thread of it had no CPU for {} of the time",
@@ -188,7 +195,8 @@ impl Lateness {
             )
         } else {
             "The trace does not show why.".into()
-        })
+        };
+        Some((sentence, frame))
     }
 }
 
@@ -210,7 +218,7 @@ fn straggler(place: usize, all: &[Lateness], members: &[&Member]) -> Option<Find
     let long_ns = late.step_ns.map_or(LONG_WAIT_NS, |step_ns| step_ns / 2.0);
     let is_sudden = longest_ns
         >= long_ns.max(OF_ALL_AT_ONCE * span_ns).max(2.0 * STANDS_OUT * usual_longest_ns);
-    let cause = its.cause(late).filter(|_| is_lasting || is_sudden)?;
+    let (cause, frame) = its.cause(late).filter(|_| is_lasting || is_sudden)?;
 
     let steps = late
         .step_ns
@@ -244,6 +252,7 @@ fn straggler(place: usize, all: &[Lateness], members: &[&Member]) -> Option<Find
         id: "straggler",
         text: format!("{text} {cause}"),
         cost_ns: Some(wait_ns as u64),
+        frame,
         subject: late.subject,
         moment: Some((start_ns, longest_ns as u64)),
         weight: (wait_ns / span_ns).min(0.9) + if is_lasting { STRAGGLER } else { 0.0 },

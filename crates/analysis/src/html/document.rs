@@ -21,6 +21,7 @@ const SCRIPTS: &[&str] = &[
     include_str!("web/describe.js"),
     include_str!("web/paint.js"),
     include_str!("web/key.js"),
+    include_str!("web/branches.js"),
     include_str!("web/timeline.js"),
     include_str!("web/place.js"),
     include_str!("web/jump.js"),

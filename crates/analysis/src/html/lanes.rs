@@ -14,6 +14,8 @@ pub enum Kind {
     Event,
     Marker,
     Call,
+    /// Where a thread was while its GPU was idle.
+    Idle,
     Kernel,
     Barrier,
     Sample,

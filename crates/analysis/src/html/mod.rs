@@ -1,7 +1,7 @@
 //! The report as one HTML page that needs nothing else.
 //!
 //! A [`Page`] sees the same records as the analysis. It keeps only what a [`Report`] lacks: spans
-//! for the timeline, and launch stacks. The scripts in `web/` draw them.
+//! for the timeline, and their stacks. The scripts in `web/` draw them.
 
 mod document;
 mod flame;
@@ -17,7 +17,7 @@ use std::{
 use hsatrace_trace::{Record, text::short_names};
 use serde_json::json;
 
-use self::{flame::Flame, timeline::Timeline};
+use self::{flame::Stacks, timeline::Timeline};
 use crate::{
     Selection,
     collect::kernels::Kernels,
@@ -32,19 +32,19 @@ pub struct Page {
     selection: Selection,
     kernels: Kernels,
     timeline: Timeline,
-    flame: Flame,
+    stacks: Stacks,
 }
 
 impl Page {
     /// A page of the selected time.
     pub fn new(selection: Selection) -> Self {
-        let (kernels, timeline, flame) = Default::default();
-        Self { selection, kernels, timeline, flame }
+        let (kernels, timeline, stacks) = Default::default();
+        Self { selection, kernels, timeline, stacks }
     }
 
     /// The records that follow are those of this file.
     pub fn begin_file(&mut self, name: &str) {
-        self.flame.end_file();
+        self.stacks.begin_file();
         self.timeline.begin_file(name, self.selection);
     }
 
@@ -52,23 +52,25 @@ impl Page {
     pub fn push(&mut self, record: &Record) {
         match record {
             Record::Dispatch(dispatch) => {
-                let kernel = self.kernels.id(dispatch.kernel.as_ref());
-                if self.timeline.dispatch(dispatch, kernel) {
-                    self.flame.dispatch(&dispatch.packet, kernel);
-                }
+                self.timeline.dispatch(dispatch, self.kernels.id(dispatch.kernel.as_ref()))
             }
             Record::Call(call) => {
-                self.timeline.call(call);
-                self.flame.call(call);
+                self.timeline.call(call, self.stacks.path(call.owner, call.stack))
             }
-            Record::Stack(stack) => self.flame.stack(stack),
+            Record::Stack(stack) => self.stacks.add(stack),
+            Record::LaunchSample(sample) => {
+                self.timeline.launch(sample, self.stacks.path(sample.owner, Some(sample.stack)))
+            }
+            Record::IdleSample(sample) => {
+                let path = self.stacks.path(sample.owner, sample.stack);
+                self.timeline.idle(sample, &self.stacks.line(path), path)
+            }
             other => self.timeline.take(other),
         }
     }
 
     /// Writes the page, given the report of the same records.
-    pub fn write(mut self, report: &Report, out: &mut dyn Write) -> io::Result<()> {
-        self.flame.end_file();
+    pub fn write(self, report: &Report, out: &mut dyn Write) -> io::Result<()> {
         let (mut timeline, spans) = self.timeline.finish();
         // The report has left out the ranks that were only inherited.
         let ranks: BTreeSet<_> = report.processes.iter().map(|row| (row.pid, row.rank)).collect();
@@ -94,7 +96,8 @@ impl Page {
             runtime_waits: tables::runtime_waits(&report.calls),
             kernels: kernels.collect(),
             timeline,
-            flame: &self.flame,
+            about_sites: tables::about_sites(&report.sites),
+            flame: self.stacks.data(&report.flame, &self.kernels),
         };
         document::write(out, &report.text(15).to_string(), &data, &spans)
     }
@@ -110,5 +113,6 @@ struct Data<'a> {
     runtime_waits: Option<String>,
     kernels: Vec<serde_json::Value>,
     timeline: lanes::Legend,
-    flame: &'a Flame,
+    about_sites: Option<String>,
+    flame: serde_json::Value,
 }

@@ -25,6 +25,8 @@ pub struct Span {
     pub detail: u32,
     /// What a packet shares with the samples that saw it.
     pub index: u32,
+    /// One more than the number of its stack's path, or 0.
+    pub path: u32,
     /// How many events it stands for, besides the first.
     pub more: u32,
 }
@@ -111,6 +113,7 @@ impl Spans {
         column(false, |span| span.name.into())?;
         column(false, |span| span.detail.into())?;
         column(true, |span| span.index.into())?;
+        column(false, |span| span.path.into())?;
         column(false, |span| span.more.into())
     }
 }

@@ -3,8 +3,8 @@
 use std::mem;
 
 use hsatrace_trace::{
-    Call, Coverage, Dispatch, Function, Loss, Marker, MemoryCopy, Owner, Packet, Record, State,
-    Timing,
+    Call, Coverage, Dispatch, Function, IdleSample, LaunchSample, Loss, Marker, MemoryCopy, Owner,
+    Packet, Record, State, Timing,
     gaps::GapTally,
     text::{count, word},
 };
@@ -29,6 +29,8 @@ pub struct Timeline {
     functions: AddressCache<Function>,
     clock: Clock,
     gaps: GapTally,
+    /// Whether the file has sampled launches, which are tied to their packets by index.
+    is_profile: bool,
 }
 
 impl Timeline {
@@ -54,7 +56,7 @@ impl Timeline {
         self.legend.files.last_mut().into_iter().for_each(|file| file.extent = extent);
     }
 
-    pub fn call(&mut self, call: &Call) {
+    pub fn call(&mut self, call: &Call, path: Option<u32>) {
         let failure = call.result.filter(|_| call.failed());
         let when = match (call.end_ns, call.state) {
             (Some(end), _) if failure.is_some() => (call.start_ns, end, Look::Failed),
@@ -66,12 +68,25 @@ impl Timeline {
         let name = self.functions.id(&call.function, new).unwrap_or(0) as u32;
         let detail =
             self.detail(failure.map(|status| Detail::Status(call.function.domain, status)));
-        let span = Span { name, detail, link: link(Some(call.correlation)), ..Span::default() };
+        let (link, path) = (link(Some(call.correlation)), numbered(path));
+        let span = Span { name, detail, link, path, ..Span::default() };
         self.add(Some(call.owner), Kind::Call, call.tid.into(), Some(when), span);
     }
 
-    /// Says whether it lies in the selected time.
-    pub fn dispatch(&mut self, dispatch: &Dispatch, kernel: Option<usize>) -> bool {
+    pub fn launch(&mut self, sample: &LaunchSample, path: Option<u32>) {
+        let (link, path) = (packet_link(sample.queue, sample.index), numbered(path));
+        let span = Span { link, path, ..self.named("sampled launch", None) };
+        let when = (sample.time_ns, sample.time_ns, Look::Instant);
+        self.add(Some(sample.owner), Kind::Call, sample.tid.into(), Some(when), span);
+    }
+
+    pub fn idle(&mut self, sample: &IdleSample, line: &str, path: Option<u32>) {
+        let span = Span { path: numbered(path), ..self.named(line, None) };
+        let when = (sample.start_ns, sample.end_ns, Look::Sampled);
+        self.add(Some(sample.owner), Kind::Idle, sample.tid.into(), Some(when), span);
+    }
+
+    pub fn dispatch(&mut self, dispatch: &Dispatch, kernel: Option<usize>) {
         let shape = dispatch.grid.zip(dispatch.workgroup);
         let detail = self.detail(shape.map(|(grid, group)| Detail::Shape(grid, group)));
         let name = kernel.map_or(0, |id| id as u32 + 1);
@@ -121,6 +136,7 @@ impl Timeline {
         match record {
             Record::Session(session) => {
                 self.clock.start(session.start_ns);
+                self.is_profile = session.options.get("profile") == Some(&true.into());
                 let file = self.legend.files.last_mut()?;
                 file.host = session.host.as_deref().map(kept);
                 file.start_time = session.start_time.as_deref().map(kept);
@@ -146,7 +162,7 @@ impl Timeline {
 
     /// A bounded packet is drawn from the end of the one before it. Those that retired together
     /// share one slice, which is never divided.
-    fn packet(&mut self, packet: &Packet, kind: Kind, mut span: Span) -> bool {
+    fn packet(&mut self, packet: &Packet, kind: Kind, mut span: Span) {
         let mut when = gpu_time(packet.timing, packet.submit_ns, packet.start_ns, packet.end_ns);
         if let Some((start, end, look @ (Look::Measured | Look::Bounded))) = &mut when
             && let Some(Queue { last, .. }) = self.queue(packet.owner, packet.queue, packet.gpu_id)
@@ -158,7 +174,9 @@ impl Timeline {
             }
             *last = (*start, *end);
         }
-        (span.link, span.index) = (link(packet.correlation), packet.index as u32);
+        let by_index = self.is_profile.then(|| packet_link(packet.queue, packet.index));
+        (span.link, span.index) =
+            (by_index.unwrap_or(link(packet.correlation)), packet.index as u32);
         self.add(Some(packet.owner), kind, packet.queue, when, span)
     }
 
@@ -215,16 +233,9 @@ impl Timeline {
         self.add(owner, Kind::Event, 0, Some((time, time, Look::Instant)), span);
     }
 
-    /// Says whether it lies in the selected time, as one with no time does if the present does.
+    /// One with no time counts as not drawn if the present is selected.
     #[inline]
-    fn add(
-        &mut self,
-        owner: Option<Owner>,
-        kind: Kind,
-        id: u64,
-        when: Option<When>,
-        span: Span,
-    ) -> bool {
+    fn add(&mut self, owner: Option<Owner>, kind: Kind, id: u64, when: Option<When>, span: Span) {
         let (start, end, look) =
             when.unwrap_or((self.clock.latest, self.clock.latest, Look::Instant));
         // The report's extent is that of what was seen to happen.
@@ -232,7 +243,7 @@ impl Timeline {
             self.clock.saw(if end == u64::MAX { start } else { end });
         }
         if self.clock.selected(start, end).is_none() {
-            return false;
+            return;
         }
         let lane = when.and(self.group(owner)).map(|group| Lane { group, kind, id, look });
         match lane.and_then(|lane| self.legend.lanes.id(&lane, || lane)) {
@@ -242,7 +253,6 @@ impl Timeline {
             }
             None => self.legend.not_drawn += 1,
         }
-        true
     }
 
     fn offset(&self, time: u64) -> u64 {
@@ -289,4 +299,12 @@ fn gpu_time(
 /// A correlation that fits a JavaScript number. The modulus is prime, so high bits still count.
 fn link(correlation: Option<u64>) -> u64 {
     correlation.map_or(0, |id| id % ((1 << 48) - 59) + 1)
+}
+
+fn packet_link(queue: u64, index: u64) -> u64 {
+    link(Some(index.wrapping_add(queue << 40)))
+}
+
+fn numbered(path: Option<u32>) -> u32 {
+    path.map_or(0, |path| path + 1)
 }

@@ -10,7 +10,10 @@ use hsatrace_trace::{Verdict, text::counted};
 use serde::Serialize;
 
 pub use crate::rows::*;
-use crate::{Finding, StepRules, findings, ranks::Member, registry::merged, step_rules::Vote};
+use crate::{
+    Finding, StepRules, findings, flame::Flame, ranks::Member, registry::merged, step_rules::Vote,
+    tally::percent,
+};
 
 const HOW_TO_MEASURE: &str = "To have every kernel measured, start the program with \
     GPU_FORCE_QUEUE_PROFILING=1 (HIP_FORCE_QUEUE_PROFILING=1 before ROCm 5.6), or record with \
@@ -29,6 +32,8 @@ pub struct Report {
     pub gpus: Vec<GpuRow>,
     pub steps: Steps,
     pub processes: Vec<ProcessRow>,
+    pub sites: Vec<SiteRow>,
+    pub operators: Vec<OperatorRow>,
     pub kernels: Vec<KernelRow>,
     pub calls: Vec<CallRow>,
     pub markers: Vec<MarkerRow>,
@@ -39,6 +44,8 @@ pub struct Report {
     pub not_watched: Vec<UnwatchedRow>,
     #[serde(skip)]
     pub(crate) votes: Vec<Vote>,
+    #[serde(skip)]
+    pub flame: Flame,
 }
 
 impl Report {
@@ -65,6 +72,7 @@ impl Report {
         findings::advise(&mut self.findings, has_all_ranks);
         self.findings = findings::ranked(mem::take(&mut self.findings));
         self.time_kernels();
+        self.time_sites();
         self.sort();
         let stepping = self.processes.iter().filter(|process| process.steps.count > 0);
         let busiest = stepping.min_by_key(|process| Reverse(process.dispatches));
@@ -91,6 +99,9 @@ impl Report {
         self.gpus.extend(more.gpus);
         self.processes.extend(more.processes);
         self.memory.extend(more.memory);
+        self.flame.add(&more.flame);
+        merge(&mut self.sites, more.sites, SiteRow::frame, SiteRow::add);
+        merge(&mut self.operators, more.operators, |r| r.operator.clone(), OperatorRow::add);
         merge(&mut self.kernels, more.kernels, |r| r.symbol.clone(), |sum, r| sum.tally += r.tally);
         merge(&mut self.calls, more.calls, |r| (r.domain, r.name.clone()), CallRow::add);
         merge(
@@ -129,6 +140,29 @@ impl Report {
         for row in self.collectives.iter_mut().filter(|row| row.time_ns.is_none()) {
             row.basis = None;
         }
+    }
+
+    fn time_sites(&mut self) {
+        let all = |of: fn(&SiteRow) -> Option<u64>| {
+            self.sites.iter().filter_map(of).map(|ns| ns as f64).sum()
+        };
+        let (time_ns, idle_ns) = (all(|row| row.time_ns), all(|row| row.idle_ns));
+        for row in &mut self.sites {
+            row.time_ns = row.time_ns.or((row.launches == Some(0.0)).then_some(0));
+            row.time_percent = row.time_ns.and_then(|ns| percent(ns as f64, time_ns));
+            row.idle_percent = row.idle_ns.and_then(|ns| percent(ns as f64, idle_ns));
+        }
+        for row in &mut self.operators {
+            row.time_percent = row.time_ns.and_then(|ns| percent(ns as f64, time_ns));
+        }
+        if self.sites.iter().all(|row| row.kind.is_none()) {
+            self.sites.clear();
+        }
+        self.sites.sort_by_key(|row| {
+            let ns = row.time_ns.unwrap_or(0).saturating_add(row.idle_ns.unwrap_or(0));
+            Reverse((ns, row.launches.unwrap_or(0.0) as u64, row.syncs, row.allocated_bytes))
+        });
+        self.operators.sort_by_key(|row| Reverse((row.time_ns, row.launches as u64)));
     }
 
     fn sort(&mut self) {

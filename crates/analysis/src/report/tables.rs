@@ -6,12 +6,13 @@ use hsatrace_trace::text::{
 
 use super::*;
 use crate::{
-    Basis,
+    Basis, frames,
     words::{PAGE, amount, cell},
 };
 
 /// A last column is never narrower than this, even if that makes the line too long.
 const MIN_NAME: usize = 24;
+const NO_LINE: &str = "[no line]";
 
 pub fn tenths(percent: Option<f64>) -> String {
     cell(percent, |percent| format!("{percent:.1}%"))
@@ -100,6 +101,63 @@ pub fn processes(rows: &[ProcessRow]) -> Table {
         ]
     });
     fitted(headings, rows, cut_each)
+}
+
+/// A column that no line has a figure in is left out.
+pub fn sites(rows: &[SiteRow]) -> Table {
+    const HEADINGS: [&str; 7] =
+        [">GPU TIME", ">SHARE", ">GPU IDLE", ">SHARE", ">DISPATCHES", ">SYNCS", ">ALLOCATED"];
+    let figures = |row: &SiteRow| {
+        let some = |value: Option<u64>| value.filter(|&value| value > 0);
+        [
+            cell(some(row.time_ns), duration),
+            tenths(some(row.time_ns).and(row.time_percent)),
+            cell(some(row.idle_ns), duration),
+            tenths(some(row.idle_ns).and(row.idle_percent)),
+            cell(some(row.launches.map(|it| it.round() as u64)), count),
+            cell(some(row.syncs), count),
+            cell(some(row.allocated_bytes), bytes),
+        ]
+    };
+    let figures: Vec<_> = rows.iter().map(figures).collect();
+    let has_any = |&column: &usize| figures.iter().any(|row| !row[column].is_empty());
+    let columns: Vec<_> = (0..HEADINGS.len()).filter(has_any).collect();
+    let headings: Vec<_> = columns.iter().map(|&it| HEADINGS[it]).chain(["LINE"]).collect();
+    let build = |width| {
+        let mut table = Table::new(&headings);
+        for (row, figures) in rows.iter().zip(&figures) {
+            let line = row.frame().map_or(NO_LINE.into(), |frame| frames::brief(&frame, width));
+            table.row(columns.iter().map(|&it| &figures[it]).chain([&line]));
+        }
+        table
+    };
+    build(PAGE.saturating_sub(build(MIN_NAME).last_column_offset()).max(MIN_NAME))
+}
+
+/// How to read the table of lines.
+pub fn about_sites(rows: &[SiteRow]) -> Option<String> {
+    let is_unplaced = |row: &SiteRow| row.kind.is_none() && row.time_percent >= Some(1.0);
+    let remarks = [
+        (rows.iter().any(|row| row.basis == Some(Basis::Sampled)), "GPU time by line is sampled."),
+        (
+            rows.iter().any(|row| row.idle_ns > Some(0)),
+            "Idle time is sampled: the launching thread was at that line while its GPU had no work.",
+        ),
+        (
+            rows.iter().any(is_unplaced),
+            "[no line] is work whose launch has no stack, or no frame of the program.",
+        ),
+    ];
+    let remarks: Vec<_> = remarks.iter().filter(|it| it.0).map(|it| it.1).collect();
+    (!remarks.is_empty()).then(|| remarks.join(" "))
+}
+
+pub fn operators(rows: &[OperatorRow]) -> Table {
+    let rows = rows.iter().map(|row| {
+        let (time, dispatches) = (cell(row.time_ns, duration), count(row.launches.round() as u64));
+        [time, tenths(row.time_percent), dispatches, plain(row.basis), row.operator.clone()]
+    });
+    fitted([">GPU TIME", ">SHARE", ">DISPATCHES", "BASIS", "OPERATOR"], rows, cut_each)
 }
 
 pub fn kernels(rows: &[KernelRow]) -> Table {

@@ -31,6 +31,9 @@ impl Report {
             if active.len() > 1 {
                 section(f, "Processes", &active, usize::MAX, tables::processes)?;
             }
+            section(f, "Lines", &self.sites, rows, tables::sites)?;
+            tables::about_sites(&self.sites).map_or(Ok(()), |text| paragraph(f, "", &text))?;
+            section(f, "Operators", &self.operators, rows, tables::operators)?;
             self.kernels_and_calls(f, rows)?;
             section(f, "Markers", &self.markers, rows, tables::markers)?;
             section(f, "Copies", &self.copies, rows, tables::copies)?;

@@ -39,6 +39,10 @@ impl Event {
     pub const FREE: u32 = 11;
     /// The first of a row of incidents.
     pub const INCIDENT: u32 = 12;
+    /// A row of idle samples gained `detail` nanoseconds.
+    pub const IDLE: u32 = 13;
+    /// A row of callers made a call.
+    pub const CALLER: u32 = 14;
 
     /// A flag of a kernel: it came to an idle queue, and so waited there to be fetched.
     pub const FIRST: u64 = 1;

@@ -12,7 +12,7 @@ const RUN_EVENTS: usize = 1 << 16;
 
 /// Events of one kind from one source are mostly in order, so each pair is a source to the sorter.
 const SOURCES: usize = 16;
-const KINDS: usize = Event::INCIDENT as usize + 1;
+const KINDS: usize = Event::CALLER as usize + 1;
 
 /// Events in order of `start`.
 pub type Events = Sorted<Event>;

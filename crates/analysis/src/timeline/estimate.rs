@@ -54,8 +54,8 @@ struct Heading {
 #[derive(Clone, Copy, Default)]
 pub struct Estimate {
     /// The share of its time at the head for which it ran: if it came first, and if not.
-    first_share: f64,
-    other_share: f64,
+    pub first_share: f64,
+    pub other_share: f64,
     pub certain_ns: f64,
 }
 

@@ -2,8 +2,9 @@
 //! divides the time.
 
 pub mod cadence;
-mod estimate;
+pub mod estimate;
 pub mod host;
+pub mod idle;
 pub mod level;
 pub mod occupancy;
 pub mod periods;
@@ -20,6 +21,7 @@ pub use self::spent::Spent;
 use self::{
     estimate::Estimate,
     host::Host,
+    idle::IdleLines,
     level::Level,
     occupancy::{Activity, Occupancy},
     work::Work,
@@ -35,8 +37,12 @@ pub struct Timeline {
     /// Each queue's worker, and each copier's.
     pub worker_of: Vec<usize>,
     copiers: Vec<Option<usize>>,
+    /// The same for each row of idle samples.
+    idlers: Vec<Option<usize>>,
+    /// For each row of callers, its calls in steady steps.
+    pub steady_calls: Vec<u64>,
     /// For each site: its estimate, and its work in the time for which its process is judged.
-    estimates: Vec<Estimate>,
+    pub estimates: Vec<Estimate>,
     pub usual: Vec<Tally>,
     /// For each queue, the part of that time in which the tracer was late.
     usual_late_ns: Vec<f64>,
@@ -56,6 +62,7 @@ pub struct Worker {
     pub gpu: usize,
     pub tally: Tally,
     pub occupancy: Occupancy,
+    pub idle: IdleLines,
     /// The end of its last kernel.
     last_ns: u64,
     /// The starts and ids of the collectives that the sweep has yet to reach, the next one last.
@@ -164,6 +171,16 @@ impl Timeline {
                     self.hosts[process].did(Some(event.id), event);
                 }
             }
+            Event::CALLER => {
+                let periods = &self.hosts[analysis.stacks.callers[id].process].periods;
+                self.steady_calls[id] += u64::from(periods.steady.contains(event.start));
+            }
+            Event::IDLE => {
+                let Some(worker) = self.idlers[id].map(|it| &mut self.workers[it]) else { return };
+                let line = analysis.stacks.paths.line(analysis.stacks.idle[id].path);
+                let is_usual = self.hosts[worker.process].periods.is_usual(event.start);
+                worker.idle.add(line, event.detail as f64, is_usual);
+            }
             Event::MARKER => self.hosts[analysis.markers.families[id].process].open(event),
             Event::ALLOCATE | Event::FREE => {
                 let (level, time) =
@@ -216,11 +233,12 @@ impl Timeline {
 
     #[inline]
     fn occupy(&mut self, worker: usize, work: Work, analysis: &Analysis) {
-        let Worker { process, gpu, occupancy, last_ns, runs, .. } = &mut self.workers[worker];
+        let Worker { process, gpu, occupancy, idle, last_ns, runs, .. } = &mut self.workers[worker];
         let (host, gpu) = (&mut self.hosts[*process], *gpu);
-        let is_kernel = work.activity <= Activity::Communication;
+        let (is_kernel, mut line) = (work.activity <= Activity::Communication, None);
         if let Some(time) = work.time(occupancy, *last_ns) {
-            if let Some((blame, gap)) = work.end_gap(time, occupancy, host, analysis) {
+            line = idle.end_gap(occupancy.ends_stall(time.0));
+            if let Some((blame, gap)) = work.end_gap(time, line, occupancy, host, analysis) {
                 host.charge(blame, gap);
             }
             while let Some((_, run)) = runs.pop_if(|next| is_kernel && next.0 <= work.event.start) {
@@ -232,7 +250,7 @@ impl Timeline {
             && let Some(time) = work.time(shared, *last_ns)
         {
             let host = &self.hosts[self.workers[*lead].process];
-            work.end_gap(time, shared, host, analysis);
+            work.end_gap(time, line.filter(|_| *lead == worker), shared, host, analysis);
             work.add(time, shared, host);
         }
     }

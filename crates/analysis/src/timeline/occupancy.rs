@@ -97,6 +97,8 @@ pub struct Gap {
     pub start: u64,
     pub ns: u64,
     pub blame: Blame,
+    /// The frame that the host spent most of it in.
+    pub line: Option<u32>,
 }
 
 /// The longest interval of an [`Activity`] that began with nothing before it under way.
@@ -176,7 +178,7 @@ impl Occupancy {
             self.steady.unions[place] += parts.1;
             self.until[place] = self.until[place].max(end);
         }
-        Gap { start: own, ns: end - own, blame: Blame::default() }
+        Gap { start: own, ns: end - own, ..Gap::default() }
     }
 
     /// No kernel ran for this, as far as is known yet.
@@ -205,6 +207,12 @@ impl Occupancy {
         self.whole.unsampled_ns += whole;
         self.steady.unsampled_ns += steady;
         self.until = self.until.map(|until| until.max(end));
+    }
+
+    /// Whether work that begins at this time ends a stall.
+    #[inline]
+    pub fn ends_stall(&self, time: u64) -> bool {
+        time.saturating_sub(self.worked_until) >= self.stall_ns
     }
 
     /// There was work in hand. Returns the gap that it ends.

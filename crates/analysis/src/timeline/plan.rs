@@ -33,6 +33,7 @@ pub fn plan(analysis: &mut Analysis, spill: &mut Events) -> io::Result<Timeline>
         usual_late_ns: vec![0.0; analysis.queues.queues.len()],
         ran_then: vec![None; analysis.context.incidents.len()],
         threads: vec![Default::default(); analysis.context.threads.len()],
+        steady_calls: vec![0; analysis.stacks.callers.len()],
         ..Timeline::default()
     };
     assign_workers(analysis, &mut timeline);
@@ -98,6 +99,8 @@ fn assign_workers(analysis: &Analysis, timeline: &mut Timeline) {
         None => workers.iter().position(|worker| worker.process == process),
     };
     timeline.copiers = analysis.memory.copiers.iter().map(copier).collect();
+    let idlers = analysis.stacks.idle.iter().map(|it| copier(&(it.process, Some(it.gpu_id))));
+    timeline.idlers = idlers.collect();
     let runs = &analysis.shared.collectives.runs;
     for (id, run) in runs.iter().enumerate() {
         workers[timeline.worker_of[run.queue]].runs.push((run.time.0, id));

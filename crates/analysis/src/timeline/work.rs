@@ -47,6 +47,7 @@ impl Work<'_> {
     pub fn end_gap(
         &self,
         time: (u64, u64),
+        line: Option<u32>,
         occupancy: &mut Occupancy,
         host: &Host,
         analysis: &Analysis,
@@ -72,7 +73,7 @@ impl Work<'_> {
         }
         let is_long = end - start >= BLAMED_NS;
         let blame = if is_long { host.blame((start, end)) } else { Blame::default() };
-        let gap = Gap { start, ns: end - start, blame };
+        let gap = Gap { start, ns: end - start, blame, line };
         match blame.function.map(|id| analysis.calls.functions[id as usize].role) {
             // Its copy has no stamps to say how long it ran.
             Some(Role::Copy) if !analysis.memory.measures_copies() => occupancy.fill(

@@ -1,19 +1,23 @@
 //! Traces as other tools' files.
 //!
 //! Each function returns its warnings, a sentence each. Those that take a directory fill one that
-//! exists. All but Parquet, which keeps the records as they are, draw from one timeline.
+//! exists. Parquet keeps the records as they are, pprof and folded have the report's flame graph, and
+//! the others draw from one timeline.
 
 mod caveats;
 mod chrome;
 mod ctf;
 mod estimates;
 mod flows;
+mod folded;
 mod lanes;
 mod line;
 mod parquet;
 mod perfetto;
+mod pprof;
 mod rocprofv3;
 mod slice;
+mod stacks;
 mod subjects;
 mod timeline;
 
@@ -25,8 +29,10 @@ use hsatrace_trace::Record;
 pub use self::{
     chrome::{chrome, chrome_by_rank},
     ctf::ctf,
+    folded::folded,
     parquet::{parquet, wider_parquet},
     perfetto::perfetto,
+    pprof::pprof,
     rocprofv3::{csv, json, rocpd},
 };
 use crate::{Records, error::Result};

@@ -104,6 +104,8 @@ impl Placer {
             Record::Marker(marker) => self.host_span(marker.start_ns, marker.end_ns, marker.state),
             Record::QueueSample(sample) => Span::between(sample.start_ns, sample.end_ns),
             Record::ThreadSample(sample) => Span::between(sample.start_ns, sample.end_ns),
+            Record::IdleSample(sample) => Span::between(sample.start_ns, sample.end_ns),
+            Record::LaunchSample(sample) => Span::instant(sample.time_ns),
             Record::Memory(memory) => Span::instant(memory.time_ns),
             Record::Exit(exit) => Span::instant(exit.time_ns),
             Record::GpuEvent(event) => Span::instant(event.time_ns),

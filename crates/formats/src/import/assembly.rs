@@ -9,8 +9,8 @@ use std::{
 
 use hsatrace_analysis::UNNAMED;
 use hsatrace_trace::{
-    Agent, Args, Call, Dispatch, Domain, End, Function, Kernel, Marker, MarkerType, Memory,
-    MemoryCopy, Owner, Process, Queue, Record, Session, Source, State, Thread, Timing,
+    Agent, Args, Call, Dispatch, Domain, End, Frame, Function, Kernel, Marker, MarkerType, Memory,
+    MemoryCopy, Owner, Process, Queue, Record, Session, Source, Stack, State, Thread, Timing,
     text::counted,
 };
 use rustc_hash::FxHashMap;
@@ -39,6 +39,7 @@ pub(super) struct HostEvent {
     pub tid: u32,
     pub correlation: Option<u64>,
     pub parent: Option<u64>,
+    pub stack: Option<u32>,
     pub times: Times,
     /// Whether the file's times are both measurements. An export of ours says where they are not.
     pub measured: bool,
@@ -52,6 +53,8 @@ pub(super) struct Assembly {
     pub epoch_ns: Option<u64>,
     /// What whoever reads the trace must be told.
     pub notices: BTreeSet<String>,
+    /// Each with its number and its frames.
+    pub stacks: Vec<(Owner, u32, Vec<Arc<Frame>>)>,
     agents: BTreeMap<u32, Agent>,
     processes: Vec<Process>,
     threads: BTreeMap<(Owner, u32), String>,
@@ -188,6 +191,7 @@ impl Assembly {
             state,
             correlation,
             args,
+            stack: event.stack,
             parent: event.parent.filter(|&parent| Some(parent) != event.correlation),
             ..Call::default()
         };
@@ -303,7 +307,11 @@ impl Assembly {
             .chain(self.queues.into_iter().map(|((owner, _, gpu_id), queue)| {
                 Record::Queue(Queue { owner, queue, gpu_id, ..Queue::default() })
             }))
-            .chain(kernels.into_iter().map(Record::Kernel));
+            .chain(kernels.into_iter().map(Record::Kernel))
+            .chain(self.stacks.into_iter().map(|(owner, stack, frames)| {
+                let frames = frames.into_iter().map(Arc::unwrap_or_clone).collect();
+                Record::Stack(Stack { owner, stack, frames, cut: false })
+            }));
 
         let mut sorted = self.events.finish()?;
         let mut next_index = FxHashMap::<(Owner, u64), u64>::default();

@@ -178,6 +178,7 @@ impl Set<'_> {
 
     fn api_event<R: BufRead>(&mut self, row: &mut Sheet<R>) -> Result<()> {
         let event = HostEvent {
+            stack: None,
             times: row.times()?,
             owner: self.owner(row)?,
             tid: row.required("thread_id")?,

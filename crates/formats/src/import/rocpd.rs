@@ -228,6 +228,7 @@ impl Run<'_> {
         let event = HostEvent {
             owner: self.owner(row)?,
             tid: row.number(1).unwrap_or(0),
+            stack: None,
             correlation: row.number(2).and_then(known),
             parent: row.number(3).and_then(known),
             times,

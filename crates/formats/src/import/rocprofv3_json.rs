@@ -268,7 +268,15 @@ impl Tables {
             refuse!("`strings.buffer_records` does not name kind {kind}, operation {operation}")
         };
         let parent = event.correlation_id.ancestor.and_then(known);
-        let host = HostEvent { owner, tid: event.thread_id, correlation, parent, times, measured };
+        let host = HostEvent {
+            owner,
+            tid: event.thread_id,
+            correlation,
+            parent,
+            stack: None,
+            times,
+            measured,
+        };
         match kind {
             "MEMORY_COPY" => {
                 let copy = MemoryCopy {

@@ -6,6 +6,7 @@ mod call;
 mod hang;
 mod machine;
 mod process;
+mod profile;
 mod session;
 mod work;
 
@@ -17,6 +18,7 @@ pub use call::*;
 pub use hang::*;
 pub use machine::*;
 pub use process::*;
+pub use profile::*;
 use serde::{Deserialize, Serialize};
 pub use session::*;
 pub use work::*;
@@ -48,6 +50,8 @@ pub enum Record {
     Dispatch(Dispatch),
     Barrier(Barrier),
     QueueSample(QueueSample),
+    LaunchSample(LaunchSample),
+    IdleSample(IdleSample),
     Copy(MemoryCopy),
     Memory(Memory),
     Marker(Marker),
@@ -93,6 +97,8 @@ impl Record {
                 Some(packet.owner)
             }
             Self::QueueSample(r) => Some(r.owner),
+            Self::LaunchSample(r) => Some(r.owner),
+            Self::IdleSample(r) => Some(r.owner),
             Self::Copy(r) => Some(r.owner),
             Self::Memory(r) => Some(r.owner),
             Self::Marker(r) => Some(r.owner),

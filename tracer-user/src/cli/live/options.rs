@@ -26,7 +26,7 @@ pub struct Options {
     /// Dispatches by polling alone: nothing runs in the target, and root is not needed
     #[arg(long)]
     no_probes: bool,
-    /// The host stack of each launch and allocation
+    /// The stack of each launch, copy, allocation and wait, with its Python frames
     #[arg(long)]
     stacks: bool,
     /// Only between roctxProfilerResume and roctxProfilerPause
@@ -55,9 +55,7 @@ impl Options {
         if let Some((flag, feature)) = self.rocprofv3.refused {
             return Err(Error::Config(format!("--{flag}: {}", Error::NeedsRocprofv3(feature))));
         }
-        let no_target =
-            "name a target: -p PID, --all, --job ID, --pod NAME, --cgroup PATH, or -- COMMAND";
-        let targets = self.target.targets().ok_or(Error::Config(no_target.into()))?;
+        let targets = self.target.required()?;
         let config = Config {
             children: !self.target.no_children,
             trace: self.rocprofv3.apply(self.trace.into_iter().flatten().collect()),

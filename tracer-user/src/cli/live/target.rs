@@ -46,6 +46,13 @@ impl TargetArgs {
             .or((!self.command.is_empty()).then(|| Targets::Command(self.command.clone())))
     }
 
+    /// For a command that has no default.
+    pub fn required(&self) -> Result<Targets, Error> {
+        let problem =
+            "name a target: -p PID, --all, --job ID, --pod NAME, --cgroup PATH, or -- COMMAND";
+        self.targets().ok_or(Error::Config(problem.into()))
+    }
+
     /// For a command that only looks at what runs already, which by default is everything.
     pub fn running(&self) -> Result<Targets, Error> {
         let problem =

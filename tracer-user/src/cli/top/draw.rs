@@ -26,7 +26,10 @@ pub fn draw(frame: &mut Frame, view: &View, monitor: &Monitor) {
     let (width, height) = (usize::from(frame.area().width), frame.area().height);
     let top = match view.opened.map(|(pid, _)| (pid, view.client(pid))) {
         None => gpus(view, monitor, width).to_string(),
-        Some((_, Some(client))) => format!("{}\n{}", title(client), queues(client, width)),
+        Some((_, Some(client))) => {
+            let threads = view.threads.iter().map(|line| cut(&printable(line), width) + "\n");
+            format!("{}\n{}{}", title(client), String::from_iter(threads), queues(client, width))
+        }
         Some((pid, None)) => format!("pid {pid} no longer uses a GPU"),
     };
     let mut top: Vec<_> = top.lines().map(String::from).collect();
@@ -44,8 +47,8 @@ pub fn draw(frame: &mut Frame, view: &View, monitor: &Monitor) {
     ];
     let [top_area, list_area, notice_area, keys_area] =
         Layout::vertical(heights).areas(frame.area());
-    let headings = if view.opened.is_some() { 2 } else { 1 };
-    let top = top.into_iter().enumerate().map(|(place, line)| match place < headings {
+    let headings = [0, if view.opened.is_some() { view.threads.len() + 1 } else { 0 }];
+    let top = top.into_iter().enumerate().map(|(place, line)| match headings.contains(&place) {
         true => Line::from(line).bold(),
         false => Line::from(line),
     });

@@ -3,6 +3,7 @@
 mod draw;
 mod screen;
 mod view;
+mod whereabouts;
 
 use std::{
     io::{self, IsTerminal},
@@ -13,6 +14,7 @@ use std::{
 use anyhow::Result;
 use screen::Screen;
 use view::View;
+use whereabouts::Follower;
 
 use super::live::{self, TargetArgs};
 use crate::{
@@ -53,6 +55,7 @@ fn show(session: &mut Session, targets: &Targets, interval: Duration) -> Result<
     let (mut monitor, mut view) = (Monitor::new(targets, timestamp_ns()), View::default());
     let mut screen = Screen::open()?;
     let (mut update_at, mut is_stale) = (Instant::now() + LAG + interval.min(LAG), true);
+    let mut follower = None::<Follower>;
     while let Some(records) = session.next(KEYS_EVERY) {
         records.into_iter().for_each(|record| monitor.add(record));
         if Instant::now() >= update_at {
@@ -66,6 +69,11 @@ fn show(session: &mut Session, targets: &Targets, interval: Duration) -> Result<
             }
             is_stale = true;
         }
+        let opened = view.opened.map(|(pid, _)| pid);
+        follower.take_if(|it| Some(it.pid) != opened);
+        follower = follower.or_else(|| Some(Follower::start(opened?, interval)));
+        let threads = follower.as_ref().map(Follower::lines).unwrap_or_default();
+        is_stale |= std::mem::replace(&mut view.threads, threads) != view.threads;
         if std::mem::take(&mut is_stale) {
             screen.terminal.draw(|frame| draw::draw(frame, &view, &monitor))?;
         }

@@ -36,6 +36,8 @@ pub struct View {
     pub of_rows: BTreeMap<Key, History>,
     /// The process whose queues and kernels are shown, and how many lines those are scrolled by.
     pub opened: Option<(u32, usize)>,
+    /// Where its launching threads are, a line each.
+    pub threads: Vec<String>,
     /// A key and not a place, so that the selection follows its row through updates and sorts.
     selected: Option<Key>,
     sort: usize,

@@ -51,7 +51,7 @@ enum Format {
 
 pub fn run(args: Args) -> ExitCode {
     let config = args.options.config().and_then(|mut config| {
-        config.announce_after = SHOW_RUNNING_AFTER;
+        (config.announce_after, config.samples_idle) = (SHOW_RUNNING_AFTER, false);
         if args.counts { counting(config) } else { Ok(config) }
     });
     live::run(config, None, |session| {

@@ -1,53 +1,64 @@
-//! The thread that unwinds, names and numbers one process's stacks.
+//! The thread that unwinds the copies of one process's stacks, and samples its threads between them.
 
 use std::{
     io,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-        mpsc,
+        mpsc::{self, RecvTimeoutError},
     },
+    time::Duration,
 };
 
-use hsatrace_trace::{Owner, Stack, Value};
-use rustc_hash::FxHashMap;
+use hsatrace_trace::{IdleSample, LaunchSample, Owner, Record, Value};
 
-use crate::process::Program;
-use crate::stack::{Registers, Unwinder, Unwound};
+use super::{idle::IdleSampler, namer::Namer};
+use crate::{
+    host::{clock::now_ns, spawn},
+    process::Program,
+    stack::{Capture, Profiler},
+};
 
 /// The copies that may wait for a worker: a second or more of a busy program's, since that is how
 /// long the symbols of a large library can take to read.
 const MAX_WAITING_BYTES: usize = 64 << 20;
 /// What a job is taken to cost besides its copy.
 const JOB_BYTES: usize = 1024;
-/// The distinct stacks that are remembered, by their size. After that they get new numbers.
-const MAX_KNOWN_BYTES: usize = 32 << 20;
-const MAX_HOST_FUNCTIONS: usize = 1 << 14;
+/// How many sampled launches the hunt for long kernels is told of.
+const MAX_SAMPLED: usize = 8192;
 
 pub struct Job {
-    pub correlation: u64,
-    pub registers: Registers,
-    pub stack: Vec<u8>,
-    pub host_function: Option<u64>,
+    pub capture: Capture,
+    pub subject: Subject,
+}
+
+/// What a stack is of.
+pub enum Subject {
+    /// `launcher` is its thread, if it launches a kernel.
+    Call { correlation: u64, host_function: Option<u64>, launcher: Option<u32> },
+    /// It lacks only its stack.
+    Launch(LaunchSample),
 }
 
 pub struct Named {
-    pub stack: Arc<Interned>,
+    pub stack: u32,
     /// `None` if the call takes none.
     pub host_function: Option<Value>,
 }
 
-pub struct Interned {
-    pub record: Stack,
-    /// Whether the record is in the trace yet.
-    pub is_emitted: AtomicBool,
+/// A stack's own record comes before any answer that refers to it.
+pub enum Answer {
+    /// With its correlation.
+    Call(u64, Named),
+    Idle(IdleSample),
+    Record(Record),
 }
 
 /// Dropping it ends the thread.
 pub struct Worker {
     /// `None` only wakes it.
     jobs: mpsc::Sender<Option<Job>>,
-    answers: mpsc::Receiver<(u64, Named)>,
+    answers: mpsc::Receiver<Answer>,
     shared: Arc<Shared>,
 }
 
@@ -57,24 +68,62 @@ struct Shared {
     must_prepare: AtomicBool,
 }
 
+impl Job {
+    fn bytes(&self) -> usize {
+        self.capture.native.len() + size_of_val(&self.capture.python.frames[..]) + JOB_BYTES
+    }
+
+    fn run(self, program: &Program, namer: &mut Namer, idle: &mut IdleSampler) -> Answer {
+        let unnamed = namer.profiler.unwind(&self.capture);
+        match self.subject {
+            Subject::Call { correlation, host_function, launcher } => {
+                launcher.inspect(|&tid| idle.launchers.launched(tid, None));
+                let stack = namer.number(unnamed, false);
+                let host_function = host_function.map(|address| namer.host_function(address));
+                Answer::Call(correlation, Named { stack, host_function })
+            }
+            Subject::Launch(sample @ LaunchSample { tid, queue, index, packets, .. }) => {
+                let gpu_id =
+                    program.queues.lock().iter().find(|it| it.head.id == queue).map(|it| it.gpu_id);
+                idle.launchers.launched(tid, gpu_id);
+                let stack = namer.number(unnamed, true);
+                let mut sampled = program.sampled.lock();
+                if sampled.len() == MAX_SAMPLED {
+                    sampled.pop_front();
+                }
+                sampled.push_back((queue, index..index.saturating_add(packets)));
+                Answer::Record(Record::LaunchSample(LaunchSample { stack, ..sample }))
+            }
+        }
+    }
+}
+
 impl Worker {
-    pub fn start(owner: Owner, program: Arc<Program>) -> io::Result<Self> {
+    pub fn start(owner: Owner, program: Arc<Program>, samples_idle: bool) -> io::Result<Self> {
         let ((jobs, asked), (answer, answers)) = (mpsc::channel::<Option<Job>>(), mpsc::channel());
         let worker = Self { jobs, answers, shared: Arc::default() };
         let shared = worker.shared.clone();
-        crate::host::spawn("unwinder", move || {
-            let Some(target) = program.wait() else { return };
-            let (mut unwinder, mut namer) =
-                (Unwinder::new(target.clone()), Namer { owner, ..Namer::default() });
-            for job in asked {
+        spawn("unwinder", move || {
+            let mut namer = Namer::new(owner, Profiler::new(program.wait()?));
+            let mut idle = IdleSampler::default();
+            idle.due_ns = if samples_idle { 0 } else { u64::MAX };
+            loop {
+                let job = match asked
+                    .recv_timeout(Duration::from_nanos(idle.due_ns.saturating_sub(now_ns())))
+                {
+                    Err(RecvTimeoutError::Disconnected) => return None::<()>,
+                    job => job.ok().flatten(),
+                };
                 if shared.must_prepare.swap(false, Relaxed) {
-                    unwinder.prepare();
+                    namer.profiler.prepare();
                 }
-                let Some(job) = job else { continue };
-                shared.waiting_bytes.fetch_sub(job.stack.len() + JOB_BYTES, Relaxed);
-                if answer.send((job.correlation, namer.name(&mut unwinder, &job))).is_err() {
-                    return;
-                }
+                let bytes = job.as_ref().map_or(0, Job::bytes);
+                let done = job.map(|job| job.run(&program, &mut namer, &mut idle));
+                let samples = (now_ns() >= idle.due_ns).then(|| idle.sample(&program, &mut namer));
+                let stacks = namer.new.drain(..).map(|stack| Answer::Record(Record::Stack(stack)));
+                let samples = samples.into_iter().flatten().map(Answer::Idle);
+                stacks.chain(done).chain(samples).try_for_each(|it| answer.send(it).ok())?;
+                shared.waiting_bytes.fetch_sub(bytes, Relaxed);
             }
         })?;
         Ok(worker)
@@ -89,8 +138,7 @@ impl Worker {
 
     /// Gives false if it is too far behind.
     pub fn ask(&self, job: Job) -> bool {
-        let add = |bytes| Some(bytes + job.stack.len() + JOB_BYTES);
-        let within = |bytes| add(bytes).filter(|&bytes| bytes <= MAX_WAITING_BYTES);
+        let within = |bytes| Some(bytes + job.bytes()).filter(|&bytes| bytes <= MAX_WAITING_BYTES);
         self.shared.waiting_bytes.fetch_update(Relaxed, Relaxed, within).is_ok()
             && self.jobs.send(Some(job)).is_ok()
     }
@@ -100,50 +148,7 @@ impl Worker {
         Arc::strong_count(&self.shared) > 1
     }
 
-    /// Each with its call's correlation.
-    pub fn answers(&self) -> impl Iterator<Item = (u64, Named)> {
+    pub fn answers(&self) -> impl Iterator<Item = Answer> {
         self.answers.try_iter()
-    }
-}
-
-#[derive(Default)]
-struct Namer {
-    owner: Owner,
-    /// The unwinder's generation that the caches are of.
-    generation: u32,
-    known: FxHashMap<Unwound, Arc<Interned>>,
-    known_bytes: usize,
-    host_functions: FxHashMap<u64, Value>,
-    last_number: u32,
-}
-
-impl Namer {
-    fn name(&mut self, unwinder: &mut Unwinder, job: &Job) -> Named {
-        let unwound = unwinder.unwind(job.registers, &job.stack);
-        if self.generation != unwinder.generation()
-            || self.known_bytes > MAX_KNOWN_BYTES
-            || self.host_functions.len() > MAX_HOST_FUNCTIONS
-        {
-            (self.generation, self.known_bytes) = (unwinder.generation(), 0);
-            (self.known, self.host_functions) = Default::default();
-        }
-        let stack =
-            self.known.get(&unwound).cloned().unwrap_or_else(|| self.intern(unwinder, unwound));
-        let host_function = job.host_function.map(|address| {
-            let mut name = || unwinder.symbol_at(address).map(|name| Value::Text(name.into()));
-            self.host_functions.entry(address).or_insert_with(|| name().unwrap_or_default()).clone()
-        });
-        Named { stack, host_function }
-    }
-
-    fn intern(&mut self, unwinder: &mut Unwinder, unwound: Unwound) -> Arc<Interned> {
-        let frames: Vec<_> = unwound.addresses.iter().map(|&at| unwinder.frame(at)).collect();
-        let texts = frames.iter().flat_map(|frame| [&frame.function, &frame.file]).flatten();
-        self.known_bytes += size_of_val(&frames[..]) + texts.map(String::len).sum::<usize>();
-        self.last_number = self.last_number.wrapping_add(1);
-        let record = Stack { owner: self.owner, stack: self.last_number, frames, cut: unwound.cut };
-        let interned = Arc::new(Interned { record, is_emitted: false.into() });
-        self.known.insert(unwound, interned.clone());
-        interned
     }
 }

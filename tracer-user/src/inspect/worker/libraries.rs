@@ -26,6 +26,9 @@ impl Worker<'_> {
         let born_ns = self.program.born_ns.map(|ns| ns.max(self.identity.start_ns.unwrap_or(0)));
         let absent_ns = self.seen.unread_since_ns.or(last_scan_ns).or(born_ns);
         let found = self.identify_new(maps, absent_ns);
+        if !(found.is_empty() && self.seen.libraries.is_empty()) {
+            self.find_python();
+        }
         if found.is_empty() {
             return self.find_ioctl(maps, absent_ns);
         }
@@ -41,7 +44,7 @@ impl Worker<'_> {
         self.find_title();
         self.find_ioctl(maps, absent_ns);
         let Some(attacher) = self.config.attacher.as_ref().filter(|_| self.is_probed) else {
-            return;
+            return self.sample_launches(found);
         };
         // A library that has only just been mapped may not be relocated yet.
         let is_loaded = last_scan_ns.is_none() && self.program.born_ns.is_none();

@@ -4,6 +4,7 @@
 mod ioctls;
 mod libraries;
 mod schedule;
+mod stacks;
 mod threads;
 
 use std::{
@@ -20,7 +21,7 @@ pub use schedule::CheckIntervals;
 use schedule::{Check, Schedule};
 use threads::ThreadSampler;
 
-use super::{Config, Event, Program};
+use super::{Config, Event, Program, windows::Windows};
 use crate::{
     catalog::{Tier, Trace},
     host::{
@@ -97,11 +98,14 @@ struct Seen {
     titles: u8,
     titled_at: Option<Instant>,
     threads: ThreadSampler,
+    /// Whether its Python has been found, readable or not.
+    has_python: bool,
+    windows: Option<Windows>,
 }
 
 struct Worker<'a> {
     config: &'a Config,
-    program: &'a Program,
+    program: &'a Arc<Program>,
     target: &'a Arc<Target>,
     identity: &'a Process,
     is_probed: bool,
@@ -119,7 +123,7 @@ pub fn run(config: &Config, commands: &mpsc::Receiver<Command>) {
             remove_all(&mut attachments);
         }
         let Some((target, identity)) = opened else { continue };
-        let (is_probed, program) = (config.picks(identity), &*program);
+        let (is_probed, program) = (config.picks(identity), &program);
         if !is_probed {
             remove_all(&mut attachments);
         }
@@ -319,6 +323,7 @@ impl Worker<'_> {
             }
             found.iter().filter(|_| self.config.opens_logs).for_each(|queue| self.open_log(queue));
             if !found.is_empty() {
+                self.share_queues(&found);
                 self.send(Event::Queues { found, is_old });
             }
             if !is_ready && began.elapsed() > FIRST_SEARCH {

@@ -85,7 +85,8 @@ pub(super) fn walk(
         let code = word(frame, fields.code)? & !TAGS;
         frames.push(Raw { frame, code, position, is_generator, anchor });
         if is_entry {
-            (c_frame, anchored) = (outer, frames.len());
+            // A copy of a deep native stack ends before the outer C frames do.
+            (c_frame, anchored) = (outer.or(c_frame), frames.len());
         }
     }
     // The outermost frame was entered from native code.

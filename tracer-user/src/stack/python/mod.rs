@@ -1,6 +1,8 @@
 //! The Python frames of a process that runs CPython 3.9 to 3.14.
 
+mod copy;
 mod frames;
+mod glance;
 mod layout;
 mod locks;
 mod objects;
@@ -15,15 +17,18 @@ use std::{collections::BTreeSet, fs, path::Path};
 
 use rustc_hash::FxHashMap;
 
-use self::{
-    layout::{Layout, field},
-    objects::{Objects, THREAD_BYTES},
-    states::State,
-};
 pub use self::{
+    copy::PythonCopy,
+    glance::Recent,
     locks::{Locks, Wait},
     objects::Call,
     reads::Reads,
+};
+use self::{
+    frames::Raw,
+    layout::{Layout, field},
+    objects::{Objects, THREAD_BYTES},
+    states::State,
 };
 use super::{
     Tids, Unwinder, depth, join::Interpreter, module::Loaded, native::MAX_DEPTH, pages::Pages,
@@ -67,10 +72,20 @@ impl Share {
 
 impl Stack {
     fn read(memory: &impl Memory, objects: &mut Objects, state: u64, share: &mut Share) -> Self {
-        let (mut raws, mut calls) = (Vec::new(), Vec::new());
+        let mut raws = Vec::new();
         let end = frames::walk(memory, &objects.layout, state, &mut share.links, &mut raws);
+        Self::named(&raws, end, |raw| objects.call(memory, raw, &mut share.bytes))
+    }
+
+    /// `end` is as [`frames::walk`] gives it, and `name` as [`Objects::call`] is.
+    fn named(
+        raws: &[Raw],
+        end: Option<bool>,
+        mut name: impl FnMut(&Raw) -> Option<Option<Call>>,
+    ) -> Self {
+        let mut calls = Vec::with_capacity(raws.len());
         for raw in raws {
-            let Some(call) = objects.call(memory, &raw, &mut share.bytes) else {
+            let Some(call) = name(raw) else {
                 return Self { calls, is_broken: true, is_suspect: true };
             };
             calls.extend(call.map(|call| Active { call, frame: raw.frame, anchor: raw.anchor }));

@@ -74,7 +74,7 @@ impl Active {
 }
 
 /// The frames of `new` that the thread was already in.
-fn shared(old: &Stack, mut new: Stack) -> Stack {
+pub(super) fn shared(old: &Stack, mut new: Stack) -> Stack {
     if new.is_broken && *old != new {
         new.calls.clear();
     }

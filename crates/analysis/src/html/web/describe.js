@@ -38,6 +38,7 @@ function timing(span) {
   if (spans.more[span]) return [`Within ${length} from ${at}; there may be idle time between them.`];
   if (kind === "lost") return [ns ? `Somewhere in the ${length} from ${at}.` : `At about ${at}.`];
   if (kind === "unwatched") return [`For ${length} from ${at}.`];
+  if (kind === "idle") return [`Sampled: the thread was here, and its GPU had no work, for about ${length} from ${at}.`];
   switch (look) {
     case "sampled":
       return [`Sampled: it headed its queue for about ${length} from ${at}.`];

@@ -1,56 +1,91 @@
-// The flame graph: who launched each kernel, outermost frame on top.
+// The flame graph: who launched each kernel, and who left the GPU idle. The outermost frame is on top.
 
-import { element, explainOnHover, note, section } from "./dom.js";
-import { data } from "./load.js";
-import { count, counted, duration, percent, shade } from "./text.js";
+import { grow } from "./branches.js";
+import { byId, element, explainOnHover, link, note, section } from "./dom.js";
+import { jumpTo } from "./jump.js";
+import { data, legend, spans } from "./load.js";
+import { goOn } from "./place.js";
+import { counted, duration, matcher, percent, shade } from "./text.js";
+import { reveal, searchBox, search, visit } from "./timeline.js";
+import { laneOf, linked } from "./tracks.js";
+
+/** @typedef {import("./branches.js").Branch} Branch */
 
 const FRAME_PX = 21;
 /** Frames with a smaller share of the view appear only on zooming in. */
 const THINNEST = 0.002;
 
+const area = element("div", { className: "flame" });
 /** The figures of the frame that was last focused or touched. */
 const reading = element("p", { className: "key" });
+const frameBox = element("input", { type: "search", placeholder: "Find a frame", ariaLabel: "Find in the flame graph" });
+const framesFound = element("span", { className: "note", role: "status" });
+const measureBox = element("select", { ariaLabel: "Width of a frame" });
+const nativeBox = element("select", { ariaLabel: "Frames" }, new Option("Python and operators"), new Option("Native frames too"));
 
-/** @typedef {{name: string, sort: string, weight: number, parent?: Branch, children: Map<string, Branch>}} Branch */
+/** @type {{root: Branch, focus: Branch}} */
+let tree;
 
-/** @param {"dispatches" | "time_ns"} measure */
-function grow(measure) {
-  const { frames, paths, leaves } = data.flame;
-  /** @type {Branch} */
-  const root = { name: "all", sort: "root", weight: 0, children: new Map() };
-  for (const leaf of leaves) {
-    const [path, kernel] = [paths[leaf.path], data.kernels[leaf.kernel]];
-    const steps = path.frames.map((frame) => [frames[frame], "frame"]).reverse();
-    if (path.cut) steps.unshift(["[cut: outer frames unknown]", "cut"]);
-    steps.push([kernel.short, kernel.communication ? "collective" : "kernel"]);
-    root.weight += leaf[measure];
-    let parent = root;
-    for (const [name, sort] of steps) {
-      const branch = parent.children.get(sort + name) ?? { name, sort, weight: 0, parent, children: new Map() };
-      parent.children.set(sort + name, branch);
-      branch.weight += leaf[measure];
-      parent = branch;
-    }
-  }
-  return root;
+const isByTime = () => measureBox.value === "time_ns";
+
+/** @param {Branch} branch */
+function figureOf({ weight, leaves }) {
+  const basis = leaves.some((leaf) => leaf.basis === "sampled") ? "sampled" : "measured";
+  const size = isByTime() ? `${duration(weight)} ${basis}` : counted(Math.round(weight), "dispatch", "dispatches");
+  return `${size}, ${percent((100 * weight) / tree.root.weight)}`;
 }
 
-/** @param {HTMLElement} area @param {Branch} root @param {Branch} focus @param {(weight: number) => string} show */
-function drawFlame(area, root, focus, show) {
+/** Goes to the longest idle time or call under a frame, or else to its kernel. @param {Branch} branch */
+function toTimeline({ leaves }) {
+  const key = (/** @type {Maybe} */ pid, /** @type {Maybe} */ path, /** @type {boolean} */ idle) => `${pid} ${path} ${idle}`;
+  const wanted = new Set(leaves.map((leaf) => key(data.flame.processes[leaf.process].pid, leaf.path, leaf.idle)));
+  const kernels = new Set(leaves.map((leaf) => leaf.kernel));
+  /** @type {number[]} */
+  const own = [];
+  spans.path.forEach((path, span) => {
+    if (path && wanted.has(key(legend.groups[laneOf(span).group].pid, path - 1, laneOf(span).kind === "idle"))) own.push(span);
+  });
+  own.sort((a, b) => spans.end[b] - spans.start[b] - (spans.end[a] - spans.start[a]));
+  const fits = (/** @type {number} */ span) =>
+    laneOf(span).kind === "idle" || linked(span).some((work) => laneOf(work).kind === "kernel" && kernels.has(spans.name[work] - 1));
+  const span = own.slice(0, 200).find(fits) ?? own.at(0);
+  const kernel = leaves.find((leaf) => leaf.kernel !== null)?.kernel ?? null;
+  if (span === undefined) return jumpTo({ query: kernel === null ? "" : data.kernels[kernel].short });
+  goOn(() => {
+    searchBox.value = "";
+    search(false);
+    visit(span, true);
+    reveal();
+  });
+}
+
+/** @param {Branch} branch */
+function readOut(branch) {
+  reading.replaceChildren(element("span", {}, `${branch.name}: ${figureOf(branch)}`), link("Show in the timeline", () => toTimeline(branch)));
+}
+
+/** @param {Branch} branch @param {(name: string) => boolean} matches @returns {number} */
+const weightFound = (branch, matches) =>
+  matches(branch.name) || matches(branch.short) ? branch.weight : [...branch.children.values()].reduce((sum, child) => sum + weightFound(child, matches), 0);
+
+function drawFlame() {
+  const { root, focus } = tree;
   const hadFocus = area.contains(document.activeElement);
+  const matches = frameBox.value.trim() ? matcher(frameBox.value) : undefined;
   let deepest = 0;
   /** @param {Branch} branch @param {number} depth @param {number} left @param {number} width */
   const box = (branch, depth, left, width) => {
-    const figure = `${show(branch.weight)}, ${percent((100 * branch.weight) / root.weight)}`;
     const onclick = () => {
-      drawFlame(area, root, branch, show);
-      reading.textContent = button.ariaLabel;
+      tree.focus = branch;
+      drawFlame();
+      readOut(branch);
     };
-    const button = element("button", { className: branch.sort, ariaLabel: `${branch.name}: ${figure}`, onclick }, branch.name);
+    const className = `${branch.sort} ${matches && !matches(branch.name) && !matches(branch.short) ? "dimmed" : ""}`;
+    const button = element("button", { className, ariaLabel: `${branch.short}: ${figureOf(branch)}`, onclick }, branch.short);
     Object.assign(button.style, { top: `${depth * FRAME_PX}px`, left: `${left * 100}%`, width: `${width * 100}%` });
     button.style.setProperty("--shade", String(shade(branch.name)));
-    button.onfocus = () => (reading.textContent = button.ariaLabel);
-    explainOnHover(button, () => [branch.name, figure]);
+    button.onfocus = () => readOut(branch);
+    explainOnHover(button, () => [branch.name, figureOf(branch)]);
     deepest = Math.max(deepest, depth);
     area.append(button);
     if (hadFocus && branch === focus) button.focus({ preventScroll: true });
@@ -58,7 +93,8 @@ function drawFlame(area, root, focus, show) {
   /** @param {Branch} branch @param {number} depth @param {number} left */
   const descend = (branch, depth, left) => {
     box(branch, depth, left, branch.weight / focus.weight);
-    for (const child of [...branch.children.values()].sort((a, b) => b.weight - a.weight)) {
+    const isIdle = (/** @type {Branch} */ child) => Number(child.sort === "idle");
+    for (const child of [...branch.children.values()].sort((a, b) => isIdle(a) - isIdle(b) || b.weight - a.weight)) {
       if (child.weight >= THINNEST * focus.weight) descend(child, depth + 1, left);
       left += child.weight / focus.weight;
     }
@@ -69,26 +105,55 @@ function drawFlame(area, root, focus, show) {
   above.forEach((branch, depth) => box(branch, depth, 0, 1));
   descend(focus, above.length, 0);
   area.style.height = `${(deepest + 1) * FRAME_PX}px`;
+  framesFound.textContent = matches ? `${percent((100 * weightFound(root, matches)) / root.weight)} found` : "";
+}
+
+function plant() {
+  const root = grow(isByTime() ? "time_ns" : "dispatches", nativeBox.selectedIndex > 0);
+  tree = { root, focus: root };
+  reading.replaceChildren();
+  drawFlame();
+}
+
+export const hasFlame = () => data.flame.leaves.some((leaf) => leaf.path !== null);
+
+/** A link to the frames of a name. With `isIts`, it zooms to the innermost frame that all of those
+ * leaves share. @param {string} text @param {string} name @param {(leaf: Leaf) => boolean} [isIts] */
+export function flameLink(text, name, isIts) {
+  const show = () => {
+    /** @param {Branch} branch @returns {Branch} */
+    const innermost = (branch) => {
+      const [only, other] = [...branch.children.values()].filter((child) => isIts && child.leaves.some(isIts));
+      return only && !other && only.children.size ? innermost(only) : branch;
+    };
+    frameBox.value = name;
+    tree.focus = innermost(tree.root);
+    drawFlame();
+    readOut(tree.focus);
+    history.replaceState(null, "", "#stacks");
+    byId("stacks").scrollIntoView();
+    frameBox.focus({ preventScroll: true });
+  };
+  return hasFlame() && link(text, () => {
+    history.pushState(null, "");
+    show();
+  });
 }
 
 export function showStacks() {
-  const { leaves, stackless } = data.flame;
-  if (!leaves.length) {
-    const how = element("code", {}, "hsatrace record --stacks");
-    const text = element("p", { className: "note" }, "No dispatch here has a stack. To see which code launched each kernel, record with ", how, ".");
-    return section("stacks", "Launch stacks", text);
+  const { leaves, frames, left_out_ns } = data.flame;
+  if (!hasFlame()) {
+    const how = ["hsatrace profile", "hsatrace record --stacks"].map((command) => element("code", {}, command));
+    const text = element("p", { className: "note" }, "Nothing here has a stack. To see which lines use the GPU and leave it idle, run ", how[0], " or ", how[1], ".");
+    return section("stacks", "Flame graph", text);
   }
-  const total = (/** @type {"dispatches" | "measured" | "time_ns"} */ field) => leaves.reduce((sum, leaf) => sum + leaf[field], 0);
-  const area = element("div", { className: "flame" });
-  const choice = element("select", { ariaLabel: "Width of a frame" }, new Option("By dispatches"));
-  if (total("time_ns")) choice.append(new Option(`By GPU time of the ${count(total("measured"))} measured of ${count(total("dispatches"))}`));
-  const draw = () => {
-    reading.textContent = "";
-    const root = grow(choice.selectedIndex ? "time_ns" : "dispatches");
-    drawFlame(area, root, root, (weight) => (choice.selectedIndex ? `${duration(weight)} measured` : counted(weight, "dispatch", "dispatches")));
-  };
-  choice.onchange = draw;
-  draw();
-  const missing = stackless ? ` Left out for want of a stack: ${counted(stackless, "dispatch", "dispatches")}.` : "";
-  section("stacks", "Launch stacks", choice, element("div", { className: "card" }, area, reading), note(`Callers are on top, and kernels at the bottom. Click a frame to zoom.${missing}`));
+  if (leaves.some((leaf) => leaf.time_ns > 0)) measureBox.append(new Option("By time", "time_ns"));
+  if (leaves.some((leaf) => leaf.dispatches > 0)) measureBox.append(new Option("By dispatches", "dispatches"));
+  nativeBox.hidden = !frames.some((frame) => frame.python || frame.operator);
+  measureBox.onchange = nativeBox.onchange = plant;
+  frameBox.oninput = drawFlame;
+  plant();
+  const missing = left_out_ns ? ` Left out for want of room: ${duration(left_out_ns)}.` : "";
+  const tools = element("div", { className: "tools" }, framesFound, frameBox, nativeBox, measureBox);
+  section("stacks", "Flame graph", tools, element("div", { className: "card" }, area, reading), note(`Callers are on top, and kernels at the bottom. Click a frame to zoom.${missing}`));
 }

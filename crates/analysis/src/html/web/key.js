@@ -22,6 +22,7 @@ export function drawKey(theme) {
     [has("barrier"), "barrier", "barrier", "measured"],
     [has("copy"), "copy", "copy", "measured"],
     [has("call"), "call", "call", "measured"],
+    [has("idle"), "a thread's line while its GPU was idle", "idle", "sampled"],
     [has("marker"), "marker", "marker", "measured"],
     [has("failed"), "failed call", "failed", "measured"],
     [has("lost"), "lost", "lost", "bounded"],

@@ -41,6 +41,7 @@ function readColumns(input, length) {
     name: read(new Uint32Array(length), false),
     detail: read(new Uint32Array(length), false),
     index: read(new Uint32Array(length), true),
+    path: read(new Uint32Array(length), false),
     more: read(new Uint32Array(length), false),
   };
 }

@@ -22,6 +22,7 @@ const HUES = {
   call: [95, 65, 42],
   marker: [255, 35, 52],
   copy: [318, 10, 58],
+  idle: [350, 25, 70],
   barrier: [220, 0, 8],
   sample: [220, 0, 8],
   unwatched: [48, 0, 70],

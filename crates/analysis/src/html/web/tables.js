@@ -3,6 +3,7 @@
 import { lineChart } from "./charts.js";
 import { shortName } from "./describe.js";
 import { element, link, note, section } from "./dom.js";
+import { flameLink } from "./flame.js";
 import { jumpTo } from "./jump.js";
 import { data, report } from "./load.js";
 import { table, tableSection } from "./table.js";
@@ -99,6 +100,34 @@ export function showSteps() {
     lineChart("Step times", series, { x: (x) => `step ${count(x)}`, y: duration, isLog }),
     element("p", { className: "note" }, "The slowest: ", link(slowest.text, slowest.onclick), ". ", remarks.filter(Boolean).join(" ")),
   );
+}
+
+export function showLines() {
+  /** @param {JobReport["sites"][0]} row */
+  const lineOf = ({ function: name, file, line, kind, offset }) => {
+    const place = file?.split("/").at(-1);
+    if (kind === null) return "[no line]";
+    return name === null ? `${place}+${offset}` : line === null ? name : `${name} (${place}:${line})`;
+  };
+  /** @param {string} name @param {string} query @param {string | null} title */
+  const toFrames = (name, query, title) => Object.assign(flameLink(name, query) || element("span", {}, name), { title: title ?? name });
+  tableSection("Lines", report.sites, [
+    ["Line", lineOf, null, (row) => toFrames(lineOf(row), row.kind ? lineOf(row) : "[no stack]", row.file)],
+    ["GPU time", (row) => row.time_ns, duration],
+    ["Share", (row) => row.time_percent, percent],
+    ["GPU idle", (row) => row.idle_ns, duration],
+    ["Share of idle", (row) => row.idle_percent, percent],
+    ["Dispatches", (row) => row.dispatches, count],
+    ["Syncs", (row) => row.syncs, count],
+    ["Allocated", (row) => row.allocated_bytes, bytes],
+  ], data.about_sites, (row) => [row.file]);
+  tableSection("Operators", report.operators, [
+    ["Operator", (row) => row.operator, null, (row) => toFrames(row.operator, row.operator, null)],
+    ["GPU time", (row) => row.time_ns, duration],
+    ["Share", (row) => row.time_percent, percent],
+    ["Dispatches", (row) => row.dispatches, count],
+    ["Basis", (row) => row.basis],
+  ]);
 }
 
 export function showKernels() {

@@ -1,9 +1,11 @@
 // The timeline's state: what is in view, chosen and searched for.
 
+import { stepsOf } from "./branches.js";
 import { describe, groupName, nameOf } from "./describe.js";
 import { byId, element, link, typed } from "./dom.js";
+import { flameLink } from "./flame.js";
 import { caveats, drawKey } from "./key.js";
-import { legend, spans } from "./load.js";
+import { data, legend, spans } from "./load.js";
 import { HEADING, ROW, RULER, paintScene, penFor, readTheme } from "./paint.js";
 import { count, duration, matcher } from "./text.js";
 import { laneOf, linked, rowOf, rows, runOf, subjectOf, windowMates } from "./tracks.js";
@@ -94,6 +96,23 @@ function buttons(title, list) {
   return list.length ? [line] : [];
 }
 
+/** The stack of a span or of its call, and the way to the flame graph.
+ * @param {number} span @param {number[]} others Those linked to it. */
+function stackOf(span, others) {
+  const subject = subjectOf[span];
+  const { kind } = laneOf(subject);
+  const path = Math.max(0, ...[subject, ...(kind === "call" ? [] : others)].map((it) => spans.path[it])) - 1;
+  if (path < 0) {
+    const toKernel = kind === "kernel" && flameLink("Find it in the flame graph", nameOf(span).short);
+    return toKernel ? [element("div", { className: "links" }, toKernel)] : [];
+  }
+  const { line } = data.flame.paths[path];
+  const names = stepsOf(path, false).map((step) => step.short).reverse();
+  const isIts = (/** @type {Leaf} */ leaf) => leaf.path === path && leaf.idle === (kind === "idle");
+  const toFrames = flameLink("Show in the flame graph", line === null ? "" : data.flame.frames[line].short, isIts);
+  return [element("div", { className: "links" }, `Stack: ${names.join(" < ")}`, toFrames)];
+}
+
 /** @param {number} [span] */
 export function choose(span) {
   const others = span === undefined ? [] : linked(subjectOf[span]);
@@ -103,6 +122,7 @@ export function choose(span) {
   byId("chosen").replaceChildren(
     ...describe(span, true).map((line) => element("div", {}, line)),
     ...buttons(laneOf(span).kind === "call" ? "It launched" : "Launched by", others),
+    ...stackOf(span, others),
     ...buttons("In the same slice", windowMates(span).filter((other) => other !== span)),
   );
 }

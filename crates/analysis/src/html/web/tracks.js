@@ -16,6 +16,7 @@ const PLACES = {
   event: [0, 2],
   marker: [1, 0],
   call: [1, 1],
+  idle: [1, 2],
   kernel: [2, 0],
   barrier: [2, 0],
   sample: [2, 3],
@@ -138,7 +139,7 @@ let trackAbove = "";
 for (const { key, lane, merged, members } of layers()) {
   const { group, kind, look } = lane;
   const onGpu = PLACES[kind][0] > 1;
-  const sort = [onGpu && look.replace("instant", "untimed"), merged && "merged"].filter(Boolean).join(", ");
+  const sort = [kind === "idle" && "GPU idle", onGpu && look.replace("instant", "untimed"), merged && "merged"].filter(Boolean).join(", ");
   pack(members, onGpu ? STAMP_SLACK_NS : 0, merged ? 1 : DEEPEST).forEach((line, depth) => {
     const track = key.slice(0, 6).join();
     const startsTrack = track !== trackAbove;

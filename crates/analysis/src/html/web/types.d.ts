@@ -12,6 +12,7 @@ interface Data {
   runtime_waits: string | null;
   kernels: { symbol: string | null; name: string; short: string; communication: boolean }[];
   timeline: Legend;
+  about_sites: string | null;
   flame: Flame;
 }
 
@@ -37,7 +38,7 @@ interface Group {
   exit_ns: Maybe;
 }
 
-type Kind = "lost" | "unwatched" | "event" | "marker" | "call" | "kernel" | "barrier" | "sample" | "copy";
+type Kind = "lost" | "unwatched" | "event" | "marker" | "call" | "idle" | "kernel" | "barrier" | "sample" | "copy";
 type Hue = Kind | "communication" | "failed";
 type Look = "measured" | "failed" | "bounded" | "sampled" | "open" | "instant";
 
@@ -49,10 +50,21 @@ interface Lane {
 }
 
 interface Flame {
-  frames: string[];
-  paths: { frames: number[]; cut: boolean }[];
-  leaves: { path: number; kernel: number; dispatches: number; measured: number; time_ns: number }[];
-  stackless: number;
+  frames: { name: string; short: string; python: boolean; operator: string | null }[];
+  paths: { frames: number[]; cut: boolean; line: Maybe }[];
+  processes: { name: string; pid: number }[];
+  leaves: Leaf[];
+  left_out_ns: number;
+}
+
+interface Leaf {
+  process: number;
+  path: Maybe;
+  idle: boolean;
+  kernel: Maybe;
+  dispatches: number;
+  time_ns: number;
+  basis: Basis;
 }
 
 interface Finding {
@@ -94,6 +106,8 @@ interface JobReport {
   steps: Steps;
   gpus: (Load & { gpu_id: Maybe; gpu_index: Maybe; host: string | null; name: string | null; rank: Maybe; dispatches: number; basis: Basis; steady: Load })[];
   processes: (Whose & { host: string | null; label: string | null; command: string | null; uses_gpu: boolean; dispatches: number; communication_percent: Maybe; steps: Steps })[];
+  sites: { function: string | null; file: string | null; line: Maybe; kind: string | null; offset: string | null; dispatches: Maybe; time_ns: Maybe; time_percent: Maybe; idle_ns: Maybe; idle_percent: Maybe; syncs: Maybe; allocated_bytes: Maybe }[];
+  operators: { operator: string; dispatches: number; basis: Basis; time_ns: Maybe; time_percent: Maybe }[];
   kernels: { symbol: string | null; kernel: string | null; dispatches: number; untimed: number; unfinished: number; basis: Basis; time_ns: Maybe; time_percent: Maybe; time_percent_range: [number, number] | null; samples: Maybe }[];
   calls: { domain: string; name: string; calls: number; runtime_waits: number; errors: number; time_ns: Maybe; longest_ns: Maybe }[];
   markers: { text: string; count: number; time_ns: Maybe }[];
@@ -107,7 +121,7 @@ interface JobReport {
 // What the scripts make of it.
 
 /** A column for each field of `Span` in spans.rs. A span is known by its place in them. */
-type Spans = Record<"lane" | "name" | "detail" | "index" | "more", Uint32Array> &
+type Spans = Record<"lane" | "name" | "detail" | "index" | "path" | "more", Uint32Array> &
   Record<"start" | "end" | "lead" | "link", Float64Array>;
 
 /** Spans in order of start. `reach` is the latest end so far, so it can be searched. */

@@ -39,6 +39,14 @@ pub(super) fn table_of(record: &Record) -> Option<(&'static str, Columns)> {
         Record::ThreadSample(_) => {
             ("thread_sample", columns!(pid process tid start_ns end_ns running_ns runnable_ns))
         }
+        Record::LaunchSample(_) => (
+            "launch_sample",
+            columns!(pid process tid time_ns queue index packets stack weight:Real),
+        ),
+        Record::IdleSample(_) => (
+            "idle_sample",
+            columns!(pid process tid gpu_id start_ns end_ns idle_ns stack launches:Flag),
+        ),
         Record::Exit(_) => ("exit", columns!(pid process time_ns reason:Text code signal)),
         Record::Queue(_) => ("queue", columns!(pid process queue gpu_id ring:Text size)),
         Record::CodeObject(_) => (

@@ -21,6 +21,9 @@ pub(super) enum Category {
     Kernel,
     #[serde(alias = "Memcpy")]
     GpuMemcpy,
+    #[serde(alias = "Operator")]
+    CpuOp,
+    PythonFunction,
     // Only an export of ours has these three.
     HsaApi,
     RcclApi,
@@ -117,6 +120,10 @@ pack_fields!(Event: category name pid tid times measured correlation device stre
     workgroup bytes lds_bytes collective);
 
 impl Category {
+    pub fn is_frame(self) -> bool {
+        matches!(self, Self::CpuOp | Self::PythonFunction)
+    }
+
     pub fn is_gpu_work(self) -> bool {
         matches!(self, Self::Kernel | Self::GpuMemcpy)
     }

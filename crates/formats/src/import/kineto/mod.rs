@@ -1,6 +1,7 @@
-//! The JSON of Kineto, PyTorch's profiler. Its operators and Python frames have no record here.
+//! The JSON of Kineto, PyTorch's profiler.
 
 mod event;
+mod stacks;
 
 use event::{Category, Collective, Event};
 use hsatrace_trace::{
@@ -9,6 +10,7 @@ use hsatrace_trace::{
 };
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
+use stacks::Nesting;
 
 use super::{
     assembly::{Assembly, HostEvent, known},
@@ -28,6 +30,7 @@ const COUNT_ITEMS: [&str; 2] = ["hipExtModuleLaunchKernel", "hipHccModuleLaunchK
 pub(super) struct Trace {
     /// By correlation, a call before its GPU work.
     events: Option<Sorter>,
+    nesting: Option<Nesting>,
     /// That of the first host event. GPU work names no process, and is taken to be its.
     first_pid: Option<u32>,
     is_rocprof_v1: bool,
@@ -42,7 +45,10 @@ pub(super) struct Trace {
 impl Trace {
     pub fn take(&mut self, event: Event) -> Result<()> {
         self.is_rocprof_v1 |= event.is_rocprof_v1;
-        if event.category == Category::Other {
+        if event.category.is_frame() || event.category == Category::CudaRuntime {
+            self.nesting.get_or_insert_default().add(&event)?;
+        }
+        if event.category == Category::Other || event.category.is_frame() {
             return Ok(());
         }
         self.first_pid = self.first_pid.or(event.pid);
@@ -75,6 +81,7 @@ impl Held for Device {
 pub(super) fn add(trace: Trace, assembly: &mut Assembly) -> Result<()> {
     let Trace {
         events,
+        nesting,
         first_pid,
         is_rocprof_v1,
         devices: Short(devices),
@@ -99,13 +106,15 @@ pub(super) fn add(trace: Trace, assembly: &mut Assembly) -> Result<()> {
         let owner =
             owners.get(&pid).map_or_else(|| assembly.process(pid, process()), |o| Ok(*o))?;
         owners.insert(pid, owner);
-        Ok(HostEvent { owner, tid, correlation, parent: None, times, measured })
+        Ok(HostEvent { owner, tid, correlation, parent: None, stack: None, times, measured })
     };
+    let (stacks, mut numbers) = nesting.unwrap_or_default().finish(assembly)?;
     // The latest host event waits for its GPU work, which may give it a parent.
     let (mut events, mut held) = (events.finish()?, None::<(Event, HostEvent)>);
     while let Some((_, mut event)) = events.next::<Event>()? {
-        let placed = place(&event, assembly)?;
+        let mut placed = place(&event, assembly)?;
         if !event.category.is_gpu_work() {
+            placed.stack = numbers.find([event.correlation.unwrap_or(0), 0, 0, 0])?;
             held.replace((event, placed)).map_or(Ok(()), |it| add_host_event(it, assembly))?;
             continue;
         }
@@ -122,6 +131,9 @@ pub(super) fn add(trace: Trace, assembly: &mut Assembly) -> Result<()> {
             }
         }
         add_gpu_work(&event, &placed, &devices, assembly)?;
+    }
+    for (number, (pid, frames)) in (0..).zip(stacks) {
+        assembly.stacks.extend(owners.get(&pid).map(|&owner| (owner, number, frames)));
     }
     held.map_or(Ok(()), |it| add_host_event(it, assembly))
 }
@@ -153,6 +165,7 @@ fn add_collective(
         times: [call.times[0].saturating_sub(1); 2],
         measured: false,
         parent: None,
+        stack: None,
         ..call
     };
     let datatype = DATATYPES.iter().find(|row| Some(row.0) == of.dtype.as_deref());

@@ -180,6 +180,10 @@ fn rare(rng: &mut Rng) -> Record {
         6 => Record::Queue(Queue { owner, queue: time_ns, ring, ..Queue::default() }),
         7 => Record::CodeObject(CodeObject { owner, address: ring, ..CodeObject::default() }),
         8 => Record::Kernel(kernel(rng)),
+        9 if rng.bool() => match rng.bool() {
+            true => Record::LaunchSample(LaunchSample { owner, weight: 2.5, ..Default::default() }),
+            false => Record::IdleSample(IdleSample { owner, stack: number, ..Default::default() }),
+        },
         9 => Record::Stack(Stack { owner, frames: vec![Frame::default()], ..Stack::default() }),
         10 => Record::Name(Name { owner, name, handle: address(rng), ..Name::default() }),
         11 => {

@@ -1,0 +1,144 @@
+//! Copies the head of each of a thread's Python frames. They do not change while the thread is in a
+//! C call. What they mean differs by version, and is left to the collector.
+
+use tracer_common::{
+    maps::PythonLayout,
+    wire::{Message, PythonFrame, PythonStart, kind},
+};
+
+use crate::{
+    helpers::{Flow, at_most, member, read, read_bytes, read_into, repeat},
+    maps::{self, PYTHONS, setting, shared},
+    task::Task,
+    thread::Thread,
+};
+
+/// More than Python's default limit on recursion allows.
+const MAX_FRAMES: u32 = 2048;
+const MAX_STATES: u32 = 2048;
+const BATCH_FRAMES: usize = 26;
+/// From 3.14, the low bits of a reference are flags.
+const TAGS: u64 = 3;
+
+/// How far a walk has got.
+#[repr(C)]
+pub struct Cursor {
+    /// The thread's state. It is kept from one walk to the next.
+    pub state: u64,
+    interpreter: u64,
+    c_frame: u64,
+    frame: u64,
+    /// A frame that has been passed. Meeting it again shows a cycle.
+    passed: u64,
+    steps: u64,
+}
+
+#[repr(C)]
+pub struct Batch {
+    head: Message<PythonStart>,
+    frames: [PythonFrame; BATCH_FRAMES],
+}
+
+struct Walk<'a> {
+    thread: &'a mut Thread,
+    layout: &'a PythonLayout,
+    pthread: u64,
+}
+
+#[inline(always)]
+fn word(base: u64, offset: u32) -> u64 {
+    read(base.wrapping_add(offset.into())).unwrap_or(0)
+}
+
+#[inline(never)]
+pub fn send(thread: &mut Thread, time_ns: u64) {
+    let Some(layout) = shared(PYTHONS.get_ptr_mut(thread.process)) else { return };
+    // glibc's `pthread_t` is the address that `fs` holds.
+    let pthread = member(Task::current().0, setting(|s| &s.layout.task_fsbase));
+    let mut walk = Walk { thread, layout, pthread };
+    if !enter_state(&mut walk) {
+        let cursor = &mut walk.thread.python;
+        cursor.interpreter = word(walk.layout.interpreters, 0);
+        cursor.state = word(cursor.interpreter, walk.layout.interpreter_states);
+        repeat(MAX_STATES, &mut walk, search);
+    }
+    let Cursor { state, c_frame, frame, .. } = walk.thread.python;
+    if frame == 0 {
+        return;
+    }
+    let header = walk.thread.header(kind::PYTHON, time_ns);
+    walk.thread.python_draft().head = Message { header, body: PythonStart { state, c_frame } };
+    (walk.thread.python.passed, walk.thread.python.steps) = (0, 0);
+    repeat(MAX_FRAMES, &mut walk, copy_frame);
+    flush(walk.thread.python_draft());
+}
+
+/// Moves to the innermost frame of the cursor's state, if that is this thread's and has one.
+#[inline(never)]
+fn enter_state(Walk { thread, layout, pthread }: &mut Walk) -> bool {
+    let cursor = &mut thread.python;
+    (cursor.c_frame, cursor.frame) = (0, 0);
+    if cursor.state == 0
+        || word(cursor.state, layout.state_pthread) != *pthread
+        || word(cursor.state, layout.state_interpreter) != cursor.interpreter
+    {
+        return false;
+    }
+    if layout.state_c_frame != 0 {
+        cursor.c_frame = word(cursor.state, layout.state_c_frame);
+    }
+    let holder = if layout.is_in_c_frame != 0 { cursor.c_frame } else { cursor.state };
+    cursor.frame = word(holder, layout.current_frame);
+    cursor.frame != 0
+}
+
+extern "C" fn search(_: u64, walk: &mut Walk) -> Flow {
+    if walk.thread.python.interpreter == 0 || enter_state(walk) {
+        return Flow::Stop;
+    }
+    let (cursor, layout) = (&mut walk.thread.python, walk.layout);
+    if cursor.state == 0 {
+        cursor.interpreter = word(cursor.interpreter, layout.interpreter_next);
+        cursor.state = word(cursor.interpreter, layout.interpreter_states);
+    } else {
+        cursor.state = word(cursor.state, layout.state_next);
+    }
+    Flow::Continue
+}
+
+extern "C" fn copy_frame(_: u64, Walk { thread, layout, .. }: &mut Walk) -> Flow {
+    let address = thread.python.frame;
+    let batch = thread.python_draft();
+    let frame = &mut batch.frames[at_most(batch.head.header.count as usize, BATCH_FRAMES - 1)];
+    if !read_bytes(bytemuck::bytes_of_mut(&mut frame.head), layout.frame_bytes as usize, address) {
+        return Flow::Stop;
+    }
+    let (code, previous) = (field(frame, layout.frame_code), field(frame, layout.frame_previous));
+    frame.address = address;
+    read_into(&mut frame.stamp, (code & !TAGS).wrapping_add(layout.code_stamp.into()));
+    batch.head.header.count += 1;
+    if batch.head.header.count as usize >= BATCH_FRAMES && !flush(batch) {
+        return Flow::Stop;
+    }
+    let cursor = &mut thread.python;
+    if cursor.steps & cursor.steps.wrapping_sub(1) == 0 {
+        cursor.passed = address;
+    }
+    (cursor.frame, cursor.steps) = (previous, cursor.steps + 1);
+    if previous == 0 || previous == cursor.passed { Flow::Stop } else { Flow::Continue }
+}
+
+#[inline(always)]
+fn field(frame: &PythonFrame, offset: u32) -> u64 {
+    frame.head[at_most(offset as usize / 8, frame.head.len() - 1)]
+}
+
+/// A stack that lacks its last frames is marked as cut, so they need no count.
+#[inline(never)]
+fn flush(batch: &mut Batch) -> bool {
+    let count = batch.head.header.count as usize;
+    let size = size_of_val(&batch.head) + count * size_of::<PythonFrame>();
+    let is_sent = count == 0 || maps::send(batch, size);
+    batch.head.header.count = 0;
+    is_sent
+}

@@ -1,0 +1,124 @@
+//! Python frames that BPF has copied, to be walked as if they were still in the process.
+
+use std::cell::Cell;
+
+use tracer_common::{
+    maps::PythonLayout,
+    wire::{PYTHON_FRAME_BYTES, PythonFrame, PythonStart},
+};
+
+use super::{
+    Python, Recent, Stack,
+    frames::{self, Raw},
+    layout::{Layout, field},
+};
+use crate::{process::Memory, stack::Copied};
+
+/// A thread's frames, innermost first.
+#[derive(Default)]
+pub struct PythonCopy {
+    pub start: PythonStart,
+    pub frames: Vec<PythonFrame>,
+}
+
+/// All that a walk reads: the way to the first frame, each frame in turn, and the native stack.
+struct Pieces<'a, M> {
+    words: [(u64, u64); 2],
+    frames: &'a [PythonFrame],
+    frame_bytes: usize,
+    /// The frame that the walk has reached.
+    place: Cell<usize>,
+    native: &'a M,
+}
+
+impl<M: Memory> Memory for Pieces<'_, M> {
+    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        let mut near = self.frames.iter().enumerate().skip(self.place.get()).take(2);
+        let in_frame = near.find_map(|(place, frame)| {
+            let head = &bytemuck::bytes_of(&frame.head)[..self.frame_bytes];
+            Copied(frame.address, head).read_into(address, buffer)?;
+            self.place.set(place);
+            Some(())
+        });
+        in_frame.or_else(|| match self.words.iter().find(|word| word.0 == address) {
+            Some((_, word)) => Copied(0, &word.to_le_bytes()).read_into(0, buffer),
+            None => self.native.read_into(address, buffer),
+        })
+    }
+}
+
+impl Layout {
+    fn frame_bytes(&self) -> usize {
+        let head = if self.minor >= 11 { self.frame.values as usize } else { usize::MAX };
+        head.min(PYTHON_FRAME_BYTES)
+    }
+
+    fn is_in_c_frame(&self) -> bool {
+        matches!(self.minor, 11 | 12)
+    }
+}
+
+impl PythonCopy {
+    /// As [`frames::walk`]. `native` is the copy of the native stack.
+    pub(super) fn walk(
+        &self,
+        layout: &Layout,
+        native: &impl Memory,
+        raws: &mut Vec<Raw>,
+    ) -> Option<bool> {
+        let PythonStart { state, c_frame } = self.start;
+        let holder = if layout.is_in_c_frame() { c_frame } else { state };
+        let words = [
+            (holder.wrapping_add(layout.state.frame), self.frames.first()?.address),
+            (layout.state.c_frame.map_or(0, |(offset, _)| state.wrapping_add(offset)), c_frame),
+        ];
+        let (frames, frame_bytes) = (&self.frames[..], layout.frame_bytes());
+        let pieces = Pieces { words, frames, frame_bytes, place: Cell::new(0), native };
+        frames::walk(&pieces, layout, state, &mut frames.len(), raws)
+    }
+}
+
+impl<'a> Python<'a> {
+    /// What BPF needs to copy its frames.
+    pub fn probe_layout(&self) -> PythonLayout {
+        let layout @ Layout { interpreter, state, frame, code, .. } = self.objects.layout;
+        PythonLayout {
+            interpreters: self.runtime.wrapping_add(layout.interpreters),
+            interpreter_next: interpreter.next as u32,
+            interpreter_states: interpreter.states as u32,
+            state_next: state.next as u32,
+            state_interpreter: state.interpreter as u32,
+            state_pthread: state.pthread as u32,
+            state_c_frame: state.c_frame.map_or(0, |(offset, _)| offset as u32),
+            current_frame: state.frame as u32,
+            is_in_c_frame: layout.is_in_c_frame().into(),
+            frame_previous: frame.previous as u32,
+            frame_code: frame.code as u32,
+            frame_bytes: layout.frame_bytes() as u32,
+            // The pointers to its file, its name and its lines follow each other.
+            code_stamp: code.file as u32,
+        }
+    }
+
+    /// The stack is broken at a frame whose code has been freed since the copy.
+    pub fn copied(
+        &mut self,
+        copy: &PythonCopy,
+        native: &impl Memory,
+        recent: &mut Recent<'a>,
+    ) -> Stack {
+        if copy.frames.is_empty() {
+            return Stack::default();
+        }
+        let (layout, mut raws) = (self.objects.layout, Vec::new());
+        let end = copy.walk(&layout, native, &mut raws);
+        recent.name(self, |python, memory| {
+            let (mut copies, mut room) = (copy.frames.iter(), usize::MAX);
+            Stack::named(&raws, end, |raw| {
+                let stamp = copies.find(|it| it.address == raw.frame)?.stamp;
+                (field(memory, raw.code, layout.code.file) == Some(stamp)).then_some(())?;
+                python.objects.call(memory, raw, &mut room)
+            })
+        })
+    }
+}

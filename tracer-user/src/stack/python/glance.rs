@@ -1,0 +1,91 @@
+//! Python stacks that are read many times a second.
+
+use std::time::{Duration, Instant};
+
+use super::{MAX_DEPTH, Pages, Python, Stack, frames, reads, states::State};
+use crate::process::Memory;
+
+/// How long a copy of a page of code objects is used.
+const KEPT: Duration = Duration::from_millis(100);
+/// A page is read again sooner for a stack that it cannot name, but a broken one must not cause
+/// that each time.
+const AT_LEAST: Duration = Duration::from_millis(2);
+const ATTEMPTS: u32 = 4;
+const MAX_LINKS: usize = MAX_DEPTH / 64;
+
+/// The pages that frames have lately been named from. They outlast the process.
+#[derive(Default)]
+pub struct Recent<'a>(Option<(Instant, Pages<'a>)>);
+
+impl<'a> Recent<'a> {
+    pub(super) fn name(
+        &mut self,
+        python: &mut Python<'a>,
+        mut name: impl FnMut(&mut Python<'a>, &Pages<'a>) -> Stack,
+    ) -> Stack {
+        let stack = name(python, self.pages(python, KEPT));
+        if stack.is_broken { name(python, self.pages(python, AT_LEAST)) } else { stack }
+    }
+
+    fn pages(&mut self, python: &Python<'a>, max_age: Duration) -> &Pages<'a> {
+        self.0.take_if(|(read, _)| read.elapsed() > max_age && !python.target.has_lost_memory());
+        &self.0.get_or_insert_with(|| (Instant::now(), python.memory())).1
+    }
+}
+
+impl<'a> Python<'a> {
+    /// Whether the thread was one of Python's at the last refresh.
+    pub fn has_thread(&self, tid: u32) -> bool {
+        self.states.contains_key(&tid)
+    }
+
+    /// The frames of a thread that sleeps, from `memory`.
+    pub fn of_sleeping(
+        &mut self,
+        memory: &impl Memory,
+        tid: u32,
+        recent: &mut Recent<'a>,
+    ) -> Stack {
+        let (raws, end) = self.raws(memory, tid);
+        self.name(&raws, end, recent)
+    }
+
+    /// The frames that a running thread stayed in for two reads, one just after the other.
+    pub fn of_running(&mut self, tid: u32, recent: &mut Recent<'a>) -> Stack {
+        let mut stack = Stack::default();
+        for _ in 0..ATTEMPTS {
+            let [first, second] = [(); 2].map(|()| self.raws(&self.memory(), tid));
+            stack = self.name(&first.0, first.1, recent);
+            if second != first {
+                let second = self.name(&second.0, second.1, recent);
+                let is_torn = second.is_suspect;
+                stack = reads::shared(&second, stack);
+                stack.is_suspect |= is_torn || stack.calls.is_empty();
+            }
+            if !stack.is_suspect || second == first {
+                break;
+            }
+        }
+        stack
+    }
+
+    fn raws(&self, memory: &impl Memory, tid: u32) -> (Vec<frames::Raw>, Option<bool>) {
+        let layout = &self.objects.layout;
+        let lives =
+            |it: &&State| State::at(memory, layout, it.address, it.interpreter) == Some(**it);
+        for state in self.states.get(&tid).into_iter().flatten().filter(lives) {
+            let mut raws = Vec::new();
+            let end = frames::walk(memory, layout, state.address, &mut { MAX_LINKS }, &mut raws);
+            if end.is_none() || !raws.is_empty() {
+                return (raws, end);
+            }
+        }
+        (Vec::new(), Some(true))
+    }
+
+    fn name(&mut self, raws: &[frames::Raw], end: Option<bool>, recent: &mut Recent<'a>) -> Stack {
+        recent.name(self, |python, memory| {
+            Stack::named(raws, end, |raw| python.objects.call(memory, raw, &mut { usize::MAX }))
+        })
+    }
+}
