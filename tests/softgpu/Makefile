@@ -128,5 +128,5 @@ $(OUT)/%-load.so: $(OBJ)/workloads/%_load.o $(LINKED)
 $(OUT)/hip-ctypes $(OUT)/hip-rank: $(OUT)/hip-%: workloads/hip_%.py | $(OBJ)
 	install $< $@
 
-$(OUT)/site-packages/gpukit.py: workloads/python/gpukit.py
+$(OUT)/site-packages/gpukit.py: workloads/libraries/gpukit.py
 	install -D --mode=644 $< $@
