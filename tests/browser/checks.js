@@ -58,6 +58,9 @@ export const checks = {
 
     const frames = () => page.locator(".flame button").evaluateAll((all) => all.map((frame) => frame.ariaLabel));
     const stamped = (/** @type {string} */ figure) => ["main", "forward", "stamped"].map((name) => `${name}: ${figure}`);
+    // The bounded windows add nothing.
+    assert.deepEqual((await frames()).slice(1, 4), stamped("20.0 ms measured, 69.0%"));
+    await page.getByLabel("Width of a frame").selectOption("By dispatches");
     assert.deepEqual(await frames(), [
       "all: 3 dispatches, 100.0%",
       "[cut: outer frames unknown]: 2 dispatches, 66.7%",
@@ -66,15 +69,11 @@ export const checks = {
       "second_of_two: 1 dispatch, 33.3%",
       ...stamped("1 dispatch, 33.3%"),
     ]);
-    await shows(page, "#stacks", /want of a stack: 1 dispatch/);
     await page.locator(".flame").getByText("backward").focus();
     await shows(page, "#stacks .key", /^backward: 2 dispatches, 66.7%/);
     await page.locator(".flame").getByText("forward").tap();
     await shows(page, "#stacks .key", /^forward: 1 dispatch, 33.3%/);
     assert.deepEqual((await frames()).slice(1), stamped("1 dispatch, 33.3%"));
-    // The bounded windows add nothing.
-    await page.selectOption("#stacks select", { index: 1 });
-    assert.deepEqual((await frames()).slice(1), stamped("20.0 ms measured, 100.0%"));
   },
 
   async job(page) {
@@ -163,10 +162,33 @@ export const checks = {
   async recorded(page) {
     await page.locator("#kernels td button").first().click();
     await shows(page, "#chosen", /Queue \d+, GPU \d+\nLaunched by\s+hip\w*Launch/);
+    await page.getByLabel("Width of a frame").selectOption("By dispatches");
     const frames = await page.locator(".flame button").evaluateAll((all) => all.map((frame) => frame.ariaLabel));
     assert.equal(frames[0], "all: 40 dispatches, 100.0%");
-    // From the thread's start in libc, through the program, to its kernels.
-    assert.match(frames.join("\n"), /libc[^]*^launch: [^]*^gemm/m);
+    assert.match(frames.join("\n"), /^launch: [^]*^gemm/m);
+  },
+
+  async profile(page) {
+    const labels = () => page.locator(".flame button").evaluateAll((all) => all.map((frame) => frame.ariaLabel).join("\n"));
+    assert.match(await labels(), /^GPU time: [^]*^<module>[^]*^few_long \(shared_kernels.py:\d+\): .* sampled[^]*^gemm[^]*^GPU idle: [^]*^read \(/m);
+    assert.doesNotMatch(await labels(), /ffi_call/);
+    await page.getByLabel("Frames", { exact: true }).selectOption("Native frames too");
+    assert.match(await labels(), /ffi_call/);
+
+    await page.getByLabel("Find in the flame graph").fill(" FEW_long ");
+    await shows(page, "#stacks .tools", /[12]\d\.\d% found/);
+    const lit = await page.locator(".flame button:not(.dimmed)").allTextContents();
+    assert.ok(lit.length > 0 && lit.every((name) => name.startsWith("few_long")), lit.join());
+
+    await page.locator(".flame").getByText(/^read /).first().click();
+    await page.getByRole("button", { name: "Show in the timeline" }).click();
+    await shows(page, "#chosen", /read \(.*shared_kernels.py:\d+\)/);
+    assert.ok((await view(page)).length < 200_000);
+    await page.locator("#chosen").getByRole("button", { name: /flame graph/ }).click();
+    await shows(page, "#stacks .key", /read \(|sleep/);
+
+    await page.locator("#sites").getByRole("button", { name: /^layers/ }).click();
+    assert.match(await page.getByLabel("Find in the flame graph").inputValue(), /^layers/);
   },
 
   async training(page) {

@@ -11,7 +11,7 @@ use hsatrace_analysis::synthetic::{Fault, Job, View};
 use hsatrace_trace::{testing::shared_data, *};
 use tempfile::TempDir;
 
-use crate::support::{Finished, Machine, Trace, hsatrace};
+use crate::support::{Finished, Machine, Recording, Trace, hsatrace, in_checkout};
 
 const MS: u64 = 1_000_000;
 const OWNER: Owner = Owner { pid: 7, process: 1 };
@@ -231,6 +231,16 @@ fn a_recording_shows_its_calls_kernels_and_stacks() {
     let machine = Machine::boot("");
     let mut workload = machine.start("hip-load --count 40");
     browse("recorded", &Trace::of_run(&mut workload, "--stacks").path, "");
+}
+
+#[test]
+fn a_profiles_flame_graph_can_be_searched_and_leads_to_the_timeline_and_back() {
+    let (machine, program) =
+        (Machine::boot(""), in_checkout("tests/e2e/programs/shared_kernels.py"));
+    let mut workload = machine.start(&format!("python3 {} step 2", program.display()));
+    let recording = Recording::profile(hsatrace(""), &workload, "");
+    workload.run();
+    browse("profile", &recording.stop().path, "");
 }
 
 #[test]

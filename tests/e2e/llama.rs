@@ -191,3 +191,26 @@ fn each_share_that_is_given_is_true_and_the_export_agrees() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs llama.cpp"]
+fn a_profile_names_its_own_functions() {
+    let machine = Machine::boot("--kernel-us 200");
+    let bench = llama_bench(&machine);
+    let recording = Recording::profile(hsatrace(""), &bench, "");
+    until_tokens(&machine, &bench, TOKENS);
+    let trace = recording.stop();
+    let (report, page) = (trace.view("report --format json").json(), &trace.tracer.stdout);
+    let is_its = |site: &&Value| {
+        let function = site["function"].as_str().unwrap_or_default();
+        site.text("file").contains("/libggml") && function.starts_with("ggml_")
+    };
+    let own = report["sites"].as_array().unwrap().iter().filter(is_its);
+    assert!(own.filter_map(|it| it["time_percent"].as_f64()).sum::<f64>() > 95.0, "{page}");
+    let stacks = trace.view("export --format folded -o -").stdout;
+    let mut products = stacks.lines().filter(|it| it.contains("mul_mat_vec")).peekable();
+    assert!(
+        products.peek().is_some() && products.all(|it| it.contains("llama_decode")),
+        "{stacks}"
+    );
+}

@@ -43,6 +43,7 @@ mod offline;
 mod old_kernel;
 mod overhead;
 mod polling;
+mod profiling;
 mod real_traces;
 mod secrets;
 mod sending_events;

@@ -93,6 +93,25 @@ fn shared_data_kinetos_collectives_have_the_time_of_their_kernels() {
 
 #[test]
 #[ignore = "reads ../shared/data"]
+fn shared_data_kinetos_operators_have_their_kernels_and_their_time() {
+    let report = report("real/resnet-mi300.json.gz");
+    let figures = |it: &Value| {
+        let time_us = rounded(&it["time_ns"], 1e3, 0);
+        format!("{} {} {time_us} {}", it.text("operator"), it["dispatches"], it.text("basis"))
+    };
+    assert_eq!(
+        Vec::from_iter(report["operators"].as_array().unwrap().iter().take(3).map(figures)),
+        [
+            "aten::convolution_backward 642 5313 measured",
+            "aten::conv2d 597 4744 measured",
+            "aten::batch_norm 351 3514 measured"
+        ]
+    );
+    assert_eq!(report["sites"][0]["kind"], "python", "{:#}", report["sites"]);
+}
+
+#[test]
+#[ignore = "reads ../shared/data"]
 fn shared_data_steps_are_those_of_the_frameworks_markers() {
     for (name, steps) in [("two-steps", 2), ("vllm-one-step", 1), ("resnet-mi300", 3)] {
         assert_eq!(report(&format!("real/{name}.json.gz"))["steps"]["count"], steps, "{name}");

@@ -40,7 +40,8 @@ fn each_launch_has_its_whole_stack_and_its_host_function() {
     let by_module = with_stacks(&trace, "hipModuleLaunchKernel");
     assert_eq!((launches.len(), by_module.len()), (made, 2000 - made));
     assert!(by_module.iter().all(|(call, _)| call["args"].get("host_function").is_none()));
-    assert!(made > 0 && trace.of("stack").count() < 10);
+    let distinct = launches.iter().chain(&by_module).map(|(call, _)| call.number("stack"));
+    assert!(made > 0 && distinct.collect::<std::collections::HashSet<_>>().len() < 10);
     let kernels = trace.of("dispatch").map(|it| (it.number("correlation"), it.text("kernel")));
     let kernels: std::collections::HashMap<_, _> = kernels.collect();
     for (call, stack) in launches {

@@ -5,18 +5,17 @@ use std::{collections::BTreeMap, fs, process::Command};
 use serde_json::{Value, json};
 
 use crate::support::{
-    Fields, Finished, Machine, PidNamespace, Running, compile, eventually, hsatrace, in_checkout,
+    Fields, Finished, Machine, PYTHONS, PidNamespace, Running, compile, conda_prefix, eventually,
+    hsatrace, in_checkout,
 };
 
-const VERSIONS: [&str; 6] = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"];
 const LIBRARY: &str = "libthreads.so";
 
 /// The function, file and line of each Python frame, by the thread's name.
 type Stacks = BTreeMap<String, Vec<[Value; 3]>>;
 
-/// Where `cargo xtask` installs a version.
 fn prefix(version: &str) -> String {
-    format!("/var/cache/hsatrace-xtask/python-{version}")
+    conda_prefix(&format!("python-{version}"))
 }
 
 fn python(version: &str) -> String {
@@ -165,7 +164,7 @@ fn whole_stacks(program: &Running, interpreter: &str) -> Stacks {
 fn python_frames_are_those_of_py_spy_in_every_version() {
     let machine = boot();
     // Debian's is stripped, and cannot be moved.
-    for interpreter in VERSIONS.map(python).into_iter().chain(["/usr/bin/python3".into()]) {
+    for interpreter in PYTHONS.map(python).into_iter().chain(["/usr/bin/python3".into()]) {
         let program = start(&machine, machine.command(&interpreter), "asleep spinning");
         assert_same(&whole_stacks(&program, &interpreter), &py_spy(&program), &interpreter);
     }
@@ -237,7 +236,7 @@ fn a_corrupt_chain_of_frames_costs_only_its_own_stack() {
 #[ignore = "needs the suite pythons"]
 fn a_cancelled_task_is_whole_or_cut() {
     let machine = boot();
-    for version in VERSIONS {
+    for version in PYTHONS {
         let program = start(&machine, machine.command(&python(version)), "cancelled");
         let process = settled(&program, hsatrace, |process| {
             let thread = thread(process, "cancelled");
@@ -341,7 +340,7 @@ fn the_holder_of_a_lock_is_named_where_it_is_certain() {
         ("after_notify", None),
         ("with_orphan", None),
     ];
-    for version in VERSIONS {
+    for version in PYTHONS {
         let mut program = start(&machine, machine.command(&python(version)), "locks gil");
         let process = settled(&program, hsatrace, |process| {
             let waits = |name| thread(process, name)["waits_for"]["kind"] == "lock";

@@ -7,6 +7,7 @@ use tempfile::TempDir;
 
 use crate::support::{
     Fields, Finished, Machine, Recording, Running, Signal, Workload, built, eventually, hsatrace,
+    in_checkout,
 };
 
 /// Kernel names and a command line that would drive a terminal.
@@ -173,6 +174,23 @@ fn top_sorts_drills_down_keeps_hostile_text_inert_and_gives_the_terminal_back() 
     terminal.top(&workload);
     workload.signal(Signal::KILL);
     terminal.assert_restored();
+}
+
+#[test]
+fn tops_drill_down_says_where_the_launching_thread_is() {
+    let machine = Machine::boot("");
+    let program = in_checkout("tests/e2e/programs/shared_kernels.py");
+    let mut workload =
+        machine.start(&format!("python3 {} stalling 300 --thread", program.display()));
+    workload.release();
+    let terminal = Terminal::open(&machine, 120);
+    terminal.top(&workload);
+    terminal.tmux(&["send-keys", "Enter"]);
+    terminal.showing(&[
+        "launching thread ",
+        " sleeps in checkpoint (shared_kernels.py:",
+        "< stalling (",
+    ]);
 }
 
 #[test]

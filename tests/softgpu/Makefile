@@ -30,7 +30,8 @@ LINK = $(CC) $(CFLAGS) -pthread -Wl,--as-needed,-rpath,$(RUNPATH) -o $@ $^ -lhsa
 LINKED = $(OBJ)/libworkload.a $(LIBRARIES) $(OBJ)/libamdhip64.so
 
 all: $(addprefix $(OUT)/,softgpu-run libsoftgpu-shim.so $(WORKLOADS) hsa-load.so hip-load.so \
-	hip-ctypes hip-rank site-packages/gpukit.py hook.so no-gpu lone-queue replay-plan named-kernels librocprofiler-sdk-roctx.so.1 \
+	hip-ctypes hip-rank hook.so no-gpu lone-queue replay-plan named-kernels librocprofiler-sdk-roctx.so.1 \
+	site-packages/gpukit.py site-packages/torchkit.py \
 	kernels.hsaco twin-a.hsaco twin-b.hsaco hostile.hsaco)
 
 check: all
@@ -128,5 +129,5 @@ $(OUT)/%-load.so: $(OBJ)/workloads/%_load.o $(LINKED)
 $(OUT)/hip-ctypes $(OUT)/hip-rank: $(OUT)/hip-%: workloads/hip_%.py | $(OBJ)
 	install $< $@
 
-$(OUT)/site-packages/gpukit.py: workloads/libraries/gpukit.py
+$(OUT)/site-packages/%.py: workloads/libraries/%.py
 	install -D --mode=644 $< $@

@@ -10,7 +10,7 @@ use super::{
     NO_GPU_OPTIONS, assert_calls_of_both_threads, attach, no_gpu, record, without_the_drivers_btf,
 };
 use crate::support::{
-    Fields, Finished, Running, audit, built, eventually, hsatrace, logged_ioctls,
+    Fields, Finished, Recording, Running, audit, built, eventually, hsatrace, logged_ioctls,
 };
 
 #[test]
@@ -83,6 +83,19 @@ fn only_the_target_is_probed_and_no_probe_outlasts_the_tracer() {
     assert_eq!(trace.one("process").number("pid"), u64::from(target.pid()));
     assert!(runtime_code(target.pid()) == original);
     target.finish();
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn the_verifier_takes_the_programs_that_copy_stacks_and_a_profile_leaves_no_probe() {
+    let target = no_gpu();
+    let original = runtime_code(target.pid());
+    let profile = Recording::profile(hsatrace(""), &target, "");
+    eventually("a probe", || (runtime_code(target.pid()) != original).then_some(()));
+    profile.assert_easy_to_verify();
+    let said = profile.stop().tracer.stderr;
+    assert!(!said.contains("refused") && runtime_code(target.pid()) == original, "{said}");
+    attach(&target, "--stacks").assert_easy_to_verify();
 }
 
 #[test]

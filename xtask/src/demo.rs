@@ -17,7 +17,7 @@ use crate::{
 
 const TRACE: &str = "target/demo.hsat";
 const PAGE: &str = "target/demo.html";
-/// We end it after the recording. It ends by itself only if we are killed first.
+/// We end it after the profile. It ends by itself only if we are killed first.
 const WORKLOAD: &str = "tests/softgpu/workloads/train.py";
 
 /// Runs the demo, on the machine's GPU if it has one.

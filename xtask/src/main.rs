@@ -19,7 +19,7 @@ use std::{env, process::ExitCode};
 
 const USAGE: &str = "usage: cargo xtask CHORE
 
-  demo                           attach to a running workload and print its report
+  demo                           profile a running Python program, and print its report
   test [--suite NAME] [FILTER]   run the tests; suites: real-software, rocm-6.3.3, pythons,
                                  shared-data, packages, install
   vm [5.10|6.1|6.12]             run tests/vm on Debian's kernels with the real amdgpu, under QEMU

@@ -25,7 +25,9 @@ const SOFTGPU_PACKAGES: &[&str] =
 const TEST_PACKAGES: &[&str] = &[
     "babeltrace2",
     "binutils",
+    "golang-go",
     "iproute2",
+    "libdevel-nytprof-perl",
     "nodejs",
     "python3-venv",
     "shellcheck",
@@ -51,6 +53,7 @@ pub fn downloads() -> Result<()> {
     softgpu_tools()?;
     test_tools()?;
     pythons()?;
+    pytorch()?;
     rocm_6_3_3()?;
     newest_rocm()?;
     llama_cpp().map(drop)
@@ -199,6 +202,12 @@ pub fn pythons() -> Result<()> {
         conda(&format!("python-{version}"), &[&package], "bin/python")?;
     }
     Ok(())
+}
+
+/// A Python with PyTorch's CPU build, in `pytorch` of the cache.
+pub fn pytorch() -> Result<()> {
+    let proof = "lib/python3.12/site-packages/torch";
+    conda("pytorch", &["pytorch=2.13=cpu_generic*", "python=3.12"], proof).map(drop)
 }
 
 /// conda-forge's ROCm 6.3.3. Returns its prefix.

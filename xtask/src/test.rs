@@ -45,8 +45,10 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
         }
         "pythons" => {
             setup::pythons()?;
+            setup::pytorch()?;
             let tests = Tests::prepare()?;
-            let names = tests.list(&["--test", "e2e"], &["--ignored", "thread_stacks::"])?;
+            let selection = ["--ignored", "thread_stacks::", "profiling::"];
+            let names = tests.list(&["--test", "e2e"], &selection)?;
             tests.run(wanted(names), &["--ignored"])
         }
         "shared-data" => {

@@ -58,9 +58,10 @@ impl Paths {
     /// The number of a stack's path, unless there is no room.
     pub(crate) fn add(&mut self, Stack { frames: all, cut: is_cut, .. }: &Stack) -> Option<u32> {
         let line = frames::line(all);
-        // Every thread begins in libc, and a copy of a deep stack does not reach that far.
-        let length =
-            all.iter().rposition(|it| !frames::is_of_system(it)).map_or(all.len(), |it| it + 1);
+        // Every thread begins in libc, which a deep stack's copy or a sample of Python alone lacks.
+        let is_start =
+            |it: &Frame| frames::is_of_system(it) || it.function.as_deref() == Some("_start");
+        let length = all.iter().rposition(|it| !is_start(it)).map_or(all.len(), |it| it + 1);
         let is_root = |it: &Frame| {
             it.kind == FrameKind::Python
                 && it.function.as_deref().is_some_and(|it| ROOTS.contains(&it))

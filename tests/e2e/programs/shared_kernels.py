@@ -1,8 +1,10 @@
 """Functions that launch the same kernels, and others that leave the GPU idle.
 
-Its arguments are a way to run and a number of seconds. A kernel's tag is its function's place in
-LAUNCHERS, from 1. `done` has the time that was spent in each idle function.
+Its arguments are a way to run and a number of seconds. A kernel's tag tells which function launched
+it. `done` has the time that was spent in each idle function.
 """
+
+# mypy: allow-untyped-defs, allow-untyped-calls
 
 import ctypes
 import sys
@@ -67,12 +69,21 @@ def fast(number):
     step(number, 300)
 
 
+def checkpoint():
+    time.sleep(0.015)
+
+
+def stalling(number):
+    checkpoint()
+    step(number)
+
+
 def wasteful(_):
     gpukit.upload(bytes(4096))
     kept.append(gpukit.allocate(1 << 20))
     for _ in range(3):
         few_long()
-        gpukit.synchronize()
+        gpukit.synchronize()  # each layer
         timed(decode)
 
 

@@ -3,37 +3,19 @@
 Its argument is a number of seconds.
 """
 
+# mypy: allow-untyped-defs, allow-untyped-calls, allow-subclassing-any
+
 import sys
 import time
-import warnings
 
 import gpukit
 import torch
+import torchkit  # noqa: F401
 
 DEPTH = 200
 # Beyond this many backward passes within each other, autograd hands the next to its own threads.
 REENTRANT_LIMIT = 61
 torch.set_num_threads(1)
-
-
-def addmm(bias, left, right, *, beta=1, alpha=1):
-    gpukit.launch("gemm", 2000)
-    return torch.addmm(bias, left, right, out=torch.empty(0))
-
-
-def mm(left, right):
-    gpukit.launch("gemm", 3000)
-    return torch.mm(left, right, out=torch.empty(0))
-
-
-def gelu_backward(gradient, _, *, approximate="none"):
-    gpukit.launch("scale", 1000)
-    return gradient.clone()
-
-
-def tanh_backward(gradient, _):
-    gpukit.launch("softmax", 1000)
-    return gradient.clone()
 
 
 class Nested(torch.nn.Module):
@@ -47,7 +29,7 @@ class Nested(torch.nn.Module):
         return self.call(x)
 
     def call(self, x):
-        return self.inner(x)
+        return self.inner(x)  # forward
 
 
 class Reentrant(torch.autograd.Function):
@@ -66,20 +48,16 @@ class Reentrant(torch.autograd.Function):
 
 def step():
     loss = torch.nn.functional.gelu(model(torch.ones(4, 8))).sum()
-    loss.backward()
+    loss.backward()  # backward
     gpukit.synchronize()
 
 
-warnings.simplefilter("ignore")
-library = torch.library.Library("aten", "IMPL")
-for kernel in addmm, mm, gelu_backward, tanh_backward:
-    library.impl(kernel.__name__, kernel, "CPU")
 model = Nested(DEPTH // 4)
 step()
 gpukit.ready()
 end = time.monotonic() + float(sys.argv[1])
 while time.monotonic() < end:
     step()
-Reentrant.apply(torch.ones(1, requires_grad=True), REENTRANT_LIMIT).backward()
+    Reentrant.apply(torch.ones(1, requires_grad=True), REENTRANT_LIMIT).backward()
 gpukit.synchronize()
 gpukit.done()

@@ -114,6 +114,8 @@ impl Machine {
         let inherited = env::var("PATH").expect("a PATH");
         let path = format!("{}:{INNER_BUILD}:/dev/.softgpu/bin:{inherited}", built("").display());
         command.env("PATH", path).env("LD_PRELOAD", format!("{INNER_BUILD}/libsoftgpu-shim.so"));
+        command.env("PYTHONPATH", format!("{INNER_BUILD}/site-packages"));
+        command.env("PYTHONDONTWRITEBYTECODE", "1");
         // The system's ROCm is found as a user's would be, with no variable.
         match env::var_os("HSATRACE_TEST_ROCM") {
             Some(_) => command.env("LD_LIBRARY_PATH", hsatrace_trace::testing::rocm_lib_dir()),

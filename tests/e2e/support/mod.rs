@@ -41,6 +41,9 @@ pub use workload::Workload;
 /// Far longer than anything takes, even on a busy machine.
 pub const TIMEOUT: Duration = Duration::from_secs(120);
 
+/// The versions of Python whose stacks hsatrace reads.
+pub const PYTHONS: [&str; 6] = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"];
+
 /// Whether this is a guest of `cargo xtask vm`, which is slow, and has a time limit of its own.
 fn is_guest() -> bool {
     std::env::var_os("HSATRACE_TEST_GUEST").is_some()
@@ -62,6 +65,11 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 /// A file of the checkout.
 pub fn in_checkout(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(name)
+}
+
+/// Where `cargo xtask` installs an environment of conda-forge's, such as `python-3.12`.
+pub fn conda_prefix(name: &str) -> String {
+    format!("/var/cache/hsatrace-xtask/{name}")
 }
 
 /// Compiles a file of `tests/e2e/programs` to `output`.

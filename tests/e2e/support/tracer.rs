@@ -39,11 +39,23 @@ impl Recording {
 
     /// Runs `hsatrace`, which has no subcommand yet, with `record -o FILE` and `arguments`.
     #[track_caller]
-    pub fn start(mut hsatrace: Command, arguments: &str) -> Self {
+    pub fn start(hsatrace: Command, arguments: &str) -> Self {
+        Self::of_command(hsatrace, "record", arguments)
+    }
+
+    /// The same with `profile`, which goes on until it is stopped.
+    #[track_caller]
+    pub fn profile(hsatrace: Command, target: &Running, options: &str) -> Self {
+        let arguments = format!("-p {} --duration 10m {options}", target.pid());
+        Self::of_command(hsatrace, "profile", &arguments)
+    }
+
+    #[track_caller]
+    fn of_command(mut hsatrace: Command, command: &str, arguments: &str) -> Self {
         let directory = TempDir::new().expect("a temporary directory");
         let anyone = std::os::unix::fs::PermissionsExt::from_mode(0o777);
         fs::set_permissions(&directory, anyone).expect("our own directory");
-        hsatrace.args(["record", "-o"]).arg(directory.path().join(FILE));
+        hsatrace.args([command, "-o"]).arg(directory.path().join(FILE));
         let started_ns = now_ns();
         let process = Running::spawn(hsatrace.args(arguments.split_whitespace()));
         process.until_stderr("hsatrace: attached");

@@ -31,6 +31,7 @@ enum Mode {
 const RECORD: Mode = Mode::Hsatrace("record");
 const DISPATCH: Mode = Mode::Hsatrace("record --trace dispatch");
 const POLLING: Mode = Mode::Hsatrace("record --no-probes");
+const STACKS: Mode = Mode::Hsatrace("record --stacks");
 const BPFTRACE: Mode = Mode::Bpftrace { with_launches: true };
 const BPFTRACE_DOORBELL: Mode = Mode::Bpftrace { with_launches: false };
 
@@ -45,13 +46,21 @@ pub fn dispatch(rig: &Rig) -> Result<()> {
 }
 
 pub fn steady(rig: &Rig) -> Result<()> {
-    let others =
-        ["record --trace hip", "trace -c", "record --stacks", "record --no-probes --sample-rate 0"]
-            .map(Mode::Hsatrace);
+    let others = ["record --trace hip", "trace -c", "record --no-probes --sample-rate 0"]
+        .map(Mode::Hsatrace);
     let modes =
         [&[Mode::Floor, RECORD, DISPATCH, POLLING], &others[..], &[Mode::Bystander, BPFTRACE]]
             .concat();
     compare(rig, "hip-load --kernel-us 0 --rate 20000 --duration 1", &modes)
+}
+
+/// A thread that spins between launches also counts the interruptions that come then, such as those
+/// of placing a probe and of sampling its stack.
+pub fn profile(rig: &Rig) -> Result<()> {
+    let modes = [Mode::Hsatrace("profile --duration 1m"), POLLING, STACKS];
+    ["", " --spin"].into_iter().try_for_each(|option| {
+        compare(rig, &format!("hip-load --kernel-us 0 --rate 20000 --duration 5{option}"), &modes)
+    })
 }
 
 pub fn tight(rig: &Rig) -> Result<()> {
@@ -111,18 +120,21 @@ fn compare(rig: &Rig, workload: &str, modes: &[Mode]) -> Result<()> {
     let added = |wanted: fn(Mode) -> bool| {
         modes.iter().position(|&mode| wanted(mode)).map(|place| rows[place].added_us.median())
     };
-    let references =
-        [added(|mode| matches!(mode, Mode::Bpftrace { .. })), added(|mode| mode == Mode::Floor)];
+    let references = [
+        added(|mode| matches!(mode, Mode::Bpftrace { .. })),
+        added(|mode| mode == Mode::Floor),
+        added(|mode| mode == STACKS),
+    ];
     println!(
-        "\n{workload}\n{:36}{:24}{:24}{:>10}{:>8}{:>7}{:>8}",
-        "", "µs a launch", "µs added", "/bpftrace", "/floor", "CPU %", "rounds"
+        "\n{workload}\n{:36}{:24}{:24}{:>10}{:>8}{:>9}{:>7}{:>8}",
+        "", "µs a launch", "µs added", "/bpftrace", "/floor", "/stacks", "CPU %", "rounds"
     );
     for (mode, Row { launch_us, added_us, cpu_percent }) in modes.iter().zip(&rows) {
-        let [of_bpftrace, of_floor] = references.map(|reference| {
+        let [of_bpftrace, of_floor, of_stacks] = references.map(|reference| {
             reference.map_or("-".into(), |us| format!("{:.2}", added_us.median() / us))
         });
         println!(
-            "{:36}{launch_us:24}{added_us:24}{of_bpftrace:>10}{of_floor:>8}{:>7.1}{:>8}",
+            "{:36}{launch_us:24}{added_us:24}{of_bpftrace:>10}{of_floor:>8}{of_stacks:>9}{:>7.1}{:>8}",
             mode.name(),
             cpu_percent.median(),
             launch_us.0.len()

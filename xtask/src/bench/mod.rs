@@ -25,6 +25,7 @@ type Bench = fn(&rig::Rig) -> Result<()>;
 const BENCHES: &[(&str, Bench)] = &[
     ("dispatch", launches::dispatch),
     ("launch", launches::steady),
+    ("profile", launches::profile),
     ("tight", launches::tight),
     ("threads", launches::threads),
     ("replay", launches::replay),

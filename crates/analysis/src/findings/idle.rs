@@ -128,12 +128,15 @@ fn idle_gaps(gpu: &Gpu) -> Option<Finding> {
     Some(gpu.at(*occupancy.longest.first().unwrap_or(&occupancy.longest_brief), finding))
 }
 
-/// Such as `Of that time, the host spends 71% in load (data.py:9), and 12% in log (train.py:30).`
+/// Such as `While the GPU waits, the host spends 71% of the time in load (data.py:9), and 12% in log
+/// (train.py:30).`
 fn host_is_in(lines: &[(&Frame, f64)]) -> String {
-    let part =
-        |&(frame, part): &(&Frame, f64)| format!("{} in {}", share(part, 1.0), words::line(frame));
-    let parts: Vec<_> = lines.iter().take(3).map(part).collect();
-    format!("Of that time, the host spends {}.", parts.join(", and "))
+    let part = |(place, &(frame, part)): (usize, &(&Frame, f64))| {
+        let whole = if place == 0 { " of the time" } else { "" };
+        format!("{}{whole} in {}", share(part, 1.0), words::line(frame))
+    };
+    let parts: Vec<_> = lines.iter().take(3).enumerate().map(part).collect();
+    format!("While the GPU waits, the host spends {}.", parts.join(", and "))
 }
 
 /// The mean time of a kernel, if the queues are often empty between them.

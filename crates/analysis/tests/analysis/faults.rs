@@ -307,3 +307,46 @@ fn a_program_that_launches_graphs_is_not_told_to() {
             && !advice("hipGraphLaunch").contains("graph")
     );
 }
+
+/// The records of a job, with a sample at `function` in each long gap between its dispatches.
+fn idle_in(function: &str, job: Job) -> Vec<Record> {
+    let (mut records, mut ends) = (Vec::new(), std::collections::HashMap::new());
+    for record in job.steps(STEPS) {
+        if let Record::Dispatch(Dispatch { packet, .. }) = &record {
+            let (owner, end_ns) = (packet.owner, packet.start_ns.unwrap());
+            let (file, kind) = (Some("/w/data.py".into()), FrameKind::Python);
+            let function = Some(function.into());
+            let frames = vec![Frame { function, file, kind, line: Some(9), ..Frame::default() }];
+            records.extend(match ends.insert(owner.pid, packet.end_ns.unwrap()) {
+                None => Some(Record::Stack(Stack { owner, stack: 1, frames, cut: false })),
+                Some(start_ns) if end_ns > start_ns + 30_000 => {
+                    Some(Record::IdleSample(IdleSample {
+                        owner,
+                        tid: owner.pid,
+                        gpu_id: packet.gpu_id.unwrap(),
+                        start_ns,
+                        end_ns,
+                        idle_ns: end_ns - start_ns,
+                        stack: Some(1),
+                        launches: true,
+                    }))
+                }
+                Some(_) => None,
+            });
+        }
+        records.push(record);
+    }
+    records
+}
+
+#[test]
+fn samples_of_idle_time_give_a_finding_its_line() {
+    for (fault, ranks, id) in
+        [(Fault::HostStall, 1, "idle-gaps"), (Fault::LateHost(2), 4, "straggler")]
+    {
+        let job = Job { ranks, ..job(View::Measured, Some(fault)) };
+        let finding = report(idle_in("load", job)).findings.remove(0);
+        assert_eq!((finding.id, finding.frame.and_then(|it| it.line)), (id, Some(9)));
+        assert!(finding.text.contains("in load (data.py:9)"), "{}", finding.text);
+    }
+}

@@ -43,6 +43,45 @@ fn spoil(record: &mut Record, rng: &mut Rng) {
     }
 }
 
+/// Stacks, and samples that have them, of a few of the packets among `records`.
+fn wild_samples(records: &[Record], rng: &mut Rng) -> Vec<Record> {
+    let mut added = Vec::new();
+    for record in records.iter().step_by(7) {
+        let Record::Dispatch(Dispatch { packet, .. }) = record else { continue };
+        let (owner, stack, now_ns) = (packet.owner, rng.u32(..9), packet.start_ns.unwrap_or(0));
+        let text =
+            || Some(format!("\x1b[2J\n{}", "at::_ops::mm::call(".repeat(40 * stack as usize)));
+        let kind = if rng.bool() { FrameKind::Python } else { FrameKind::Native };
+        let frame = Frame { function: text(), file: text(), kind, ..Frame::default() };
+        let frames = vec![frame; rng.usize(..3)];
+        let weight = [1.0, 0.0, -1.0, 1e308, f64::NAN][rng.usize(..5)];
+        let mut or_wild = |tame| [tame, tame, tame, 0, u64::MAX, rng.u64(..)][rng.usize(..6)];
+        added.extend([
+            Record::Stack(Stack { owner, stack: stack + 1, frames, cut: stack == 3 }),
+            Record::LaunchSample(LaunchSample {
+                owner,
+                time_ns: or_wild(now_ns),
+                queue: packet.queue,
+                index: or_wild(packet.index),
+                packets: or_wild(1),
+                stack,
+                weight,
+                ..LaunchSample::default()
+            }),
+            Record::IdleSample(IdleSample {
+                owner,
+                gpu_id: packet.gpu_id.unwrap_or(0),
+                start_ns: or_wild(now_ns),
+                end_ns: or_wild(now_ns.saturating_add(9000)),
+                idle_ns: or_wild(9000),
+                stack: Some(stack),
+                ..IdleSample::default()
+            }),
+        ]);
+    }
+    added
+}
+
 fn spoilt(rng: &mut Rng) -> Part {
     let fault = rng.choice([Fault::Leak, Fault::Allocation, Fault::Copy, Fault::SlowGpu(0)]);
     let job = Job { ranks: rng.u32(1..3), ..job(VIEWS[rng.usize(..3)], fault) };
@@ -50,6 +89,9 @@ fn spoilt(rng: &mut Rng) -> Part {
     for _ in 0..1 << rng.u32(..11) {
         let place = rng.usize(..records.len());
         spoil(&mut records[place], rng);
+    }
+    if rng.bool() {
+        records.extend(wild_samples(&records, rng));
     }
     if rng.u8(..4) == 0 {
         rng.shuffle(&mut records);

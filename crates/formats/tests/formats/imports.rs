@@ -338,3 +338,28 @@ fn shared_data_the_other_real_files_give_all_their_events() {
         assert_eq!(fields(&records, kind, "pid").len(), count, "{name}");
     }
 }
+
+#[test]
+fn kinetos_operators_and_python_functions_are_the_stacks_of_its_calls() {
+    let event = |category: &str, name: &str, tid: u32, start: u32, length: u32| {
+        json!({"ph": "X", "cat": category, "name": name, "pid": 7, "tid": tid, "ts": start,
+            "dur": length, "args": {"correlation": start}})
+    };
+    let events = [
+        event("cuda_runtime", "hipLaunchKernel", 7, 13, 1),
+        event("cpu_op", "aten::addmm", 7, 12, 5),
+        event("cpu_op", "aten::linear", 7, 11, 8),
+        event("python_function", "model.py(12): forward", 7, 10, 20),
+        event("cpu_op", "aten::relu", 8, 1, 99),
+        event("cuda_runtime", "hipLaunchKernel", 7, 40, 1),
+    ];
+    let records = read(json!({"traceEvents": events}).to_string()).unwrap();
+    let stacks = fields(&records, "stack", "stack frames");
+    let frames =
+        stacks[0][1].as_array().unwrap().iter().map(|it| json!([it["function"], it["line"]]));
+    assert_eq!(
+        json!(Vec::from_iter(frames)),
+        json!([["aten::addmm", null], ["aten::linear", null], ["forward", 12]])
+    );
+    assert_eq!(fields(&records, "call", "stack"), [json!([stacks[0][0]]), json!([null])]);
+}

@@ -28,6 +28,17 @@ void record_dispatch(const struct launch *l, const char *kernel, const char *via
 	       l->workgroup[0], l->workgroup[1], l->workgroup[2], (long long)l->stamp.ns, extra);
 }
 
+/* A pause this long between two readings of the clock is an interruption, and so is not a wait. */
+#define INTERRUPTION_NS 300
+
+static void spin_until(struct worker *w, uint64_t ns)
+{
+	for (uint64_t last = now_ns(), now; last < ns; last = now) {
+		now = now_ns();
+		w->blocked_ns += now - last < INTERRUPTION_NS ? now - last : 0;
+	}
+}
+
 void sleep_until(struct worker *w, uint64_t ns)
 {
 	struct timespec t = { ns / 1000000000, ns % 1000000000 };
@@ -59,7 +70,7 @@ long next_batch(struct worker *w)
 		at = w->start_ns + (uint64_t)(w->sent * 1e9 * opt.threads / opt.rate);
 	if (opt.duration && (at > now ? at : now) - w->start_ns >= opt.duration * 1e9)
 		return 0;
-	sleep_until(w, at);
+	(opt.spin ? spin_until : sleep_until)(w, at);
 	return left < opt.batch ? left : opt.batch;
 }
 

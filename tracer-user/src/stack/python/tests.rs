@@ -5,6 +5,7 @@ use std::{
 
 use fastrand::Rng;
 use hsatrace_trace::testing::cases;
+use tracer_common::wire::{PythonFrame, PythonStart};
 
 use super::*;
 use crate::stack::{join::Motion, meter::Meter, native::Walk};
@@ -265,5 +266,45 @@ fn property_any_table_gives_an_answer_or_none() {
         let table: Vec<u8> = (0..random.usize(..200)).map(|_| random.u8(..) | ones).collect();
         tables::line(random.u8(9..=14), &table, random.i32(..), random.u32(..2000));
         tables::kept_values(&table, random.u32(..));
+    }
+}
+
+/// What BPF would copy of a heap's thread.
+fn copy_of(memory: &Vec<u8>, layout: &Layout, state: u64) -> PythonCopy {
+    let word = |base, offset| layout::field::<u64>(memory, base, offset).expect("in the heap");
+    let c_frame = layout.state.c_frame.map_or(0, |(offset, _)| word(state, offset));
+    let mut address = word(if layout.minor >= 11 { c_frame } else { state }, layout.state.frame);
+    let mut copy = PythonCopy { start: PythonStart { state, c_frame }, frames: Vec::new() };
+    while address != 0 {
+        let head = std::array::from_fn(|place| word(address, 8 * place as u64));
+        copy.frames.push(PythonFrame { address, stamp: [0; 4], head });
+        address = word(address, layout.frame.previous);
+    }
+    copy
+}
+
+#[test]
+fn property_a_copy_walks_as_the_memory_does_and_a_damaged_one_no_further() {
+    for seed in cases(400) {
+        let mut random = Rng::with_seed(seed);
+        let (layout, depth) = (Layout::TABLES[random.usize(..4)], random.usize(1..12));
+        let (memory, state) = heap(layout, depth);
+        let (mut copy, mut live) = (copy_of(&memory, &layout, state), Vec::new());
+        let places =
+            |raws: &[frames::Raw]| Vec::from_iter(raws.iter().map(|it| (it.code, it.position)));
+        let walked = |copy: &PythonCopy| {
+            let mut raws = Vec::new();
+            (copy.walk(&layout, &Vec::new(), &mut raws).is_some(), places(&raws))
+        };
+        frames::walk(&memory, &layout, state, &mut 100, &mut live).expect("a whole stack");
+        assert_eq!(walked(&copy), (true, places(&live)), "seed {seed}");
+
+        let count = copy.frames.len();
+        for _ in 0..random.usize(1..20) {
+            let words = [random.u64(..), u64::MAX, copy.frames[random.usize(..count)].address, 0];
+            let frame = bytemuck::cast_slice_mut(&mut copy.frames[..]);
+            frame[random.usize(..frame.len())] = words[random.usize(..4)];
+        }
+        assert!(walked(&copy).1.len() <= count, "seed {seed}");
     }
 }
