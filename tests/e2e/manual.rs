@@ -168,6 +168,8 @@ fn each_kind_of_record_has_the_documented_fields() {
     let released = Finished::run(hsatrace("dump").arg(sample("trace.hsat"))).code(0).stdout;
     let newer = [
         Record::ThreadSample(Default::default()),
+        Record::LaunchSample(Default::default()),
+        Record::IdleSample(Default::default()),
         Record::Verdict(Default::default()),
         Record::ThreadGroup(Default::default()),
     ];

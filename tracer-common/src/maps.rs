@@ -59,7 +59,17 @@ pub struct LinuxLayout {
     pub vma_pgoff: u32,
 }
 
-/// Where a process's CPython keeps each thread's frames. All but the first are offsets, named
+/// A thread of CPython.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[expect(missing_docs, reason = "CPython's own names")]
+pub struct PythonThread {
+    pub state: u64,
+    pub interpreter: u64,
+    pub pthread: u64,
+}
+
+/// Where a process's CPython keeps each thread's frames. All but the first two are offsets, named
 /// `struct_member`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -67,6 +77,8 @@ pub struct LinuxLayout {
 pub struct PythonLayout {
     /// The address of the pointer to the first interpreter.
     pub interpreters: u64,
+    /// The thread that BPF takes to run the program's loop, and so to call `backward`.
+    pub lead: PythonThread,
     pub interpreter_next: u32,
     pub interpreter_states: u32,
     pub state_next: u32,

@@ -200,6 +200,8 @@ pub struct PythonStart {
     pub state: u64,
     /// From 3.10 to 3.12, that of its innermost C frame.
     pub c_frame: u64,
+    /// 1 if these are not the frames of the header's thread, but of the one that may wait for it.
+    pub is_lead: u64,
 }
 
 /// A copy of the head of a Python frame.

@@ -2,7 +2,7 @@
 //! C call. What they mean differs by version, and is left to the collector.
 
 use tracer_common::{
-    maps::PythonLayout,
+    maps::{PythonLayout, PythonThread},
     wire::{Message, PythonFrame, PythonStart, kind},
 };
 
@@ -41,7 +41,7 @@ pub struct Batch {
 
 struct Walk<'a> {
     thread: &'a mut Thread,
-    layout: &'a PythonLayout,
+    layout: &'a mut PythonLayout,
     pthread: u64,
 }
 
@@ -50,26 +50,57 @@ fn word(base: u64, offset: u32) -> u64 {
     read(base.wrapping_add(offset.into())).unwrap_or(0)
 }
 
+/// Sends the thread's frames, and then the lead thread's, for which autograd's threads work.
+///
+/// The lead is the main thread if that launches, or else the first other that launches from Python.
 #[inline(never)]
 pub fn send(thread: &mut Thread, time_ns: u64) {
     let Some(layout) = shared(PYTHONS.get_ptr_mut(thread.process)) else { return };
     // glibc's `pthread_t` is the address that `fs` holds.
-    let pthread = member(Task::current().0, setting(|s| &s.layout.task_fsbase));
-    let mut walk = Walk { thread, layout, pthread };
+    let pthread_of = |task: Task| member(task.0, setting(|s| &s.layout.task_fsbase));
+    let (pthread, main) = (pthread_of(Task::current()), pthread_of(Task::current().leader()));
+    let (lead, mut walk) = (layout.lead, Walk { thread, layout, pthread });
     if !enter_state(&mut walk) {
-        let cursor = &mut walk.thread.python;
-        cursor.interpreter = word(walk.layout.interpreters, 0);
-        cursor.state = word(cursor.interpreter, walk.layout.interpreter_states);
-        repeat(MAX_STATES, &mut walk, search);
+        find_state(&mut walk);
     }
+    let Cursor { state, interpreter, frame, .. } = walk.thread.python;
+    copy_frames(&mut walk, time_ns, false);
+
+    let cursor = &mut walk.thread.python;
+    (cursor.state, cursor.interpreter, walk.pthread) = (lead.state, lead.interpreter, lead.pthread);
+    let has_lead = pthread != main && enter_state(&mut walk);
+    if !has_lead && frame != 0 {
+        walk.layout.lead = PythonThread { state, interpreter, pthread };
+    }
+    if !has_lead && pthread != main {
+        walk.pthread = main;
+        find_state(&mut walk);
+    }
+    if pthread != main && pthread != walk.pthread {
+        copy_frames(&mut walk, time_ns, true);
+    }
+    (walk.thread.python.state, walk.thread.python.interpreter) = (state, interpreter);
+}
+
+#[inline(never)]
+fn find_state(walk: &mut Walk) {
+    let cursor = &mut walk.thread.python;
+    (cursor.interpreter, cursor.frame) = (word(walk.layout.interpreters, 0), 0);
+    cursor.state = word(cursor.interpreter, walk.layout.interpreter_states);
+    repeat(MAX_STATES, walk, search);
+}
+
+#[inline(never)]
+fn copy_frames(walk: &mut Walk, time_ns: u64, is_lead: bool) {
     let Cursor { state, c_frame, frame, .. } = walk.thread.python;
     if frame == 0 {
         return;
     }
     let header = walk.thread.header(kind::PYTHON, time_ns);
-    walk.thread.python_draft().head = Message { header, body: PythonStart { state, c_frame } };
+    let body = PythonStart { state, c_frame, is_lead: is_lead.into() };
+    walk.thread.python_draft().head = Message { header, body };
     (walk.thread.python.passed, walk.thread.python.steps) = (0, 0);
-    repeat(MAX_FRAMES, &mut walk, copy_frame);
+    repeat(MAX_FRAMES, walk, copy_frame);
     flush(walk.thread.python_draft());
 }
 
@@ -96,7 +127,7 @@ extern "C" fn search(_: u64, walk: &mut Walk) -> Flow {
     if walk.thread.python.interpreter == 0 || enter_state(walk) {
         return Flow::Stop;
     }
-    let (cursor, layout) = (&mut walk.thread.python, walk.layout);
+    let (cursor, layout) = (&mut walk.thread.python, &*walk.layout);
     if cursor.state == 0 {
         cursor.interpreter = word(cursor.interpreter, layout.interpreter_next);
         cursor.state = word(cursor.interpreter, layout.interpreter_states);

@@ -36,6 +36,19 @@ pub(crate) fn is_imported_operator(frame: &Frame) -> bool {
     frame.file.as_deref() == Some(IMPORTED)
 }
 
+/// Whether it is where a thread of autograd's own begins. Those run the backward pass on a GPU.
+pub fn begins_autograds_thread(frame: &Frame) -> bool {
+    let function = frame.function.as_deref().unwrap_or_default();
+    function.starts_with("torch::autograd::") && function.contains("thread_init(")
+}
+
+/// Whether it is the innermost Python frame of a thread that has asked for a backward pass.
+pub fn waits_for_autograd(frame: &Frame) -> bool {
+    let names = ["_engine_run_backward", "backward", "grad"];
+    frame.file.as_deref().is_some_and(|file| file.contains("torch/autograd/"))
+        && frame.function.as_deref().is_some_and(|name| names.contains(&name))
+}
+
 /// The operator that a frame runs, as PyTorch's profiler names it: `aten::mm` or `MmBackward0`.
 pub fn of_frame(frame: &Frame) -> Option<String> {
     let function = frame.function.as_deref().filter(|_| frame.kind == FrameKind::Native)?;

@@ -80,6 +80,7 @@ def stalling(number):
 
 def wasteful(_):
     gpukit.upload(bytes(4096))
+    gpukit.launch("scale", 100)
     kept.append(gpukit.allocate(1 << 20))
     for _ in range(3):
         few_long()

@@ -13,8 +13,8 @@ import torch
 import torchkit  # noqa: F401
 
 DEPTH = 200
-# Beyond this many backward passes within each other, autograd hands the next to its own threads.
-REENTRANT_LIMIT = 61
+# Within this many backward passes, autograd hands the next to its own threads, as it does on a GPU.
+REENTRANT_LIMIT = 60
 torch.set_num_threads(1)
 
 
@@ -42,7 +42,10 @@ class Reentrant(torch.autograd.Function):
     def backward(context, gradient):
         with torch.enable_grad():
             x = torch.ones(1, requires_grad=True)
-            (Reentrant.apply(x, context.depth - 1) if context.depth else x.tanh()).backward()
+            if context.depth:
+                Reentrant.apply(x, context.depth - 1).backward()
+            else:
+                x.tanh().backward()  # on another thread
         return gradient, None
 
 

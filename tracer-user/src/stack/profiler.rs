@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use hsatrace_analysis::operators;
 use hsatrace_trace::Frame;
 use rustc_hash::FxHashMap;
 use tracer_common::maps::PythonLayout;
@@ -30,6 +31,8 @@ const INTERRUPT_AFTER_NS: u64 = 20_000;
 const INTERRUPT_WAIT: Duration = Duration::from_micros(100);
 /// How many threads are remembered. A sampler's ring takes locked memory.
 const MAX_THREADS: usize = 16;
+/// A thread's own function is among this many of its outermost frames.
+const ROOT_FRAMES: usize = 8;
 
 /// A stack as BPF copied it.
 pub struct Capture {
@@ -37,6 +40,8 @@ pub struct Capture {
     /// From `registers.sp` upwards.
     pub native: Vec<u8>,
     pub python: PythonCopy,
+    /// The frames, at that moment, of another thread that runs the program's loop.
+    pub lead: PythonCopy,
 }
 
 /// A stack, not yet named.
@@ -131,8 +136,9 @@ impl<'a> Profiler<'a> {
         stack.places.iter().map(|place| place.frame(&mut self.unwinder)).collect()
     }
 
-    pub fn unwind(&mut self, Capture { registers, native, python }: &Capture) -> Unnamed {
-        if self.python.is_none() && !python.frames.is_empty() && self.refreshed.is_none() {
+    pub fn unwind(&mut self, Capture { registers, native, python, lead }: &Capture) -> Unnamed {
+        let has_python = !(python.frames.is_empty() && lead.frames.is_empty());
+        if self.python.is_none() && has_python && self.refreshed.is_none() {
             self.prepare();
             self.refreshed = self.python.is_none().then(Instant::now);
         }
@@ -140,7 +146,23 @@ impl<'a> Profiler<'a> {
         let copied = Copied(registers.sp, native);
         let stack = self.python.as_mut().map(|it| it.copied(python, &copied, &mut self.recent));
         let walk = self.unwinder.unwind(*registers, native);
-        self.join(&walk, &stack.unwrap_or_default())
+        let mut own = self.join(&walk, &stack.unwrap_or_default());
+        if let Some(caller) = self.caller_of_backward(&walk, lead) {
+            own.cut |= caller.is_broken;
+            own.places.extend(caller.calls.into_iter().map(|active| Place::Python(active.call)));
+        }
+        own
+    }
+
+    /// The lead thread's frames, if it waits for a backward pass and `walk` is of one of autograd's
+    /// own threads.
+    fn caller_of_backward(&mut self, walk: &Walk, lead: &PythonCopy) -> Option<Stack> {
+        let mut roots = walk.frames.iter().rev().take(ROOT_FRAMES);
+        let is_autograds = |it: Frame| operators::begins_autograds_thread(&it);
+        (!lead.frames.is_empty() && roots.any(|it| is_autograds(self.unwinder.frame(it.address))))
+            .then_some(())?;
+        let stack = self.python.as_mut()?.copied(lead, &Copied(0, &[]), &mut self.recent);
+        operators::waits_for_autograd(&stack.calls.first()?.call.frame()).then_some(stack)
     }
 
     /// `None` if the thread has gone.

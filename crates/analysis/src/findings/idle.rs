@@ -99,9 +99,12 @@ fn idle_gaps(gpu: &Gpu) -> Option<Finding> {
     let lines = lead.idle_in(if has_stalls { |it| it.stalled_ns } else { |it| it.ns });
     text += &match (starvation, occupancy.knows_queues) {
         (Some(Starvation { tid, runnable_ns, .. }), true) => format!(
-            ". Thread {tid} could run but had no CPU for {}, which may be why. {MORE_CPUS} If that \
-             does not help, see what the host does then.",
+            ". Thread {tid} could run but had no CPU for {}, which may be why. {MORE_CPUS} {}",
             time(runnable_ns),
+            match lines.is_empty() {
+                true => "If that does not help, see what the host does then.".into(),
+                false => host_is_in(&lines),
+            }
         ),
         (None, true) if !lines.is_empty() => format!(
             ". {} Make that faster, or do it ahead on another thread or process.",

@@ -21,7 +21,7 @@ use crate::{
     catalog::{Probed, host_function_slot},
     correlate::Span,
     discover::Tracee,
-    stack::{Capture, PythonCopy, Registers},
+    stack::{Capture, Registers},
 };
 
 /// Only stacks whose entries were lost stay long enough to come near this.
@@ -62,7 +62,8 @@ impl Stacks {
         if self.arriving.len() > MAX_ARRIVING {
             self.arriving.clear();
         }
-        let capture = Capture { registers, native: Vec::new(), python: PythonCopy::default() };
+        let (native, python, lead) = Default::default();
+        let capture = Capture { registers, native, python, lead };
         self.arriving.insert(header.tid, (header.time_ns, capture));
     }
 
@@ -73,9 +74,10 @@ impl Stacks {
     }
 
     pub fn python(&mut self, tid: u32, start: &PythonStart, frames: &[PythonFrame]) {
-        if let Some((_, Capture { python, .. })) = self.arriving.get_mut(&tid) {
-            python.start = *start;
-            python.frames.extend_from_slice(frames);
+        if let Some((_, Capture { python, lead, .. })) = self.arriving.get_mut(&tid) {
+            let copy = if start.is_lead == 0 { python } else { lead };
+            copy.start = *start;
+            copy.frames.extend_from_slice(frames);
         }
     }
 

@@ -70,7 +70,8 @@ struct Shared {
 
 impl Job {
     fn bytes(&self) -> usize {
-        self.capture.native.len() + size_of_val(&self.capture.python.frames[..]) + JOB_BYTES
+        let Capture { native, python, lead, .. } = &self.capture;
+        native.len() + size_of_val(&python.frames[..]) + size_of_val(&lead.frames[..]) + JOB_BYTES
     }
 
     fn run(self, program: &Program, namer: &mut Namer, idle: &mut IdleSampler) -> Answer {

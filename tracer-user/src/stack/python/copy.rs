@@ -66,7 +66,7 @@ impl PythonCopy {
         native: &impl Memory,
         raws: &mut Vec<Raw>,
     ) -> Option<bool> {
-        let PythonStart { state, c_frame } = self.start;
+        let PythonStart { state, c_frame, .. } = self.start;
         let holder = if layout.is_in_c_frame() { c_frame } else { state };
         let words = [
             (holder.wrapping_add(layout.state.frame), self.frames.first()?.address),
@@ -84,6 +84,7 @@ impl<'a> Python<'a> {
         let layout @ Layout { interpreter, state, frame, code, .. } = self.objects.layout;
         PythonLayout {
             interpreters: self.runtime.wrapping_add(layout.interpreters),
+            lead: Default::default(),
             interpreter_next: interpreter.next as u32,
             interpreter_states: interpreter.states as u32,
             state_next: state.next as u32,
@@ -116,7 +117,10 @@ impl<'a> Python<'a> {
             let (mut copies, mut room) = (copy.frames.iter(), usize::MAX);
             Stack::named(&raws, end, |raw| {
                 let stamp = copies.find(|it| it.address == raw.frame)?.stamp;
-                (field(memory, raw.code, layout.code.file) == Some(stamp)).then_some(())?;
+                let now: [u64; 4] = field(memory, raw.code, layout.code.file)?;
+                // Until 3.10, the fourth word is a spare frame, which comes and goes.
+                let words = if layout.minor >= 11 { 4 } else { 3 };
+                (now[..words] == stamp[..words]).then_some(())?;
                 python.objects.call(memory, raw, &mut room)
             })
         })

@@ -274,7 +274,8 @@ fn copy_of(memory: &Vec<u8>, layout: &Layout, state: u64) -> PythonCopy {
     let word = |base, offset| layout::field::<u64>(memory, base, offset).expect("in the heap");
     let c_frame = layout.state.c_frame.map_or(0, |(offset, _)| word(state, offset));
     let mut address = word(if layout.minor >= 11 { c_frame } else { state }, layout.state.frame);
-    let mut copy = PythonCopy { start: PythonStart { state, c_frame }, frames: Vec::new() };
+    let mut copy =
+        PythonCopy { start: PythonStart { state, c_frame, is_lead: 0 }, frames: Vec::new() };
     while address != 0 {
         let head = std::array::from_fn(|place| word(address, 8 * place as u64));
         copy.frames.push(PythonFrame { address, stamp: [0; 4], head });
