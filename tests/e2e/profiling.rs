@@ -13,10 +13,17 @@ use crate::support::{
 const PROGRAM: &str = "shared_kernels.py";
 const LAUNCHERS: [&str; 4] = ["many_short", "few_long", "layers", "rare"];
 
-/// A machine with the test programs, which any user may read there.
 fn boot() -> Machine {
-    let machine = Machine::boot("");
-    machine.put_the_device_first();
+    with_programs(Machine::boot(""))
+}
+
+/// For shares: on two cores, another test would keep the device and the tracer from running.
+fn boot_alone() -> Machine {
+    with_programs(Machine::boot_alone(""))
+}
+
+/// Puts the test programs where any user may read them.
+fn with_programs(machine: Machine) -> Machine {
     for name in [PROGRAM, "torch_model.py"] {
         fs::copy(in_checkout("tests/e2e/programs").join(name), machine.path(name)).unwrap();
     }
@@ -67,6 +74,7 @@ fn assert_gpu_shares(trace: &Trace, truth: &Records) {
     let (report, shares) = (trace.view("report --format json").json(), true_shares(truth));
     for (function, real) in LAUNCHERS.into_iter().zip(shares.values()) {
         let share = of_function(&report, function, "time_percent");
+        eprintln!("ERR gpu {function} {:.1}", share - real);
         assert!((share - real).abs() <= 4.0, "{function} has {real}%\n{}", trace.tracer.stdout);
     }
     assert_eq!(shares.len(), LAUNCHERS.len());
@@ -78,6 +86,7 @@ fn assert_idle_shares(trace: &Trace, truth: &Records, log: &Records) {
     for function in ["read", "decode"] {
         let real = 100.0 * log.one("done").number(function) as f64 / true_idle_ns(truth);
         let share = of_function(&report, function, "idle_percent");
+        eprintln!("ERR idle {function} {:.1}", share - real);
         assert!((share - real).abs() <= 10.0, "{function} has {real}%\n{}", trace.tracer.stdout);
     }
 }
@@ -100,26 +109,18 @@ fn folded(trace: &Trace) -> Vec<(Vec<String>, u64)> {
 #[test]
 #[ignore = "needs each Python"]
 fn on_each_python_functions_that_share_kernels_have_their_shares() {
-    // Two at a time, as there are two turns.
-    thread::scope(|scope| {
-        for versions in PYTHONS.chunks(3) {
-            scope.spawn(move || {
-                for version in versions {
-                    let machine = boot();
-                    let (trace, log) =
-                        profile(&machine, &format!("{} {PROGRAM} step 5", python(version)));
-                    trace.assert_lossless();
-                    assert_gpu_shares(&trace, &machine.truth());
-                    assert_idle_shares(&trace, &machine.truth(), &log);
-                }
-            });
-        }
-    });
+    for version in PYTHONS {
+        let machine = boot_alone();
+        let (trace, log) = profile(&machine, &format!("{} {PROGRAM} step 5", python(version)));
+        trace.assert_lossless();
+        assert_gpu_shares(&trace, &machine.truth());
+        assert_idle_shares(&trace, &machine.truth(), &log);
+    }
 }
 
 #[test]
 fn a_fast_program_gives_few_stacks_and_its_rare_long_kernel_has_its_line() {
-    let machine = boot();
+    let machine = boot_alone();
     let (trace, _) = profile(&machine, &format!("python3 {PROGRAM} fast 5"));
     assert_gpu_shares(&trace, &machine.truth());
     let (stacks, dispatches) = (trace.of("launch_sample").count(), trace.of("dispatch").count());
@@ -131,7 +132,7 @@ fn a_fast_program_gives_few_stacks_and_its_rare_long_kernel_has_its_line() {
 
 #[test]
 fn without_root_or_probes_idle_time_has_its_lines_also_on_another_thread() {
-    let machine = boot();
+    let machine = boot_alone();
     let line = format!("/usr/bin/python3 {PROGRAM} step 5 --thread");
     let mut workload = Workload::start(machine.unprivileged(&line));
     let recording = Recording::profile(machine.unprivileged("hsatrace"), &workload, "--no-probes");
@@ -158,7 +159,7 @@ fn with_stacks_each_finding_and_the_diff_name_their_line() {
     ] {
         let finding = rows(&report, "findings").iter().find(|it| it["id"] == id);
         let finding = finding.unwrap_or_else(|| panic!("no {id}: {:#}", report["findings"]));
-        assert_eq!(finding["frame"].number("line"), line_of(PROGRAM, text), "{finding:#}");
+        assert_eq!(finding["frame"]["line"], line_of(PROGRAM, text), "{finding:#}");
         let place = format!("wasteful ({PROGRAM}:{})", line_of(PROGRAM, text));
         assert!(finding.text("text").contains(&place), "{finding:#}");
     }
@@ -188,7 +189,7 @@ fn a_graphs_kernels_have_the_stack_of_its_launch() {
 #[test]
 #[ignore = "needs PyTorch"]
 fn pytorch_has_its_operators_and_lines_forward_and_backward_under_200_frames() {
-    let machine = boot();
+    let machine = boot_alone();
     let python = conda_prefix("pytorch") + "/bin/python";
     let (trace, _) = profile(&machine, &format!("{python} torch_model.py 5"));
     let (report, page) = (trace.view("report --format json").json(), &trace.tracer.stdout);

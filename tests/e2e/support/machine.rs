@@ -80,15 +80,11 @@ impl Machine {
         sched_setaffinity(None, &others).expect("a second core");
     }
 
-    /// Gives the device a real-time priority, as a real GPU's kernels take no longer on a loaded host.
-    pub fn put_the_device_first(&self) {
+    /// Keeps every core busy while the result lasts. The device gets a real-time priority, as a
+    /// real GPU's kernels take no longer on a loaded host.
+    pub fn load_the_host(&self) -> Vec<Running> {
         let pid = self.device.pid().to_string();
         Finished::run(Command::new("chrt").args(["--fifo", "--pid", "1", &pid])).code(0);
-    }
-
-    /// Keeps every core busy while the result lasts, but not at the device's expense.
-    pub fn load_the_host(&self) -> Vec<Running> {
-        self.put_the_device_first();
         let cores = thread::available_parallelism().expect("our cores").get();
         hogs(cores, &format!("0-{}", cores - 1))
     }

@@ -99,6 +99,13 @@ impl Spec {
         self.params.iter().map(|param| param.value(&raw, result).unwrap_or_default()).collect()
     }
 
+    /// Whether `--stacks` takes its calls' stacks. A wait for a device or an event has no role.
+    pub fn has_stack(&self) -> bool {
+        self.role.launches()
+            || matches!(self.role, Role::Allocate { .. } | Role::Copy(_) | Role::Synchronize { .. })
+            || self.function.name.ends_with("Synchronize")
+    }
+
     /// The slot of a collective's communicator.
     pub fn communicator_slot(&self) -> Option<u8> {
         let Role::Collective { comm, .. } = self.role else { return None };

@@ -138,12 +138,6 @@ pub(super) fn from_word<T: DeserializeOwned>(word: &str) -> Option<T> {
 }
 
 impl Role {
-    /// Whether `--stacks` takes its calls' stacks.
-    pub fn has_stack(&self) -> bool {
-        self.launches()
-            || matches!(self, Self::Allocate { .. } | Self::Copy(_) | Self::Synchronize { .. })
-    }
-
     pub fn launches(&self) -> bool {
         matches!(self, Self::Launch | Self::GraphLaunch)
     }

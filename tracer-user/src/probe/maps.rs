@@ -39,7 +39,7 @@ pub struct TargetMaps(Arc<Mutex<ByTarget>>);
 struct ByTarget {
     numbers: HashMap<MapData, u32, u32>,
     unloads: HashMap<MapData, u32, u64>,
-    pythons: HashMap<MapData, u32, [u64; 7]>,
+    pythons: HashMap<MapData, u32, [u64; size_of::<PythonLayout>() / 8]>,
     windows: HashMap<MapData, u32, [u64; 3]>,
     spent: HashMap<MapData, u32, [u64; 3]>,
 }
@@ -61,8 +61,11 @@ impl TargetMaps {
 
     /// Has a process's Python frames copied with its stacks.
     pub fn set_python(&self, process: u32, layout: PythonLayout) -> io::Result<()> {
-        let layout: [u64; 7] = cast(layout);
-        self.0.lock().pythons.insert(process, layout, 0).map_err(io::Error::other)
+        self.0
+            .lock()
+            .pythons
+            .insert(process, cast::<_, [u64; _]>(layout), 0)
+            .map_err(io::Error::other)
     }
 
     pub fn set_window(&self, process: u32, window: Window) -> io::Result<()> {

@@ -193,7 +193,7 @@ impl Planner<'_> {
             flags: flag(Behaviour::RETURNS, spec.role.needs_exit() && !function.exits.is_empty())
                 | flag(Behaviour::FOLLOWS, !function.reached_by.is_empty())
                 | flag(Behaviour::CALLS_BACK, spec.function.name.contains("iterate"))
-                | flag(Behaviour::STACK, spec.role.has_stack() && self.selection.stacks)
+                | flag(Behaviour::STACK, spec.has_stack() && self.selection.stacks)
                 | flag(Behaviour::HOOKED, may_be_hooked)
                 | flag(Behaviour::SUMS, matches!(capture.input, Some(Input::Sum { .. })))
                 | flag(Behaviour::STATUS, spec.function.returns_status),

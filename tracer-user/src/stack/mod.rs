@@ -36,7 +36,7 @@ pub use self::{
     launchers::{Launchers, Whereabouts},
     native::{Native, Walk},
     profiler::{Capture, Profiler, Unnamed, python_layout},
-    python::{PythonCopy, Wait},
+    python::Wait,
     tids::Tids,
     walker::{Snapshot, Walker},
 };

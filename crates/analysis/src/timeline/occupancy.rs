@@ -209,10 +209,12 @@ impl Occupancy {
         self.until = self.until.map(|until| until.max(end));
     }
 
-    /// Whether work that begins at this time ends a stall.
+    /// Whether work that begins at this time ends a stall that is counted.
     #[inline]
-    pub fn ends_stall(&self, time: u64) -> bool {
-        time.saturating_sub(self.worked_until) >= self.stall_ns
+    pub fn ends_stall(&self, time: u64, periods: &Periods) -> bool {
+        self.worked_until > 0
+            && time.saturating_sub(self.worked_until) >= self.stall_ns
+            && !periods.blind.touches(self.worked_until, time)
     }
 
     /// There was work in hand. Returns the gap that it ends.

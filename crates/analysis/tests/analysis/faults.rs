@@ -350,3 +350,20 @@ fn samples_of_idle_time_give_a_finding_its_line() {
         assert!(finding.text.contains("in load (data.py:9)"), "{}", finding.text);
     }
 }
+
+#[test]
+fn idle_time_before_the_first_kernel_is_not_blamed_for_the_gaps() {
+    let mut records = idle_in("load", job(View::Measured, Some(Fault::HostStall)));
+    let first = records.iter().find_map(|record| match record {
+        Record::IdleSample(sample) => Some(*sample),
+        _ => None,
+    });
+    let Record::Session(Session { start_ns, .. }) = &mut records[0] else { panic!("no session") };
+    *start_ns -= 9_000_000_000;
+    let (start_ns, idle_ns) = (*start_ns, 8_000_000_000);
+    let end_ns = start_ns + idle_ns;
+    let early = IdleSample { start_ns, end_ns, idle_ns, stack: None, ..first.unwrap() };
+    records.insert(1, Record::IdleSample(early));
+    let text = report(records).findings.remove(0).text;
+    assert!(text.contains("spends 100% of the time in load"), "{text}");
+}

@@ -90,7 +90,7 @@ impl Stacks {
     pub fn entered(&mut self, tracee: &Tracee, function: &Probed, entry: &Entry, slots: &[u64]) {
         let Entry { header: Header { tid, time_ns, .. }, correlation, .. } = *entry;
         let Some((copied_ns, capture)) = self.arriving.remove(&tid) else { return };
-        if !function.is_recorded || !function.spec.role.has_stack() {
+        if !function.is_recorded || !function.spec.has_stack() {
             return;
         }
         // If this call's stack was lost, and the entry of the one before, the stack is that one's.

@@ -10,6 +10,8 @@ const POLLED_NS: f64 = 250.0;
 const LEAST_SHARE: f64 = 0.003;
 /// How far spending may run ahead of the share before it is cut. At twice this it stops.
 const RESERVE_NS: f64 = 3e6;
+/// The debt at which a wait for a rare kernel stops too. To stop sooner would waste all that it spent.
+const HUNTING_DEBT_NS: f64 = 15e6;
 /// What placing and removing the probe costs the program, in a page fault and two TLB flushes.
 const WINDOW_NS: f64 = 30_000.0;
 /// The costs until they have been measured.
@@ -95,9 +97,13 @@ impl Budget {
         (SHARE - POLLED_NS * self.packets_per_ns.or(0.0)).max(LEAST_SHARE)
     }
 
-    /// Whether the probe must come out, or stay out.
+    /// Whether no window may be open, other than for a rare kernel.
     pub fn is_overdrawn(&self) -> bool {
         self.balance_ns < -2.0 * RESERVE_NS
+    }
+
+    pub fn allows_hunting(&self) -> bool {
+        self.balance_ns >= -HUNTING_DEBT_NS
     }
 
     /// What sampling has cost, as a percentage of one thread's time.

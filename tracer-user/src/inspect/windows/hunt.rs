@@ -10,7 +10,7 @@ const MAX_KERNELS: usize = 1024;
 const NOTABLE: f64 = 0.01;
 const MAX_HUNTS: u32 = 4;
 /// A probe takes about this many ticks to place.
-const LEAD_TICKS: f64 = 6.0;
+const LEAD_TICKS: usize = 6;
 /// The distance between two launches may vary by one part in this many.
 const SLACK: u64 = 32;
 
@@ -37,7 +37,8 @@ struct Long {
 struct Queue {
     write_index: u64,
     front: Option<(u64, u64)>,
-    /// The most packets that a tick has lately brought.
+    /// The packets of each of the last ticks, and the most that they have lately added up to.
+    sent: [u64; LEAD_TICKS],
     burst: f64,
 }
 
@@ -62,7 +63,9 @@ impl Hunter {
             let sent = write_index.saturating_sub(queue.write_index);
             let running =
                 front.filter(|_| front == queue.front && self.kernels.len() < MAX_KERNELS);
-            *queue = Queue { write_index, front, burst: (queue.burst * 0.999).max(sent as f64) };
+            queue.sent[self.ticks as usize % LEAD_TICKS] = sent;
+            let burst = (queue.burst * 0.999).max(queue.sent.iter().map(|&it| it as f64).sum());
+            *queue = Queue { write_index, front, burst, ..*queue };
             packets = packets.saturating_add(sent);
             if let Some((index, kernel)) = running {
                 let long =
@@ -89,7 +92,7 @@ impl Hunter {
             let Some((queue, distance)) = self.queues.get(&id).zip(long.distance) else { continue };
             let laps = queue.write_index.saturating_sub(long.index).div_ceil(distance).max(1);
             let next = long.index.saturating_add(laps.saturating_mul(distance));
-            let lead = ((LEAD_TICKS * queue.burst) as u64).saturating_add(distance / SLACK);
+            let lead = (queue.burst as u64).saturating_add(distance / SLACK);
             if self.quarry.is_none() && queue.write_index.saturating_add(lead) >= next {
                 let known = [long.index, long.index.saturating_sub(distance)];
                 long.is_caught = known.into_iter().any(|at| is_sampled(id, at));

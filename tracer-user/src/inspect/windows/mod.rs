@@ -138,12 +138,11 @@ impl Sampling {
                 plan = if is_on { budget.plan() } else { plan };
                 is_on = !is_on || plan.duty == 1.0;
             }
-            let is_affordable = !budget.is_overdrawn();
-            let may_hunt = is_affordable && plan != Plan::EVERYTHING;
+            let may_hunt = budget.allows_hunting() && plan != Plan::EVERYTHING;
             let wanted = may_hunt
                 .then(|| hunter.wanted(|queue, index| self.is_sampled(queue, index)))
                 .flatten();
-            if !(is_affordable && (is_on || wanted.is_some())) {
+            if wanted.is_none() && (!is_on || budget.is_overdrawn()) {
                 probe.close();
             } else if let Err(error) = probe.open(self, plan, wanted) {
                 break Err(error);
