@@ -59,7 +59,7 @@ export const checks = {
     const frames = () => page.locator(".flame button").evaluateAll((all) => all.map((frame) => frame.ariaLabel));
     const stamped = (/** @type {string} */ figure) => ["main", "forward", "stamped"].map((name) => `${name}: ${figure}`);
     // The bounded windows add nothing.
-    assert.deepEqual((await frames()).slice(1, 4), stamped("20.0 ms measured, 69.0%"));
+    assert.deepEqual((await frames()).slice(1, 4), stamped("20.0 ms measured, 66.7%"));
     await page.getByLabel("Width of a frame").selectOption("By dispatches");
     assert.deepEqual(await frames(), [
       "all: 3 dispatches, 100.0%",
@@ -117,7 +117,8 @@ export const checks = {
     const name = /<\/script><\/pre><!--<img src=\S+ onerror=alert\(1\)>"'\\&amp;\\u\{1b\}\[2J\\u\{a\}\\u\{202e\}/;
     await find(page, "onerror");
     await shows(page, "#found", /^3 found/);
-    for (const place of ["#chosen", "#calls", "#stacks", "#omissions", ".verdict"]) await shows(page, place, name);
+    await page.locator(".flame button", { hasText: "onerror" }).first().focus();
+    for (const place of ["#chosen", "#calls", "#stacks .key", "#omissions", ".verdict"]) await shows(page, place, name);
     await shows(page, "#title", /^<b>.hsat$/);
     await find(page, "xxx");
     await shows(page, "#chosen", /^x{2000}\n/);
@@ -181,7 +182,7 @@ export const checks = {
     assert.ok(lit.length > 0 && lit.every((name) => name.startsWith("few_long")), lit.join());
 
     await page.locator(".flame").getByText(/^read /).first().click();
-    await page.getByRole("button", { name: "Show in the timeline" }).click();
+    await page.locator("#stacks").getByRole("button", { name: "Show in the timeline" }).click();
     await shows(page, "#chosen", /read \(.*shared_kernels.py:\d+\)/);
     assert.ok((await view(page)).length < 200_000);
     await page.locator("#chosen").getByRole("button", { name: /flame graph/ }).click();

@@ -17,9 +17,12 @@ fn boot() -> Machine {
     with_programs(Machine::boot(""))
 }
 
-/// For shares: on two cores, another test would keep the device and the tracer from running.
+/// For shares: on two cores, another test would keep the device and the tracer from running. The
+/// calling thread loses a core, so it can do this only once.
 fn boot_alone() -> Machine {
-    with_programs(Machine::boot_alone(""))
+    let machine = with_programs(Machine::boot_alone(""));
+    machine.give_the_device_a_core();
+    machine
 }
 
 /// Puts the test programs where any user may read them.
@@ -109,12 +112,13 @@ fn folded(trace: &Trace) -> Vec<(Vec<String>, u64)> {
 #[test]
 #[ignore = "needs each Python"]
 fn on_each_python_functions_that_share_kernels_have_their_shares() {
+    let machine = boot_alone();
     for version in PYTHONS {
-        let machine = boot_alone();
         let (trace, log) = profile(&machine, &format!("{} {PROGRAM} step 5", python(version)));
         trace.assert_lossless();
-        assert_gpu_shares(&trace, &machine.truth());
-        assert_idle_shares(&trace, &machine.truth(), &log);
+        let truth = machine.truth().only(|it| it["pid"] == log.one("done")["pid"]);
+        assert_gpu_shares(&trace, &truth);
+        assert_idle_shares(&trace, &truth, &log);
     }
 }
 

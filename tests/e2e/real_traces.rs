@@ -100,14 +100,24 @@ fn shared_data_kinetos_operators_have_their_kernels_and_their_time() {
         format!("{} {} {time_us} {}", it.text("operator"), it["dispatches"], it.text("basis"))
     };
     assert_eq!(
-        Vec::from_iter(report["operators"].as_array().unwrap().iter().take(3).map(figures)),
+        Vec::from_iter(
+            report["operators"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(figures)
+                .filter(|it| it.starts_with("aten::"))
+                .take(3)
+        ),
         [
             "aten::convolution_backward 642 5313 measured",
             "aten::conv2d 597 4744 measured",
             "aten::batch_norm 351 3514 measured"
         ]
     );
-    assert_eq!(report["sites"][0]["kind"], "python", "{:#}", report["sites"]);
+    // Only the kernels whose launch is not in the trace have no line.
+    let lineless = report["sites"].as_array().unwrap().iter().find(|it| it["kind"].is_null());
+    assert!(lineless.unwrap().number("dispatches") < 200, "{:#}", report["sites"]);
 }
 
 #[test]

@@ -29,7 +29,10 @@ const NO_KERNEL: u64 = 1;
 #[derive(Default)]
 pub struct Rung {
     time_ns: u64,
+    /// The packets that it was taken to be rung for, and the one that it named.
+    start: u64,
     write_index: u64,
+    value: u64,
     kernel: u64,
     kernel_before: u64,
     repeats: u32,
@@ -69,12 +72,17 @@ fn is_chosen(thread: &Thread, window: &Window, cookie: Cookie, launch: &mut Laun
     let Some(last) = last_doorbell(thread) else { return false };
     let (write_index, packet) = (thread.queue.write_index, &thread.event.packet);
     let follows = last.window == cookie.window().into() && last.time_ns >= window.since_ns;
-    // The last doorbell took all that had been reserved, though this packet was another thread's.
-    let corrects = follows && last.tid != thread.tid && launch.index < last.write_index;
-    if follows && last.tid == thread.tid {
+    let value = launch.index;
+    // The last doorbell took all that had been reserved, though some packets were another thread's.
+    let corrects = follows && last.tid != thread.tid && value < last.write_index;
+    if corrects {
+        launch.index = value.min(if value > last.value { last.value + 1 } else { last.start });
+        launch.packets = value + 1 - launch.index;
+    } else if follows {
         (launch.index, launch.packets) =
             (last.write_index, write_index.saturating_sub(last.write_index));
     }
+    (last.start, last.value) = (launch.index, value);
     let kernel = if packet.has_kernel() { packet.kernel_object } else { NO_KERNEL };
     if !follows || kernel != last.kernel {
         (last.kernel_before, last.repeats) = (if follows { last.kernel } else { 0 }, 0);

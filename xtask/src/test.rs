@@ -39,7 +39,8 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
         "rocm-6.3.3" => {
             let prefix = setup::rocm_6_3_3()?;
             let mut tests = Tests::prepare()?;
-            let names = tests.of_rocm(&["hooked_hip"])?;
+            let mut names = tests.of_rocm(&["hooked_hip"])?;
+            names.retain(|name| !OLDEST_AND_NEWEST.iter().any(|start| name.starts_with(start)));
             tests.set(ROCM_VARIABLE, &prefix);
             tests.run(wanted(names), &["--include-ignored"])
         }
@@ -84,12 +85,30 @@ const SAME_ON_ANY_ROCM: &[&str] = &[
     "html_report::",
     "kineto_jobs::",
     "long_runs::under_all_hundreds_of_processes",
+    "profiling::a_fast_program",
+    "profiling::go_tool_pprof",
+    "profiling::targets_that_exit",
     "secrets::",
     "sending_events::",
     "slurm::",
     "thread_stacks::",
     "unwatched_time::a_busy_gpu_reads_busy",
     "unwatched_time::on_a_loaded_machine",
+];
+
+/// Those that rest on ROCm only through what other tests check on every release.
+const OLDEST_AND_NEWEST: &[&str] = &[
+    "auditing::",
+    "containers::",
+    "fleet::",
+    "gpu_health::",
+    "long_runs::",
+    "monitoring::",
+    "neighbours::",
+    "profiling::without_root",
+    "trace_file::",
+    "unwatched_time::",
+    "who_uses_the_gpus::top",
 ];
 
 /// The words before a command that make the libraries under `root` the system's own, for it alone.

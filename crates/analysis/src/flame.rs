@@ -168,6 +168,8 @@ pub struct Flame {
     leaves: Registry<(usize, Option<u32>, Option<usize>), Leaf, { 1 << 19 }>,
     /// The time for which a table had no room.
     pub left_out_ns: f64,
+    /// Whether only some launches had stacks.
+    pub estimates_dispatches: bool,
 }
 
 impl Flame {
@@ -206,10 +208,15 @@ impl Flame {
         let (paths, first): (Vec<_>, _) = (paths.collect(), self.processes.len());
         for leaf in other.leaves.iter() {
             let path = leaf.path.and_then(|path| paths[path as usize]);
+            if path.is_none() && leaf.path.is_some() {
+                self.left_out_ns += leaf.time_ns;
+                continue;
+            }
             let kernel = leaf.kernel.map(|id| &other.kernels[id]);
             self.add_leaf(Leaf { process: first + leaf.process, path, ..*leaf }, kernel);
         }
         self.processes.extend_from_slice(&other.processes);
         self.left_out_ns += other.left_out_ns;
+        self.estimates_dispatches |= other.estimates_dispatches;
     }
 }

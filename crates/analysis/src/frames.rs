@@ -2,7 +2,7 @@
 
 use hsatrace_trace::{
     Frame, FrameKind,
-    text::{cut, short_names},
+    text::{cut, printable, short_names},
 };
 
 use crate::operators::is_imported_operator;
@@ -40,6 +40,14 @@ const SYSTEM: [&str; 10] = [
 const INSTALLED: [&str; 2] = ["/site-packages/", "/dist-packages/"];
 /// Packages that every launch passes through.
 const FRAMEWORKS: [&str; 2] = ["torch", "triton"];
+/// Where those are when they were built from source, and where they put the code that they generate.
+const FRAMEWORK_FOLDERS: [&str; 5] = [
+    "/pytorch/torch/",
+    "/python/triton/",
+    "/torchinductor_",
+    "/inductor_cache/",
+    "/torch_compile_cache/",
+];
 /// Kineto cuts the start from each path, so there a package is known only by its name.
 const PACKAGES: [&str; 16] = [
     "accelerate",
@@ -70,7 +78,7 @@ const STANDARD_MODULES: [&str; 8] = [
     "threading.py",
 ];
 
-fn file_name(frame: &Frame) -> Option<&str> {
+pub(crate) fn file_name(frame: &Frame) -> Option<&str> {
     frame.file.as_deref()?.rsplit('/').next()
 }
 
@@ -103,6 +111,7 @@ fn package(frame: &Frame) -> Option<&str> {
     let file = frame.file.as_deref()?;
     match INSTALLED.iter().find_map(|folder| file.rsplit_once(folder)) {
         Some((_, within)) => within.split('/').next(),
+        None if FRAMEWORK_FOLDERS.iter().any(|folder| file.contains(folder)) => Some(FRAMEWORKS[0]),
         None => file.split_once('/').map(|it| it.0).filter(|first| PACKAGES.contains(first)),
     }
 }
@@ -188,8 +197,9 @@ pub fn label(frame: &Frame) -> String {
 
 /// A [`label`] of about `width` characters at most. A C++ function loses its parameters first.
 pub fn brief(frame: &Frame, width: usize) -> String {
-    let Some(function) = &frame.function else { return label(frame) };
-    let place = label(&Frame { function: Some(String::new()), ..frame.clone() });
+    let Some(function) = &frame.function else { return cut(&label(frame), width) };
+    let file = file_name(frame).map(|name| cut(&printable(name), width / 2));
+    let place = label(&Frame { function: Some(String::new()), file, ..*frame });
     let room = width.saturating_sub(place.chars().count()).max(width / 2);
     match frame.kind {
         FrameKind::Python => cut(function, room) + &place,
@@ -222,6 +232,7 @@ mod tests {
             ("/site-packages/torch/a.py /site-packages/vllm/llama.py /v/bin/vllm", 1),
             ("/site-packages/torch/a.py /site-packages/vllm/llama.py /w/serve.py", 2),
             ("/site-packages/torch/a.py /site-packages/torch/b.py <string>", 0),
+            ("/w/python/triton/driver.py /tmp/torchinductor_me/ab/cab.py /w/train.py", 2),
             ("torch/nn/conv.py torchvision/resnet.py models/net.py", 2),
             ("librocblas.so.4 libggml.so? libggml.so main libc.so.6", 2),
             ("librocblas.so.4 stripped? stripped? libc.so.6", 1),

@@ -4,33 +4,17 @@ use hsatrace_trace::{Frame, FrameKind};
 
 /// The `file` of a frame that stands for an operator of another tool's trace.
 pub const IMPORTED: &str = "[operator]";
+/// How Kineto's name begins for what autograd does around a node.
+const IMPORTED_ENGINE: &str = "autograd::engine::";
 
 /// The C++ name of an operator ends in its overload's. Most of those begin with a capital, and these
-/// are the others.
-const OVERLOADS: [&str; 22] = [
-    "out",
-    "dim",
-    "dims",
-    "dimname",
-    "grad_input",
-    "int",
-    "float",
-    "dtype",
-    "dtype_layout",
-    "device",
-    "other",
-    "self",
-    "vec",
-    "padding",
-    "names",
-    "memory_format",
-    "src",
-    "value",
-    "stable",
-    "start",
-    "start_step",
-    "generator",
-];
+/// are the common others.
+const OVERLOADS: &str = "correction decimals device dim dimname dims dtype dtype_layout float \
+    generator grad_input input int low memory_format names other out padding padding_idx self src \
+    stable start start_step tensor_lr two value vec";
+/// Operators whose own names end as an overload's would.
+const WHOLE: [&str; 4] =
+    ["affine_grid_generator", "norm_except_dim", "take_along_dim", "unique_dim"];
 
 pub(crate) fn is_imported_operator(frame: &Frame) -> bool {
     frame.file.as_deref() == Some(IMPORTED)
@@ -40,6 +24,7 @@ pub(crate) fn is_imported_operator(frame: &Frame) -> bool {
 pub fn begins_autograds_thread(frame: &Frame) -> bool {
     let function = frame.function.as_deref().unwrap_or_default();
     function.starts_with("torch::autograd::") && function.contains("thread_init(")
+        || function.starts_with(IMPORTED_ENGINE)
 }
 
 /// Whether it is the innermost Python frame of a thread that has asked for a backward pass.
@@ -53,7 +38,7 @@ pub fn waits_for_autograd(frame: &Frame) -> bool {
 pub fn of_frame(frame: &Frame) -> Option<String> {
     let function = frame.function.as_deref().filter(|_| frame.kind == FrameKind::Native)?;
     if is_imported_operator(frame) {
-        return (!function.starts_with("autograd::engine::")).then(|| function.into());
+        return (!function.starts_with(IMPORTED_ENGINE)).then(|| function.into());
     }
     let class = |namespace: &str, methods: &[&str]| {
         let (class, rest) = function.strip_prefix(namespace)?.split_once("::")?;
@@ -66,14 +51,15 @@ pub fn of_frame(frame: &Frame) -> Option<String> {
 }
 
 fn without_overload(name: &str) -> &str {
+    let least = WHOLE.iter().find(|it| name.starts_with(*it)).map_or(1, |it| it.len());
     let begins_overload = |&(at, _): &(usize, &str)| {
         let rest = &name[at + 1..];
         let is_listed =
-            |it: &&str| rest.strip_prefix(*it).is_some_and(|end| ["", "_out"].contains(&end));
-        at > 0
+            |it: &str| rest.strip_prefix(it).is_some_and(|end| ["", "_out"].contains(&end));
+        at >= least
             && (rest.starts_with(|c: char| c.is_ascii_uppercase())
-                || OVERLOADS.iter().any(is_listed)
-                || rest.starts_with("dim_"))
+                || OVERLOADS.split(' ').any(is_listed)
+                || ["dim_", "int_", "self_"].iter().any(|it| rest.starts_with(it)))
     };
     name.match_indices('_').find(begins_overload).map_or(name, |(at, _)| &name[..at])
 }
@@ -121,6 +107,9 @@ mod tests {
             ("softmax_int", "softmax"),
             ("gelu_backward_grad_input", "gelu_backward"),
             ("mean_dim", "mean"),
+            ("take_along_dim_out", "take_along_dim"),
+            ("repeat_interleave_self_int", "repeat_interleave"),
+            ("_fused_adamw__tensor_lr", "_fused_adamw_"),
         ] {
             let function = format!("at::_ops::{class}::call(at::Tensor const&)");
             assert_eq!(operator(&[&function]), Some(format!("aten::{name}")));

@@ -161,6 +161,13 @@ impl Profile {
         kernels.fold(Cost::default(), |sum, (_, cost)| sum.plus(*cost))
     }
 
+    /// Whether most of its idle time has a line.
+    pub fn has_idle_lines(&self) -> bool {
+        let signed =
+            |it: &(Option<Frame>, IdleTime)| if it.0.is_some() { it.1.ns } else { -it.1.ns };
+        self.idle_lines.iter().map(signed).sum::<f64>() > 0.0
+    }
+
     /// The lines that have a tenth or more of some idle time, with their shares, largest first.
     pub fn idle_in(&self, part: fn(&IdleTime) -> f64) -> Vec<(&Frame, f64)> {
         let all_ns: f64 = self.idle_lines.iter().map(|it| part(&it.1)).sum();

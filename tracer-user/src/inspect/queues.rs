@@ -3,7 +3,7 @@
 
 use tracer_common::aql::{Packet, QueueHead};
 
-use crate::process::{Memory, Program, Target, queues::Found};
+use crate::process::{Effort, Memory, Program, Target, queues::Found};
 
 /// The read index of some GPUs stays up to 32 packets behind.
 const MAX_LAG: u64 = 64;
@@ -17,7 +17,10 @@ pub struct Reading {
 pub fn read(program: &Program, target: &Target) -> Vec<Reading> {
     let (known, mut readings) = (program.queues.lock().clone(), Vec::new());
     for Found { address, head, gpu_id, .. } in known {
-        match target.read::<QueueHead>(address).filter(|it| it.is_plausible() && it.id == head.id) {
+        match target
+            .read_with::<QueueHead>(address, Effort::Full)
+            .filter(|it| it.is_plausible() && it.id == head.id)
+        {
             Some(head) => readings.push(Reading { gpu_id, head }),
             None => program.queues.lock().retain(|it| it.head.id != head.id),
         }

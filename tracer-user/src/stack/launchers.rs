@@ -10,9 +10,9 @@ use rustc_hash::FxHashMap;
 use super::{Profiler, Unnamed, threads};
 use crate::host::processes;
 
-const MAX_LAUNCHERS: usize = 16;
+const MAX_LAUNCHERS: usize = 32;
 const MAX_THREADS: usize = 4096;
-/// A thread that has not launched for this much longer than another has left the work to that one.
+/// A thread that has not launched to a GPU for this much longer than another has left it to that one.
 const RETIRED: Duration = Duration::from_secs(3);
 /// The least time between two looks for launchers: while none is known, and afterwards.
 const SEARCH: [Duration; 2] = [Duration::from_millis(4), Duration::from_millis(100)];
@@ -60,7 +60,7 @@ impl Launchers {
 
     fn note(&mut self, tid: u32, gpu_id: Option<u32>) {
         let seen = Instant::now();
-        self.all.retain(|it| (it.tid, it.gpu_id) != (tid, gpu_id) && seen - it.seen < RETIRED);
+        self.all.retain(|it| it.gpu_id != gpu_id || it.tid != tid && seen - it.seen < RETIRED);
         self.all.drain(..self.all.len().saturating_sub(MAX_LAUNCHERS - 1));
         self.all.push(Launcher { tid, gpu_id, seen });
     }
@@ -78,7 +78,7 @@ impl Launchers {
             && let Some(glance) = profiler.glance(tid)
             && let Some(stack) =
                 if glance.is_running { profiler.interrupt(tid) } else { glance.stack }
-            && frames::calls_runtime(&profiler.frames(&stack))
+            && frames::calls_runtime(&profiler.frames(&stack).0)
         {
             self.note(tid, None);
         }

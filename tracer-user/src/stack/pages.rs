@@ -32,6 +32,12 @@ impl<'a> Pages<'a> {
     }
 }
 
+impl Memory for &Pages<'_> {
+    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        Pages::read_into(self, address, buffer)
+    }
+}
+
 impl Memory for Pages<'_> {
     fn read_into(&self, mut address: u64, mut buffer: &mut [u8]) -> Option<()> {
         let mut pages = self.pages.borrow_mut();

@@ -28,9 +28,14 @@ const PATIENCE: Duration = Duration::from_millis(50);
 const ATTEMPTS: u32 = 4;
 /// Soon enough that the thread has not moved on far.
 const INTERRUPT_AFTER_NS: u64 = 20_000;
+/// The delay and the patience without root. Such a timer fires again and again while its thread is
+/// in the kernel, which it may not sample.
+const UNPRIVILEGED: (u64, Duration) = (200_000, Duration::from_millis(2));
 const INTERRUPT_WAIT: Duration = Duration::from_micros(100);
 /// How many threads are remembered. A sampler's ring takes locked memory.
 const MAX_THREADS: usize = 16;
+/// The bytes of one stack's names. Escaped, they still fit in a record.
+const MAX_TEXT: usize = 512 << 10;
 /// A thread's own function is among this many of its outermost frames.
 const ROOT_FRAMES: usize = 8;
 
@@ -132,8 +137,17 @@ impl<'a> Profiler<'a> {
         self.python.as_ref().is_none_or(|python| python.has_thread(tid))
     }
 
-    pub fn frames(&mut self, stack: &Unnamed) -> Vec<Frame> {
-        stack.places.iter().map(|place| place.frame(&mut self.unwinder)).collect()
+    /// Its frames, and whether some are missing.
+    pub fn frames(&mut self, stack: &Unnamed) -> (Vec<Frame>, bool) {
+        let mut room = MAX_TEXT;
+        let frames = Vec::from_iter(stack.places.iter().map_while(|place| {
+            let frame = place.frame(&mut self.unwinder);
+            room =
+                room.checked_sub(frame.function.iter().chain(&frame.file).map(String::len).sum())?;
+            Some(frame)
+        }));
+        let cut = stack.cut || frames.len() < stack.places.len();
+        (frames, cut)
     }
 
     pub fn unwind(&mut self, Capture { registers, native, python, lead }: &Capture) -> Unnamed {
@@ -203,8 +217,11 @@ impl<'a> Profiler<'a> {
     /// sleep first.
     pub fn interrupt(&mut self, tid: u32) -> Option<Unnamed> {
         let (pid, began) = (self.target.pid, Instant::now());
+        let is_root = rustix::process::geteuid().is_root();
+        let (delay_ns, patience) =
+            if is_root { (INTERRUPT_AFTER_NS, PATIENCE) } else { UNPRIVILEGED };
         let kept = self.thread(tid).sampler.take();
-        let mut sampler = kept.or_else(|| Sampler::unarmed(tid, INTERRUPT_AFTER_NS).ok())?;
+        let mut sampler = kept.or_else(|| Sampler::unarmed(tid, delay_ns).ok())?;
         sampler.arm().ok()?;
         let sample = loop {
             thread::sleep(INTERRUPT_WAIT);
@@ -212,7 +229,7 @@ impl<'a> Profiler<'a> {
                 break sample;
             }
             // One that has yet to fire is closed, since its sample would be of another moment.
-            (began.elapsed() < PATIENCE && Sleep::of(pid, tid).ok()?.is_none()).then_some(())?;
+            (began.elapsed() < patience && Sleep::of(pid, tid).ok()?.is_none()).then_some(())?;
         };
         self.thread(tid).sampler = Some(sampler);
         let walk = self.unwinder.walk(sample.registers, &sample);

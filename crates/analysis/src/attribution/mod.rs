@@ -44,21 +44,28 @@ fn launched(analysis: &Analysis, timeline: &Timeline) -> BTreeMap<(usize, usize)
         share.add(Share { dispatches: cell.dispatches, time_ns, weight: cell.weight });
         kernel.basis = kernel.basis.max(basis);
     }
+    // A file without stacks still counts in the shares of those that it is merged with.
+    for site in queues.sites.iter().filter(|_| !analysis.shared.launches.is_on) {
+        let (basis, dispatches) = (site.tally.partial_basis(), site.tally.dispatches as f64);
+        let time_ns = basis.map_or(0.0, |basis| site.tally.time_ns(basis));
+        let kernel = all.entry((queues.queues[site.queue].process, site.kernel)).or_default();
+        let share = kernel.strata.entry(Likeness::default()).or_default().entry(None).or_default();
+        share.add(Share { dispatches, time_ns, weight: 0.0 });
+        kernel.basis = kernel.basis.max(basis);
+    }
     all
 }
 
 /// It takes the analysis's paths. `rows` are those of its processes.
 pub fn flame(analysis: &mut Analysis, timeline: &Timeline, rows: &[ProcessRow]) -> Flame {
     let paths = std::mem::take(&mut analysis.stacks.paths);
-    if !analysis.shared.launches.is_on {
-        return Flame::default();
-    }
     let mut flame = Flame::new(paths, rows.iter().map(process).collect());
     for ((process, kernel), Launched { strata, mut basis }) in launched(analysis, timeline) {
         let mut shares = Stratum::new();
         if analysis.shared.launches.sampled.contains(&process) {
             shares = divide::divide(strata, basis == Some(Basis::Measured));
             basis = basis.and(Some(Basis::Sampled));
+            flame.estimates_dispatches = true;
         } else {
             strata.into_values().for_each(|stratum| divide::merge(&mut shares, stratum));
         }
@@ -123,11 +130,11 @@ pub fn sites(analysis: &Analysis, flame: &Flame) -> Vec<SiteRow> {
     rows.into_values().collect()
 }
 
-/// A row for each leaf that has an operator.
+/// A row for each leaf that has an operator. Kineto's fills are no more kernels than its copies are.
 pub fn operators(flame: &Flame) -> Vec<OperatorRow> {
     let row = |leaf: &Leaf| {
-        let operator =
-            flame.paths.all()[leaf.kernel.and(leaf.path)? as usize].operator.as_deref()?;
+        let kernel = leaf.kernel.filter(|&id| !flame.kernels()[id].name.starts_with("Memset ("));
+        let operator = flame.paths.all()[kernel.and(leaf.path)? as usize].operator.as_deref()?;
         let (time_ns, basis) = (leaf.basis.map(|_| leaf.time_ns.round() as u64), leaf.basis);
         let launches = leaf.dispatches;
         Some(OperatorRow {

@@ -104,12 +104,15 @@ impl Stacks {
     }
 
     /// Takes the stacks from the samples that do not show why a GPU waited. In a `distrusted`
-    /// process, a kernel may still have been running.
+    /// process, a kernel may still have been running, so they are not idle time at all.
     pub fn finish(&mut self, distrusted: &FxHashSet<usize>) {
+        self.samples_idle &=
+            self.idle.is_empty() || self.idle.iter().any(|it| !distrusted.contains(&it.process));
         let known = self.idle.iter().filter(|it| it.launches);
         let threads: FxHashSet<_> = known.map(|it| (it.process, it.tid)).collect();
         let processes: FxHashSet<_> = threads.iter().map(|it| it.0).collect();
         for idle in self.idle.iter_mut() {
+            idle.ns *= f64::from(!distrusted.contains(&idle.process));
             let has_launchers = processes.contains(&idle.process);
             self.has_stand_in |= !has_launchers;
             let is_bystander = has_launchers && !threads.contains(&(idle.process, idle.tid));

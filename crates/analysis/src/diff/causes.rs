@@ -11,6 +11,7 @@ use super::side::{Side, Unit};
 use crate::{
     Basis, Finding,
     collect::kernels::KernelName,
+    frames,
     profile::Cost,
     timeline::occupancy::{Activity, Shares},
     words::{self, NAME_IN_SENTENCE, amount, if_sampled, share, time},
@@ -227,7 +228,7 @@ impl<'a> Causes<'a> {
             true => "Its launching thread waits longer for a CPU.".into(),
             false => self
                 .idle_line(ns)
-                .map(|it| format!("The host spends that time in {}.", words::line(it)))
+                .map(|it| format!("The host spends that time in {}.", words::line(&it)))
                 .or_else(|| self.culprit(ns))
                 .unwrap_or(
                     "Look at the host: its input, its CPUs, and how fast it launches.".into(),
@@ -237,7 +238,7 @@ impl<'a> Causes<'a> {
             |ns| self.culprit(ns).unwrap_or("Compare the sizes and bandwidths in `report`.".into());
         let waits =
             |_| "Look for an event that it depends on, or for another user of the GPU.".into();
-        let with_line = |it: Finding| Finding { frame: self.idle_line(it.weight).cloned(), ..it };
+        let with_line = |it: Finding| Finding { frame: self.idle_line(it.weight), ..it };
         let findings = [
             self.more("host-stall", "is idle", empty, host).map(with_line),
             self.more("slower-copies", "runs only copies", copying, copies),
@@ -269,23 +270,33 @@ impl<'a> Causes<'a> {
     }
 
     /// The line of the function whose idle time has grown by a fair part of `ns`. Functions are
-    /// compared, since an edit between the runs moves lines.
-    fn idle_line(&self, ns: f64) -> Option<&'a Frame> {
+    /// compared, since an edit between the runs moves lines. If it has, only the function is named.
+    fn idle_line(&self, ns: f64) -> Option<Frame> {
         let (before, now) = (self.a.idle_lines(), self.b.idle_lines());
+        let is_same = |a: &Frame, b: &Frame| {
+            (&a.function, a.offset, frames::file_name(a))
+                == (&b.function, b.offset, frames::file_name(b))
+        };
         let in_function = |lines: &[(&Frame, f64)], of: &Frame| -> f64 {
-            let is_same =
-                |it: &&(&Frame, f64)| it.0.function == of.function && it.0.offset == of.offset;
-            lines.iter().filter(is_same).map(|it| it.1).sum()
+            lines.iter().filter(|it| is_same(it.0, of)).map(|it| it.1).sum()
+        };
+        let at_line = |lines: &[(&Frame, f64)], of: &Frame| -> f64 {
+            lines.iter().filter(|it| is_same(it.0, of) && it.0.line == of.line).map(|it| it.1).sum()
         };
         // Without stacks in A, all its idle time may have been in any function.
         let unplaced_ns =
             if before.is_empty() { self.a.per_unit(|of| of.shares.starved_ns()) } else { 0.0 };
         let growth = now.iter().map(|&(frame, now_ns)| {
-            let before_ns = before.iter().find(|it| it.0 == frame).map_or(0.0, |it| it.1);
+            let before_ns = at_line(&before, frame);
             let of_function = in_function(&now, frame) - in_function(&before, frame) - unplaced_ns;
             (frame, of_function.min(now_ns - before_ns))
         });
-        Some(growth.filter(|it| it.1 >= REST * ns).max_by(|x, y| x.1.total_cmp(&y.1))?.0)
+        let (frame, _) =
+            growth.filter(|it| it.1 >= REST * ns).max_by(|x, y| x.1.total_cmp(&y.1))?;
+        let has_moved = |it: &(&Frame, f64)| {
+            is_same(it.0, frame) && it.1 >= REST * ns && at_line(&now, it.0) < it.1 / 2.0
+        };
+        Some(Frame { line: frame.line.filter(|_| !before.iter().any(has_moved)), ..frame.clone() })
     }
 
     /// A sentence on the call or marker in which gaps have grown by a fair part of `ns`.

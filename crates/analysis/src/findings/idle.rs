@@ -96,7 +96,7 @@ fn idle_gaps(gpu: &Gpu) -> Option<Finding> {
     // A wait for a CPU that is too short to be proved the cause can still be most of these gaps.
     // It is known only for the usual time.
     let starvation = lead.starvation.filter(|it| it.runnable_ns.min(usual_ns) >= gaps.ns / 2.0);
-    let lines = lead.idle_in(if has_stalls { |it| it.stalled_ns } else { |it| it.ns });
+    let lines = lead.idle_in(if has_stalls { |it| it.stalled_ns } else { |it| it.brief_ns });
     text += &match (starvation, occupancy.knows_queues) {
         (Some(Starvation { tid, runnable_ns, .. }), true) => format!(
             ". Thread {tid} could run but had no CPU for {}, which may be why. {MORE_CPUS} {}",
@@ -110,7 +110,7 @@ fn idle_gaps(gpu: &Gpu) -> Option<Finding> {
             ". {} Make that faster, or do it ahead on another thread or process.",
             host_is_in(&lines)
         ),
-        (None, true) if !lead.idle_lines.is_empty() => {
+        (None, true) if lead.has_idle_lines() => {
             ". No one line has a tenth of that time: see the flame graph.".into()
         }
         (None, true) => ". The host may be loading data, compiling or saving a checkpoint: \
@@ -163,7 +163,7 @@ fn launch_bound(gpu: &Gpu) -> Option<Finding> {
         // Without its calls, the program may use graphs already.
         false => "Fuse them, or give each more work.",
     };
-    let lines = gpu.lead.idle_in(|it| it.ns - it.stalled_ns);
+    let lines = gpu.lead.idle_in(|it| it.brief_ns);
     let place = if lines.is_empty() { String::new() } else { host_is_in(&lines) + " " };
     let text = format!(
         "{} runs dry between short kernels for {}: {} dispatches average {}{}, with {} of waiting \

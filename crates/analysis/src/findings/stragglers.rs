@@ -147,7 +147,7 @@ impl Lateness {
 
     /// A sentence on why it is late and any line to blame, or `None` if it only waited for another
     /// rank itself.
-    fn cause(&self, late: &Member) -> Option<(String, Option<Frame>)> {
+    fn cause(&self, late: &Member, members: &[&Member]) -> Option<(String, Option<Frame>)> {
         let Spent { compute_ns, communication_ns, held_ns, starved_ns, dispatches } = self.extra;
         // Where collectives overlap compute, one delay makes a rank late for each that follows.
         let noise_ns = 3.0 * late.period_ns * (self.last as f64).sqrt();
@@ -171,10 +171,12 @@ impl Lateness {
                 ),
             }
         } else if explains(starved_ns, [compute_ns, held_ns]) && late.knows_queues {
-            let line = late.idle_line.as_ref().map(|frame| format!("in {}", words::line(frame)));
+            frame = extra_line(late, members)
+                .filter(|it| it.1 > starved_ns / 2.0)
+                .map(|it| it.0.clone());
+            let line = frame.as_ref().map(|frame| format!("in {}", words::line(frame)));
             let place = line.as_ref().or(late.culprit.as_ref());
             let place = place.map(|place| format!(", mostly {place}")).unwrap_or_default();
-            frame = late.idle_line.clone();
             let advice = match late.runnable_ns >= 0.2 * late.span_ns {
                 true => format!(
                     "a thread of it had no CPU for {} of the time",
@@ -200,6 +202,17 @@ impl Lateness {
     }
 }
 
+/// The line at which a rank is idle for longest beyond a usual rank, and by how much.
+fn extra_line<'a>(late: &'a Member, members: &[&Member]) -> Option<(&'a Frame, f64)> {
+    let others = members.iter().filter(|it| !std::ptr::eq(**it, late));
+    let extra = late.idle_lines.iter().filter_map(|(line, ns)| {
+        let at_line =
+            |it: &&Member| it.idle_lines.iter().find(|it| it.0 == *line).map_or(0.0, |it| it.1);
+        Some((line, ns - median(others.clone().map(at_line))?))
+    });
+    extra.max_by(|a, b| a.1.total_cmp(&b.1))
+}
+
 fn straggler(place: usize, all: &[Lateness], members: &[&Member]) -> Option<Finding> {
     let (late, its) = (members[place], &all[place]);
     let (wait_ns, (longest_ns, when)) = Some((its.wait_ns, its.longest)).filter(|it| it.0 > 0.0)?;
@@ -218,7 +231,7 @@ fn straggler(place: usize, all: &[Lateness], members: &[&Member]) -> Option<Find
     let long_ns = late.step_ns.map_or(LONG_WAIT_NS, |step_ns| step_ns / 2.0);
     let is_sudden = longest_ns
         >= long_ns.max(OF_ALL_AT_ONCE * span_ns).max(2.0 * STANDS_OUT * usual_longest_ns);
-    let (cause, frame) = its.cause(late).filter(|_| is_lasting || is_sudden)?;
+    let (cause, frame) = its.cause(late, members).filter(|_| is_lasting || is_sudden)?;
 
     let steps = late
         .step_ns

@@ -43,7 +43,9 @@ impl Stacks {
 
     /// `Flame` in `web/types.d.ts`, with the leaves of the report's.
     pub fn data(mut self, of_report: &Flame, kernels: &Kernels) -> Value {
-        self.flame.add(of_report);
+        if !of_report.paths.all().is_empty() {
+            self.flame.add(of_report);
+        }
         let flame = &self.flame;
         let frames = flame.paths.frames().iter().map(|frame| {
             let (name, is_python) = (flame::name(frame), frame.kind == FrameKind::Python);
@@ -73,6 +75,7 @@ impl Stacks {
             "processes": Vec::from_iter(flame.processes.iter().map(|it| json!({ "name": it.name, "pid": it.pid }))),
             "leaves": Vec::from_iter(leaves),
             "left_out_ns": flame.left_out_ns,
+            "estimates_dispatches": flame.estimates_dispatches,
         })
     }
 }

@@ -96,7 +96,7 @@ impl Page {
             runtime_waits: tables::runtime_waits(&report.calls),
             kernels: kernels.collect(),
             timeline,
-            about_sites: tables::about_sites(&report.sites, &report.kernels),
+            about_sites: tables::about_sites(report),
             flame: self.stacks.data(&report.flame, &self.kernels),
         };
         document::write(out, &report.text(15).to_string(), &data, &spans)

@@ -38,8 +38,8 @@ pub struct Member {
     pub step_ns: Option<f64>,
     pub communication_ns: f64,
     pub culprit: Option<String>,
-    /// The line that has most of its idle time, if one has.
-    pub idle_line: Option<Frame>,
+    /// Its idle time between kernels, by line.
+    pub idle_lines: Vec<(Frame, f64)>,
     pub runnable_ns: f64,
     /// The time that a sample stands for, if its GPU's time is sampled, and else 0.
     pub period_ns: f64,
@@ -186,11 +186,9 @@ impl Member {
             span_ns: profile.shares.span_ns,
             communication_ns: profile.cost(true).time_ns,
             culprit: culprit.map(|(place, _)| place.clone()),
-            idle_line: profile
-                .idle_in(|it| it.ns)
-                .first()
-                .filter(|it| it.1 > 0.5)
-                .map(|it| it.0.clone()),
+            idle_lines: (profile.idle_lines.iter())
+                .filter_map(|(line, time)| Some((line.clone()?, time.stalled_ns + time.brief_ns)))
+                .collect(),
             runnable_ns: profile.starvation.map_or(0.0, |it| it.runnable_ns),
             period_ns: if profile.basis == Some(Basis::Sampled) {
                 worker.tally.period_ns()

@@ -4,6 +4,7 @@ use hsatrace_trace::text::{
     Table, bytes, count, counted, cut, duration, printable, short_names, word,
 };
 
+use super::Report;
 use super::*;
 use crate::{
     Basis, frames,
@@ -135,13 +136,17 @@ pub fn sites(rows: &[SiteRow]) -> Table {
 }
 
 /// How to read the table of lines.
-pub fn about_sites(rows: &[SiteRow], kernels: &[KernelRow]) -> Option<String> {
+pub fn about_sites(Report { sites: rows, kernels, flame, .. }: &Report) -> Option<String> {
     let has_time = rows.iter().any(|row| row.kind.is_some() && row.time_ns > Some(0));
     let is_unsure =
         |row: &KernelRow| row.basis == Some(Basis::Sampled) && row.time_percent.is_none();
     let is_unplaced = |row: &SiteRow| row.kind.is_none() && row.time_percent >= Some(1.0);
     let remarks = [
-        (rows.iter().any(|row| row.basis == Some(Basis::Sampled)), "GPU time by line is sampled."),
+        (flame.estimates_dispatches, "Dispatches by line are estimates."),
+        (
+            has_time && rows.iter().any(|row| row.basis == Some(Basis::Sampled)),
+            "GPU time by line is sampled.",
+        ),
         (
             has_time && kernels.iter().any(is_unsure),
             "It is no surer than the RANGE of its kernels, and some of those are wide.",

@@ -32,8 +32,7 @@ impl Report {
                 section(f, "Processes", &active, usize::MAX, tables::processes)?;
             }
             section(f, "Lines", &self.sites, rows, tables::sites)?;
-            tables::about_sites(&self.sites, &self.kernels)
-                .map_or(Ok(()), |text| paragraph(f, "", &text))?;
+            tables::about_sites(self).map_or(Ok(()), |text| paragraph(f, "", &text))?;
             section(f, "Operators", &self.operators, rows, tables::operators)?;
             self.kernels_and_calls(f, rows)?;
             section(f, "Markers", &self.markers, rows, tables::markers)?;

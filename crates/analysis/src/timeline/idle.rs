@@ -5,9 +5,11 @@ use rustc_hash::FxHashMap;
 #[derive(Clone, Copy, Default)]
 pub struct IdleTime {
     pub ns: f64,
-    /// The part in the time for which the process is judged, and that in stalls.
+    /// The part in the time for which the process is judged.
     pub usual_ns: f64,
+    /// The parts between two kernels: in stalls, and in shorter gaps.
     pub stalled_ns: f64,
+    pub brief_ns: f64,
 }
 
 impl IdleTime {
@@ -15,6 +17,7 @@ impl IdleTime {
         self.ns += other.ns;
         self.usual_ns += other.usual_ns;
         self.stalled_ns += other.stalled_ns;
+        self.brief_ns += other.brief_ns;
     }
 }
 
@@ -35,14 +38,21 @@ impl IdleLines {
     }
 
     /// The GPU has work again. Gives the line that most of the gap was spent in, if there is one.
+    /// `is_stall` gives `None` for a gap that is not counted.
     #[inline]
-    pub fn end_gap(&mut self, is_stall: bool) -> Option<u32> {
+    pub fn end_gap(&mut self, is_stall: impl FnOnce() -> Option<bool>) -> Option<u32> {
         if self.recent.is_empty() {
             return None;
         }
+        let is_stall = is_stall();
         let (whole_ns, mut most): (f64, _) = (self.recent.values().sum(), None);
         for (line, ns) in std::mem::take(&mut self.recent) {
-            self.all.entry(line).or_default().stalled_ns += if is_stall { ns } else { 0.0 };
+            let time = self.all.entry(line).or_default();
+            match is_stall {
+                Some(true) => time.stalled_ns += ns,
+                Some(false) => time.brief_ns += ns,
+                None => {}
+            }
             most = most.or(line.filter(|_| ns > whole_ns / 2.0));
         }
         most

@@ -237,7 +237,7 @@ impl Timeline {
         let (host, gpu) = (&mut self.hosts[*process], *gpu);
         let (is_kernel, mut line) = (work.activity <= Activity::Communication, None);
         if let Some(time) = work.time(occupancy, *last_ns) {
-            line = idle.end_gap(occupancy.ends_stall(time.0, &host.periods));
+            line = idle.end_gap(|| occupancy.ends_stall(time.0, &host.periods));
             if let Some((blame, gap)) = work.end_gap(time, line, occupancy, host, analysis) {
                 host.charge(blame, gap);
             }

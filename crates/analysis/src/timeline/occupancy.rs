@@ -209,12 +209,12 @@ impl Occupancy {
         self.until = self.until.map(|until| until.max(end));
     }
 
-    /// Whether work that begins at this time ends a stall that is counted.
+    /// Whether work that begins at this time ends a stall, unless the gap is not counted.
     #[inline]
-    pub fn ends_stall(&self, time: u64, periods: &Periods) -> bool {
-        self.worked_until > 0
-            && time.saturating_sub(self.worked_until) >= self.stall_ns
-            && !periods.blind.touches(self.worked_until, time)
+    pub fn ends_stall(&self, time: u64, periods: &Periods) -> Option<bool> {
+        let start = self.worked_until;
+        (start > 0 && !periods.blind.touches(start, time.max(start)))
+            .then(|| time.saturating_sub(start) >= self.stall_ns)
     }
 
     /// There was work in hand. Returns the gap that it ends.

@@ -5,6 +5,7 @@ mod estimates;
 mod faults;
 mod figures;
 mod hostile;
+mod lines;
 mod ranks;
 mod steps;
 

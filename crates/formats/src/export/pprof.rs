@@ -150,6 +150,7 @@ pub fn pprof(request: Request<'_>, out: &mut dyn Write) -> Result<Vec<String>> {
     }));
     let kernels = Vec::from_iter(flame.kernels().iter().map(|it| to.location(&it.name, "", None)));
     let [cut, idle, no_stack] = [CUT, IDLE, NO_STACK].map(|name| to.location(name, "", None));
+    let mut gzip = GzEncoder::new(out, Compression::default());
     for leaf in flame.leaves() {
         let mut locations = vec![leaf.kernel.map_or(idle, |id| kernels[id])];
         let path = leaf.path.map(|id| &flame.paths.all()[id as usize]);
@@ -171,7 +172,9 @@ pub fn pprof(request: Request<'_>, out: &mut dyn Write) -> Result<Vec<String>> {
             Some(Label { text: to.string(&text?), key: to.string(key) })
         };
         let labels = labels.into_iter().filter_map(label).collect();
-        to.profile.samples.push(Sample { locations, values, labels });
+        // Messages that follow each other are one, so no sample need be kept.
+        let samples = vec![Sample { locations, values, labels }];
+        gzip.write_all(&Profile { samples, ..Profile::default() }.encode_to_vec())?;
     }
     let types =
         TYPES.map(|(name, unit)| ValueType { name: to.string(name), unit: to.string(unit) });
@@ -188,7 +191,6 @@ pub fn pprof(request: Request<'_>, out: &mut dyn Write) -> Result<Vec<String>> {
         default_type: types[0].name,
         ..to.profile
     };
-    let mut gzip = GzEncoder::new(out, Compression::default());
     gzip.write_all(&profile.encode_to_vec())?;
     gzip.finish()?;
     Ok(warnings)

@@ -66,7 +66,7 @@ fn describe(
     profiler: &mut Profiler,
 ) -> String {
     let stack = stack.or_else(|| profiler.interrupt(tid));
-    let all = stack.map(|stack| profiler.frames(&stack)).unwrap_or_default();
+    let all = stack.map(|stack| profiler.frames(&stack).0).unwrap_or_default();
     let shown = &all[frames::line(&all).unwrap_or(0)..];
     let labels = shown.iter().filter(|it| it.kind == shown[0].kind).map(frames::label);
     let (state, place) = (if is_running { "runs" } else { "sleeps" }, Vec::from_iter(labels));

@@ -14,7 +14,7 @@ use crate::{
     host::clock::{now_ns, thread_time},
     inspect::queues::{self, Reading},
     process::Program,
-    stack::{Launchers, Whereabouts},
+    stack::{Launchers, Unnamed, Whereabouts},
 };
 
 const PERIOD_NS: u64 = 4 * MILLISECOND;
@@ -22,7 +22,7 @@ const PERIOD_NS: u64 = 4 * MILLISECOND;
 const REST: f64 = 20.0;
 /// A sample stands for the time until the next, unless the tracer was held up for longer than this.
 const LONGEST_NS: u64 = 100 * MILLISECOND;
-/// An interrupt costs its thread some 20 µs, so of this many samples that need one, one is taken.
+/// An interrupt costs its thread some 20 µs, so only one sample in this many makes any.
 const INTERRUPT_ONE_IN: u64 = 5;
 
 #[derive(Default)]
@@ -35,7 +35,9 @@ pub struct IdleSampler {
     first_indexes: FxHashMap<u64, u64>,
     /// The mean CPU time of a sample. It changes slowly, or an expensive place would get more time.
     cost_ns: f64,
-    uninterrupted: u64,
+    count: u64,
+    /// The threads that this sample has interrupted, for whichever GPU.
+    interrupted: FxHashMap<u32, Option<Unnamed>>,
 }
 
 impl IdleSampler {
@@ -52,6 +54,8 @@ impl IdleSampler {
         };
         let closed = self.open.drain(..).map(close).collect();
         let readings = queues::read(program, target);
+        self.count += 1;
+        self.interrupted.clear();
         for gpu_id in self.gpus_in_use(&readings) {
             if readings.iter().all(|it| it.gpu_id != gpu_id || it.is_empty(target)) {
                 let sample =
@@ -63,8 +67,10 @@ impl IdleSampler {
             - self.cost_ns)
             / 512.0;
         let period_ns = PERIOD_NS.max((REST * self.cost_ns) as u64);
-        // Jitter keeps the samples from falling into step with the program.
-        self.due_ns = start_ns + period_ns / 2 + fastrand::u64(..=period_ns);
+        // Jitter keeps the samples from falling into step with the program. After one that blocked,
+        // the stacks of launches get their turn.
+        self.due_ns =
+            (start_ns + period_ns / 2 + fastrand::u64(..=period_ns)).max(now_ns() + PERIOD_NS / 4);
         if !readings.is_empty() {
             self.launchers.search(&mut namer.profiler);
         }
@@ -94,11 +100,12 @@ impl IdleSampler {
         for Whereabouts { tid, is_running, mut stack } in threads {
             let mut share = each;
             if is_running && stack.is_none() {
-                self.uninterrupted = (self.uninterrupted + 1) % INTERRUPT_ONE_IN;
-                if self.uninterrupted != 0 {
+                if !self.count.is_multiple_of(INTERRUPT_ONE_IN) {
                     continue;
                 }
-                (stack, share) = (namer.profiler.interrupt(tid), each * INTERRUPT_ONE_IN as f64);
+                let taken =
+                    self.interrupted.entry(tid).or_insert_with(|| namer.profiler.interrupt(tid));
+                (stack, share) = (taken.clone(), each * INTERRUPT_ONE_IN as f64);
             }
             let stack = stack.map(|stack| namer.number(stack, false));
             self.open.push((IdleSample { tid, stack, launches, ..sample }, share));

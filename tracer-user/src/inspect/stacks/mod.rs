@@ -116,9 +116,12 @@ impl Stacks {
         self.of(tracee).ask(Job { capture, subject: Subject::Launch(sample) }, time_ns);
     }
 
-    /// Whether a process has stacks that are still being unwound.
+    /// Whether a process that is about to end has stacks that are still being unwound.
     pub fn is_busy(&mut self, owner: Owner) -> bool {
-        self.processes.get_mut(&owner.process).is_some_and(Pairs::is_busy)
+        self.processes.get_mut(&owner.process).is_some_and(|pairs| {
+            pairs.awaited_ns.get_or_insert_with(crate::host::clock::now_ns);
+            pairs.is_busy()
+        })
     }
 
     /// Gives the calls in `records` their stacks, and adds the `stack` records and the samples. A

@@ -61,7 +61,7 @@ impl<'a> Namer<'a> {
         if let Some(&number) = self.known.get(&key) {
             return number;
         }
-        let (mut frames, cut) = (self.profiler.frames(&key.0), key.0.cut);
+        let (mut frames, cut) = self.profiler.frames(&key.0);
         frames.drain(..if at_doorbell { frames::within_runtime(&frames) } else { 0 });
         if self.numbered.len() == MAX_NUMBERED {
             self.numbered.clear();

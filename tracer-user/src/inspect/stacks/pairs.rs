@@ -8,7 +8,8 @@ use rustc_hash::FxHashMap;
 use super::worker::{Answer, Job, Named, Subject, Worker};
 use crate::{host::clock::now_ns, process::Program};
 
-/// A worker that answers nothing for this long is stuck on a file, and is not waited for.
+/// A worker that answers nothing for this long is stuck on a file, and is not waited for. Nor is any
+/// for longer at the end.
 const TIMEOUT_NS: u64 = 10_000_000_000;
 /// How many stacks may wait for their calls, which outside a selected region never come.
 const MAX_UNCLAIMED: usize = 1 << 16;
@@ -32,6 +33,8 @@ pub struct Pairs {
     records: Vec<Record>,
     runs: Vec<IdleSample>,
     progressed_ns: u64,
+    /// Since when the end of its process, or of the trace, has waited for it.
+    pub awaited_ns: Option<u64>,
     /// How many stacks have been given up, and since when.
     lost: Option<(u64, u64)>,
     /// Each function, with `host_function` as a further argument.
@@ -118,7 +121,7 @@ impl Pairs {
         self.collect();
         self.worker.as_ref().is_some_and(Worker::is_running)
             && self.has_asked()
-            && now_ns() < self.progressed_ns + TIMEOUT_NS
+            && now_ns() < self.progressed_ns.min(self.awaited_ns.unwrap_or(u64::MAX)) + TIMEOUT_NS
     }
 
     /// Emits the held calls that need wait no longer, and the samples.

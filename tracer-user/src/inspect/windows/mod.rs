@@ -6,7 +6,11 @@ mod hunt;
 
 use std::{
     io,
-    sync::{Arc, mpsc},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+        mpsc,
+    },
     thread::JoinHandle,
     time::{Duration, Instant},
 };
@@ -25,13 +29,20 @@ use crate::{
 
 const TICK: Duration = Duration::from_millis(4);
 /// The mean time from one window to the next. To place a probe, Linux briefly locks the mappings of
-/// every process that has the library, so it is not done oftener.
+/// every process that has the library, so it is not done oftener. Past two programs, they share that.
 const CYCLE: Duration = Duration::from_millis(60);
 /// Removing a probe ends with a wait of tens of milliseconds, which this many may be in at once.
 const MAX_CLOSING: usize = 3;
 
+/// A process may have a wheel's ROCr beside the system's.
+const MAX_LIBRARIES: usize = 4;
+
+/// How many programs are being sampled.
+static PROGRAMS: AtomicU32 = AtomicU32::new(0);
+
 /// Dropping it removes the probe.
 pub struct Windows {
+    attachments: Arc<Mutex<Vec<Attachment>>>,
     stop: Option<mpsc::Sender<()>>,
     thread: Option<JoinHandle<()>>,
 }
@@ -40,7 +51,7 @@ pub struct Sampling {
     pub program: Arc<Program>,
     pub target: Arc<Target>,
     pub attacher: Arc<Attacher>,
-    pub attachment: Attachment,
+    pub attachments: Arc<Mutex<Vec<Attachment>>>,
     pub maps: TargetMaps,
     /// The most that any program has paid, as a percentage of one thread's time.
     pub worst_percent: Arc<Mutex<Option<f64>>>,
@@ -49,7 +60,8 @@ pub struct Sampling {
 /// The probe, and what BPF has been told.
 #[derive(Default)]
 struct Probe {
-    link: Option<Link>,
+    /// One for each library, while a window is open.
+    links: Vec<Link>,
     window: Window,
     count: u64,
     closing: Vec<JoinHandle<()>>,
@@ -60,8 +72,12 @@ impl Windows {
     pub fn start(sampling: Sampling) -> io::Result<Self> {
         let (mut probe, (stop, stopped)) = (Probe::default(), mpsc::channel());
         probe.open(&sampling, Plan::EVERYTHING, None)?;
+        let attachments = sampling.attachments.clone();
         let thread = spawn("windows", move || {
-            if let Err(error) = sampling.run(&mut probe, &stopped)
+            PROGRAMS.fetch_add(1, Relaxed);
+            let result = sampling.run(&mut probe, &stopped);
+            PROGRAMS.fetch_sub(1, Relaxed);
+            if let Err(error) = result
                 && !sampling.target.has_lost_memory()
             {
                 log::warn!("pid {}: no more launches can be sampled: {error}", sampling.target.pid);
@@ -69,7 +85,17 @@ impl Windows {
             probe.close();
             probe.closing.into_iter().for_each(|thread| _ = thread.join());
         })?;
-        Ok(Self { stop: Some(stop), thread: Some(thread) })
+        Ok(Self { attachments, stop: Some(stop), thread: Some(thread) })
+    }
+
+    /// Samples the doorbells of one more library.
+    pub fn add(&self, attachment: Attachment) -> io::Result<()> {
+        let mut all = self.attachments.lock();
+        if all.len() == MAX_LIBRARIES {
+            return Err(io::Error::other("the process has too many copies of ROCr"));
+        }
+        all.push(attachment);
+        Ok(())
     }
 }
 
@@ -83,7 +109,7 @@ impl Drop for Windows {
 impl Probe {
     fn open(&mut self, of: &Sampling, plan: Plan, wanted: Option<u64>) -> io::Result<()> {
         let window = Window {
-            since_ns: if self.link.is_some() { self.window.since_ns } else { now_ns() },
+            since_ns: if self.links.is_empty() { now_ns() } else { self.window.since_ns },
             wanted: wanted.unwrap_or(0),
             one_in: plan.one_in,
             weight: (1000.0 / plan.duty) as u32,
@@ -91,17 +117,20 @@ impl Probe {
         if std::mem::replace(&mut self.window, window) != window {
             of.maps.set_window(of.program.number, window)?;
         }
-        if self.link.is_none() {
-            self.count += 1;
-            self.link = Some(of.attacher.open_window(&of.attachment, self.count)?);
+        self.count += u64::from(self.links.is_empty());
+        for attachment in &of.attachments.lock()[self.links.len()..] {
+            self.links.push(of.attacher.open_window(attachment, self.count)?);
         }
         Ok(())
     }
 
     fn close(&mut self) {
-        let Some(link) = self.link.take() else { return };
-        // If there is no thread to be had, the link is dropped here.
-        self.closing.extend(spawn("closer", move || drop(link)));
+        let links = std::mem::take(&mut self.links);
+        if links.is_empty() {
+            return;
+        }
+        // If there is no thread to be had, they are dropped here.
+        self.closing.extend(spawn("closer", move || drop(links)));
         if self.closing.len() > MAX_CLOSING {
             let _ = self.closing.remove(0).join();
         }
@@ -126,10 +155,10 @@ impl Sampling {
                 budget.add(Tick {
                     ns: (now - std::mem::replace(&mut ticked, now)).as_nanos() as f64,
                     packets: hunter.see(&self.sights()) as f64,
-                    is_open: probe.link.is_some(),
+                    is_open: !probe.links.is_empty(),
                     is_new: std::mem::replace(&mut counted, probe.count) != probe.count,
                     spent,
-                    trap_ns: self.attacher.doorbell_ns(&self.attachment),
+                    trap_ns: self.attacher.doorbell_ns(&self.attachments.lock()[0]),
                 });
             }
             let is_turn = now >= until;
@@ -154,7 +183,7 @@ impl Sampling {
                 } else {
                     (1.0 - plan.duty) * (0.25 + 1.5 * fastrand::f64())
                 };
-                until = Instant::now() + CYCLE.mul_f64(share);
+                until = Instant::now() + CYCLE.mul_f64(share) * PROGRAMS.load(Relaxed).div_ceil(2);
             }
         };
         let mut worst = self.worst_percent.lock();

@@ -21,6 +21,18 @@ use crate::{
     sites::Live,
 };
 
+/// Whether its probes must be placed in every process that has the library.
+pub(super) fn probes_all(target: &crate::process::Target) -> bool {
+    let for_all = target.has_lost_leader() && !target.has_lost_memory();
+    if for_all {
+        log::info!(
+            "the first thread of pid {} has exited, so its probes also cost other users of its libraries a trap",
+            target.pid
+        );
+    }
+    for_all
+}
+
 impl Worker<'_> {
     pub(super) fn find_libraries(&mut self, maps: &[Mapping], last_scan_ns: Option<u64>) {
         let born_ns = self.program.born_ns.map(|ns| ns.max(self.identity.start_ns.unwrap_or(0)));
@@ -138,14 +150,8 @@ impl Worker<'_> {
             Entry::Occupied(attached) => return Ok(attached.into_mut()),
             Entry::Vacant(place) => place,
         };
-        let for_all = target.has_lost_leader() && !target.has_lost_memory();
-        if for_all {
-            log::info!(
-                "the first thread of pid {} has exited, so its probes also cost other users of its libraries a trap",
-                target.pid
-            );
-        }
-        let mut attachment = attacher.prepare(file, families, live, target.pid, for_all)?;
+        let mut attachment =
+            attacher.prepare(file, families, live, target.pid, probes_all(target))?;
         attacher.set_tiers(&mut attachment, |tier| !self.seen.shed.contains(&tier))?;
         attachment.placed_ns = now_ns();
         Ok(place.insert(attachment))

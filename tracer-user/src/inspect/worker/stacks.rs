@@ -1,8 +1,8 @@
 //! Prepares a program for its stacks to be taken.
 
-use std::io;
+use std::{fs::File, io, sync::Arc};
 
-use super::Worker;
+use super::{Worker, libraries::probes_all};
 use crate::{
     catalog::Family,
     inspect::windows::{Sampling, Windows},
@@ -43,41 +43,41 @@ impl Worker<'_> {
         }
     }
 
-    /// Begins to sample the doorbells of any ROCr among `libraries`, if that is what is asked for.
+    /// Begins to sample the doorbells of each ROCr among `libraries`, if that is what is asked for.
     pub(super) fn sample_launches(&mut self, libraries: Vec<Mapped>) {
-        let config = self.config;
-        let Some(((attacher, maps), worst_percent)) = config
-            .attacher
-            .as_ref()
-            .zip(config.targets.as_ref())
-            .zip(config.sampling_percent.as_ref())
-        else {
-            return;
-        };
-        let Some(library) = libraries.into_iter().find(|it| it.families.contains(&Family::Hsa))
-        else {
-            return;
-        };
-        self.seen.windows = None;
-        let (pid, for_all) = (self.target.pid, self.target.has_lost_leader());
-        let file = library.file.ok_or_else(|| io::Error::other("its file cannot be opened"));
-        let windows = file.and_then(|file| {
-            Windows::start(Sampling {
-                program: self.program.clone(),
-                target: self.target.clone(),
-                attacher: attacher.clone(),
-                attachment: attacher.prepare(file, &library.families, None, pid, for_all)?,
-                maps: maps.clone(),
-                worst_percent: worst_percent.clone(),
-            })
-        });
-        match windows {
-            Ok(windows) => self.seen.windows = Some(windows),
-            Err(_) if self.target.has_lost_memory() => {}
-            Err(error) => log::warn!(
-                "pid {pid}: its launches get no stacks, since {} cannot be probed: {error}",
-                library.record.path
-            ),
+        for library in libraries.into_iter().filter(|it| it.families.contains(&Family::Hsa)) {
+            if let Err(error) = self.sample_library(library.file, &library.families)
+                && !self.target.has_lost_memory()
+            {
+                log::warn!(
+                    "pid {}: its launches get no stacks, since {} cannot be probed: {error}",
+                    self.target.pid,
+                    library.record.path
+                );
+            }
         }
+    }
+
+    fn sample_library(&mut self, file: Option<File>, families: &[Family]) -> io::Result<()> {
+        let (Some(attacher), Some(maps), Some(worst_percent)) =
+            (&self.config.attacher, &self.config.targets, &self.config.sampling_percent)
+        else {
+            return Ok(());
+        };
+        let file = file.ok_or_else(|| io::Error::other("its file cannot be opened"))?;
+        let attachment =
+            attacher.prepare(file, families, None, self.target.pid, probes_all(self.target))?;
+        if let Some(windows) = &self.seen.windows {
+            return windows.add(attachment);
+        }
+        self.seen.windows = Some(Windows::start(Sampling {
+            program: self.program.clone(),
+            target: self.target.clone(),
+            attacher: attacher.clone(),
+            attachments: Arc::new(vec![attachment].into()),
+            maps: maps.clone(),
+            worst_percent: worst_percent.clone(),
+        })?);
+        Ok(())
     }
 }

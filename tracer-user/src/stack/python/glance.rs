@@ -3,13 +3,18 @@
 use std::time::{Duration, Instant};
 
 use super::{MAX_DEPTH, Pages, Python, Stack, frames, reads, states::State};
-use crate::process::Memory;
+use crate::{
+    process::Memory,
+    stack::meter::{Meter, Metered},
+};
 
 /// How long a copy of a page of code objects is used.
 const KEPT: Duration = Duration::from_millis(100);
 /// A page is read again sooner for a stack that it cannot name, but a broken one must not cause
 /// that each time.
 const AT_LEAST: Duration = Duration::from_millis(2);
+/// For naming one stack.
+const TIMEOUT: Duration = Duration::from_millis(500);
 const ATTEMPTS: u32 = 4;
 const MAX_LINKS: usize = MAX_DEPTH / 64;
 
@@ -21,10 +26,11 @@ impl<'a> Recent<'a> {
     pub(super) fn name(
         &mut self,
         python: &mut Python<'a>,
-        mut name: impl FnMut(&mut Python<'a>, &Pages<'a>) -> Stack,
+        mut name: impl FnMut(&mut Python<'a>, &Metered<&Pages<'a>>) -> Stack,
     ) -> Stack {
-        let stack = name(python, self.pages(python, KEPT));
-        if stack.is_broken { name(python, self.pages(python, AT_LEAST)) } else { stack }
+        let meter = Meter::until(Instant::now() + TIMEOUT);
+        let stack = name(python, &meter.on(self.pages(python, KEPT)));
+        if stack.is_broken { name(python, &meter.on(self.pages(python, AT_LEAST))) } else { stack }
     }
 
     fn pages(&mut self, python: &Python<'a>, max_age: Duration) -> &Pages<'a> {

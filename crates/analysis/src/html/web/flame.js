@@ -31,7 +31,8 @@ const isByTime = () => measureBox.value === "time_ns";
 /** @param {Branch} branch */
 function figureOf({ weight, leaves }) {
   const basis = leaves.some((leaf) => leaf.basis === "sampled") ? "sampled" : "measured";
-  const size = isByTime() ? `${duration(weight)} ${basis}` : counted(Math.round(weight), "dispatch", "dispatches");
+  const dispatches = `${data.flame.estimates_dispatches ? "about " : ""}${counted(Math.round(weight), "dispatch", "dispatches")}`;
+  const size = isByTime() ? `${duration(weight)} ${basis}` : dispatches;
   return `${size}, ${percent((100 * weight) / tree.root.weight)}`;
 }
 

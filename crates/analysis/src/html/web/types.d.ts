@@ -55,6 +55,7 @@ interface Flame {
   processes: { name: string; pid: number }[];
   leaves: Leaf[];
   left_out_ns: number;
+  estimates_dispatches: boolean;
 }
 
 interface Leaf {

@@ -1,8 +1,8 @@
 //! Gives each call the operators and Python functions that were open around it, as its stack.
 
-use std::{io, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc};
 
-use hsatrace_analysis::operators::IMPORTED;
+use hsatrace_analysis::operators::{IMPORTED, begins_autograds_thread, waits_for_autograd};
 use hsatrace_trace::{Frame, FrameKind};
 use rustc_hash::FxHashMap;
 
@@ -33,6 +33,9 @@ impl Default for Nesting {
 /// A stack's frames, innermost first.
 pub(super) type Frames = Vec<Arc<Frame>>;
 
+/// A frame, and when it ends.
+type Open = (u64, Arc<Frame>);
+
 #[derive(Default)]
 struct Tables {
     /// By whether they are Python's, and their names.
@@ -40,6 +43,9 @@ struct Tables {
     /// By process, and the addresses of their frames.
     numbers: FxHashMap<(u32, Vec<usize>), u32>,
     stacks: Vec<(u32, Frames)>,
+    /// By process and start: the frames that were open in a call of `backward`. Its thread is older
+    /// than autograd's, and so comes first.
+    backwards: BTreeMap<(u32, u64), Vec<Open>>,
     bytes: usize,
 }
 
@@ -62,12 +68,14 @@ impl Nesting {
             && let Some(([its_thread, start, _, end], event)) = events.next::<Event>()?
         {
             let is_same_thread = std::mem::replace(&mut thread, its_thread) == its_thread;
+            let pid = (thread >> 32) as u32;
             open.retain(|&(end, _)| is_same_thread && end > start);
             if event.category.is_frame() {
                 let frame = tables.frame(event).filter(|_| open.len() < MAX_DEPTH);
                 open.extend(frame.map(|frame| (!end, frame)));
+                tables.note_backward((pid, start), &open);
             } else if let Some(correlation) = event.correlation.filter(|_| !open.is_empty())
-                && let Some(number) = tables.number((thread >> 32) as u32, &open)
+                && let Some(number) = tables.number((pid, start), &open)
             {
                 numbers.push([correlation, 0, 0, 0], |out| number.pack(out))?;
             }
@@ -92,7 +100,22 @@ impl Tables {
         self.frames.get(&key)?.clone()
     }
 
-    fn number(&mut self, pid: u32, open: &[(u64, Arc<Frame>)]) -> Option<u32> {
+    fn note_backward(&mut self, key: (u32, u64), open: &[Open]) {
+        if open.last().is_some_and(|it| waits_for_autograd(&it.1))
+            && !begins_autograds_thread(&open[0].1)
+            && self.bytes <= MAX_BYTES
+        {
+            self.bytes += 64 + size_of_val(open);
+            self.backwards.insert(key, open.to_vec());
+        }
+    }
+
+    /// The stack of a call on autograd's thread goes on into that of the thread that waits for it.
+    fn number(&mut self, (pid, time): (u32, u64), open: &[Open]) -> Option<u32> {
+        let caller = self.backwards.range((pid, 0)..=(pid, time)).next_back().map(|it| &it.1[..]);
+        let waits = |it: &&[Open]| it.last().is_some_and(|it| it.0 > time);
+        let caller = caller.filter(waits).filter(|_| begins_autograds_thread(&open[0].1));
+        let open = [caller.unwrap_or_default(), open].concat();
         // Without all its frames, a stack may be taken for another.
         (self.bytes <= MAX_BYTES).then_some(())?;
         let key = (pid, open.iter().map(|it| Arc::as_ptr(&it.1).addr()).collect());
