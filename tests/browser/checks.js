@@ -62,18 +62,20 @@ export const checks = {
     assert.deepEqual((await frames()).slice(1, 4), stamped("20.0 ms measured, 66.7%"));
     await page.getByLabel("Width of a frame").selectOption("By dispatches");
     assert.deepEqual(await frames(), [
-      "all: 3 dispatches, 100.0%",
-      "[cut: outer frames unknown]: 2 dispatches, 66.7%",
-      "backward: 2 dispatches, 66.7%",
-      "first_of_two: 1 dispatch, 33.3%",
-      "second_of_two: 1 dispatch, 33.3%",
-      ...stamped("1 dispatch, 33.3%"),
+      "all: 4 dispatches, 100.0%",
+      "[cut: outer frames unknown]: 2 dispatches, 50.0%",
+      "backward: 2 dispatches, 50.0%",
+      "first_of_two: 1 dispatch, 25.0%",
+      "second_of_two: 1 dispatch, 25.0%",
+      ...stamped("1 dispatch, 25.0%"),
+      "[no stack]: 1 dispatch, 25.0%",
+      "orphan: 1 dispatch, 25.0%",
     ]);
     await page.locator(".flame").getByText("backward").focus();
-    await shows(page, "#stacks .key", /^backward: 2 dispatches, 66.7%/);
+    await shows(page, "#stacks .key", /^backward: 2 dispatches, 50.0%/);
     await page.locator(".flame").getByText("forward").tap();
-    await shows(page, "#stacks .key", /^forward: 1 dispatch, 33.3%/);
-    assert.deepEqual((await frames()).slice(1), stamped("1 dispatch, 33.3%"));
+    await shows(page, "#stacks .key", /^forward: 1 dispatch, 25.0%/);
+    assert.deepEqual((await frames()).slice(1), stamped("1 dispatch, 25.0%"));
   },
 
   async job(page) {
@@ -188,7 +190,7 @@ export const checks = {
     await page.locator("#chosen").getByRole("button", { name: /flame graph/ }).click();
     await shows(page, "#stacks .key", /read \(|sleep/);
 
-    await page.locator("#sites").getByRole("button", { name: /^layers/ }).click();
+    await page.locator("#lines").getByRole("button", { name: /^layers/ }).click();
     assert.match(await page.getByLabel("Find in the flame graph").inputValue(), /^layers/);
   },
 

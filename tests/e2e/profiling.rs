@@ -77,7 +77,6 @@ fn assert_gpu_shares(trace: &Trace, truth: &Records) {
     let (report, shares) = (trace.view("report --format json").json(), true_shares(truth));
     for (function, real) in LAUNCHERS.into_iter().zip(shares.values()) {
         let share = of_function(&report, function, "time_percent");
-        eprintln!("ERR gpu {function} {:.1}", share - real);
         assert!((share - real).abs() <= 4.0, "{function} has {real}%\n{}", trace.tracer.stdout);
     }
     assert_eq!(shares.len(), LAUNCHERS.len());
@@ -89,7 +88,6 @@ fn assert_idle_shares(trace: &Trace, truth: &Records, log: &Records) {
     for function in ["read", "decode"] {
         let real = 100.0 * log.one("done").number(function) as f64 / true_idle_ns(truth);
         let share = of_function(&report, function, "idle_percent");
-        eprintln!("ERR idle {function} {:.1}", share - real);
         assert!((share - real).abs() <= 10.0, "{function} has {real}%\n{}", trace.tracer.stdout);
     }
 }

@@ -21,7 +21,7 @@ pub mod processes;
 mod product;
 mod root;
 pub mod scan;
-mod scheduling;
+pub mod scheduling;
 #[cfg(test)]
 mod scratch;
 pub mod selector;

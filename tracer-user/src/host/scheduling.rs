@@ -6,15 +6,23 @@ use std::{io, num::NonZeroU64};
 pub fn prepare_to_sample() {
     // With slack, our timer fires with the target's own, and samples fall just before its launches.
     let _ = rustix::thread::set_current_timer_slack(Some(NonZeroU64::MIN));
-    let _ = lengthen_slice();
+    // A launching thread on our core must not wait while we take a sample, or its short kernels
+    // drain unseen.
+    let _ = set_slice(|ns| ns + ns / 8);
 }
 
-/// From Linux 6.12, a waking thread can preempt one with a longer slice. Otherwise a launching
-/// thread on our core waits while we take a sample, and its short kernels drain unseen.
-fn lengthen_slice() -> io::Result<()> {
+/// The same for one that samples a thread's stack. It must not wait until that thread sleeps, or
+/// it would find it asleep.
+pub fn prepare_to_sample_stacks() {
+    let _ = rustix::thread::set_current_timer_slack(Some(NonZeroU64::MIN));
+    let _ = set_slice(|ns| ns / 8);
+}
+
+/// From Linux 6.12, a waking thread can preempt one with a longer slice.
+fn set_slice(change: fn(u64) -> u64) -> io::Result<()> {
     let mut attributes = attributes()?;
     // Older kernels and real-time policies give 0, which asks for no slice.
-    attributes.sched_runtime += attributes.sched_runtime / 8;
+    attributes.sched_runtime = change(attributes.sched_runtime);
     // SAFETY: the kernel reads as much of the struct as its `size` says.
     let result = unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) };
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }

@@ -41,6 +41,7 @@ pub struct Launchers {
     /// The threads that the search has yet to look at, and the CPU time that each had last.
     unvisited: Vec<u32>,
     cpu_ns: FxHashMap<u32, Option<u64>>,
+    thread_count: usize,
     search_at: Option<Instant>,
 }
 
@@ -89,8 +90,11 @@ impl Launchers {
     /// Lists those that have run since the last round, the busiest last.
     fn list_threads(&mut self, profiler: &mut Profiler) {
         let pid = profiler.target.pid;
-        let tids = processes::threads(pid).into_iter().take(MAX_THREADS);
-        let tids = tids.filter(|&tid| profiler.may_be_programs(tid));
+        let tids = Vec::from_iter(processes::threads(pid).into_iter().take(MAX_THREADS));
+        if std::mem::replace(&mut self.thread_count, tids.len()) < tids.len() {
+            profiler.expect_new_threads();
+        }
+        let tids = tids.into_iter().filter(|&tid| profiler.may_be_programs(tid));
         let now: FxHashMap<_, _> = tids.map(|tid| (tid, threads::cpu_ns(pid, tid))).collect();
         let has_run =
             |(tid, ns): &(&u32, &Option<u64>)| ns.is_none() || self.cpu_ns.get(tid) != Some(ns);

@@ -130,6 +130,10 @@ impl<'a> Profiler<'a> {
         }
     }
 
+    pub fn expect_new_threads(&mut self) {
+        self.refreshed.take_if(|_| self.python.is_some());
+    }
+
     /// Whether a thread can have the program's own code on its stack. Under Python, those of
     /// libraries cannot.
     pub fn may_be_programs(&mut self, tid: u32) -> bool {

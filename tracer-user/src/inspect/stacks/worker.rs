@@ -108,6 +108,7 @@ impl Worker {
             let mut namer = Namer::new(owner, Profiler::new(program.wait()?));
             let mut idle = IdleSampler::default();
             idle.due_ns = if samples_idle { 0 } else { u64::MAX };
+            samples_idle.then(crate::host::scheduling::prepare_to_sample_stacks);
             loop {
                 let job = match asked
                     .recv_timeout(Duration::from_nanos(idle.due_ns.saturating_sub(now_ns())))
