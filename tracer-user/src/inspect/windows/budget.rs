@@ -12,8 +12,8 @@ const LEAST_SHARE: f64 = 0.003;
 const RESERVE_NS: f64 = 3e6;
 /// The debt at which a wait for a rare kernel stops too. To stop sooner would waste all that it spent.
 const HUNTING_DEBT_NS: f64 = 15e6;
-/// What placing and removing the probe costs the program, in a page fault and two TLB flushes.
-const WINDOW_NS: f64 = 30_000.0;
+/// What placing and removing the probe costs the program, in a page fault and a dozen interrupts.
+const WINDOW_NS: f64 = 200_000.0;
 /// The costs until they have been measured.
 const USUAL_TRAP_NS: f64 = 2500.0;
 const USUAL_STACK_NS: f64 = 8000.0;

@@ -30,7 +30,7 @@ use crate::{
 const TICK: Duration = Duration::from_millis(4);
 /// The mean time from one window to the next. To place a probe, Linux briefly locks the mappings of
 /// every process that has the library, so it is not done oftener. Past two programs, they share that.
-const CYCLE: Duration = Duration::from_millis(60);
+const CYCLE: Duration = Duration::from_millis(200);
 /// Removing a probe ends with a wait of tens of milliseconds, which this many may be in at once.
 const MAX_CLOSING: usize = 3;
 
