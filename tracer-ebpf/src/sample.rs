@@ -47,7 +47,8 @@ pub fn doorbell(thread: &mut Thread, registers: &pt_regs, cookie: Cookie) {
     let Some(window) = shared(WINDOWS.get_ptr_mut(thread.process)) else { return };
     let Some(signal) = doorbell::signal(registers, cookie) else { return };
     let value = registers.rsi;
-    if !(read_into(&mut thread.queue, signal.queue) && thread.queue.is_plausible())
+    if !read_into(&mut thread.queue, signal.queue)
+        || !thread.queue.is_plausible()
         || !read_into(&mut thread.event.packet, thread.queue.slot(value))
     {
         return;

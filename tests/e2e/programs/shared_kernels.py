@@ -14,7 +14,7 @@ import time
 import gpukit
 
 idle_ns = {"read": 0, "decode": 0}
-kept = []
+kept: list[object] = []
 
 
 def many_short(count):
@@ -101,10 +101,11 @@ def deep(_):
 
 def corrupt(number):
     """Points the link to the caller's frame at itself, at garbage, or at what is no frame."""
-    link = 24 if sys.version_info < (3, 11) else 48 if sys.version_info < (3, 12) else 8
+    minor = sys.version_info[1]
+    link = 24 if minor < 11 else 48 if minor < 12 else 8
     frame = sys._getframe()
     address = id(frame)
-    if sys.version_info >= (3, 11):
+    if minor >= 11:
         address = ctypes.c_uint64.from_address(address + 24).value
     word = ctypes.c_uint64.from_address(address + link)
     caller, word.value = word.value, [address, 0xDEAD0000, id(idle_ns)][number % 3]

@@ -109,8 +109,10 @@ mod tests {
 
     use super::*;
 
-    /// Each row has a length, a context, a path, dispatches, their milliseconds and their weight.
-    fn milliseconds(rows: &[(u8, u32, Option<u32>, f64, f64, f64)]) -> Vec<(Option<u32>, f64)> {
+    /// A length, a context, a path, dispatches, their milliseconds and their weight.
+    type Row = (u8, u32, Option<u32>, f64, f64, f64);
+
+    fn milliseconds(rows: &[Row]) -> Vec<(Option<u32>, f64)> {
         let mut strata = BTreeMap::<_, Stratum>::new();
         for &(length, context, path, dispatches, ms, weight) in rows {
             let likeness = Likeness { length, context, ..Likeness::default() };

@@ -10,17 +10,17 @@ fn idle_in(function: &str, job: Job) -> Vec<Record> {
     let (mut records, mut ends) = (Vec::new(), std::collections::HashMap::new());
     for record in job.steps(STEPS) {
         if let Record::Dispatch(Dispatch { packet, .. }) = &record {
-            let (owner, end_ns) = (packet.owner, packet.start_ns.unwrap());
+            let (owner, end_ns) = (packet.owner, packet.start_ns.expect("a start"));
             let (file, kind) = (Some("/w/data.py".into()), FrameKind::Python);
             let function = Some(function.into());
             let frames = vec![Frame { function, file, kind, line: Some(9), ..Frame::default() }];
-            records.extend(match ends.insert(owner.pid, packet.end_ns.unwrap()) {
+            records.extend(match ends.insert(owner.pid, packet.end_ns.expect("an end")) {
                 None => Some(Record::Stack(Stack { owner, stack: 1, frames, cut: false })),
                 Some(start_ns) if end_ns > start_ns + 30_000 => {
                     Some(Record::IdleSample(IdleSample {
                         owner,
                         tid: owner.pid,
-                        gpu_id: packet.gpu_id.unwrap(),
+                        gpu_id: packet.gpu_id.expect("a GPU"),
                         start_ns,
                         end_ns,
                         idle_ns: end_ns - start_ns,

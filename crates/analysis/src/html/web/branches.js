@@ -44,6 +44,7 @@ export function grow(measure, isWhole) {
     root.weight += leaf[measure];
     let parent = root;
     for (const step of [...side, ...process, ...stepsOf(leaf.path, isWhole), lastStep(leaf)]) {
+      /** @type {Branch} */
       const branch = parent.children.get(step.sort + step.name) ?? { ...step, weight: 0, leaves: [], parent, children: new Map() };
       parent.children.set(step.sort + step.name, branch);
       branch.weight += leaf[measure];
