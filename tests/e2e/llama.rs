@@ -201,14 +201,25 @@ fn a_profile_names_its_own_functions() {
     until_tokens(&machine, &bench, TOKENS);
     let trace = recording.stop();
     let (report, page) = (trace.view("report --format json").json(), &trace.tracer.stdout);
-    let is_its = |site: &&Value| {
-        let function = site["function"].as_str().unwrap_or_default();
-        site.text("file").contains("/libggml") && function.starts_with("ggml_")
+    let lines = report["sites"].as_array().unwrap().iter().filter(|it| it["kind"].is_string());
+    let launching: Vec<_> = lines.filter(|it| it.number("dispatches") > 0).collect();
+    let is_its = |it: &&Value| {
+        ["/libggml", "/libllama"].iter().any(|name| it.text("file").contains(name))
+            && it["function"].is_string()
     };
-    let own = report["sites"].as_array().unwrap().iter().filter(is_its);
-    assert!(own.filter_map(|it| it["time_percent"].as_f64()).sum::<f64>() > 95.0, "{page}");
+    assert!(launching.iter().all(is_its), "{page}");
+    assert!(
+        launching[0].text("function").starts_with("ggml_backend_sched_graph_compute"),
+        "{page}"
+    );
+    // One that the host held up for far longer than any sampled one has no line.
+    let placed: u64 = launching.iter().map(|it| it.number("dispatches")).sum();
+    assert!(placed as f64 > 0.95 * report["gpus"][0].number("dispatches") as f64, "{page}");
     let stacks = trace.view("export --format folded -o -").stdout;
-    let mut products = stacks.lines().filter(|it| it.contains("mul_mat_vec")).peekable();
+    let mut products = stacks
+        .lines()
+        .filter(|it| it.contains("mul_mat_vec") && !it.contains("[no stack]"))
+        .peekable();
     assert!(
         products.peek().is_some() && products.all(|it| it.contains("llama_decode")),
         "{stacks}"

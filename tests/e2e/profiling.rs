@@ -167,7 +167,9 @@ fn with_stacks_each_finding_and_the_diff_name_their_line() {
     }
     let steps = trace.of("call").filter(|it| it["name"] == "hipMalloc").count() as f64;
     assert_eq!(of_function(&report, "few_long", "dispatches"), 12.0 * steps);
-    assert_eq!(of_function(&report, "wasteful", "allocated_bytes"), steps * 1048576.0);
+    let line = line_of(PROGRAM, "gpukit.allocate");
+    let allocator = rows(&report, "sites").iter().find(|it| it["line"] == line).unwrap();
+    assert_eq!(allocator.number("allocated_bytes") as f64, steps * 1048576.0);
     let mut copies = trace.of("call").filter(|it| it["name"] == "hipMemcpy").peekable();
     assert!(copies.peek().is_some() && copies.all(|it| it["stack"].is_u64()));
 
