@@ -221,7 +221,7 @@ fn a_profile_names_its_own_functions() {
         .filter(|it| it.contains("mul_mat_vec") && !it.contains("[no stack]"))
         .peekable();
     assert!(
-        products.peek().is_some() && products.all(|it| it.contains("llama_decode")),
+        products.peek().is_some() && products.all(|it| it.contains("llama_context::decode(")),
         "{stacks}"
     );
 }

@@ -59,9 +59,10 @@ impl Paths {
     pub(crate) fn add(&mut self, Stack { frames: all, cut: is_cut, .. }: &Stack) -> Option<u32> {
         let line = frames::line(all);
         // Every thread begins in libc, which a deep stack's copy or a sample of Python alone lacks.
-        let is_start =
-            |it: &Frame| frames::is_of_system(it) || it.function.as_deref() == Some("_start");
-        let length = all.iter().rposition(|it| !is_start(it)).map_or(all.len(), |it| it + 1);
+        let is_start = |it: &Frame| it.function.as_deref() == Some("__libc_start_main");
+        let within = &all[..all.iter().rposition(is_start).unwrap_or(all.len())];
+        let length =
+            within.iter().rposition(|it| !frames::is_of_system(it)).map_or(all.len(), |it| it + 1);
         let is_root = |it: &Frame| {
             it.kind == FrameKind::Python
                 && it.function.as_deref().is_some_and(|it| ROOTS.contains(&it))
