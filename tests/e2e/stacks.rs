@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Fields, Finished, Machine, Recording, Trace, hsatrace};
+use crate::support::{Fields, Finished, Machine, Recording, Signal, Trace, hsatrace};
 
 /// Each call of this name with its stack, which has to come before it.
 fn with_stacks<'a>(trace: &'a Trace, name: &str) -> Vec<(&'a Value, &'a Value)> {
@@ -51,6 +51,20 @@ fn each_launch_has_its_whole_stack_and_its_host_function() {
         assert!(frames.iter().any(|it| it.text("file").contains("/libc.so")), "{stack}");
         assert_eq!(call["args"].text("host_function"), kernels[&call.number("correlation")]);
     }
+}
+
+#[test]
+fn a_threads_copy_ends_with_its_stack_so_a_burst_fits_while_the_tracer_is_held_up() {
+    let machine = Machine::boot("");
+    let mut workload = machine.start("hip-load --threads 2 --queues 2 --count 600 --kernel-us 0");
+    let recording = Recording::attach(&workload, "--stacks --trace hip");
+    recording.freeze();
+    workload.run();
+    recording.signal(Signal::CONT);
+    let trace = recording.stop();
+    assert_eq!(trace.lost("stack"), 0);
+    let launches = ["hipLaunchKernel", "hipModuleLaunchKernel"].map(|it| with_stacks(&trace, it));
+    assert_eq!(launches.concat().iter().filter(|it| it.1["cut"] == false).count(), 1200);
 }
 
 #[test]

@@ -7,8 +7,8 @@ use tracer_common::{
 };
 
 use crate::{
-    helpers::{Flow, at_most, member, read, read_bytes, read_into, repeat},
-    maps::{self, PYTHONS, setting, shared},
+    helpers::{Flow, at_most, read, read_bytes, read_into, repeat},
+    maps::{self, PYTHONS, shared},
     task::Task,
     thread::Thread,
 };
@@ -56,9 +56,7 @@ fn word(base: u64, offset: u32) -> u64 {
 #[inline(never)]
 pub fn send(thread: &mut Thread, time_ns: u64) {
     let Some(layout) = shared(PYTHONS.get_ptr_mut(thread.process)) else { return };
-    // glibc's `pthread_t` is the address that `fs` holds.
-    let pthread_of = |task: Task| member(task.0, setting(|s| &s.layout.task_fsbase));
-    let (pthread, main) = (pthread_of(Task::current()), pthread_of(Task::current().leader()));
+    let (pthread, main) = (Task::current().pthread(), Task::current().leader().pthread());
     let (lead, mut walk) = (layout.lead, Walk { thread, layout, pthread });
     if !enter_state(&mut walk) {
         find_state(&mut walk);

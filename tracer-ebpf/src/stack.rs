@@ -10,6 +10,7 @@ use crate::{
     helpers::{now_ns, read_bytes},
     maps::{EVENTS, QUIETLY, count_loss, send_message},
     python,
+    task::Task,
     thread::Thread,
 };
 
@@ -34,7 +35,13 @@ pub fn send(thread: &mut Thread, ip: u64, sp: u64, bp: u64) -> bool {
 
 #[inline(never)]
 fn send_pages(header: &Header, mut address: u64) {
+    // glibc puts a thread's descriptor at the top of its stack, and other memory may follow that.
+    let pthread = Task::current().pthread();
+    let end = if pthread > address { pthread } else { u64::MAX };
     for _ in 0..MAX_PAGES {
+        if address >= end {
+            return;
+        }
         // A stack that lacks its last chunks is marked as cut, so they need no count.
         let Some(mut room) = EVENTS.reserve::<Chunk>(0) else { return };
         // SAFETY: any bytes are a chunk.

@@ -27,6 +27,12 @@ impl Task {
         Self(member(self.0, setting(|s| &s.layout.task_group_leader)))
     }
 
+    /// glibc's `pthread_t`, which is the address that `fs` holds.
+    #[inline(always)]
+    pub fn pthread(self) -> u64 {
+        member(self.0, setting(|s| &s.layout.task_fsbase))
+    }
+
     /// Its process's id, or 0 if the collector cannot see it.
     #[inline(always)]
     pub fn pid(self) -> u32 {
