@@ -173,8 +173,8 @@ fn with_stacks_each_finding_and_the_diff_name_their_line() {
     let mut copies = trace.of("call").filter(|it| it["name"] == "hipMemcpy").peekable();
     assert!(copies.peek().is_some() && copies.all(|it| it["stack"].is_u64()));
 
-    let (before, after) = (record("step"), record("stalling"));
-    let diff = Finished::run(hsatrace("diff --format json").args([&before.path, &after.path]));
+    let after = record("stalling");
+    let diff = Finished::run(hsatrace("diff --format json").args([&trace.path, &after.path]));
     let diff = diff.json();
     let stall = rows(&diff, "findings").iter().find(|it| it["id"] == "host-stall");
     assert_eq!(stall.map(|it| it["frame"].text("function")), Some("checkpoint"), "{diff:#}");

@@ -181,7 +181,7 @@ fn tops_drill_down_says_where_the_launching_thread_is() {
     let machine = Machine::boot("");
     let program = in_checkout("tests/e2e/programs/shared_kernels.py");
     let mut workload =
-        machine.start(&format!("python3 {} stalling 300 --thread", program.display()));
+        machine.start(&format!("python3 {} stalling 120 --thread", program.display()));
     workload.release();
     let terminal = Terminal::open(&machine, 120);
     terminal.top(&workload);

@@ -75,7 +75,7 @@ def checkpoint():
 
 def stalling(number):
     checkpoint()
-    step(number)
+    wasteful(number)
 
 
 def wasteful(_):
