@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::support::{
     Fields, Finished, Machine, PYTHONS, Recording, Records, Signal, Trace, Workload, conda_prefix,
-    hsatrace, in_checkout,
+    hsatrace, in_checkout, python,
 };
 
 const PROGRAM: &str = "shared_kernels.py";
@@ -31,10 +31,6 @@ fn with_programs(machine: Machine) -> Machine {
         fs::copy(in_checkout("tests/e2e/programs").join(name), machine.path(name)).unwrap();
     }
     machine
-}
-
-fn python(version: &str) -> String {
-    conda_prefix(&format!("python-{version}")) + "/bin/python"
 }
 
 /// Profiles all the work of a program, and gives its log too.
@@ -98,12 +94,10 @@ fn line_of(program: &str, text: &str) -> u64 {
     source.lines().position(|line| line.contains(text)).expect(text) as u64 + 1
 }
 
-/// Each stack of the `folded` export, outermost frame first, with its nanoseconds.
-fn folded(trace: &Trace) -> Vec<(Vec<String>, u64)> {
-    let stack = |line: &str| {
-        let (frames, ns) = line.rsplit_once(' ').unwrap();
-        (frames.split(';').map(String::from).collect(), ns.parse().unwrap())
-    };
+/// Each stack of the `folded` export, outermost frame first.
+fn folded(trace: &Trace) -> Vec<Vec<String>> {
+    let stack =
+        |line: &str| line.rsplit_once(' ').unwrap().0.split(';').map(String::from).collect();
     trace.view("export --format folded -o -").stdout.lines().map(stack).collect()
 }
 
@@ -218,14 +212,15 @@ fn pytorch_has_its_operators_and_lines_forward_and_backward_under_200_frames() {
         assert!(share.is_some_and(|it| (it - real).abs() <= 4.0), "{text}: {real}%\n{page}");
     }
 
-    let forward = folded(&trace).into_iter().map(|it| it.0);
-    let forward = forward.filter(|frames| frames.iter().any(|it| it.contains("_ops::linear::")));
-    let python_depth = |frames: Vec<String>| {
+    let stacks = folded(&trace);
+    let forward =
+        stacks.iter().filter(|frames| frames.iter().any(|it| it.contains("_ops::linear::")));
+    let python_depth = |frames: &Vec<String>| {
         assert!(frames[1].starts_with("<module> ("), "{frames:#?}");
         frames.iter().filter(|it| it.contains(".py:")).count()
     };
     assert!(forward.map(python_depth).min() > Some(200));
-    let mut tanh = folded(&trace).into_iter().map(|it| it.0.join(";"));
+    let mut tanh = stacks.iter().map(|it| it.join(";"));
     assert!(tanh.any(|it| it.contains("thread_init(") && it.contains("_ops::tanh_backward::")));
 }
 
@@ -243,7 +238,7 @@ fn on_each_python_a_deep_stack_is_whole_and_a_corrupt_one_costs_only_itself() {
         let (trace, pid) = (recording.stop(), deep.pid());
         let _ = (deep.finish(), corrupt.finish());
 
-        let stacks = folded(&trace).into_iter().map(|it| it.0);
+        let stacks = folded(&trace).into_iter();
         let launches = stacks.filter(|it| it.iter().any(|it| it.starts_with("launch (")));
         let (deep, corrupt): (Vec<_>, Vec<_>) =
             launches.partition(|it| it[0].ends_with(&format!("(pid {pid})")));
@@ -280,11 +275,11 @@ fn targets_that_exit_or_are_killed_amid_their_launches_cost_no_other_its_lines()
 
     assert!(!trace.tracer.stderr.contains("cannot"), "{}", trace.tracer.stderr);
     let mut kernels = folded(&trace);
-    kernels.retain(|(frames, _)| frames[0].ends_with(&own) && frames.last().unwrap() != "[idle]");
+    kernels.retain(|frames| frames[0].ends_with(&own) && frames.last().unwrap() != "[idle]");
     let has_line = |frames: &[String]| {
         frames.iter().any(|it| LAUNCHERS.contains(&it.split(' ').next().unwrap()))
     };
-    assert!(!kernels.is_empty() && kernels.iter().all(|it| has_line(&it.0)), "{kernels:#?}");
+    assert!(!kernels.is_empty() && kernels.iter().all(|it| has_line(it)), "{kernels:#?}");
 }
 
 #[test]

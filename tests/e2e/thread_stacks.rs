@@ -6,21 +6,13 @@ use serde_json::{Value, json};
 
 use crate::support::{
     Fields, Finished, Machine, PYTHONS, PidNamespace, Running, compile, conda_prefix, eventually,
-    hsatrace, in_checkout,
+    hsatrace, in_checkout, python,
 };
 
 const LIBRARY: &str = "libthreads.so";
 
 /// The function, file and line of each Python frame, by the thread's name.
 type Stacks = BTreeMap<String, Vec<[Value; 3]>>;
-
-fn prefix(version: &str) -> String {
-    conda_prefix(&format!("python-{version}"))
-}
-
-fn python(version: &str) -> String {
-    format!("{}/bin/python", prefix(version))
-}
 
 fn boot() -> Machine {
     let machine = Machine::boot("");
@@ -175,7 +167,7 @@ fn python_frames_are_those_of_py_spy_in_every_version() {
 fn a_shared_interpreter_is_read_also_in_a_container() {
     let (machine, namespace) = (boot(), PidNamespace::create());
     for version in ["3.10", "3.13"] {
-        let (home, main) = (prefix(version), machine.path("embedder"));
+        let (home, main) = (conda_prefix(&format!("python-{version}")), machine.path("embedder"));
         let link = format!("-Wl,--no-as-needed -L{home}/lib -lpython{version}");
         compile("python_main.c", &link, &main);
         let line =

@@ -113,10 +113,7 @@ pub fn name(frame: &Frame) -> String {
     match (&frame.function, &frame.file, frame.line) {
         (Some(function), Some(file), Some(line)) => format!("{function} ({file}:{line})"),
         (Some(function), ..) => function.clone(),
-        (None, Some(file), _) if frame.offset.0 == 0 => {
-            file.rsplit('/').next().unwrap_or(file).into()
-        }
-        (None, None, _) if frame.offset.0 == 0 => "[unknown]".into(),
+        (None, ..) if frame.offset.0 == 0 => frames::file_name(frame).unwrap_or("[unknown]").into(),
         _ => frames::label(frame),
     }
 }

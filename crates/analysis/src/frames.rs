@@ -147,7 +147,7 @@ pub fn own(frames: &[Frame]) -> Option<usize> {
             FrameKind::Python if is_of_standard_library(frame) => Some(3),
             FrameKind::Python if is_launcher(frame) => Some(2),
             FrameKind::Python => Some(0),
-            FrameKind::Native if Some(place) > inside_rocm && !is_in(frame, &SYSTEM) => {
+            FrameKind::Native if Some(place) > inside_rocm && !is_of_system(frame) => {
                 // Under Python, native code is mostly the interpreter's modules.
                 Some(if frames.iter().any(|it| it.kind == FrameKind::Python) { 4 } else { 2 })
             }

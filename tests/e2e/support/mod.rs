@@ -72,6 +72,11 @@ pub fn conda_prefix(name: &str) -> String {
     format!("/var/cache/hsatrace-xtask/{name}")
 }
 
+/// The interpreter of one of those.
+pub fn python(version: &str) -> String {
+    conda_prefix(&format!("python-{version}")) + "/bin/python"
+}
+
 /// Compiles a file of `tests/e2e/programs` to `output`.
 #[track_caller]
 pub fn compile(source: &str, flags: &str, output: &Path) {

@@ -2,20 +2,23 @@
 
 use std::{io, num::NonZeroU64};
 
-/// Sets up the calling thread. Its policy and priority stay as they are.
+/// Sets up the calling thread to sample queues. A launching thread on its core must not wait while
+/// it does, or that thread's short kernels drain unseen.
 pub fn prepare_to_sample() {
-    // With slack, our timer fires with the target's own, and samples fall just before its launches.
-    let _ = rustix::thread::set_current_timer_slack(Some(NonZeroU64::MIN));
-    // A launching thread on our core must not wait while we take a sample, or its short kernels
-    // drain unseen.
-    let _ = set_slice(|ns| ns + ns / 8);
+    prepare(|ns| ns + ns / 8);
 }
 
 /// The same for one that samples a thread's stack. It must not wait until that thread sleeps, or
 /// it would find it asleep.
 pub fn prepare_to_sample_stacks() {
+    prepare(|ns| ns / 8);
+}
+
+/// The thread's policy and priority stay as they are.
+fn prepare(slice: fn(u64) -> u64) {
+    // With slack, our timer fires with the target's own, and samples fall just before its launches.
     let _ = rustix::thread::set_current_timer_slack(Some(NonZeroU64::MIN));
-    let _ = set_slice(|ns| ns / 8);
+    let _ = set_slice(slice);
 }
 
 /// From Linux 6.12, a waking thread can preempt one with a longer slice.

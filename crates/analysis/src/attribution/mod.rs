@@ -9,7 +9,10 @@ use hsatrace_trace::Frame;
 
 use crate::{
     Analysis, Basis,
-    collect::launches::{Cell, Likeness},
+    collect::{
+        launches::{Cell, Likeness},
+        queues::Site,
+    },
     flame::{Flame, Kernel, Leaf, Process},
     rows::{OperatorRow, ProcessRow, SiteRow},
     timeline::Timeline,
@@ -31,27 +34,33 @@ fn launched(analysis: &Analysis, timeline: &Timeline) -> BTreeMap<(usize, usize)
     };
     let mut sampled_ns = vec![0.0; queues.sites.len()];
     cells.iter().for_each(|(&(site, ..), cell)| sampled_ns[site as usize] += ran_ns(site, cell));
-    let mut all = BTreeMap::<_, Launched>::new();
+    let mut all = BTreeMap::new();
+    let mut add = |site: &Site, likeness, path, share| {
+        let kernel: &mut Launched =
+            all.entry((queues.queues[site.queue].process, site.kernel)).or_default();
+        kernel.strata.entry(likeness).or_default().entry(path).or_default().add(share);
+        kernel.basis = kernel.basis.max(site.tally.partial_basis());
+    };
     for (&(id, likeness, path), cell) in cells {
-        let site = &queues.sites[id as usize];
-        let basis = site.tally.partial_basis();
+        let site @ Site { tally, .. } = &queues.sites[id as usize];
         let estimated_ns =
-            basis.map_or(0.0, |basis| site.tally.time_ns(basis) - site.tally.measured_ns);
+            tally.partial_basis().map_or(0.0, |basis| tally.time_ns(basis) - tally.measured_ns);
         let time_ns =
             cell.measured_ns + estimated_ns * ran_ns(id, cell) / sampled_ns[id as usize].max(1.0);
-        let kernel = all.entry((queues.queues[site.queue].process, site.kernel)).or_default();
-        let share = kernel.strata.entry(likeness).or_default().entry(path).or_default();
-        share.add(Share { dispatches: cell.dispatches, time_ns, weight: cell.weight });
-        kernel.basis = kernel.basis.max(basis);
+        add(
+            site,
+            likeness,
+            path,
+            Share { dispatches: cell.dispatches, time_ns, weight: cell.weight },
+        );
     }
-    // A file without stacks still counts in the shares of those that it is merged with.
+    // Without stacks there are no cells, and each kernel's time is one leaf.
     for site in queues.sites.iter().filter(|_| !analysis.shared.launches.is_on) {
-        let (basis, dispatches) = (site.tally.partial_basis(), site.tally.dispatches as f64);
-        let time_ns = basis.map_or(0.0, |basis| site.tally.time_ns(basis));
-        let kernel = all.entry((queues.queues[site.queue].process, site.kernel)).or_default();
-        let share = kernel.strata.entry(Likeness::default()).or_default().entry(None).or_default();
-        share.add(Share { dispatches, time_ns, weight: 0.0 });
-        kernel.basis = kernel.basis.max(basis);
+        let time_ns = site.tally.partial_basis().map_or(0.0, |basis| site.tally.time_ns(basis));
+        let share = Share { dispatches: site.tally.dispatches as f64, time_ns, weight: 0.0 };
+        if share != Share::default() {
+            add(site, Likeness::default(), None, share);
+        }
     }
     all
 }

@@ -75,12 +75,6 @@ impl Analysis {
         Self { rules, ..self }
     }
 
-    /// Fills the report's flame graph even if there are no stacks.
-    pub fn with_flame(mut self) -> Self {
-        self.shared.launches.is_on = true;
-        self
-    }
-
     /// Takes the next record.
     #[inline]
     pub fn push(&mut self, record: &Record) {

@@ -4,7 +4,6 @@ use hsatrace_trace::text::{
     Table, bytes, count, counted, cut, duration, printable, short_names, word,
 };
 
-use super::Report;
 use super::*;
 use crate::{
     Basis, frames,

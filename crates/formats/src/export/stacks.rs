@@ -26,7 +26,7 @@ pub(super) struct Stacks {
 pub(super) fn read(request: Request<'_>) -> Result<Stacks> {
     let (mut starts, mut failure) = (Vec::new(), Ok(()));
     let parts = request.inputs.map(|records| -> Result<_> {
-        let mut analysis = Analysis::new(request.window).with_flame();
+        let mut analysis = Analysis::new(request.window);
         for record in records? {
             let record = record?;
             if let Record::Session(session) = &record {

@@ -36,8 +36,6 @@ pub struct IdleSampler {
     /// The mean CPU time of a sample. It changes slowly, or an expensive place would get more time.
     cost_ns: f64,
     count: u64,
-    /// The threads that this sample has interrupted, for whichever GPU.
-    interrupted: FxHashMap<u32, Option<Unnamed>>,
 }
 
 impl IdleSampler {
@@ -55,12 +53,12 @@ impl IdleSampler {
         let closed = self.open.drain(..).map(close).collect();
         let readings = queues::read(program, target);
         self.count += 1;
-        self.interrupted.clear();
+        let mut interrupted = FxHashMap::default();
         for gpu_id in self.gpus_in_use(&readings) {
             if readings.iter().all(|it| it.gpu_id != gpu_id || it.is_empty(target)) {
                 let sample =
                     IdleSample { owner: namer.owner, gpu_id, start_ns, ..Default::default() };
-                self.locate(sample, namer);
+                self.locate(sample, &mut interrupted, namer);
             }
         }
         self.cost_ns += ((thread_time() - began).as_nanos().min(10 * PERIOD_NS as u128) as f64
@@ -93,7 +91,13 @@ impl IdleSampler {
         has_moved.into_keys().chain(before).collect()
     }
 
-    fn locate(&mut self, sample: IdleSample, namer: &mut Namer) {
+    /// `interrupted` has the threads that this sample has interrupted, for whichever GPU.
+    fn locate(
+        &mut self,
+        sample: IdleSample,
+        interrupted: &mut FxHashMap<u32, Option<Unnamed>>,
+        namer: &mut Namer,
+    ) {
         let launches = self.launchers.are_known();
         let threads = self.launchers.locate(&mut namer.profiler, Some(sample.gpu_id));
         let each = 1.0 / threads.len() as f64;
@@ -103,8 +107,7 @@ impl IdleSampler {
                 if !self.count.is_multiple_of(INTERRUPT_ONE_IN) {
                     continue;
                 }
-                let taken =
-                    self.interrupted.entry(tid).or_insert_with(|| namer.profiler.interrupt(tid));
+                let taken = interrupted.entry(tid).or_insert_with(|| namer.profiler.interrupt(tid));
                 (stack, share) = (taken.clone(), each * INTERRUPT_ONE_IN as f64);
             }
             let stack = stack.map(|stack| namer.number(stack, false));

@@ -1,5 +1,5 @@
 //! `profile`: a thread that places and removes the probe on one program's doorbells, so that it
-//! costs the program under 1% at any rate of launches.
+//! keeps to its budget at any rate of launches.
 
 mod budget;
 mod hunt;

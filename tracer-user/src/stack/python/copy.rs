@@ -52,10 +52,6 @@ impl Layout {
         let head = if self.minor >= 11 { self.frame.values as usize } else { usize::MAX };
         head.min(PYTHON_FRAME_BYTES)
     }
-
-    fn is_in_c_frame(&self) -> bool {
-        matches!(self.minor, 11 | 12)
-    }
 }
 
 impl PythonCopy {

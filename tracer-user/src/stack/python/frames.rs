@@ -47,8 +47,7 @@ pub(super) fn walk(
     let word = |base, offset| field::<u64>(memory, base, offset);
     let (fields, minor) = (layout.frame, layout.minor);
     let mut c_frame = layout.state.c_frame.and_then(|(offset, _)| word(state, offset));
-    let mut next =
-        word(if matches!(minor, 11 | 12) { c_frame? } else { state }, layout.state.frame)?;
+    let mut next = word(if layout.is_in_c_frame() { c_frame? } else { state }, layout.state.frame)?;
     let (mut seen, mut anchored) = (FxHashSet::default(), frames.len());
     while next != 0 {
         let frame = next;

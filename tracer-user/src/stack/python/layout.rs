@@ -129,6 +129,11 @@ const V12: Layout = Layout {
 impl Layout {
     pub const TABLES: [Self; 4] = [V9, V10, V11, V12];
 
+    /// Whether a thread's C frame, and not its state, points to its innermost frame.
+    pub fn is_in_c_frame(&self) -> bool {
+        matches!(self.minor, 11 | 12)
+    }
+
     /// `version` is as in `Py_Version`. The error says what the interpreter is.
     pub fn of(memory: &impl Memory, runtime: u64, version: u64) -> Result<Self, String> {
         let [.., major, minor, _, release] = version.to_be_bytes();
