@@ -18,6 +18,7 @@ mod dispatches;
 mod doctor;
 mod errors;
 mod exporting;
+mod failures;
 mod finding_hangs;
 mod fleet;
 mod following_hip;

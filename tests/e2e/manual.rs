@@ -170,6 +170,10 @@ fn each_kind_of_record_has_the_documented_fields() {
         Record::ThreadSample(Default::default()),
         Record::LaunchSample(Default::default()),
         Record::IdleSample(Default::default()),
+        Record::VramSample(Default::default()),
+        Record::GpuFault(Default::default()),
+        Record::Death(Default::default()),
+        Record::Incident(Default::default()),
         Record::Verdict(Default::default()),
         Record::ThreadGroup(Default::default()),
     ];

@@ -107,7 +107,8 @@ impl Terminal {
         let server = Running::spawn(server.arg(directory.path().join("socket")));
         server.until("its socket", |_| directory.path().join("socket").exists());
         let terminal = Self { server, directory };
-        terminal.tmux(&["new-session", "-d", "-x", &columns.to_string(), "-y", "24", "sh"]);
+        let (columns, home) = (columns.to_string(), terminal.directory.path().to_string_lossy());
+        terminal.tmux(&["new-session", "-d", "-c", &home, "-x", &columns, "-y", "24", "sh"]);
         terminal
     }
 

@@ -124,6 +124,41 @@ impl Signal {
     }
 }
 
+/// libhsakmt's `HsaEvent` of the type that the driver raises for a memory fault (`hsakmttypes.h`).
+#[repr(C, packed(4))]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct FaultEvent {
+    id: u32,
+    event_type: u32,
+    /// The GPU, as ROCr numbers the nodes.
+    pub node: u32,
+    /// The start of the page.
+    pub address: u64,
+    /// Among its bits are the constants below.
+    pub failure: u32,
+    /// Not 0 once there has been a fault.
+    pub flags: u32,
+    id_again: u64,
+    signal_slot: u64,
+}
+
+impl FaultEvent {
+    /// The driver sets this for any access by a shader.
+    pub const NOT_PRESENT: u32 = 1;
+    /// It sets this for any write, whether or not the page is there.
+    pub const READ_ONLY: u32 = 1 << 1;
+    /// The GPU fetched code.
+    pub const NO_EXECUTE: u32 = 1 << 2;
+    /// The memory itself failed.
+    pub const ECC: u32 = 1 << 4;
+
+    /// Whether it can be such an event. Only signals have ids below 4,096.
+    pub fn is_plausible(&self) -> bool {
+        let Self { id, event_type, id_again, signal_slot, .. } = *self;
+        (event_type, id_again, signal_slot) == (8, id.into(), 0) && id >= 4096
+    }
+}
+
 /// The GPU that an offset into `/dev/kfd` maps doorbells of.
 #[inline(always)]
 pub fn doorbell_gpu(mmap_offset: u64) -> Option<u32> {

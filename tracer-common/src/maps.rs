@@ -45,6 +45,7 @@ pub struct LinuxLayout {
     pub signal_live: u32,
     pub signal_flags: u32,
     pub signal_group_exit_code: u32,
+    pub signal_oom_mm: u32,
     pub pid_level: u32,
     pub pid_numbers: u32,
     pub pid_namespace_inum: u32,
@@ -94,7 +95,24 @@ pub struct PythonLayout {
     /// How much of a frame to copy.
     pub frame_bytes: u32,
     pub code_stamp: u32,
+    /// How much of a code object names a frame.
+    pub code_bytes: u32,
+    /// The objects that do so with it: its file, name, lines, handlers and bytecode. 0 is none.
+    pub code_parts: [u32; 5],
 }
+
+/// Where a process's queues are, for the moment of its death.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+pub struct QueueList {
+    /// Queues from this id on are newer than the list.
+    pub next_id: u64,
+    /// The addresses of their descriptors, up to the first 0.
+    pub addresses: [u64; MAX_LISTED_QUEUES],
+}
+
+/// More than a process with 16 queues on each of 8 GPUs has.
+pub const MAX_LISTED_QUEUES: usize = 255;
 
 /// How many contexts of launches are told apart. A power of two.
 pub const CONTEXTS: u32 = 1 << 17;

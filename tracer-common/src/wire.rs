@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::aql::{Packet, Stamps};
+use crate::aql::{Packet, QueueHead, Stamps};
 
 /// The most argument words that an [`Entry`] carries.
 pub const MAX_SLOTS: usize = 12;
@@ -17,7 +17,8 @@ pub const CHUNK_BYTES: usize = 4096;
 /// The most of a Python frame that is copied. Its variables lie further on.
 pub const PYTHON_FRAME_BYTES: usize = 120;
 
-/// The values of [`Header::kind`]. Those from `LOAD` to `ANY_EXIT` come on the control ring.
+/// The values of [`Header::kind`]. Those from `LOAD` to `ANY_EXIT`, and from `REGION` on, come on
+/// the control ring.
 pub mod kind {
     /// An [`Entry`](super::Entry).
     pub const ENTRY: u8 = 1;
@@ -54,6 +55,12 @@ pub mod kind {
     pub const PYTHON: u8 = 16;
     /// A [`Launch`](super::Launch), after its stack.
     pub const LAUNCH: u8 = 17;
+    /// A [`Region`](super::Region) of a dying process.
+    pub const REGION: u8 = 18;
+    /// A [`QueueCopy`](super::QueueCopy), after the regions of its ring.
+    pub const QUEUE_COPY: u8 = 19;
+    /// A [`Death`](super::Death), after all its regions and queues.
+    pub const DEATH: u8 = 20;
 }
 
 /// Who, when and what.
@@ -245,7 +252,9 @@ pub struct NewProgram {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct ProcessEnd {
     /// As `wait` gives it.
-    pub status: u32,
+    pub status: u16,
+    /// 1 if Linux's out-of-memory killer chose it.
+    pub is_oom_victim: u16,
     /// 0 if it is outside our pid namespace, or was not read.
     pub parent_pid: u32,
 }
@@ -280,4 +289,63 @@ pub struct Load {
     pub base: u64,
     /// Its URI.
     pub uri: [u8; MAX_URI_BYTES],
+}
+
+/// Some of one page of a dying process. It is sent without its unused end.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Region {
+    /// Who, when and what.
+    pub header: Header,
+    /// Where it was.
+    pub address: u64,
+    /// What was there.
+    pub bytes: [u8; CHUNK_BYTES],
+}
+
+/// A queue of a dying process, as it was at the header's time.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct QueueCopy {
+    /// From before its packets were copied.
+    pub head: QueueHead,
+    /// From afterwards, since other threads may still launch.
+    pub later: QueueHead,
+}
+
+impl QueueCopy {
+    /// The packets that are copied: the oldest unfinished ones, and the last to retire, which polls
+    /// may not have seen.
+    #[inline(always)]
+    pub fn packets(&self) -> core::ops::Range<u64> {
+        let QueueHead { read_index, .. } = self.head;
+        self.head.first_intact().max(read_index.saturating_sub(128))
+            ..self.head.end_of_slots().min(read_index.saturating_add(512))
+    }
+}
+
+/// A signal, and where its thread was.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Delivery {
+    /// Its number, or 0 for none.
+    pub signal: u32,
+    /// `si_code`.
+    pub code: i32,
+    /// `si_addr`, or in the lower half `si_pid`.
+    pub datum: u64,
+    /// The next instruction, and the stack.
+    pub registers: StackStart,
+}
+
+/// A signal is ending a process.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Death {
+    /// It has no registers if all threads are killed at once.
+    pub fatal: Delivery,
+    /// The last signal of a crash that this thread gave to a handler. It may still be in that.
+    pub handled: Delivery,
+    /// The Python states of this thread and of the main one, or 0.
+    pub states: [u64; 2],
 }

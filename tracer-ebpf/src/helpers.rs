@@ -115,11 +115,15 @@ pub fn repeat<T>(times: u32, state: &mut T, step: extern "C" fn(u64, &mut T) -> 
     unsafe { kernel::bpf_loop(times, step as *mut c_void, ptr::from_mut(state).cast(), 0) };
 }
 
-/// The stack pointer that the current thread had when it entered the kernel.
+/// The registers that the current thread had when it entered the kernel.
 #[inline(always)]
-pub fn user_stack_pointer() -> u64 {
+pub fn user_registers() -> &'static pt_regs {
     // SAFETY: the helper gives the thread's saved registers.
-    unsafe {
-        (*(kernel::bpf_task_pt_regs(kernel::bpf_get_current_task_btf()) as *const pt_regs)).rsp
-    }
+    unsafe { &*(kernel::bpf_task_pt_regs(kernel::bpf_get_current_task_btf()) as *const pt_regs) }
+}
+
+/// A word of a struct of the target, or 0.
+#[inline(always)]
+pub fn word(base: u64, offset: u32) -> u64 {
+    read(base.wrapping_add(offset.into())).unwrap_or(0)
 }

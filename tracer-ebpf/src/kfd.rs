@@ -13,7 +13,7 @@ use tracer_common::{
 };
 
 use crate::{
-    helpers::{member, now_ns, read_bytes, user_stack_pointer},
+    helpers::{member, now_ns, read_bytes, user_registers},
     maps::{count_loss, send, send_control, setting},
     task::Task,
     thread::Thread,
@@ -139,7 +139,7 @@ fn read_argument(to: &mut [u8], command: u32, address: u64) -> usize {
 #[inline(always)]
 fn enter(thread: &mut Thread, command: u32, argument: u64, words: usize) {
     let (parent, correlation) =
-        (thread.frames.innermost(user_stack_pointer()), thread.new_correlation());
+        (thread.frames.innermost(user_registers().rsp), thread.new_correlation());
     let function = command as u16 & 0xff;
     let header = Header { function, count: words as u32, ..thread.header(kind::ENTRY, now_ns()) };
     let draft = thread.entry_draft();

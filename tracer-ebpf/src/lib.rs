@@ -1,10 +1,11 @@
-//! hsatrace's BPF programs: calls, doorbells, code loads, KFD ioctls and process life.
+//! hsatrace's BPF programs: calls, doorbells, code loads, KFD ioctls, process life and death.
 //! They only ever read the target.
 #![no_std]
 #![feature(core_intrinsics)]
 #![expect(internal_features, reason = "the BPF target has atomics only as intrinsics")]
 
 mod calls;
+mod death;
 mod doorbell;
 mod frames;
 mod helpers;

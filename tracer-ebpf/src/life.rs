@@ -18,10 +18,10 @@ use crate::{
     thread::Thread,
 };
 
-const SIGNAL_GROUP_EXIT: u32 = 4;
+pub const SIGNAL_GROUP_EXIT: u32 = 4;
 
 #[inline(always)]
-fn number_of(pid: u32) -> Option<u32> {
+pub fn number_of(pid: u32) -> Option<u32> {
     shared(TARGETS.get_ptr_mut(pid)).copied()
 }
 
@@ -85,11 +85,17 @@ fn exited(_: RawTracePointContext) -> i32 {
         } else {
             member(task.leader().0, setting(|s| &s.layout.task_exit_code))
         };
+        let is_oom_victim = member::<u64>(signal, setting(|s| &s.layout.signal_oom_mm)) != 0;
+        let end = ProcessEnd {
+            status: status as u16,
+            is_oom_victim: is_oom_victim.into(),
+            parent_pid: 0,
+        };
         if setting(|s| &s.all_exits) != 0 && pid != 0 {
-            send_any_exit(task, process.unwrap_or(0), pid, status);
+            send_any_exit(task, process.unwrap_or(0), pid, end);
         }
         if let Some(process) = process {
-            send_control(kind::PROCESS_END, process, pid, ProcessEnd { status, parent_pid: 0 });
+            send_control(kind::PROCESS_END, process, pid, end);
         }
     }
     0
@@ -97,13 +103,13 @@ fn exited(_: RawTracePointContext) -> i32 {
 
 /// Few of these are of any use, so they wake nobody.
 #[inline(always)]
-fn send_any_exit(task: Task, process: u32, pid: u32, status: u32) {
+fn send_any_exit(task: Task, process: u32, pid: u32, end: ProcessEnd) {
     let parent_pid = Task(member(task.0, setting(|s| &s.layout.task_real_parent))).pid();
     let name = member(task.leader().0, setting(|s| &s.layout.task_comm));
     let (time_ns, count) = (now_ns(), bpf_get_current_uid_gid() as u32);
     let header =
         Header { time_ns, process, tid: pid, kind: kind::ANY_EXIT, count, ..Header::default() };
-    let body = AnyExit { end: ProcessEnd { status, parent_pid }, name };
+    let body = AnyExit { end: ProcessEnd { parent_pid, ..end }, name };
     if CONTROL.output::<Message<AnyExit>>(Message { header, body }, QUIETLY).is_err() {
         count_loss(0, Lost::Control, 0);
     }

@@ -4,14 +4,15 @@ use aya_ebpf::{
     Global,
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     macros::map,
-    maps::{Array, HashMap, LruHashMap, PerCpuHashMap, RingBuf},
+    maps::{Array, HashMap, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf},
 };
 use tracer_common::{
     maps::*,
-    wire::{Header, Message},
+    wire::{Delivery, Header, Message},
 };
 
 use crate::{
+    death::Copier,
     helpers::{at_most, fetch_add, now_ns},
     sample::Rung,
 };
@@ -38,7 +39,13 @@ pub static QUEUES: HashMap<QueueKey, QueueState> =
 /// When each process last began to unload code.
 #[map]
 pub static UNLOADS: HashMap<u32, u64> = HashMap::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
-/// These three are by the number of a target.
+/// These five are by the number of a target.
+#[map]
+pub static QUEUE_LISTS: HashMap<u32, QueueList> =
+    HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
+/// The address of ROCr's event for memory faults, or 0. Only these targets' stacks can be unwound.
+#[map]
+pub static FAULT_EVENTS: HashMap<u32, u64> = HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
 #[map]
 pub static PYTHONS: HashMap<u32, PythonLayout> =
     HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
@@ -46,6 +53,14 @@ pub static PYTHONS: HashMap<u32, PythonLayout> =
 pub static WINDOWS: HashMap<u32, Window> = HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
 #[map]
 pub static SPENT: HashMap<u32, Spent> = HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
+/// The targets whose state has been taken, by number. Only the first of its threads to die does so.
+#[map]
+pub static DYING: LruHashMap<u32, u32> = LruHashMap::with_max_entries(1024, 0);
+/// By thread.
+#[map]
+pub static HANDLED: LruHashMap<u32, Delivery> = LruHashMap::with_max_entries(1024, 0);
+#[map]
+pub static COPIERS: PerCpuArray<Copier> = PerCpuArray::with_max_entries(1, 0);
 /// The collector gives these two their sizes if launches are sampled.
 #[map]
 pub static RUNG: LruHashMap<QueueKey, Rung> = LruHashMap::with_max_entries(1, 0);

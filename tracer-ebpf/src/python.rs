@@ -7,7 +7,7 @@ use tracer_common::{
 };
 
 use crate::{
-    helpers::{Flow, at_most, read, read_bytes, read_into, repeat},
+    helpers::{Flow, at_most, read_bytes, read_into, repeat, word},
     maps::{self, PYTHONS, shared},
     task::Task,
     thread::Thread,
@@ -18,7 +18,7 @@ const MAX_FRAMES: u32 = 2048;
 const MAX_STATES: u32 = 2048;
 const BATCH_FRAMES: usize = 26;
 /// From 3.14, the low bits of a reference are flags.
-const TAGS: u64 = 3;
+pub const TAGS: u64 = 3;
 
 /// How far a walk has got.
 #[repr(C)]
@@ -26,11 +26,23 @@ pub struct Cursor {
     /// The thread's state. It is kept from one walk to the next.
     pub state: u64,
     interpreter: u64,
-    c_frame: u64,
-    frame: u64,
+    pub c_frame: u64,
+    pub frame: u64,
     /// A frame that has been passed. Meeting it again shows a cycle.
     passed: u64,
-    steps: u64,
+    pub steps: u64,
+}
+
+impl Cursor {
+    /// Moves to the caller's frame, unless there is none or the chain has come round.
+    #[inline(always)]
+    pub fn advance(&mut self, previous: u64) -> Flow {
+        if self.steps & self.steps.wrapping_sub(1) == 0 {
+            self.passed = self.frame;
+        }
+        (self.frame, self.steps) = (previous, self.steps + 1);
+        if previous == 0 || previous == self.passed { Flow::Stop } else { Flow::Continue }
+    }
 }
 
 #[repr(C)]
@@ -39,15 +51,16 @@ pub struct Batch {
     frames: [PythonFrame; BATCH_FRAMES],
 }
 
-struct Walk<'a> {
-    thread: &'a mut Thread,
-    layout: &'a mut PythonLayout,
-    pthread: u64,
+/// For the state of the thread `pthread`.
+pub struct Search<'a> {
+    pub cursor: &'a mut Cursor,
+    pub layout: &'a PythonLayout,
+    pub pthread: u64,
 }
 
-#[inline(always)]
-fn word(base: u64, offset: u32) -> u64 {
-    read(base.wrapping_add(offset.into())).unwrap_or(0)
+struct Walk<'a> {
+    thread: &'a mut Thread,
+    layout: &'a PythonLayout,
 }
 
 /// Sends the thread's frames, and then the lead thread's, for which autograd's threads work.
@@ -57,35 +70,36 @@ fn word(base: u64, offset: u32) -> u64 {
 pub fn send(thread: &mut Thread, time_ns: u64) {
     let Some(layout) = shared(PYTHONS.get_ptr_mut(thread.process)) else { return };
     let (pthread, main) = (Task::current().pthread(), Task::current().leader().pthread());
-    let (lead, mut walk) = (layout.lead, Walk { thread, layout, pthread });
-    if !enter_state(&mut walk) {
-        find_state(&mut walk);
+    let mut own = Search { cursor: &mut thread.python, layout, pthread };
+    if !enter_state(&mut own) {
+        find_state(&mut own);
     }
-    let Cursor { state, interpreter, frame, .. } = walk.thread.python;
-    copy_frames(&mut walk, time_ns, false);
+    let Cursor { state, interpreter, frame, .. } = thread.python;
+    copy_frames(&mut Walk { thread, layout }, time_ns, false);
 
-    let cursor = &mut walk.thread.python;
-    (cursor.state, cursor.interpreter, walk.pthread) = (lead.state, lead.interpreter, lead.pthread);
-    let has_lead = pthread != main && enter_state(&mut walk);
+    let (cursor, mut lead) = (&mut thread.python, layout.lead.pthread);
+    (cursor.state, cursor.interpreter) = (layout.lead.state, layout.lead.interpreter);
+    let has_lead = pthread != main && enter_state(&mut Search { cursor, layout, pthread: lead });
     if !has_lead && frame != 0 {
-        walk.layout.lead = PythonThread { state, interpreter, pthread };
+        layout.lead = PythonThread { state, interpreter, pthread };
     }
     if !has_lead && pthread != main {
-        walk.pthread = main;
-        find_state(&mut walk);
+        lead = main;
+        find_state(&mut Search { cursor, layout, pthread: main });
     }
-    if pthread != main && pthread != walk.pthread {
-        copy_frames(&mut walk, time_ns, true);
+    if pthread != main && pthread != lead {
+        copy_frames(&mut Walk { thread, layout }, time_ns, true);
     }
-    (walk.thread.python.state, walk.thread.python.interpreter) = (state, interpreter);
+    (thread.python.state, thread.python.interpreter) = (state, interpreter);
 }
 
+/// Moves to the thread's innermost frame, which is 0 if it has none.
 #[inline(never)]
-fn find_state(walk: &mut Walk) {
-    let cursor = &mut walk.thread.python;
-    (cursor.interpreter, cursor.frame) = (word(walk.layout.interpreters, 0), 0);
-    cursor.state = word(cursor.interpreter, walk.layout.interpreter_states);
-    repeat(MAX_STATES, walk, search);
+pub fn find_state(of: &mut Search) {
+    let cursor = &mut *of.cursor;
+    (cursor.interpreter, cursor.frame) = (word(of.layout.interpreters, 0), 0);
+    cursor.state = word(cursor.interpreter, of.layout.interpreter_states);
+    repeat(MAX_STATES, of, search);
 }
 
 #[inline(never)]
@@ -97,16 +111,14 @@ fn copy_frames(walk: &mut Walk, time_ns: u64, is_lead: bool) {
     let header = walk.thread.header(kind::PYTHON, time_ns);
     let body = PythonStart { state, c_frame, is_lead: is_lead.into() };
     walk.thread.python_draft().head = Message { header, body };
-    (walk.thread.python.passed, walk.thread.python.steps) = (0, 0);
     repeat(MAX_FRAMES, walk, copy_frame);
     flush(walk.thread.python_draft());
 }
 
 /// Moves to the innermost frame of the cursor's state, if that is this thread's and has one.
 #[inline(never)]
-fn enter_state(Walk { thread, layout, pthread }: &mut Walk) -> bool {
-    let cursor = &mut thread.python;
-    (cursor.c_frame, cursor.frame) = (0, 0);
+fn enter_state(Search { cursor, layout, pthread }: &mut Search) -> bool {
+    (cursor.c_frame, cursor.frame, cursor.steps) = (0, 0, 0);
     if cursor.state == 0
         || word(cursor.state, layout.state_pthread) != *pthread
         || word(cursor.state, layout.state_interpreter) != cursor.interpreter
@@ -121,11 +133,11 @@ fn enter_state(Walk { thread, layout, pthread }: &mut Walk) -> bool {
     cursor.frame != 0
 }
 
-extern "C" fn search(_: u64, walk: &mut Walk) -> Flow {
-    if walk.thread.python.interpreter == 0 || enter_state(walk) {
+extern "C" fn search(_: u64, of: &mut Search) -> Flow {
+    if of.cursor.interpreter == 0 || enter_state(of) {
         return Flow::Stop;
     }
-    let (cursor, layout) = (&mut walk.thread.python, &*walk.layout);
+    let (cursor, layout) = (&mut *of.cursor, of.layout);
     if cursor.state == 0 {
         cursor.interpreter = word(cursor.interpreter, layout.interpreter_next);
         cursor.state = word(cursor.interpreter, layout.interpreter_states);
@@ -135,7 +147,7 @@ extern "C" fn search(_: u64, walk: &mut Walk) -> Flow {
     Flow::Continue
 }
 
-extern "C" fn copy_frame(_: u64, Walk { thread, layout, .. }: &mut Walk) -> Flow {
+extern "C" fn copy_frame(_: u64, Walk { thread, layout }: &mut Walk) -> Flow {
     let address = thread.python.frame;
     let batch = thread.python_draft();
     let frame = &mut batch.frames[at_most(batch.head.header.count as usize, BATCH_FRAMES - 1)];
@@ -149,12 +161,7 @@ extern "C" fn copy_frame(_: u64, Walk { thread, layout, .. }: &mut Walk) -> Flow
     if batch.head.header.count as usize >= BATCH_FRAMES && !flush(batch) {
         return Flow::Stop;
     }
-    let cursor = &mut thread.python;
-    if cursor.steps & cursor.steps.wrapping_sub(1) == 0 {
-        cursor.passed = address;
-    }
-    (cursor.frame, cursor.steps) = (previous, cursor.steps + 1);
-    if previous == 0 || previous == cursor.passed { Flow::Stop } else { Flow::Continue }
+    thread.python.advance(previous)
 }
 
 #[inline(always)]

@@ -1,6 +1,6 @@
 //! What findings and profiles are made from, and how they name processes, GPUs and kernels.
 
-use hsatrace_trace::text::short_names;
+use hsatrace_trace::{Frame, text::short_names};
 use serde::Serialize;
 
 use crate::{
@@ -63,6 +63,12 @@ impl<'a> Evidence<'a> {
 
     pub fn function(&self, id: usize) -> &str {
         &self.analysis.calls.functions[id].row.name
+    }
+
+    /// The line of the program that a path goes through.
+    pub fn line(&self, path: Option<u32>) -> Option<&'a Frame> {
+        let stacks = &self.analysis.stacks;
+        Some(stacks.frame(stacks.paths.line(path)?))
     }
 
     pub fn subject(&self, process: usize, gpu_id: Option<u32>) -> Subject {

@@ -5,7 +5,7 @@
 //! job give a [`Report`](report::Report). Times and sizes are summed as `f64`, which no file can
 //! overflow.
 //!
-//! Each of these uses only those before it: `flame`, `rows`, `collect`, `timeline`, `attribution`,
+//! Each of these uses only those before it: `flame`, `failure`, `rows`, `collect`, `timeline`, `attribution`,
 //! `evidence`, `profile`, `ranks`, `findings`, `report`, `part`, and then `diff`, `estimates` and `html`.
 
 #[doc(hidden)]
@@ -15,6 +15,7 @@ mod collect;
 pub mod diff;
 mod estimates;
 mod evidence;
+pub mod failure;
 mod findings;
 pub mod flame;
 pub mod frames;
@@ -50,3 +51,4 @@ pub use operation::Operation;
 pub use part::Part;
 pub use step_rules::StepRules;
 pub use tally::Basis;
+pub use words::paragraph;

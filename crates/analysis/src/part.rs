@@ -90,6 +90,7 @@ impl Part {
             window_ns: shared.clock.window(),
             complete,
             notices,
+            incidents: analysis.fates.incidents,
             verdicts: context.verdicts.clone(),
             findings,
             gpus,

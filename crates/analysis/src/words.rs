@@ -47,6 +47,15 @@ pub fn if_sampled(basis: Option<Basis>) -> &'static str {
     if basis == Some(Basis::Sampled) { " (sampled)" } else { "" }
 }
 
+/// The first `most` items, and how many more there are.
+pub fn some_of(mut items: impl Iterator<Item = String>, most: usize, between: &str) -> String {
+    let first = Vec::from_iter(items.by_ref().take(most)).join(between);
+    match items.count() {
+        0 => first,
+        more => format!("{first}{between}and {more} more"),
+    }
+}
+
 /// A table's cell, which is empty if the value is unknown.
 pub fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map(show).unwrap_or_default()

@@ -5,7 +5,7 @@ use std::{
     io::{self, Write},
 };
 
-use hsatrace_analysis::UNNAMED;
+use hsatrace_analysis::{UNNAMED, failure, frames};
 use hsatrace_trace::{
     Call, Frame, FrameKind, Marker, MarkerType, MemoryOp, Packet, Record, State, Timing, Value,
     gaps::CoverageKind,
@@ -90,7 +90,7 @@ fn line(record: &Record, is_running: bool) -> Option<Line> {
         }
         Record::Stack(stack) => {
             let name = |frame: &Frame| match frame.kind {
-                FrameKind::Python => hsatrace_analysis::frames::label(frame),
+                FrameKind::Python => frames::label(frame),
                 _ => frame.function.clone().unwrap_or(frame.offset.to_string()),
             };
             let frames: Vec<_> = stack.frames.iter().map(name).collect();
@@ -103,6 +103,22 @@ fn line(record: &Record, is_running: bool) -> Option<Line> {
             let how = killed.or(exit.code.map(|code| format!("exited with {code}")));
             let how = how.unwrap_or_else(|| word(exit.reason));
             (Some(exit.time_ns), None, format!("+++ {how} +++"))
+        }
+        Record::GpuFault(fault) => {
+            let access = fault.access.map_or("access".into(), word);
+            let gpu = fault.gpu_id.map_or("?".into(), |id| id.to_string());
+            (
+                Some(fault.time_ns),
+                None,
+                format!("--- gpu={gpu} faulted on a {access} at {} ---", fault.address),
+            )
+        }
+        Record::Death(death) => {
+            let mut what = format!("--- {}", text::signal_name(death.signal));
+            what.extend(failure::line(death).map(|it| format!(" in {}", frames::label(it))));
+            let running = failure::running(death).map(|it| it.kernel.as_deref().unwrap_or(UNNAMED));
+            what.extend(running.map(|kernel| format!(" while {kernel} ran")));
+            (Some(death.time_ns), death.tid, what + " ---")
         }
         Record::GpuEvent(event) => {
             let details = serde_json::json!(event.details);

@@ -1,4 +1,4 @@
-/* The SMI event stream. The device raises no event by itself; the control file injects them. */
+/* The SMI event stream. The device raises only faults; the control file injects any event. */
 #include "softgpu.h"
 
 #define FIFO_BYTES 1024

@@ -188,6 +188,18 @@ impl Tracker {
         activity::hang(queues.chain(self.gpus.get(&gpu_id).map(|gpu| (0, gpu.forgotten))), limit_ns)
     }
 
+    /// The kernel that has headed a queue of a GPU since before `time_ns`, if there is just one, and
+    /// nothing has retired there since.
+    pub fn stopped_at(&self, gpu_id: u32, time_ns: u64) -> Option<&str> {
+        let on_gpu = || self.queues.iter().filter(|(_, queue)| queue.gpu_id == gpu_id);
+        on_gpu().all(|(_, queue)| queue.progress.retired_ns <= time_ns).then_some(())?;
+        let heads = on_gpu().filter_map(|(&id, queue)| Some(self.head(id, queue.progress.head?)));
+        match Vec::from_iter(heads.filter(|head| head.0 != Head::Barrier))[..] {
+            [(Head::Kernel, name)] if name != UNNAMED => Some(name),
+            _ => None,
+        }
+    }
+
     pub fn has_named_kernel(&self, queue: u64) -> bool {
         self.queues.get(&queue).is_some_and(|queue| queue.has_named_kernel)
     }

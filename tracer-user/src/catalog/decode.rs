@@ -102,7 +102,13 @@ impl Spec {
     /// Whether `--stacks` takes its calls' stacks. A wait for a device or an event has no role.
     pub fn has_stack(&self) -> bool {
         self.role.launches()
-            || matches!(self.role, Role::Allocate { .. } | Role::Copy(_) | Role::Synchronize { .. })
+            || matches!(
+                self.role,
+                Role::Allocate { .. }
+                    | Role::Free { .. }
+                    | Role::Copy(_)
+                    | Role::Synchronize { .. }
+            )
             || self.function.name.ends_with("Synchronize")
     }
 

@@ -33,7 +33,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let whole = |file| analyse(file, Analysis::default(), |_| {});
+    let whole = |file| analyse(file, Analysis::default(), |_| true);
     let diff = Diff::new(whole(&args.a)?, whole(&args.b)?);
     let implied = if output::ending(&args.output) == "json" { Format::Json } else { Format::Text };
     let inputs = input::opened_by(&[args.a, args.b]);

@@ -7,6 +7,7 @@ mod diff;
 mod doctor;
 mod dump;
 mod export;
+mod incidents;
 mod input;
 mod live;
 mod notices;
@@ -50,6 +51,7 @@ enum Command {
     Export(export::Args),
     Daemon(daemon::Args),
     Audit(audit::Args),
+    Incidents(incidents::Args),
     Snapshot(snapshot::Args),
     Doctor(doctor::Args),
 }
@@ -84,6 +86,7 @@ pub fn main() -> ExitCode {
         Command::Export(args) => export::run(args),
         Command::Daemon(args) => daemon::run(args),
         Command::Audit(args) => audit::run(args),
+        Command::Incidents(args) => incidents::run(args),
         Command::Snapshot(args) => snapshot::run(args),
         Command::Doctor(args) => doctor::run(args),
     };

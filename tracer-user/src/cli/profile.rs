@@ -57,7 +57,7 @@ fn print_report(path: &Path, rows: usize) -> anyhow::Result<()> {
         log::info!("the trace is in no file that can be read back, so there is no report");
         return Ok(());
     }
-    let (report, _) = report::read(&[path.to_owned()], Selection::default(), false)?;
+    let (report, _) = report::read(&[path.to_owned()], Selection::default(), &[], false)?;
     write!(io::stdout().lock(), "{}", report.text(rows))?;
     log::info!("for the flame graph: hsatrace report {} -o report.html", shell_word(path));
     Ok(())

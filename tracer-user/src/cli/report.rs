@@ -1,14 +1,18 @@
 //! `hsatrace report`: where the time went, and findings.
 
 use std::{
+    collections::BTreeSet,
     io::{self, IsTerminal},
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use hsatrace_analysis::{Analysis, Part, Selection, StepRules, html::Page, report::Report};
-use hsatrace_trace::{Record, text::write_json_line};
+use hsatrace_trace::{
+    Record,
+    text::{cut, write_json_line},
+};
 
 use super::{input, output};
 
@@ -23,6 +27,9 @@ pub struct Args {
     files: Vec<PathBuf>,
     #[command(flatten)]
     window: input::Window,
+    /// Only these processes
+    #[arg(short, long = "pid", value_name = "PID", value_delimiter = ',')]
+    pids: Vec<u32>,
     /// What to write [default: html or json if OUT ends so, and else text]
     #[arg(long, value_enum, ignore_case = true)]
     format: Option<Format>,
@@ -60,7 +67,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (selection, format) = (args.window.selection(), args.format());
     let files = input::distinct(&args.files);
     output::write_file(&args.output, &input::opened_by(&args.files), |mut out| {
-        let (report, page) = read(&files, selection, format == Format::Html)?;
+        let (report, page) = read(&files, selection, &args.pids, format == Format::Html)?;
         ensure!(
             report.duration_ns > 0 || selection.from_ns.is_none_or(|from| from == 0),
             "--from is past the end of the trace: it counts from the trace's start"
@@ -77,18 +84,25 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-/// The report of a job's files. The page is empty unless `is_html`.
+/// Whether a record belongs to a report of these processes, or of all if there are none.
+pub fn concerns(record: &Record, pids: &[u32]) -> bool {
+    let is_shared = !matches!(record, Record::Incident(_));
+    pids.is_empty() || record.owner().map_or(is_shared, |owner| pids.contains(&owner.pid))
+}
+
+/// The report of a job's files, for `pids` if there are any. The page is empty unless `is_html`.
 pub fn read(
     files: &[PathBuf],
     selection: Selection,
+    pids: &[u32],
     is_html: bool,
 ) -> anyhow::Result<(Report, Page)> {
-    let first = read_once(files, selection, is_html, &StepRules::default())?;
+    let first = read_once(files, selection, pids, is_html, &StepRules::default())?;
     // A pipe cannot be read again.
     match first.0.common_rules().filter(|_| files.iter().all(|it| it.is_file())) {
         Some(rules) => {
             drop(first);
-            read_once(files, selection, is_html, &rules)
+            read_once(files, selection, pids, is_html, &rules)
         }
         None => Ok(first),
     }
@@ -97,31 +111,44 @@ pub fn read(
 fn read_once(
     files: &[PathBuf],
     selection: Selection,
+    pids: &[u32],
     is_html: bool,
     rules: &StepRules,
 ) -> anyhow::Result<(Report, Page)> {
     let (mut failure, mut page) = (Ok(()), Page::new(selection));
+    let mut present = BTreeSet::new();
     let parts = files.iter().map(|file| {
-        let analysis = Analysis::new(selection).following(rules.clone());
-        if !is_html {
-            return analyse(file, analysis, |_| {});
+        if is_html {
+            page.begin_file(&file.file_name().unwrap_or(file.as_os_str()).to_string_lossy());
         }
-        page.begin_file(&file.file_name().unwrap_or(file.as_os_str()).to_string_lossy());
-        analyse(file, analysis, |record| page.push(record))
+        analyse(file, Analysis::new(selection).following(rules.clone()), |record| {
+            if let Record::Process(process) = record {
+                present.insert(process.owner.pid);
+            }
+            let is_wanted = concerns(record, pids);
+            if is_wanted && is_html {
+                page.push(record);
+            }
+            is_wanted
+        })
     });
     let report = Report::new(parts.map_while(|part| part.map_err(|e| failure = Err(e)).ok()));
-    failure.map(|()| (report, page))
+    failure?;
+    if let Some(pid) = pids.iter().find(|pid| !present.contains(pid)) {
+        let present = Vec::from_iter(present.iter().map(u32::to_string));
+        bail!("the trace has no pid {pid}; it has {}", cut(&present.join(", "), 200));
+    }
+    Ok((report, page))
 }
 
-/// Analyses a file, and lends each of its records to `also`.
+/// Analyses those records of a file that `keeps` says to.
 pub fn analyse(
     file: &Path,
     mut analysis: Analysis,
-    mut also: impl FnMut(&Record),
+    mut keeps: impl FnMut(&Record) -> bool,
 ) -> anyhow::Result<Part> {
     input::open(file)?.visit(|record| {
-        analysis.push(record);
-        also(record);
+        keeps(record).then(|| analysis.push(record));
         anyhow::Ok(())
     })?;
     let _spinner = input::spinner("analysing");

@@ -80,6 +80,16 @@ pub struct PacketRequest {
     pub ahead_from: u64,
 }
 
+/// A queue as a signal killed its process.
+pub struct LastReading {
+    pub time_ns: u64,
+    pub head: QueueHead,
+    /// The oldest unfinished packet, or the write index. `None` if the ring could not be read.
+    pub front: Option<u64>,
+    /// Those that are certain to be whole, with their indexes.
+    pub packets: Vec<(u64, Packet)>,
+}
+
 pub struct PacketReading {
     pub id: u64,
     /// With their indexes.

@@ -8,7 +8,10 @@ use hsatrace_trace::{
 };
 use rustc_hash::FxHashMap;
 
-use super::audit::{CodeEntry, Entry, State};
+use super::{
+    audit::{CodeEntry, Entry, State},
+    fate::Fate,
+};
 use crate::{
     activity::{BusyTime, Tracker},
     host::usage::USED_VRAM_BYTES,
@@ -28,8 +31,7 @@ pub struct Account {
     /// The partition of its Slurm job, for the metrics.
     pub partition: Option<String>,
     pub gpus: BTreeMap<u32, GpuUse>,
-    /// Whether a dispatch came unfinished since the last tick, which happens as the process ends.
-    pub had_work_in_flight: bool,
+    pub fate: Fate,
     pub tracker: Tracker,
     /// Whether the event of its start has been sent.
     pub has_start_event: bool,
@@ -87,6 +89,7 @@ impl Account {
         if let Some(gpu_id) = self.tracker.add(record) {
             self.note_use(gpu_id);
         }
+        self.fate.add(record);
         match record {
             Record::Dispatch(dispatch) => self.dispatch(dispatch),
             Record::Queue(queue) => {
@@ -109,7 +112,6 @@ impl Account {
 
     fn dispatch(&mut self, Dispatch { packet, kernel, .. }: &Dispatch) {
         self.entry.dispatches += 1;
-        self.had_work_in_flight |= packet.end_ns.is_none();
         let Some(gpu_id) = packet.gpu_id else {
             self.entry.likely_complete = false;
             return;

@@ -99,8 +99,9 @@ impl Accounts {
         entry.user = entry.user.take().or_else(|| self.user_names.get(entry.process.uid?));
         let (id, user, gpu_ids) = (entry.id.clone(), entry.user.clone(), entry.gpu_ids.clone());
         self.recently_ended.truncate(MAX_RECENTLY_ENDED - 1);
-        let process = entry.process.clone();
-        self.recently_ended.push_front(Entry { id, user, gpu_ids, process, ..Entry::default() });
+        let (process, incidents) = (entry.process.clone(), entry.incidents.clone());
+        let entry = Entry { id, user, gpu_ids, process, incidents, ..Entry::default() };
+        self.recently_ended.push_front(entry);
         Some(account)
     }
 

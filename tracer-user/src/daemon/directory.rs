@@ -27,6 +27,13 @@ pub fn numbered(number: u64, ending: &str) -> String {
     format!("{number:010}{ending}")
 }
 
+/// The names and paths of the saved incidents, oldest first.
+pub fn incident_files(top: &Path) -> anyhow::Result<Vec<(String, PathBuf)>> {
+    let folder = Directory::open(top, INCIDENTS)?;
+    let with_path = |(name, _): (String, _)| (name.clone(), folder.name.join(name));
+    Ok(folder.list(".hsat")?.into_iter().map(with_path).collect())
+}
+
 pub struct Directory {
     file: File,
     /// For messages.

@@ -2,20 +2,13 @@
 
 use std::collections::VecDeque;
 
+use hsatrace_trace::Incident;
+
 use super::settings;
 
 const HOUR_NS: u64 = 3_600_000_000_000;
-/// The signals that a fault raises. ROCr aborts on a GPU's.
-pub const CRASHES: [i32; 7] = [
-    libc::SIGILL,
-    libc::SIGTRAP,
-    libc::SIGABRT,
-    libc::SIGBUS,
-    libc::SIGFPE,
-    libc::SIGSEGV,
-    libc::SIGSYS,
-];
-
+/// More than a node has ranks.
+const MAX_IN_FILE: usize = 256;
 /// A user who makes up names for their jobs has the limits of this many.
 const CLAIMED_WORKLOADS: usize = 4;
 
@@ -29,54 +22,110 @@ pub enum Class {
     Failure,
 }
 
+/// Whose rate limit an incident counts against, and when.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Incident {
-    /// `hang`, `crash`, `fault` or `reset`.
-    pub cause: &'static str,
+pub struct Charge {
     pub class: Class,
-    pub pid: Option<u32>,
     pub uid: Option<u32>,
     /// Its job, pod or container, and whether its user could have chosen that name.
     pub workload: Option<(String, bool)>,
     pub time_ns: u64,
 }
 
-impl Incident {
+impl Charge {
     fn is_claimed(&self) -> bool {
         self.workload.as_ref().is_some_and(|workload| workload.1)
     }
 }
 
+/// A file whose snapshot waits a little, to hold what follows too.
+#[derive(Debug, PartialEq)]
+pub struct Pending {
+    pub name: String,
+    /// It is named for the first, and counts as that one's.
+    pub incidents: Vec<Incident>,
+    charge: Charge,
+}
+
 #[derive(Default)]
 pub struct Incidents {
-    /// The next incident to save. Its snapshot waits a little, to hold what follows too.
-    next: Option<Incident>,
-    last_hour: VecDeque<Incident>,
+    pending: Vec<Pending>,
+    last_hour: VecDeque<Charge>,
+}
+
+/// `20260301T140000Z-crash-1234.hsat`.
+fn file_name(Incident { owner, time, cause, .. }: &Incident) -> String {
+    let time = time.get(..19).unwrap_or_default().replace(['-', ':'], "");
+    let pid = owner.map(|owner| format!("-{}", owner.pid)).unwrap_or_default();
+    format!("{time}Z-{cause}{pid}.hsat")
+}
+
+/// What a file's name says, which is all that the first release's files do. It lacks the process.
+pub fn from_file_name(name: &str) -> Option<(Incident, Option<u32>)> {
+    let (time, rest) = name.strip_suffix(".hsat")?.split_once("Z-")?;
+    let parts = [0..4, 4..6, 6..8, 9..11, 11..13, 13..15].map(|part| time.get(part));
+    let [Some(year), Some(month), Some(day), Some(hour), Some(minute), Some(second)] = parts else {
+        return None;
+    };
+    let numbered = rest.rsplit_once('-').and_then(|(cause, pid)| Some((cause, pid.parse().ok()?)));
+    let (cause, pid) = numbered.map_or((rest, None), |(cause, pid)| (cause, Some(pid)));
+    let time = format!("{year}-{month}-{day}T{hour}:{minute}:{second}Z");
+    Some((Incident { time, cause: cause.into(), ..Incident::default() }, pid))
 }
 
 impl Incidents {
-    /// Returns false if the rate limit refuses it. Each workload has limits of its own, so that
-    /// one's crash loop cannot hide another's hang.
-    pub fn report(&mut self, incident: Incident, limits: &settings::Recorder) -> bool {
-        let is_old = |old: &mut Incident| old.time_ns + HOUR_NS < incident.time_ns;
-        while self.last_hour.pop_front_if(is_old).is_some() {}
+    /// Gives the name of its file, unless the rate limit refuses it. Each workload has limits of its
+    /// own, so that one's crash loop cannot hide another's hang.
+    pub fn report(
+        &mut self,
+        incident: &Incident,
+        charge: Charge,
+        limits: &settings::Recorder,
+    ) -> Option<&str> {
+        while self.last_hour.pop_front_if(|old| old.time_ns + HOUR_NS < charge.time_ns).is_some() {}
         let most = limits.snapshots_per_hour as usize;
         let alike =
-            self.last_hour.iter().filter(|it| (it.class, it.uid) == (incident.class, incident.uid));
-        let own = alike.clone().filter(|old| old.workload == incident.workload).count();
+            self.last_hour.iter().filter(|it| (it.class, it.uid) == (charge.class, charge.uid));
+        let own = alike.clone().filter(|old| old.workload == charge.workload).count();
         let claimed = alike.filter(|old| old.is_claimed()).count();
-        let is_allowed =
-            own < most && (!incident.is_claimed() || claimed < most * CLAIMED_WORKLOADS);
-        // A file that several share is named for the first of the worst, and counts as theirs.
-        if is_allowed && self.next.as_ref().is_none_or(|next| next.class < incident.class) {
-            self.next = Some(incident.clone());
-            self.last_hour.push_back(incident);
+        let is_allowed = own < most && (!charge.is_claimed() || claimed < most * CLAIMED_WORKLOADS);
+        // A failure does not share a hang's file, which is among the first to be removed.
+        let shared =
+            self.pending.iter().position(|it| it.charge.class >= charge.class || !is_allowed);
+        let place = shared.or(is_allowed.then_some(self.pending.len()))?;
+        if shared.is_none() {
+            self.last_hour.push_back(charge.clone());
+            self.pending.push(Pending { name: file_name(incident), incidents: Vec::new(), charge });
         }
-        self.next.is_some()
+        let file = &mut self.pending[place];
+        file.add(incident);
+        Some(&file.name)
     }
 
-    pub fn take_due(&mut self, now_ns: u64, limits: &settings::Recorder) -> Option<Incident> {
-        self.next.take_if(|next| next.time_ns + limits.after.as_nanos() as u64 <= now_ns)
+    /// More is known of an incident. Gives false if its file is no longer pending.
+    pub fn amend(&mut self, name: &str, incident: &Incident) -> bool {
+        let file = self.pending.iter_mut().find(|it| it.name == name);
+        file.map(|file| file.add(incident)).is_some()
+    }
+
+    pub fn take_due(&mut self, now_ns: u64, limits: &settings::Recorder) -> Vec<Pending> {
+        let is_due =
+            |it: &mut Pending| it.charge.time_ns + limits.after.as_nanos() as u64 <= now_ns;
+        self.pending.extract_if(.., is_due).collect()
+    }
+}
+
+impl Pending {
+    fn add(&mut self, new: &Incident) {
+        let is_same = |old: &Incident| {
+            (old.owner, &old.cause) == (new.owner, &new.cause)
+                && (new.owner.is_some() || old.gpu_id == new.gpu_id)
+        };
+        match self.incidents.iter().position(is_same) {
+            Some(place) => self.incidents[place] = new.clone(),
+            None if self.incidents.len() < MAX_IN_FILE => self.incidents.push(new.clone()),
+            None => {}
+        }
     }
 }
 
@@ -90,11 +139,12 @@ mod tests {
         let mut incidents = Incidents::default();
         let is_saved = |&(minute, class, job): &(u64, Class, u32)| {
             let (time_ns, workload) = (minute * HOUR_NS / 60, Some((job.to_string(), is_claimed)));
-            let incident =
-                Incident { cause: "", class, pid: None, uid: Some(0), workload, time_ns };
-            let is_taken = (0..2).all(|_| incidents.report(incident.clone(), &limits));
-            assert_eq!(incidents.take_due(time_ns, &limits), None);
-            assert_eq!(incidents.take_due(u64::MAX, &limits).is_some(), is_taken);
+            let charge = Charge { class, uid: Some(0), workload, time_ns };
+            let report =
+                |_| incidents.report(&Incident::default(), charge.clone(), &limits).is_some();
+            let is_taken = (0..2).all(report);
+            assert_eq!(incidents.take_due(time_ns, &limits), []);
+            assert_eq!(incidents.take_due(u64::MAX, &limits).len(), usize::from(is_taken));
             is_taken
         };
         all.iter().map(is_saved).collect()
@@ -106,6 +156,18 @@ mod tests {
         let others = [(3, Stall, 2), (4, Failure, 1), (7, LastingStall, 1), (61, Stall, 1)];
         let saved = saved(&[&waits[..], &others].concat(), false);
         assert_eq!(saved, [true, true, false, true, true, true, true]);
+    }
+
+    #[test]
+    fn a_files_name_gives_its_incident_back() {
+        let owner = hsatrace_trace::Owner { pid: 7, process: 1 };
+        for (cause, owner) in [("out-of-memory", Some(owner)), ("reset", None)] {
+            let (time, cause) = ("2026-03-01T14:05:09Z".into(), cause.into());
+            let bare = Incident { time, cause, ..Incident::default() };
+            let name = file_name(&Incident { owner, ..bare.clone() });
+            assert_eq!(from_file_name(&name), Some((bare, owner.map(|it| it.pid))));
+        }
+        assert_eq!(from_file_name("éééééééééZ-crash.hsat"), None);
     }
 
     #[test]

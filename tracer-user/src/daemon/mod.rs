@@ -7,6 +7,7 @@ mod alarms;
 pub mod audit;
 mod directory;
 mod disk;
+mod fate;
 mod incidents;
 mod metrics;
 mod otlp;
@@ -22,6 +23,8 @@ use std::{
     time::Duration,
 };
 
+pub use directory::incident_files;
+pub use incidents::from_file_name;
 pub use service::fetch_snapshot;
 use service::{Request, Service};
 use settings::Settings;

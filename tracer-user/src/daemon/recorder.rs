@@ -6,8 +6,8 @@ use std::{
 };
 
 use hsatrace_trace::{
-    Chunk, Encoder, End, Operation, Record, Session, Writer,
-    gaps::{CoverageKind, GapTally},
+    Chunk, Encoder, End, Incident, Memory, MemoryOp, Operation, Record, Session, Writer,
+    gaps::{CoverageKind, GapTally, LossKind},
 };
 use rustc_hash::FxHashMap;
 
@@ -17,6 +17,7 @@ use crate::host::clock;
 /// The limit for each process. Further records go into the ring, and age with it.
 const MAX_CONTEXT_RECORDS: usize = 8192;
 const MAX_UNFINISHED: usize = 16_384;
+const MAX_ALLOCATIONS: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct Recorder {
@@ -34,6 +35,8 @@ pub struct Recorder {
     ended: VecDeque<(u64, u32)>,
     /// What has begun and not ended, however long ago. A hang is made of these.
     unfinished: FxHashMap<Operation, Record>,
+    /// The allocations that are live, by process and address. They tell what a fault hit.
+    allocations: BTreeMap<(u32, u64), Memory>,
 }
 
 /// A whole trace, which shares its chunks with the ring.
@@ -43,9 +46,21 @@ pub struct Snapshot {
     tail: Vec<Record>,
 }
 
+#[inline]
+fn misses_frees(record: &Record) -> bool {
+    match record {
+        Record::Loss(loss) => LossKind::of(loss) == LossKind::Memory,
+        Record::Coverage(it) => !it.covered && CoverageKind::of(it) == CoverageKind::Memory,
+        _ => false,
+    }
+}
+
 impl Recorder {
     #[inline]
     pub fn add(&mut self, record: Record) {
+        if misses_frees(&record) {
+            self.forget_allocations(record.owner().map(|owner| owner.process));
+        }
         match &record {
             Record::Begun(_) => {
                 let operation =
@@ -72,6 +87,13 @@ impl Recorder {
                     return context.push(record);
                 }
             }
+            &Record::Memory(memory @ Memory { owner, address: Some(address), op, .. }) => {
+                let key = (owner.process, address.0);
+                self.allocations.remove(&key);
+                if op == MemoryOp::Allocate && self.allocations.len() < MAX_ALLOCATIONS {
+                    self.allocations.insert(key, memory);
+                }
+            }
             Record::Exit(exit) => {
                 self.ended.push_back((clock::now_ns(), exit.owner.process));
                 self.unfinished.retain(|_, begun| begun.owner() != Some(exit.owner));
@@ -80,6 +102,10 @@ impl Recorder {
             _ => _ = record.operation().map(|operation| self.unfinished.remove(&operation)),
         }
         self.encode(|encoder| encoder.push(&record));
+    }
+
+    fn forget_allocations(&mut self, process: Option<u32>) {
+        self.allocations.retain(|key, _| process.is_some_and(|process| key.0 != process));
     }
 
     /// Keeps the chunk that `step` seals, if it seals one.
@@ -106,6 +132,7 @@ impl Recorder {
         while let Some((_, number)) = self.ended.pop_front_if(|ended| ended.0 <= self.start_ns) {
             self.context.remove(&number);
             self.gaps.forget(number);
+            self.forget_allocations(Some(number));
         }
     }
 
@@ -127,6 +154,8 @@ impl Recorder {
         head.extend(self.context.values().flatten().cloned());
         let old_gaps = self.gaps.open_gaps().into_iter().filter(|gap| gap.time_ns <= self.start_ns);
         head.extend(old_gaps.map(Record::Coverage));
+        let older = self.allocations.values().filter(|memory| memory.time_ns < start_ns);
+        head.extend(older.copied().map(Record::Memory));
         let mut unfinished: Vec<_> = self.unfinished.iter().collect();
         unfinished.sort_unstable_by_key(|(operation, _)| **operation);
         let end = End { time_ns: now.time_ns, reason: reason.into() };
@@ -141,6 +170,11 @@ impl Recorder {
 }
 
 impl Snapshot {
+    /// They follow the `session` record, so that a list of incidents need not read further.
+    pub fn lead_with(&mut self, incidents: Vec<Incident>) {
+        self.head.splice(1..1, incidents.into_iter().map(|it| Record::Incident(Box::new(it))));
+    }
+
     pub fn add(&mut self, records: impl Iterator<Item = Record>) {
         self.head.extend(records);
     }

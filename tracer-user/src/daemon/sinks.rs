@@ -3,6 +3,7 @@
 
 use std::path::Path;
 
+use hsatrace_analysis::failure::{self, Vram};
 use hsatrace_trace::{
     AgentType, Coverage, Exit, Record,
     gaps::{CoverageKind, LossKind},
@@ -12,10 +13,11 @@ use serde_json::json;
 use super::{
     account::Account,
     accounts::{Accounts, read_vram},
+    alarms::Alarm,
     audit::{self, Entry, Gap, LastRun, Line, Store},
     directory::{Directory, INCIDENTS, SPOOL},
     disk::{Disk, Job, Writer},
-    incidents::Incidents,
+    incidents::{Incidents, Pending},
     metrics::Metrics,
     otlp::Exporter,
     recorder::{Recorder, Snapshot},
@@ -42,6 +44,9 @@ pub struct Sinks {
     pub(super) recorder: Recorder,
     pub(super) incidents: Incidents,
     pub(super) verdicts: Verdicts,
+    /// Those whose events wait for a kernel or a line.
+    pub(super) waiting: Vec<Alarm>,
+    pub(super) vram: Vram,
     pub metrics: Metrics,
     disk: Disk,
     pub(super) exporter: Exporter,
@@ -63,6 +68,8 @@ impl Sinks {
             recorder: Recorder::default(),
             incidents: Incidents::default(),
             verdicts: Verdicts::default(),
+            waiting: Vec::new(),
+            vram: Vram::default(),
             exporter: Exporter::start(Directory::create(top, SPOOL)?, metrics.clone())?,
             metrics,
             last_run,
@@ -104,7 +111,7 @@ impl Sinks {
                 if let Some(account) = self.accounts.running.get_mut(&dispatch.packet.owner.process)
                 {
                     // The process may end before the next run.
-                    (account.entry.likely_complete, account.had_work_in_flight) = (false, true);
+                    account.entry.likely_complete = false;
                 }
                 return self.recorder.add(record);
             }
@@ -133,6 +140,8 @@ impl Sinks {
             Record::GpuSample(sample) => {
                 _ = self.metrics.lock().gauges.insert(sample.gpu_id, sample.clone())
             }
+            Record::VramSample(sample) => _ = self.vram.add(sample),
+            Record::Death(death) => self.note_end(&failure::exit_of(death), Some(death)),
             Record::GpuEvent(event) => self.note_gpu_event(event),
             Record::Loss(loss) => {
                 self.metrics.lock().gaps.add_loss(loss);
@@ -157,6 +166,7 @@ impl Sinks {
     }
 
     fn add_gpu(&mut self, agent: &hsatrace_trace::Agent) {
+        self.vram.agent(agent);
         let mut state = self.metrics.lock();
         // After a change of the topology, its nodes come again, in order.
         if state.gpus.iter().any(|known| known.node == agent.node) {
@@ -204,12 +214,12 @@ impl Sinks {
 
     fn ended(&mut self, exit: &Exit) {
         self.accounts.disown_ranks();
+        self.note_end(exit, None);
         let Some(mut account) = self.accounts.close(exit.owner.process) else { return };
         account.advance(u64::MAX);
         self.metrics.lock().count(&account, now_ns());
         send_start_event(&mut account, &self.exporter);
         account.end(exit, boot_time());
-        self.note_death(&account, exit);
         self.write_end(account.entry);
     }
 
@@ -218,6 +228,7 @@ impl Sinks {
         self.accounts.running.values_mut().for_each(read_vram);
         self.accounts.disown_ranks();
         self.find_hangs(now_ns);
+        self.announce_due(now_ns);
         self.save_running(now_ns, false);
         if now_ns > self.accounts.attached_ns + RESUME_NS {
             self.accounts.abandon_resumable().into_iter().for_each(|entry| self.write_end(entry));
@@ -238,7 +249,6 @@ impl Sinks {
             if is_last || is_due || !account.entry.gpu_ids.is_empty() {
                 send_start_event(account, &self.exporter);
             }
-            account.had_work_in_flight = false;
             if is_last || now_ns >= account.save_at_ns {
                 let rest_ns = now_ns.saturating_sub(account.opened_ns) / SAVE_SHARE;
                 account.save_at_ns = now_ns + rest_ns.clamp(MIN_SAVE_NS, MAX_SAVE_NS);
@@ -252,11 +262,10 @@ impl Sinks {
     }
 
     fn save_incident(&mut self, now_ns: u64) {
-        if let Some(incident) = self.incidents.take_due(now_ns, &self.settings.recorder) {
-            let time = rfc3339(incident.time_ns)[..19].replace(['-', ':'], "");
-            let pid = incident.pid.map(|pid| format!("-{pid}")).unwrap_or_default();
-            let snapshot = self.snapshot(incident.cause);
-            self.verdicts.add_incident(format!("{time}Z-{}{pid}.hsat", incident.cause), snapshot);
+        for file in self.incidents.take_due(now_ns, &self.settings.recorder) {
+            let Pending { name, incidents, .. } = file;
+            let snapshot = self.snapshot(incidents.first().map_or("", |first| &first.cause));
+            self.verdicts.add_file(name, incidents, snapshot);
         }
         for (name, snapshot) in self.verdicts.take_ready(now_ns == u64::MAX) {
             self.disk.send(Job::Incident(name, snapshot));
@@ -264,6 +273,7 @@ impl Sinks {
     }
 
     pub fn finish(mut self) {
+        self.announce_due(u64::MAX);
         self.save_running(now_ns(), true);
         self.save_incident(u64::MAX);
         self.disk.finish();
@@ -272,7 +282,7 @@ impl Sinks {
 }
 
 /// Sends the event of a process's start, unless that has been done.
-fn send_start_event(account: &mut Account, exporter: &Exporter) {
+pub(super) fn send_start_event(account: &mut Account, exporter: &Exporter) {
     if !std::mem::replace(&mut account.has_start_event, true) {
         let line = || json!(Line::Process(account.entry.clone().into()));
         exporter.send("process.start", Some(&account.entry.open_time), line);

@@ -1,14 +1,20 @@
 //! Looks into each hang as `stuck` does, while its processes are still there, and adds the verdict
 //! and the stacks to its incident.
 
-use std::{io, mem, thread::JoinHandle, time::Duration};
+use std::{
+    io,
+    sync::{Arc, OnceLock},
+    thread::JoinHandle,
+    time::Duration,
+};
 
-use hsatrace_trace::{Process, Record};
+use hsatrace_analysis::frames;
+use hsatrace_trace::{Incident, Process, Record};
 
-use super::recorder::Snapshot;
+use super::{fate::line_text, recorder::Snapshot};
 use crate::{
     host::{self, clock},
-    stuck::{self, Job, State, Unseen, Verdict, Watched, stacks},
+    stuck::{self, Job, Observation, State, Unseen, Verdict, Watched, stacks},
 };
 
 /// The hang has lasted `hang_after` already. This ends before the snapshot is due, by default.
@@ -21,55 +27,93 @@ struct Found {
 }
 
 struct Watch {
+    /// The name of the file that it is for.
+    file: String,
     pids: Vec<u32>,
     /// Those among them whose hang was reported. Other jobs are no part of the incident.
     hung: Vec<u32>,
+    /// The line that each process waits in, by pid.
+    lines: Arc<OnceLock<Vec<(u32, String)>>>,
     thread: JoinHandle<Vec<Found>>,
 }
 
 #[derive(Default)]
 pub struct Verdicts {
-    /// Those for the next incident.
-    next: Vec<Watch>,
-    /// Incidents that wait for theirs, each with the name of its file.
-    waiting: Vec<(String, Snapshot, Vec<Watch>)>,
+    watches: Vec<Watch>,
+    /// The files that wait for theirs, by name.
+    waiting: Vec<(String, Vec<Incident>, Snapshot)>,
 }
 
 impl Verdicts {
     /// `processes` are those that may be of the job of `hung`.
-    pub fn ask<'a>(&mut self, hung: u32, processes: impl Iterator<Item = &'a Process>) {
-        if let Some(watch) = self.next.iter_mut().find(|watch| watch.pids.contains(&hung)) {
+    pub fn ask<'a>(&mut self, file: &str, hung: u32, processes: impl Iterator<Item = &'a Process>) {
+        if let Some(watch) =
+            self.watches.iter_mut().find(|it| it.file == file && it.pids.contains(&hung))
+        {
             return watch.hung.push(hung);
         }
         let processes = Vec::from_iter(processes.cloned());
-        let pids = Vec::from_iter(processes.iter().map(|it| it.owner.pid));
-        let watched = pids.clone();
-        match host::spawn("verdict", move || explain(stuck::watch(&watched, WATCH), &processes)) {
-            Ok(thread) => self.next.push(Watch { pids, hung: vec![hung], thread }),
+        let (pids, lines) =
+            (Vec::from_iter(processes.iter().map(|it| it.owner.pid)), Arc::new(OnceLock::new()));
+        let (its_pids, its_lines) = (pids.clone(), lines.clone());
+        let watch = move || {
+            let watched = stuck::watch(&its_pids, WATCH);
+            let observations = watched.iter().flat_map(|it| &it.observations);
+            its_lines.get_or_init(|| observations.filter_map(waiting_line).collect());
+            explain(watched, &processes)
+        };
+        match host::spawn("verdict", watch) {
+            Ok(thread) => self.watches.push(Watch {
+                file: file.into(),
+                pids,
+                hung: vec![hung],
+                lines,
+                thread,
+            }),
             Err(error) => log::warn!("the hang of pid {hung} gets no verdict: {error}"),
         }
     }
 
-    pub fn add_incident(&mut self, name: String, snapshot: Snapshot) {
-        self.waiting.push((name, snapshot, mem::take(&mut self.next)));
+    /// The line that a hung process waits in, if it has one, once its watch is over.
+    pub fn line(&self, pid: u32) -> Option<Option<String>> {
+        let lines = self.watches.iter().rfind(|watch| watch.hung.contains(&pid))?.lines.get()?;
+        Some(lines.iter().find(|line| line.0 == pid).map(|line| line.1.clone()))
     }
 
-    /// The incidents whose verdicts have come. A watch gives up by itself, so they all do.
+    pub fn add_file(&mut self, name: String, incidents: Vec<Incident>, snapshot: Snapshot) {
+        self.waiting.push((name, incidents, snapshot));
+    }
+
+    /// The files whose verdicts have come. A watch gives up by itself, so they all do.
     pub fn take_ready(&mut self, waits: bool) -> Vec<(String, Snapshot)> {
-        let is_ready =
-            |it: &mut (_, _, Vec<Watch>)| waits || it.2.iter().all(|it| it.thread.is_finished());
+        let is_over =
+            |file: &str| self.watches.iter().all(|it| it.file != file || it.thread.is_finished());
+        let ready = Vec::from_iter(self.waiting.extract_if(.., |it| waits || is_over(&it.0)));
         let records = |Watch { hung, thread, .. }| {
             let found = thread.join().unwrap_or_default().into_iter();
             found
                 .filter(move |it| it.pids.iter().any(|pid| hung.contains(pid)))
                 .flat_map(|it| it.records)
         };
-        let complete = |(name, mut snapshot, watches): (_, Snapshot, Vec<Watch>)| {
-            snapshot.add(watches.into_iter().flat_map(records));
+        let complete = |(name, mut incidents, mut snapshot): (String, Vec<Incident>, Snapshot)| {
+            for hang in incidents.iter_mut().filter(|it| it.cause == "hang") {
+                hang.line = hang.owner.and_then(|owner| self.line(owner.pid)?);
+            }
+            snapshot.lead_with(incidents);
+            snapshot.add(self.watches.extract_if(.., |it| it.file == name).flat_map(records));
             (name, snapshot)
         };
-        self.waiting.extract_if(.., is_ready).map(complete).collect()
+        ready.into_iter().map(complete).collect()
     }
+}
+
+/// That of a thread that stays in a call of ROCm, or else of the main thread.
+fn waiting_line(seen: &Observation) -> Option<(u32, String)> {
+    let pid = seen.process.owner.pid;
+    let threads = seen.threads.iter().filter(|it| it.call.is_some() && it.stayed || it.tid == pid);
+    let lines =
+        threads.filter_map(|it| Some((it.call.is_none(), &it.frames[frames::line(&it.frames)?])));
+    Some((pid, line_text(lines.min_by_key(|line| line.0)?.1)))
 }
 
 fn explain(watched: io::Result<Watched>, known: &[Process]) -> Vec<Found> {
@@ -92,7 +136,7 @@ fn explain(watched: io::Result<Watched>, known: &[Process]) -> Vec<Found> {
         }
     }
     let of_job = |job: &Job| {
-        let pid = |seen: &stuck::Observation| seen.process.owner.pid;
+        let pid = |seen: &Observation| seen.process.owner.pid;
         let pids = job.members().map(pid).collect();
         let alone = Verdict::new(job.members().cloned().collect(), Unseen::default());
         let text = match (job.hangs(), alone.gaps().join("; ")) {
@@ -120,7 +164,7 @@ mod tests {
     use hsatrace_trace::Owner;
 
     use super::*;
-    use crate::stuck::{Observation, QueueState};
+    use crate::stuck::QueueState;
 
     #[test]
     fn a_rank_whose_memory_does_not_answer_is_told_of_with_its_job() {

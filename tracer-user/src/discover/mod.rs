@@ -3,6 +3,7 @@
 //!
 //! A program has a number, which the BPF programs know it by. An exec gives its pid a new one.
 
+mod dying;
 mod event_owner;
 mod opens;
 #[cfg(test)]
@@ -30,6 +31,8 @@ use crate::{
 
 /// An event that comes later than this after a process's end is of another with its pid.
 const LATE_EVENT_NS: u64 = 2000 * MILLISECOND;
+/// The end of a program that failed waits this long for the driver's events and accounts.
+const LAST_EVENTS_NS: u64 = 30 * MILLISECOND;
 
 /// How a program came to be traced.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -55,6 +58,10 @@ pub enum Action {
     StopWorker { pid: u32 },
     /// Drop all that is kept for the program.
     Forget { pid: u32, number: u32 },
+    /// A program has failed: read the driver's events and accounts at once.
+    ReadGpus,
+    /// The driver has reported a fault of the program with this number.
+    ReadFault { number: u32 },
 }
 
 #[derive(Default)]
@@ -168,6 +175,7 @@ impl ProcessTable {
         let Some(tracee) = self.tracees.get_mut(&number) else { return };
         let pid = tracee.owner().pid;
         tracee.exit.get_or_insert(exit_of(time_ns, status));
+        self.actions.extend(tracee.has_failed().then_some(Action::ReadGpus));
         self.leave(pid, number);
     }
 
@@ -198,7 +206,8 @@ impl ProcessTable {
     /// The programs that had ended by `now_ns`, and wait for nothing more.
     pub fn ended(&self, now_ns: u64) -> Vec<u32> {
         let ended = self.tracees.values().filter(|it| {
-            let wait_ns = if it.is_busy() { NAME_TIMEOUT_NS } else { 0 };
+            let least_ns = if it.has_failed() { LAST_EVENTS_NS } else { 0 };
+            let wait_ns = if it.is_busy() { NAME_TIMEOUT_NS } else { least_ns };
             it.exit.as_ref().is_some_and(|exit| exit.time_ns + wait_ns <= now_ns)
         });
         ended.map(|it| it.program.number).collect()
@@ -228,6 +237,8 @@ impl ProcessTable {
             self.tracees.values().map(Tracee::candidate).chain(self.departed(now_ns)).collect();
         let Some(owner) = event_owner::owner(subject, event.gpu_id, &ours) else { return };
         let tracee = self.tracees.values_mut().find(|it| Some(it.owner()) == owner);
+        let faulted = tracee.as_ref().filter(|_| event.event == "fault");
+        self.actions.extend(faulted.map(|it| Action::ReadFault { number: it.program.number }));
         let out = tracee.map_or(&mut self.out, |tracee| &mut tracee.out);
         out.push(Record::GpuEvent(GpuEvent { owner, ..event }));
     }

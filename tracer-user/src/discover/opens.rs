@@ -127,7 +127,7 @@ impl ProcessTable {
         let mut process = Process { owner, ..Process::default() };
         exit.inspect(|exit| exit.describe(&mut process));
         let end_ns = exit.map_or(opened_ns, |exit| exit.time_ns);
-        let exit = Exit { owner, ..exit_of(end_ns, exit.map(|it| it.exit.end.status as i32)) };
+        let exit = Exit { owner, ..exit_of(end_ns, exit.map(|it| it.exit.end.status.into())) };
         let (process, open) = (Box::new(process), opened(owner, opened_ns.min(end_ns)));
         self.out.extend([Record::Process(process), open, Record::Exit(exit)]);
     }

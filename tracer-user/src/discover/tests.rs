@@ -166,6 +166,7 @@ impl Machine {
             .extend(self.table.tracees.iter().map(|(&number, it)| (it.owner().process, number)));
         for action in std::mem::take(&mut self.table.actions) {
             match action {
+                Action::ReadGpus | Action::ReadFault { .. } => {}
                 Action::Inspect { program, .. } => {
                     let Program { pid, number, .. } = *program;
                     self.inspections.push((pid, number));

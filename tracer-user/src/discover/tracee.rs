@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hsatrace_trace::{Exit, ExitReason, Loss, Owner, Process, Record, gaps::CoverageKind};
 
-use super::{Origin, event_owner::Candidate};
+use super::{Origin, dying::Dying, event_owner::Candidate};
 use crate::{
     catalog::Trace,
     correlate::{Correlator, MILLISECOND, Occasion, TakeState},
@@ -27,6 +27,9 @@ pub struct Tracee {
     is_announced: bool,
     pub correlator: Correlator,
     pub exit: Option<Exit>,
+    /// Whether Linux's out-of-memory killer had chosen it, if BPF saw its exit.
+    pub is_oom_victim: Option<bool>,
+    pub(super) dying: Dying,
     pub added_ns: u64,
     /// Whether it has been opened or found gone, and whether its worker's first search is over.
     pub is_described: bool,
@@ -99,6 +102,11 @@ impl Tracee {
         !self.correlator.dispatches.queues.is_empty()
     }
 
+    /// Whether it used a GPU, and has ended with an error.
+    pub(super) fn has_failed(&self) -> bool {
+        self.has_rocm() && self.exit.as_ref().is_some_and(hsatrace_analysis::failure::is_failure)
+    }
+
     /// Whether only searches and polls show its queues.
     pub fn is_polled(&self) -> bool {
         self.has_rocm() && !self.correlator.dispatches.sees_doorbells
@@ -106,7 +114,7 @@ impl Tracee {
 
     /// Whether an answer about it is awaited.
     pub fn is_busy(&self) -> bool {
-        !self.is_described || self.correlator.dispatches.namer.is_busy()
+        !self.is_described || self.correlator.dispatches.namer.is_busy() || self.is_being_examined()
     }
 
     pub(super) fn candidate(&self) -> Candidate {
@@ -157,6 +165,7 @@ impl Tracee {
 
     pub(super) fn settle(&mut self, now_ns: u64, announce_ns: u64, out: &mut Vec<Record>) {
         self.correlator.settle(now_ns, announce_ns, &mut self.out);
+        self.tell_crash(now_ns);
         let is_referred_to = || self.out.iter().any(|it| !matches!(it, Record::Coverage(_)));
         let is_overdue = now_ns > self.added_ns + RECORD_NS || self.out.len() > MAX_HELD;
         let is_due = self.is_announced || is_overdue || self.is_described && is_referred_to();
@@ -179,6 +188,7 @@ impl Tracee {
         }
         let (is_last, is_detach) = (true, self.exit.is_none());
         self.correlator.end(Occasion { now_ns, is_last, is_detach, take_state }, &mut self.out);
+        self.tell_death();
         self.flush(out);
         out.extend(self.exit.map(|exit| Record::Exit(Exit { owner: self.record.owner, ..exit })));
     }

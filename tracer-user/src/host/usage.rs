@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Status, kfd_child, root::Root};
+use hsatrace_trace::{Holder, VramSample};
+
+use super::{Stat, Status, clock::now_ns, kfd_child, root::Root};
 
 const PROCESSES: &str = "/sys/class/kfd/kfd/proc";
 
@@ -10,6 +12,8 @@ const PROCESSES: &str = "/sys/class/kfd/kfd/proc";
 pub const USED_VRAM_BYTES: u64 = 16 << 20;
 /// ROCr's own queues, which load code and copy, are not a use either. They have this smallest ring.
 pub const RUNTIME_RING_PACKETS: u32 = 64;
+/// How many of a GPU's processes a sample names.
+const MAX_HOLDERS: usize = 16;
 
 /// Whether the driver lists its processes under our own root.
 pub fn is_listed_here() -> bool {
@@ -54,6 +58,28 @@ pub fn is_in_use(root: &Path) -> bool {
 pub fn is_unused(root: &Path, gpu_id: u32) -> bool {
     let holds = |pid| vram_under(root, pid).iter().any(|&(gpu, bytes)| gpu == gpu_id && bytes > 0);
     listed(root).is_some_and(|mut pids| !pids.any(holds))
+}
+
+/// Who holds the memory of each of these GPUs, if the driver says, and by our pids.
+pub fn holders(root: &Path, gpu_ids: impl Iterator<Item = u32>) -> Option<Vec<VramSample>> {
+    let (time_ns, pids) = (now_ns(), listed(root).filter(|_| super::has_host_pids())?);
+    let empty = |gpu_id| VramSample { gpu_id, time_ns, ..VramSample::default() };
+    let mut samples = Vec::from_iter(gpu_ids.map(empty));
+    for pid in pids {
+        let name = std::cell::LazyCell::new(|| Some(Stat::of(pid, "stat")?.name()?.to_owned()));
+        for (gpu_id, bytes) in vram_under(root, pid) {
+            let Some(sample) = samples.iter_mut().find(|it| it.gpu_id == gpu_id) else { continue };
+            sample.bytes = sample.bytes.saturating_add(bytes);
+            if bytes >= USED_VRAM_BYTES {
+                sample.holders.push(Holder { pid, name: name.clone(), bytes });
+            }
+        }
+    }
+    for sample in &mut samples {
+        sample.holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
+        sample.holders.truncate(MAX_HOLDERS);
+    }
+    Some(samples)
 }
 
 /// Our own root, unless only the process has the devices.

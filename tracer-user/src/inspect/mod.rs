@@ -3,6 +3,7 @@
 
 pub mod code;
 pub mod command;
+pub mod postmortem;
 mod queues;
 pub mod scanner;
 mod stacks;
@@ -21,7 +22,7 @@ use std::{
     thread::JoinHandle,
 };
 
-use hsatrace_trace::{Library, Process, ThreadSample};
+use hsatrace_trace::{GpuFault, Library, Process, ThreadSample};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 pub use stacks::Stacks;
@@ -33,6 +34,7 @@ use crate::{
     host::{dispatch_log::DispatchLog, identity, monitor::GpuMonitor, processes, spawn},
     probe::{Attacher, TargetMaps},
     process::{Program, Target, device::FileIdentity, queues::Found},
+    stack::LastStacks,
 };
 
 /// What has been learnt of a program.
@@ -69,6 +71,10 @@ pub enum Event {
     Unread(Option<String>),
     /// The answer to its oldest [`CodeRequest`].
     Code(CodeAnswer),
+    /// The runtime has been told of a fault. It has no owner yet.
+    GpuFault(GpuFault),
+    /// Its dump has been read. These are its stacks, if it had any.
+    Examined(Option<LastStacks>),
     /// The first search for queues is over, or the one that `LastSearch` asked for.
     Ready,
     /// Without BPF: the program has forked the process with this pid.
@@ -162,6 +168,8 @@ pub struct Workers {
     pub starts: FxHashMap<u32, Start>,
     /// By number: the thread that reads a program's code, once that has been asked for.
     readers: FxHashMap<u32, mpsc::Sender<CodeRequest>>,
+    /// The same for the thread that is ready for its death.
+    examiners: FxHashMap<u32, mpsc::Sender<postmortem::Job>>,
     /// By pid. Dropping a sender ends its thread, which removes its probes.
     workers: FxHashMap<u32, (mpsc::Sender<Command>, JoinHandle<()>)>,
     leaving: Vec<JoinHandle<()>>,
@@ -169,8 +177,8 @@ pub struct Workers {
 
 impl Workers {
     pub fn new(config: Config) -> Self {
-        let (starts, readers, workers, leaving) = Default::default();
-        Self { config: Arc::new(config), starts, readers, workers, leaving }
+        let (starts, readers, examiners, workers, leaving) = Default::default();
+        Self { config: Arc::new(config), starts, readers, examiners, workers, leaving }
     }
 
     pub fn inspect(&mut self, program: Arc<Program>, keeps_probes: bool) {
@@ -216,6 +224,17 @@ impl Workers {
         let _ = reader.send(request);
     }
 
+    /// If no thread can be had, a dump times out, and its record has no stacks.
+    pub fn postmortem(&mut self, program: &Arc<Program>, job: postmortem::Job) {
+        let examiner = self.examiners.entry(program.number).or_insert_with(|| {
+            let (jobs, received) = mpsc::channel();
+            let (program, config) = (program.clone(), self.config.clone());
+            let _ = spawn("postmortem", move || postmortem::serve(&program, &config, &received));
+            jobs
+        });
+        let _ = examiner.send(job);
+    }
+
     pub fn stop(&mut self, pid: u32) {
         self.leaving.retain(|thread| !thread.is_finished());
         self.leaving.extend(self.workers.remove(&pid).map(|worker| worker.1));
@@ -223,6 +242,7 @@ impl Workers {
 
     pub fn forget(&mut self, number: u32) {
         self.readers.remove(&number);
+        self.examiners.remove(&number);
     }
 
     /// Stops every worker, and gives the threads that are removing probes.

@@ -2,6 +2,7 @@
 //! readings are values of `correlate`. Any of these reads can block for as long as the
 //! process holds the lock on its mappings.
 
+mod dump;
 mod poller;
 mod questions;
 pub mod ring;
@@ -9,6 +10,7 @@ mod schedule;
 #[cfg(test)]
 mod tests;
 
+pub use dump::read_dump;
 pub use poller::{Poller, STALL_NS, TIMEOUT_NS};
 pub use questions::{Answer, Question};
 pub use schedule::{PollIntervals, Schedule};

@@ -110,6 +110,7 @@ impl<'a> Btf<'a> {
             signal_live: offset("signal_struct", "live")?,
             signal_flags: offset("signal_struct", "flags")?,
             signal_group_exit_code: offset("signal_struct", "group_exit_code")?,
+            signal_oom_mm: offset("signal_struct", "oom_mm")?,
             pid_level: offset("pid", "level")?,
             pid_numbers: offset("pid", "numbers")?,
             pid_namespace_inum: offset("pid_namespace", "ns")? + offset("ns_common", "inum")?,

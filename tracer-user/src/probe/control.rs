@@ -1,5 +1,5 @@
-//! What the BPF programs report besides calls and packets: forks, execs, exits, opens and code loads
-//! on the control ring, and counts of what they could not send.
+//! What the BPF programs report besides calls and packets: forks, execs, deaths, exits, opens and
+//! code loads on the control ring, and counts of what they could not send.
 
 use hsatrace_trace::{Loss, Record, gaps::LossKind};
 use rustc_hash::FxHashMap;
@@ -15,7 +15,7 @@ use crate::{
     correlate::{BUFFER_FULL, Dispatches, Gpus, Span, counts::Counts},
     discover::{AnyExit, Origin, ProcessTable},
     host::clock::now_ns,
-    process::c_text,
+    process::{Dump, c_text},
 };
 
 const EXITS_LOST: &str = "the buffer was full, so these calls are entry-only; raise --buffer-size";
@@ -49,7 +49,16 @@ impl Pending {
                 let (old, by_leader, span) = (new.from, new.by_leader != 0, Span::at(time_ns));
                 table.add(pid, number, Origin::Exec { old, by_leader, span }, time_ns);
             }
-            Event::ProcessEnd(end) => table.exited(number, time_ns, Some(end.status as i32)),
+            Event::ProcessEnd(end) => {
+                table.tracees.get_mut(&number)?.is_oom_victim = Some(end.is_oom_victim != 0);
+                table.exited(number, time_ns, Some(end.status.into()));
+            }
+            Event::Region(address, bytes) => dump(table, number)?.add(address, bytes)?,
+            Event::QueueCopy(&queue) => dump(table, number)?.queues.push((time_ns, queue)),
+            Event::Death(&death) => {
+                let dump = dump(table, number)?;
+                (dump.time_ns, dump.tid, dump.death) = (time_ns, header.tid, death);
+            }
             Event::AnyExit(&exit) => {
                 table.any_exit(AnyExit { pid, uid, time_ns, exit, is_open_reported: false })
             }
@@ -71,13 +80,13 @@ impl Pending {
     }
 }
 
+fn dump(table: &mut ProcessTable, number: u32) -> Option<&mut Dump> {
+    table.tracees.get_mut(&number)?.dump(now_ns())
+}
+
 impl Bpf {
     pub fn take_control(&mut self, table: &mut ProcessTable) {
-        for words in self.rings.drain_control() {
-            if let Some((header, event)) = Event::parse(bytemuck::cast_slice(&words)) {
-                self.pending.take(header, event, table);
-            }
-        }
+        self.rings.drain_control(|header, event| _ = self.pending.take(header, event, table));
     }
 
     pub fn take_losses(&mut self, table: &mut ProcessTable, gpus: &Gpus) {

@@ -37,6 +37,10 @@ pub enum Event<'a> {
     ThreadEnd,
     KfdOpen,
     AnyExit(&'a AnyExit),
+    /// With its address.
+    Region(u64, &'a [u8]),
+    QueueCopy(&'a QueueCopy),
+    Death(&'a Death),
 }
 
 fn split<T: Pod>(bytes: &[u8]) -> Option<(&T, &[u8])> {
@@ -72,6 +76,9 @@ impl<'a> Event<'a> {
             kind::EXEC => Self::Exec(split(body)?.0),
             kind::PROCESS_END => Self::ProcessEnd(split(body)?.0),
             kind::ANY_EXIT => Self::AnyExit(split(body)?.0),
+            kind::REGION => split(body).map(|(&address, bytes)| Self::Region(address, bytes))?,
+            kind::QUEUE_COPY => Self::QueueCopy(split(body)?.0),
+            kind::DEATH => Self::Death(split(body)?.0),
             kind::THREAD_END => Self::ThreadEnd,
             kind::KFD_OPEN => Self::KfdOpen,
             _ => return None,
@@ -120,11 +127,12 @@ impl Rings {
         is_readable(&self.control)
     }
 
-    /// Takes the records of processes and code loads.
-    pub fn drain_control(&mut self) -> Vec<Vec<u64>> {
+    /// Hands over the records of processes, code loads and deaths.
+    pub fn drain_control(&mut self, mut take: impl FnMut(&Header, Event)) {
         self.diagnostics.flush();
-        std::iter::from_fn(|| self.control.next().map(|item| bytemuck::pod_collect_to_vec(&item)))
-            .collect()
+        while let Some(item) = self.control.next() {
+            Event::parse(&item).into_iter().for_each(|(header, event)| take(header, event));
+        }
     }
 }
 

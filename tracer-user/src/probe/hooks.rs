@@ -1,4 +1,5 @@
-//! The programs that run in the kernel's own code: at forks, execs and exits, and in the driver.
+//! The programs that run in the kernel's own code: at forks, execs, signals and exits, and in the
+//! driver.
 //! None is on the path of a system call that does not go to KFD.
 
 use std::{io, os::fd::OwnedFd};
@@ -64,6 +65,13 @@ impl Hooks {
         for (program, event) in [("forked", "fork"), ("executed", "exec"), ("exited", "exit")] {
             let program = loader.load(program, Hook::RawTracepoint)?;
             hooks.links.push(sys::attach(&program, Some(&format!("sched_process_{event}")))?);
+        }
+        if !options.count_only {
+            let program = loader.load("signalled", Hook::RawTracepoint);
+            match program.and_then(|program| sys::attach(&program, Some("signal_deliver"))) {
+                Ok(link) => hooks.links.push(link),
+                Err(error) => log::debug!("a crash will have only its last poll: {error}"),
+            }
         }
         if options.reports_opens {
             hooks.opens = hooks.in_driver(ebpf, loader, btf, &OPEN);

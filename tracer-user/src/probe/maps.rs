@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tracer_common::maps::{
     ADDED_BY_COLLECTOR, Count, CountKey, Counter, LossCount, LossKey, Lost, PythonLayout, QueueKey,
-    QueueState, Spent, Window,
+    QueueList, QueueState, Spent, Window,
 };
 
 use super::take_map;
@@ -40,6 +40,8 @@ struct ByTarget {
     numbers: HashMap<MapData, u32, u32>,
     unloads: HashMap<MapData, u32, u64>,
     pythons: HashMap<MapData, u32, [u64; size_of::<PythonLayout>() / 8]>,
+    queue_lists: HashMap<MapData, u32, [u64; size_of::<QueueList>() / 8]>,
+    fault_events: HashMap<MapData, u32, u64>,
     windows: HashMap<MapData, u32, [u64; 3]>,
     spent: HashMap<MapData, u32, [u64; 3]>,
 }
@@ -68,10 +70,28 @@ impl TargetMaps {
             .map_err(io::Error::other)
     }
 
+    /// Has a process's queues copied as it dies. If that fails, its last poll stands in.
+    pub fn set_queues(&self, process: u32, list: QueueList) {
+        let _ = self.0.lock().queue_lists.insert(process, cast::<_, [u64; _]>(list), 0);
+    }
+
+    /// The same for its stack, and for the event at this address unless that is 0.
+    pub fn set_fault_event(&self, process: u32, address: u64) {
+        let _ = self.0.lock().fault_events.insert(process, address, 0);
+    }
+
     pub fn set_window(&self, process: u32, window: Window) -> io::Result<()> {
         let (mut maps, window): (_, [u64; 3]) = (self.0.lock(), cast(window));
         let _ = maps.spent.insert(process, [0; 3], IF_ABSENT);
         maps.windows.insert(process, window, 0).map_err(io::Error::other)
+    }
+
+    /// Removes what is kept by a process's number.
+    pub fn forget(&self, process: u32) {
+        let maps = &mut *self.0.lock();
+        let _ = (maps.unloads.remove(&process), maps.pythons.remove(&process));
+        let _ = (maps.windows.remove(&process), maps.spent.remove(&process));
+        let _ = (maps.queue_lists.remove(&process), maps.fault_events.remove(&process));
     }
 
     /// What the sampling of a process's launches has taken so far, unless it has been forgotten.
@@ -91,6 +111,8 @@ impl Maps {
             numbers: take_map(ebpf, "TARGETS")?,
             unloads: take_map(ebpf, "UNLOADS")?,
             pythons: take_map(ebpf, "PYTHONS")?,
+            queue_lists: take_map(ebpf, "QUEUE_LISTS")?,
+            fault_events: take_map(ebpf, "FAULT_EVENTS")?,
             windows: take_map(ebpf, "WINDOWS")?,
             spent: take_map(ebpf, "SPENT")?,
         };
@@ -146,9 +168,7 @@ impl Maps {
         if self.targets.number_of(pid) == Some(process) {
             let _ = self.targets.0.lock().numbers.remove(&pid);
         }
-        let ByTarget { unloads, pythons, windows, spent, .. } = &mut *self.targets.0.lock();
-        let _ = (unloads.remove(&process), pythons.remove(&process));
-        let _ = (windows.remove(&process), spent.remove(&process));
+        self.targets.forget(process);
         for (key, _) in self.reported.extract_if(|key, _| key.process == process) {
             let _ = self.losses.remove(&cast(key));
         }

@@ -59,6 +59,7 @@ impl Loader {
                 Map::Array(map)
                 | Map::HashMap(map)
                 | Map::LruHashMap(map)
+                | Map::PerCpuArray(map)
                 | Map::PerCpuHashMap(map)
                 | Map::RingBuf(map)
                 | Map::Unsupported(map),

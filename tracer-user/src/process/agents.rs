@@ -77,7 +77,7 @@ pub fn copy_signal(memory: &impl Memory, handle: u64) -> Option<CopySignal> {
 }
 
 /// ROCr numbers the CPUs, and those GPUs whose render nodes it could open.
-fn nodes(target: &Target) -> Option<Vec<Place>> {
+pub fn nodes(target: &Target) -> Option<Vec<Place>> {
     let descriptors = fs::read_dir(target.path("fd")).ok()?.take(MAX_DESCRIPTORS).flatten();
     let minor = |entry: fs::DirEntry| {
         let path = fs::read_link(entry.path()).ok()?;

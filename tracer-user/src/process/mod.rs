@@ -7,7 +7,9 @@ pub mod agents;
 pub mod code;
 pub mod code_source;
 pub mod device;
+mod dump;
 pub mod elf;
+pub mod faults;
 pub mod libraries;
 pub mod maps;
 mod program;
@@ -26,6 +28,7 @@ use std::{
 };
 
 use bytemuck::Pod;
+pub use dump::Dump;
 pub use program::Program;
 pub use resident::Effort;
 use resident::Residence;

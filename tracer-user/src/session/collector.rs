@@ -25,11 +25,11 @@ use crate::{
     discover::{Action, Origin, Tracee},
     host::{
         clock::{self, now_ns},
-        monitor::GpuMonitor,
+        monitor::{GpuMonitor, Urgency},
         processes,
         watchdog::Watchdog,
     },
-    inspect::{Command, Event},
+    inspect::{Command, Event, postmortem::Job},
     poll::{Poller, STALL_NS, TIMEOUT_NS},
     probe::Costs,
 };
@@ -228,6 +228,11 @@ impl Collector {
                     workers.inspect(program, keeps_probes);
                 }
                 Action::StopWorker { pid } => workers.stop(pid),
+                Action::ReadGpus => workers.config.gpus.read(Urgency::Now),
+                Action::ReadFault { number } => {
+                    let tracee = table.tracees.get(&number);
+                    tracee.inspect(|it| workers.postmortem(&it.program, Job::ReadFault));
+                }
                 Action::Forget { pid, number } => {
                     workers.forget(number);
                     self.poller.forget(number);
@@ -262,15 +267,21 @@ impl Collector {
 
     fn take_event(&mut self, number: u32, event: Event) -> Option<()> {
         let event = self.processes.take_event(number, event, self.state.is_attached);
-        let (tracee, schedule) =
-            (self.processes.table.tracees.get(&number)?, &mut self.poller.schedule);
+        let Processes { config, table, workers, .. } = &mut self.processes;
+        let (tracee, schedule) = (table.tracees.get(&number)?, &mut self.poller.schedule);
         if tracee.correlator.dispatches.awaits_poll() {
             schedule.next_poll_ns = schedule.next_poll_ns.min(now_ns());
         }
         match event? {
             Event::Kfd(file) => self.router.note_kfd(number, file),
             Event::DispatchLog { gpu_id, log } => self.poller.add_log(tracee, gpu_id, log),
-            Event::Mapped => self.output.stacks.as_mut()?.prepare(tracee),
+            Event::Mapped => {
+                // Most programs that load ROCm on a whole machine never use it.
+                if tracee.has_queues() || !config.watches_opens {
+                    workers.postmortem(&tracee.program, Job::Prepare);
+                }
+                self.output.stacks.as_mut()?.prepare(tracee)
+            }
             _ => {}
         }
         Some(())
@@ -294,6 +305,7 @@ impl Collector {
         if depth != Depth::Usual || !self.poller.schedule.may_defer(backlog, horizon_ns) {
             self.poller.schedule.note_packets_read(backlog, began_ns);
             if self.drain(horizon_ns, depth == Depth::Last).await {
+                self.processes.follow_deaths(horizon_ns);
                 self.read_packets(horizon_ns).await;
                 self.end_processes(horizon_ns);
             }
@@ -468,10 +480,13 @@ impl Collector {
 
     /// After the last poll: takes the answers so far, and gives whether a program waits for more.
     fn settle_last(&mut self, number: u32, end_ns: u64) -> bool {
-        use Event::{Code, Described, Gone};
+        use Event::{Code, Described, Examined, Gone, GpuFault};
         for message in self.channel.take() {
-            if let Message::Gpus(_) | Message::Program(_, Code(_) | Described(_) | Gone(_)) =
-                message
+            if let Message::Gpus(_)
+            | Message::Program(
+                _,
+                Code(_) | Described(_) | Examined(_) | GpuFault(_) | Gone(_),
+            ) = message
             {
                 self.receive(message);
             }

@@ -4,7 +4,7 @@
 use std::{io, sync::mpsc};
 
 use hsatrace_trace::{
-    Loss, Record, ThreadSample,
+    GpuFault, Loss, Record, ThreadSample,
     gaps::{CoverageKind, LossKind},
 };
 use tracer_common::maps::ADDED_BY_COLLECTOR;
@@ -15,7 +15,8 @@ use crate::{
     correlate::{Gpus, Span, TickConverter},
     discover::{Origin, ProcessTable},
     host::{clock::now_ns, kfd_child, monitor},
-    inspect::{Command, Event, Start, Workers},
+    inspect::{Command, Event, Start, Workers, postmortem::Job},
+    poll::read_dump,
     probe::{Bpf, Mmaps, NewCode, OpenWatcher},
 };
 
@@ -211,6 +212,10 @@ impl Processes {
                 tracee.cover(CoverageKind::Library, false, now_ns, &cause);
             }
             Event::Code(answer) => dispatches.namer.answer(answer, now_ns),
+            Event::GpuFault(fault) => {
+                tracee.out.push(Record::GpuFault(GpuFault { owner: tracee.record.owner, ..fault }))
+            }
+            Event::Examined(stacks) => tracee.examined(stacks),
             Event::Ready => (tracee.is_ready, dispatches.awaits_search) = (true, false),
             Event::Child(pid) => _ = self.add(pid, Origin::Found { is_rocm: false }),
             Event::Replaced(_) if tracee.exit.is_some() => {}
@@ -222,6 +227,29 @@ impl Processes {
             Event::Kfd(_) | Event::Mapped | Event::DispatchLog { .. } => return Some(event),
         }
         None
+    }
+
+    /// Keeps BPF ready for each program's death, and takes the dumps from before `horizon_ns`.
+    pub fn follow_deaths(&mut self, horizon_ns: u64) {
+        let Self { table, workers, bpf, .. } = self;
+        for (&number, tracee) in &mut table.tracees {
+            if let Some(list) = tracee.correlator.dispatches.changed_list() {
+                bpf.as_ref().inspect(|bpf| bpf.maps.targets.set_queues(number, list));
+                if tracee.has_queues() {
+                    workers.postmortem(&tracee.program, Job::FindEvent);
+                }
+            }
+            let mut has_failed = std::mem::take(&mut tracee.correlator.calls.effects.has_run_out);
+            if let Some(dump) = tracee.take_dump(horizon_ns) {
+                tracee.correlator.dispatches.take_dump(read_dump(&dump), &mut tracee.out);
+                has_failed |= tracee.has_rocm();
+                match tracee.has_rocm() {
+                    true => workers.postmortem(&tracee.program, Job::Examine(dump)),
+                    false => tracee.examined(None),
+                }
+            }
+            has_failed.then(|| workers.config.gpus.read(monitor::Urgency::Now));
+        }
     }
 
     /// The tracer was held up in `span`. Says what searches may have missed then.

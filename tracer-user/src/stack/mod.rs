@@ -3,6 +3,7 @@
 //! every thread, and the other for many quick ones.
 
 mod depth;
+mod dump;
 mod entries;
 mod join;
 mod kernel;
@@ -33,6 +34,7 @@ use hsatrace_trace::{Address, Frame};
 use rustc_hash::FxHashMap;
 
 pub use self::{
+    dump::{LastStacks, first_delivery},
     launchers::{Launchers, Whereabouts},
     native::{Native, Walk},
     profiler::{Capture, Profiler, Unnamed, python_layout},

@@ -85,7 +85,7 @@ struct Thread {
 pub struct Profiler<'a> {
     pub target: &'a Target,
     pub unwinder: Unwinder,
-    python: Option<Python<'a>>,
+    pub(super) python: Option<Python<'a>>,
     recent: Recent<'a>,
     refreshed: Option<Instant>,
     /// Changes when an [`Unnamed`] will not be met again, or may have come to mean something else.
@@ -117,6 +117,11 @@ impl<'a> Profiler<'a> {
             self.python = Python::find(self.target, &mut self.unwinder).ok().flatten();
             self.refreshed = None;
         }
+    }
+
+    /// As [`python_layout`], once it has been prepared.
+    pub fn python_layout(&self) -> Option<PythonLayout> {
+        self.python.as_ref().map(Python::probe_layout)
     }
 
     fn refresh(&mut self) {
@@ -257,7 +262,7 @@ impl<'a> Profiler<'a> {
         self.join(&walk, &stack.unwrap_or_default())
     }
 
-    fn join(&mut self, native: &Walk, stack: &Stack) -> Unnamed {
+    pub(super) fn join(&mut self, native: &Walk, stack: &Stack) -> Unnamed {
         let (none, python) = (Interpreter::default(), self.python.as_ref());
         let is_hidden = |address| python.is_some_and(|it| it.is_own(&mut self.unwinder, address));
         let interpreter = python.map_or(&none, |it| &it.interpreter);

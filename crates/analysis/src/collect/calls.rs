@@ -7,6 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::{Shared, context::kept};
 use crate::{
+    failure,
     registry::{AddressCache, Registry},
     rows::CallRow,
     spill::Event,
@@ -20,6 +21,9 @@ pub const NOTABLE_NS: u64 = 100_000;
 pub enum Role {
     Allocate,
     Free,
+    /// These two use a pool, in stream order, and stall nothing.
+    FromPool,
+    ToPool,
     Sync,
     Copy,
     Launch,
@@ -31,10 +35,9 @@ pub enum Role {
 
 /// The first row whose text starts a function's name gives its role.
 const ROLES: &[(&str, Role)] = &[
-    // These take from a pool, in stream order, and stall nothing.
-    ("hipMallocAsync", Role::Other),
-    ("hipMallocFromPoolAsync", Role::Other),
-    ("hipFreeAsync", Role::Other),
+    ("hipMallocAsync", Role::FromPool),
+    ("hipMallocFromPoolAsync", Role::FromPool),
+    ("hipFreeAsync", Role::ToPool),
     ("hipMalloc", Role::Allocate),
     ("hipExtMalloc", Role::Allocate),
     ("hipHostMalloc", Role::Allocate),
@@ -161,7 +164,9 @@ impl Calls {
             row.errors += u64::from(is_certain);
             let may_have_failed =
                 is_certain || matches!(call.arg("as_status"), Some(Value::Text(_)));
-            if may_have_failed && is_programs && !is_retried(row.domain, status) {
+            // Running out of memory is a finding of its own.
+            let is_told = is_retried(row.domain, status) || failure::is_out_of_memory(call);
+            if may_have_failed && is_programs && !is_told {
                 let new = || Failure { function, status, count: 0, process, is_certain };
                 self.failures.row(&(function, status), new)?.count += 1;
             }

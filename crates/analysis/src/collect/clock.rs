@@ -50,6 +50,15 @@ impl Clock {
         self.selected(start, end)
     }
 
+    /// Notes an instant, and gives whether it is selected.
+    pub fn at(&mut self, time: u64) -> bool {
+        self.clip(time, time).is_some()
+    }
+
+    pub fn is_before_start(&self, time: u64) -> bool {
+        self.origin.is_some_and(|origin| time < origin)
+    }
+
     #[inline]
     pub fn selected(&self, start: u64, end: u64) -> Option<(u64, u64)> {
         let is_in =

@@ -3,12 +3,12 @@
 use std::{collections::BTreeSet, time::UNIX_EPOCH};
 
 use hsatrace_trace::{
-    Agent, Call, Exit, ExitReason, GpuEvent, Library, Owner, Process, Session, State, ThreadSample,
-    Verdict, ranks, text::cut,
+    Agent, Call, Exit, GpuEvent, Library, Owner, Process, Session, State, ThreadSample, Verdict,
+    ranks, text::cut,
 };
 
-use super::{Shared, calls::Role, clock::Clock};
-use crate::{registry::Registry, rows::ProcessRow, spill::Event};
+use super::{Shared, calls::Role};
+use crate::{failure::Progress, registry::Registry, rows::ProcessRow, spill::Event};
 
 /// The most that we keep of any text that a record gives.
 pub const MAX_TEXT: usize = 200;
@@ -38,8 +38,7 @@ pub struct ProcessFacts {
     pub row: ProcessRow,
     claim: ranks::Claim,
     pub libraries: Vec<Library>,
-    /// The signal that killed it, and when.
-    pub death: Option<(Option<i32>, u64)>,
+    pub progress: Progress,
     /// The threads that launched kernels.
     pub launchers: Vec<u32>,
     /// The functions that threads never returned from.
@@ -135,13 +134,11 @@ impl Context {
         }
     }
 
-    pub fn exit(&mut self, exit: &Exit, clock: &mut Clock) -> Option<()> {
+    /// Gives the process.
+    pub fn exit(&mut self, exit: &Exit) -> Option<usize> {
         let id = self.process(exit.owner)?;
         self.processes[id].claim.life_ns.end = exit.time_ns;
-        if clock.clip(exit.time_ns, exit.time_ns).is_some() && exit.reason == ExitReason::Signal {
-            self.processes[id].death = Some((exit.signal, exit.time_ns));
-        }
-        Some(())
+        Some(id)
     }
 
     pub fn incident(&mut self, event: &GpuEvent, shared: &mut Shared) -> Option<()> {
@@ -164,7 +161,8 @@ impl Context {
 
 impl ProcessFacts {
     #[inline]
-    pub fn launched_on(&mut self, tid: Option<u32>) {
+    pub fn launched(&mut self, tid: Option<u32>, submit_ns: Option<u64>) {
+        self.progress.launched_ns = self.progress.launched_ns.max(submit_ns.unwrap_or(0));
         if let Some(tid) = tid
             && !self.launchers.contains(&tid)
             && self.launchers.len() < MAX_THREADS

@@ -101,6 +101,8 @@ pub struct Launches {
     pub cells: FxHashMap<(u32, Likeness, Option<u32>), Cell>,
     /// The processes of which only some launches have stacks.
     pub sampled: FxHashSet<usize>,
+    /// By a queue's row: the index of its oldest unfinished kernel, and the path that launched that.
+    pub heads: FxHashMap<usize, (u64, Option<u32>)>,
     held: VecDeque<Held>,
     /// How many have left `held`.
     settled: u32,
@@ -213,6 +215,9 @@ impl Launches {
         self.settled = self.settled.wrapping_add(1);
         let called = path.or_else(|| self.calls.get(&(process, correlation?))).map(|it| (it, 1.0));
         let (path, weight) = called.or_else(|| self.take_sample(packet)).unzip();
+        if let Some(head) = self.heads.get_mut(&packet.0).filter(|it| it.0 == packet.1) {
+            head.1 = path;
+        }
         let times_long = (cell.measured_ns + cell.first_ns + cell.other_ns) / LONG_NS;
         likeness.length = (times_long as u64).checked_ilog(4).map_or(0, |power| power as u8 + 1);
         // Likeness serves only to divide what has no stack.

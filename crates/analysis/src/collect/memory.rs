@@ -9,6 +9,7 @@ use super::{Shared, calls::Role};
 use crate::{registry::Registry, rows::CopyRow, spill::Event};
 
 const MAX_LIVE: usize = 400_000;
+const MAX_FREED: usize = 1 << 16;
 /// How far apart an allocation and its call may stand among their kind. A call waits for its stack.
 const NEARBY: usize = 4096;
 
@@ -17,14 +18,21 @@ pub struct Memory {
     pub pools: Registry<(usize, Option<u32>, Option<Space>), Pool, { 1 << 15 }>,
     /// By process and address.
     pub live: FxHashMap<(usize, u64), Allocation>,
+    /// The latest frees, oldest first.
+    pub freed: VecDeque<Freed>,
+    /// The time of the latest free that has made room.
+    pub forgotten_ns: u64,
     /// The bytes that were allocated, by path.
     pub allocated: FxHashMap<u32, f64>,
     pub copies: Registry<Option<Direction>, CopyRow, 8>,
     pub copiers: Registry<Copier, Copier, { 1 << 15 }>,
-    /// By process and correlation: calls that came before their allocations, and the reverse.
+    /// By process and correlation: calls that came before their allocations or frees, and the reverse.
     origins: VecDeque<((usize, u64), Origin)>,
-    addresses: VecDeque<((usize, u64), (u64, u64))>,
+    addresses: VecDeque<((usize, u64), Awaiting)>,
 }
+
+/// The address, time and size of what waits for its call.
+type Awaiting = (u64, u64, u64);
 
 /// A process, and a GPU to or from which it made measured copies.
 type Copier = (usize, Option<u32>);
@@ -42,11 +50,21 @@ pub struct Pool {
     pub allocated_bytes: f64,
 }
 
+#[derive(Clone, Copy)]
 pub struct Allocation {
     pub pool: u32,
     pub time_ns: u64,
     pub bytes: u64,
     pub origin: Option<Origin>,
+}
+
+pub struct Freed {
+    pub process: usize,
+    pub address: u64,
+    pub time_ns: u64,
+    pub origin: Option<Origin>,
+    /// `None` if its size is not known. Its time is 0 if it was made before the trace.
+    pub allocation: Option<Allocation>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -69,41 +87,82 @@ impl Memory {
             Some(old) if of.op == MemoryOp::Free => old.pool as usize,
             _ => self.pools.id(&(process, of.gpu_id, of.space), new)?,
         };
-        let pool = &mut self.pools[id];
+        let (pool, bytes) = (
+            &mut self.pools[id],
+            old.map(|old| old.bytes).filter(|_| of.op == MemoryOp::Free).or(of.bytes),
+        );
+        let size = bytes.unwrap_or(0);
         if of.op == MemoryOp::Free {
             pool.frees += 1;
-            pool.older_frees += u64::from(old.is_none());
-            let bytes = old.map(|old| old.bytes).or(of.bytes);
-            shared.spill.push(Event::FREE, process, id, time, bytes.unwrap_or(0));
-            return Some(());
+            pool.older_frees +=
+                u64::from(old.is_none_or(|it| shared.clock.is_before_start(it.time_ns)));
+            shared.spill.push(Event::FREE, process, id, time, size);
+        } else if !shared.clock.is_before_start(of.time_ns) {
+            // The flight recorder keeps those that are older and still live.
+            pool.allocations += 1;
+            pool.allocated_bytes += size as f64;
+            shared.spill.push(Event::ALLOCATE, process, id, time, size);
         }
-        let bytes = of.bytes.unwrap_or(0);
-        pool.allocations += 1;
-        pool.allocated_bytes += bytes as f64;
-        shared.spill.push(Event::ALLOCATE, process, id, time, bytes);
-        let Some(key) = key else { return Some(()) };
-        let call = of.correlation.map(|correlation| (process, correlation));
+        let Some(key @ (_, address)) = key else { return Some(()) };
+        // A free's call is of use only for its stack.
+        let is_wanted = of.op == MemoryOp::Allocate || shared.launches.is_on;
+        let call = of.correlation.filter(|_| is_wanted).map(|correlation| (process, correlation));
         let origin = call.and_then(|call| take(&mut self.origins, call));
         if let (Some(call), None) = (call, origin) {
-            remember(&mut self.addresses, (call, (key.1, bytes)));
+            remember(&mut self.addresses, (call, (address, time.0, size)));
         }
-        self.credit(origin, bytes);
-        let allocation = Allocation { pool: id as u32, time_ns: time.0, bytes, origin };
+        let allocation = Allocation { pool: id as u32, time_ns: time.0, bytes: size, origin };
+        if of.op == MemoryOp::Free {
+            let older = bytes.map(|_| Allocation { time_ns: 0, origin: None, ..allocation });
+            if self.freed.len() == MAX_FREED {
+                self.forgotten_ns = self.freed.pop_front()?.time_ns.max(self.forgotten_ns);
+            }
+            let (time_ns, allocation) = (time.0, old.or(older));
+            self.freed.push_back(Freed { process, address, time_ns, origin, allocation });
+            return Some(());
+        }
+        self.credit(origin, size);
         (self.live.len() < MAX_LIVE).then(|| self.live.insert(key, allocation)).map(|_| ())
     }
 
     #[inline]
     pub fn called(&mut self, process: usize, call: &Call, origin: Origin, role: Role) {
-        if role != Role::Allocate {
+        let is_free = matches!(role, Role::Free | Role::ToPool) && origin.path.is_some();
+        if !is_free && !matches!(role, Role::Allocate | Role::FromPool) {
             return;
         }
-        let Some((address, bytes)) = take(&mut self.addresses, (process, call.correlation)) else {
+        let Some((address, time_ns, bytes)) =
+            take(&mut self.addresses, (process, call.correlation))
+        else {
             return remember(&mut self.origins, ((process, call.correlation), origin));
         };
-        self.credit(Some(origin), bytes);
-        if let Some(allocation) = self.live.get_mut(&(process, address)) {
-            allocation.origin = Some(origin);
+        let freed = self.freed.iter_mut().rev().take(NEARBY);
+        let mut freed = freed.filter(|it| (it.process, it.address) == (process, address));
+        if is_free {
+            return freed
+                .find(|it| it.time_ns == time_ns)
+                .into_iter()
+                .for_each(|it| it.origin = Some(origin));
         }
+        let live = self.live.get_mut(&(process, address)).into_iter();
+        let mut all = live.chain(freed.filter_map(|it| it.allocation.as_mut()));
+        all.find(|it| it.time_ns == time_ns).into_iter().for_each(|it| it.origin = Some(origin));
+        self.credit(Some(origin), bytes);
+    }
+
+    /// What a process had allocated at a time, with each address. It is whole unless that is before
+    /// `forgotten_ns`.
+    pub fn held_at(
+        &self,
+        process: usize,
+        time_ns: u64,
+    ) -> impl Iterator<Item = (u64, &Allocation)> {
+        let live =
+            self.live.iter().filter(move |it| it.0.0 == process).map(|(key, it)| (key.1, it));
+        let later =
+            self.freed.iter().filter(move |it| it.process == process && it.time_ns > time_ns);
+        let later = later.filter_map(|it| Some((it.address, it.allocation.as_ref()?)));
+        live.chain(later).filter(move |it| it.1.time_ns <= time_ns)
     }
 
     fn credit(&mut self, origin: Option<Origin>, bytes: u64) {

@@ -6,6 +6,7 @@ pub mod calls;
 pub mod clock;
 pub mod collectives;
 pub mod context;
+pub mod fates;
 pub mod gaps;
 pub mod kernels;
 pub mod launches;
@@ -16,13 +17,14 @@ pub mod samples;
 pub mod stacks;
 
 pub use clock::Selection;
-use hsatrace_trace::{Call, Dispatch, Record, Source};
+use hsatrace_trace::{Call, Dispatch, GpuEvent, MemoryOp, Record, Source};
 
 use self::{
     calls::Calls,
     clock::Clock,
     collectives::Collectives,
     context::Context,
+    fates::Fates,
     gaps::Gaps,
     launches::Launches,
     markers::Markers,
@@ -42,6 +44,7 @@ pub struct Analysis {
     pub(crate) markers: Markers,
     pub(crate) memory: Memory,
     pub(crate) stacks: Stacks,
+    pub(crate) fates: Fates,
     pub(crate) gaps: Gaps,
     pub(crate) complete: bool,
     /// Records for which one of our tables had no room.
@@ -96,7 +99,14 @@ impl Analysis {
                 queues.id(context.process(r.owner)?, r.queue, r.gpu_id).map(drop)?
             }
             Record::Marker(r) => self.markers.add(context.process(r.owner)?, r, shared)?,
-            Record::Memory(r) => self.memory.add(context.process(r.owner)?, r, shared)?,
+            Record::Memory(r) => {
+                let process = context.process(r.owner)?;
+                if r.op == MemoryOp::Allocate && !shared.clock.is_past_selection(r.time_ns) {
+                    let latest_ns = &mut context.processes[process].progress.allocated_ns;
+                    *latest_ns = r.time_ns.max(*latest_ns);
+                }
+                self.memory.add(process, r, shared)?
+            }
             Record::Copy(copy) => {
                 let process = context.process(copy.owner)?;
                 let returned_ns = || self.returns.get(&(process, copy.correlation?));
@@ -130,15 +140,32 @@ impl Analysis {
                 self.complete = true;
             }
             Record::Clock(pair) => shared.clock.saw(pair.time_ns),
-            Record::Agent(agent) => context.agent(agent)?,
+            Record::Agent(agent) => {
+                self.fates.vram.agent(agent);
+                context.agent(agent)?
+            }
             Record::Process(process) => context.describe(process)?,
             Record::ThreadSample(sample) => context.thread_sample(sample, shared)?,
             Record::Verdict(verdict) => context.verdict(verdict)?,
             Record::Exit(exit) => {
                 self.gaps.exit(exit, &shared.clock);
-                context.exit(exit, &mut shared.clock)?
+                let process = context.exit(exit)?;
+                shared.clock.at(exit.time_ns).then(|| self.fates.exit(process, exit));
+            }
+            Record::Death(death) if shared.clock.at(death.time_ns) => {
+                self.fates.death(context.process(death.owner)?, death)?
+            }
+            &Record::GpuFault(fault) if shared.clock.at(fault.time_ns) => {
+                self.fates.of(context.process(fault.owner)?).fault.get_or_insert(fault);
+            }
+            &Record::GpuEvent(GpuEvent {
+                owner: Some(owner), gpu_id, time_ns, ref event, ..
+            }) if event == "fault" && shared.clock.at(time_ns) => {
+                self.fates.of(context.process(owner)?).fault_event.get_or_insert((gpu_id, time_ns));
             }
             Record::GpuEvent(event) => context.incident(event, shared)?,
+            Record::VramSample(sample) => self.fates.sample(sample)?,
+            Record::Incident(incident) => self.fates.incident(incident)?,
             Record::Loss(loss) => self.gaps.loss(loss, &shared.clock),
             Record::Coverage(coverage) => {
                 if let Some(owner) = coverage.distrusted() {
@@ -161,7 +188,11 @@ impl Analysis {
             self.returns.insert((process, call.correlation), end_ns);
         }
         let path = self.stacks.path(process, call.stack);
-        self.memory.called(process, call, Origin { function: function as u32, path }, role);
+        let origin = Origin { function: function as u32, path };
+        self.memory.called(process, call, origin, role);
+        if call.result.is_some_and(|status| status != 0) && self.shared.clock.at(call.start_ns) {
+            self.left_out += u64::from(self.fates.failed(process, call, origin).is_none());
+        }
         if let Some(path) = path {
             let Shared { clock, spill, launches, .. } = &mut self.shared;
             launches.called(process, call.correlation, path);
@@ -174,7 +205,8 @@ impl Analysis {
     #[inline]
     fn dispatch(&mut self, dispatch: &Dispatch) -> Option<()> {
         let (packet, process) = (&dispatch.packet, self.context.process(dispatch.packet.owner)?);
-        self.context.processes[process].launched_on(packet.tid);
+        let submit_ns = packet.submit_ns.filter(|&ns| !self.shared.clock.is_past_selection(ns));
+        self.context.processes[process].launched(packet.tid, submit_ns);
         self.is_ours = packet.source != Source::Import;
         let returned_ns = || self.returns.get(&(process, packet.correlation?));
         let launched_ns = if self.is_ours { packet.submit_ns } else { returned_ns() };

@@ -54,6 +54,9 @@ pub struct Queue {
     pub sequence: Vec<u32>,
     /// Kernels that were never seen to end, oldest first.
     pub in_flight: Vec<usize>,
+    /// The oldest packet that was never seen to end, and when the one before it had.
+    pub unfinished: Option<Unfinished>,
+    pub ended_ns: u64,
     /// The last kernels that ended, oldest first.
     pub retired: [Option<usize>; LISTED],
     /// Up to the end of the selected time.
@@ -62,6 +65,17 @@ pub struct Queue {
     previous: Option<Previous>,
     /// The last dispatch's window, which the next packet's stamps may shorten.
     window: Option<Window>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Unfinished {
+    pub index: u64,
+    /// A time before it started, or 0.
+    pub sent_ns: u64,
+    /// `None` for a barrier.
+    pub kernel: Option<usize>,
+    pub grid: Option<[u32; 3]>,
+    pub workgroup: Option<[u32; 3]>,
 }
 
 /// The packet that came last.
@@ -106,6 +120,10 @@ impl Queues {
         let kernel = self.kernels.id(of.kernel.as_ref())?;
         let site = self.site(queue, kernel)?;
         let (stamps, before) = (stamps(&of.packet), self.follow(queue, &of.packet, false));
+        if let Some(first) = self.queues[queue].unfinished.as_mut().filter(|it| it.index == index) {
+            (first.kernel, first.grid, first.workgroup) = (Some(kernel), of.grid, of.workgroup);
+            shared.launches.heads.insert(queue, (index, None));
+        }
         // The host may be far ahead, so the end of a window tells the GPU's pace best.
         let instant = end_ns.or(submit_ns).or(start_ns);
         let (start, end) = stamps.unwrap_or([instant.unwrap_or(shared.clock.latest); 2].into());
@@ -201,6 +219,20 @@ impl Queues {
     fn follow(&mut self, queue: usize, packet: &Packet, is_barrier: bool) -> Option<Previous> {
         let (queue, stamps) = (&mut self.queues[queue], stamps(packet));
         let Packet { index, end_ns, .. } = *packet;
+        match end_ns {
+            Some(end_ns) => (queue.unfinished, queue.ended_ns) = (None, end_ns),
+            None => {
+                let sent_ns = packet.submit_ns.or(packet.start_ns).unwrap_or(0);
+                let (kernel, grid, workgroup) = Default::default();
+                queue.unfinished.get_or_insert(Unfinished {
+                    index,
+                    sent_ns,
+                    kernel,
+                    grid,
+                    workgroup,
+                });
+            }
+        }
         let this = Previous { index, end_ns, is_measured: stamps.is_some(), is_barrier };
         let before = queue.previous.replace(this).filter(|it| it.index.wrapping_add(1) == index);
         if let Some(mut window) = queue.window.take() {

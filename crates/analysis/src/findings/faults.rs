@@ -1,81 +1,39 @@
-//! What went wrong outright: crashes, hangs, the driver's events, and calls that failed.
+//! What went wrong outright, but for deaths: hangs, the driver's events, and calls that failed.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use hsatrace_trace::{
     status_name,
-    text::{count, counted, duration, signal_name},
+    text::{count, counted, duration},
 };
 
-use super::{CRASH, Evidence, Finding, GPU_FAULT, HANG, Subject};
+use super::{Evidence, Finding, GPU_FAULT, HANG, MOST, Subject};
 use crate::{
     activity,
     collect::{calls::Failure, context::Incident, queues::Queue, samples::Stall},
 };
 
-/// The most crashes, and kinds of failed call, that are told.
-const MOST: usize = 8;
 /// The threshold of [`activity::hang`].
 const HANG_NS: u64 = 5_000_000_000;
 
-pub fn all(evidence: &Evidence) -> Vec<Finding> {
-    let context = &evidence.analysis.context;
-    let mut deaths: Vec<_> = (0..context.processes.len())
-        .filter_map(|process| Some((context.processes[process].death?, process)))
-        .collect();
-    // The first to die is the likeliest cause of the rest.
-    deaths.sort_by_key(|&((_, time), _)| time);
-    let crashes = deaths.into_iter().filter_map(|(death, process)| crash(evidence, process, death));
-    let incidents = context.incidents.iter().zip(&evidence.timeline.ran_then);
+/// `told` are the memory faults of processes. Each stops its queues, and is its GPU's event too.
+pub fn all(evidence: &Evidence, told: &[Finding]) -> Vec<Finding> {
+    let is_told = |finding: &Finding| {
+        let Subject { pid, gpu_id, .. } = finding.subject;
+        let is_part = finding.id == "hang" || finding.name.as_deref() == Some("fault");
+        is_part
+            && told
+                .iter()
+                .any(|it| it.subject.gpu_id == gpu_id && (pid.is_none() || it.subject.pid == pid))
+    };
+    let incidents = evidence.analysis.context.incidents.iter().zip(&evidence.timeline.ran_then);
     let mut failures: Vec<_> = evidence.analysis.calls.failures.iter().collect();
     failures.sort_by_key(|failure| Reverse(failure.count));
-    let findings = crashes
-        .take(MOST)
-        .chain(hangs(evidence))
+    let findings = hangs(evidence)
+        .into_iter()
         .chain(incidents.map(|(incident, &kernel)| gpu_event(evidence, incident, kernel)))
         .chain(failures.into_iter().take(MOST).map(|failure| failed_calls(evidence, failure)));
-    findings.collect()
-}
-
-fn crash(
-    evidence: &Evidence,
-    process: usize,
-    (signal, time): (Option<i32>, u64),
-) -> Option<Finding> {
-    let (facts, queues) =
-        (&evidence.analysis.context.processes[process], &evidence.analysis.queues);
-    let own: Vec<&Queue> = queues.queues.iter().filter(|queue| queue.process == process).collect();
-    if own.is_empty() && facts.calls == 0 {
-        return None;
-    }
-    let in_flight: Vec<_> = own.iter().flat_map(|queue| &queue.in_flight).take(MOST).collect();
-    let retired: Vec<_> =
-        own.iter().flat_map(|queue| queue.retired.iter().flatten()).take(MOST).collect();
-    let subject = evidence.subject(process, None);
-    let signal = signal.map_or("a signal".into(), signal_name);
-    let mut text = format!("{} died of {signal} at {}.", subject.process(), evidence.when(time));
-    let kernels = |ids: &[&usize]| ids.iter().map(|&&id| evidence.kernel(id)).collect::<Vec<_>>();
-    let functions = facts.unfinished.iter().take(MOST).map(|&id| evidence.function(id)).collect();
-    for (title, names) in [
-        ("Kernels in flight", kernels(&in_flight)),
-        ("Last retired", kernels(&retired)),
-        ("Calls that never returned", functions),
-    ] {
-        if !names.is_empty() {
-            text += &format!(" {title}: {}.", names.join("; "));
-        }
-    }
-    let symbol = in_flight.first().and_then(|&&id| queues.kernels.names[id].symbol.clone());
-    let moment = Some(evidence.moment(time, 0));
-    Some(Finding {
-        id: "crash",
-        text,
-        symbol,
-        moment,
-        subject,
-        weight: CRASH,
-        ..Finding::default()
-    })
+    findings.filter(|finding| !is_told(finding)).collect()
 }
 
 /// A finding for each long wait on a GPU that hangs.
@@ -109,16 +67,15 @@ fn hang(evidence: &Evidence, queue: &Queue) -> Option<Finding> {
         id: "hang",
         text,
         cost_ns: Some(ns),
-        frame: None,
         symbol: kernel.and_then(|id| queues.kernels.names[id].symbol.clone()),
-        name: None,
         moment: Some(evidence.moment(start, ns)),
         subject,
         weight: HANG,
+        ..Finding::default()
     })
 }
 
-fn gpu_event(evidence: &Evidence, incident: &Incident, kernel: Option<usize>) -> Finding {
+fn gpu_event(evidence: &Evidence, incident: &Incident, kernel: Option<(usize, bool)>) -> Finding {
     let Incident { gpu_id, event, first_ns, pid, .. } = *incident;
     let (weight, advice) = match event {
         "fault" => (GPU_FAULT, "A kernel touched memory that it may not; `dmesg` has the address."),
@@ -130,7 +87,7 @@ fn gpu_event(evidence: &Evidence, incident: &Incident, kernel: Option<usize>) ->
         _ => (0.05, "Its clocks were lowered: check its cooling and its power limit."),
     };
     let running =
-        kernel.map(|id| format!(" The last kernel to start was {}.", evidence.kernel(id)));
+        kernel.map(|(id, _)| format!(" The last kernel to start was {}.", evidence.kernel(id)));
     let gpu_index = evidence.analysis.context.gpu(Some(gpu_id)).and_then(|gpu| gpu.1);
     let subject = Subject { gpu_id: Some(gpu_id), gpu_index, pid, rank: None };
     let text = format!(
@@ -143,7 +100,9 @@ fn gpu_event(evidence: &Evidence, incident: &Incident, kernel: Option<usize>) ->
     Finding {
         id: "gpu-event",
         text,
-        symbol: kernel.and_then(|id| evidence.analysis.queues.kernels.names[id].symbol.clone()),
+        symbol: kernel
+            .filter(|it| it.1)
+            .and_then(|it| evidence.analysis.queues.kernels.names[it.0].symbol.clone()),
         name: Some(event.into()),
         moment: Some(evidence.moment(first_ns, 0)),
         subject,

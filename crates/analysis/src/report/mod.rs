@@ -6,7 +6,7 @@ pub(crate) mod text;
 
 use std::{cmp::Reverse, collections::BTreeSet, mem};
 
-use hsatrace_trace::{Verdict, text::counted};
+use hsatrace_trace::{Incident, Verdict, text::counted};
 use serde::Serialize;
 
 pub use crate::rows::*;
@@ -27,6 +27,7 @@ pub struct Report {
     pub window_ns: Option<(u64, u64)>,
     pub complete: bool,
     pub notices: Vec<String>,
+    pub incidents: Vec<Incident>,
     pub verdicts: Vec<Verdict>,
     pub findings: Vec<Finding>,
     pub gpus: Vec<GpuRow>,
@@ -94,6 +95,7 @@ impl Report {
         self.complete &= more.complete;
         self.votes.extend(more.votes);
         merge(&mut self.notices, more.notices, String::clone, |_, _| {});
+        self.incidents.extend(more.incidents);
         self.verdicts.extend(more.verdicts);
         self.findings.extend(more.findings);
         self.gpus.extend(more.gpus);

@@ -2,7 +2,10 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use hsatrace_trace::text::{Table, count, counted, duration, lost, printable};
+use hsatrace_trace::{
+    Incident,
+    text::{Table, count, counted, duration, lost, printable, wall_time},
+};
 
 use super::{Report, tables};
 use crate::{
@@ -16,11 +19,17 @@ impl Report {
     pub fn text(&self, rows: usize) -> impl Display {
         fmt::from_fn(move |f| {
             self.headline(f)?;
-            for verdict in &self.verdicts {
-                writeln!(f)?;
-                verdict.text.iter().try_for_each(|line| writeln!(f, "{}", printable(line)))?;
+            for Incident { time, text, .. } in heading(f, "Saved for", &self.incidents, rows)? {
+                paragraph(f, "- ", &format!("{} UTC, {text}", wall_time(time)))?;
             }
-            write_findings(f, &self.findings)?;
+            // Another job may have hung as this one crashed.
+            if self.incidents.first().is_none_or(|it| it.cause == "hang") {
+                self.write_verdicts(f)?;
+                write_findings(f, &self.findings)?;
+            } else {
+                write_findings(f, &self.findings)?;
+                self.write_verdicts(f)?;
+            }
             section(f, "GPUs", &self.gpus, usize::MAX, tables::gpus)?;
             if let Some(steps) = tables::steps(&self.steps) {
                 writeln!(f, "\nSteps")?;
@@ -44,6 +53,14 @@ impl Report {
             }
             self.omissions(f, rows)
         })
+    }
+
+    fn write_verdicts(&self, f: &mut Formatter) -> fmt::Result {
+        for verdict in &self.verdicts {
+            writeln!(f)?;
+            verdict.text.iter().try_for_each(|line| writeln!(f, "{}", printable(line)))?;
+        }
+        Ok(())
     }
 
     fn headline(&self, f: &mut Formatter) -> fmt::Result {

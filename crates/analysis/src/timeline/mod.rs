@@ -50,8 +50,8 @@ pub struct Timeline {
     pub before_runs: Vec<Spent>,
     pub threads: Vec<Scheduling>,
     pub levels: Vec<Level>,
-    /// The kernel that ran at the first of each row of incidents.
-    pub ran_then: Vec<Option<usize>>,
+    /// The last kernel to start before the first of each row of incidents, and whether it still ran.
+    pub ran_then: Vec<Option<(usize, bool)>>,
     pub votes: Vec<Vote>,
 }
 
@@ -194,7 +194,9 @@ impl Timeline {
             _ => {
                 let gpu_id = Some(analysis.context.incidents[id].gpu_id);
                 let gpu = self.gpus.iter().find(|gpu| gpu.gpu_id == gpu_id);
-                self.ran_then[id] = gpu.and_then(|gpu| Some(gpu.running?.1));
+                self.ran_then[id] = gpu
+                    .and_then(|gpu| gpu.running)
+                    .map(|(end, kernel)| (kernel, end >= event.start));
             }
         }
     }

@@ -53,6 +53,8 @@ pub struct Entry {
     pub sampled_ns: Option<u64>,
     pub dispatches: u64,
     pub hangs: u32,
+    #[serde(default)]
+    pub incidents: Vec<IncidentEntry>,
     pub complete: bool,
     #[serde(default)]
     pub likely_complete: bool,
@@ -70,6 +72,16 @@ pub enum State {
     Exec,
     /// It ended while nobody was watching.
     Vanished,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct IncidentEntry {
+    pub time: String,
+    pub cause: String,
+    pub kernel: Option<String>,
+    pub line: Option<String>,
+    /// From the daemon's directory. `None` if the rate limit refused one.
+    pub file: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -38,7 +38,7 @@ const TABLES: [(&str, &[(&str, Type)]); 4] = [
         ("job_step", Text), ("job_array", Text), ("job_het", Text), ("boot_time", Text),
         ("sampled_ns", Integer), ("user_gpu_seconds", Real), ("job_gpu_seconds", Real),
         ("namespace_gpu_seconds", Real), ("start_timestamp", Timestamp), ("open_timestamp", Timestamp),
-        ("last_seen_timestamp", Timestamp), ("end_timestamp", Timestamp),
+        ("last_seen_timestamp", Timestamp), ("end_timestamp", Timestamp), ("incidents", Text),
     ]),
     ("kernel", &[("id", Text), ("symbol", Text), ("kernel", Text), ("dispatches", Integer)]),
     ("code_object", &[("id", Text), ("hash", Text), ("uri", Text), ("bytes", Integer)]),
@@ -236,7 +236,9 @@ fn progress(entry: &Entry) -> Progress {
 }
 
 fn entry_of<A: Accounting>(mut row: Value) -> io::Result<Entry> {
-    row["libraries"] = serde_json::from_str(row["libraries"].as_str().unwrap_or("[]"))?;
+    for list in ["libraries", "incidents"] {
+        row[list] = serde_json::from_str(row[list].as_str().unwrap_or("[]"))?;
+    }
     // These fields are in no column, or in a table of their own.
     [row["format_version"], row["process"]] = [0.into(), 0.into()];
     [row["kernels"], row["code_objects"]] = [json!({}), json!([])];

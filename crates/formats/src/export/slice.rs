@@ -110,6 +110,10 @@ impl Placer {
             Record::Exit(exit) => Span::instant(exit.time_ns),
             Record::GpuEvent(event) => Span::instant(event.time_ns),
             Record::GpuSample(sample) => Span::instant(sample.time_ns),
+            Record::VramSample(sample) => Span::instant(sample.time_ns),
+            Record::GpuFault(fault) => Span::instant(fault.time_ns),
+            Record::Death(death) => Span::instant(death.time_ns),
+            Record::Incident(incident) => Span::instant(incident.time_ns),
             Record::Coverage(coverage) => Span::instant(coverage.time_ns),
             Record::Loss(Loss { start_ns, end_ns, .. }) => {
                 let end_ns = end_ns.unwrap_or(self.now_ns.max(start_ns.unwrap_or(0)));

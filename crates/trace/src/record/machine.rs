@@ -83,3 +83,27 @@ pub struct GpuSample {
     /// Temperature.
     pub temperature_celsius: Option<f64>,
 }
+
+/// Who holds a GPU's memory, by the driver's accounts. It covers every process on it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct VramSample {
+    /// The GPU.
+    pub gpu_id: u32,
+    /// When it was read.
+    pub time_ns: u64,
+    /// What all processes hold together.
+    pub bytes: u64,
+    /// Those that hold most, largest first.
+    pub holders: Vec<Holder>,
+}
+
+/// A process in a [`VramSample`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    /// On the host.
+    pub pid: u32,
+    /// The kernel's name for it.
+    pub name: Option<String>,
+    /// What it holds.
+    pub bytes: u64,
+}

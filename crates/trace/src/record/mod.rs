@@ -3,6 +3,7 @@
 mod address;
 mod args;
 mod call;
+mod failure;
 mod hang;
 mod machine;
 mod process;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 pub use address::Address;
 pub use args::Args;
 pub use call::*;
+pub use failure::*;
 pub use hang::*;
 pub use machine::*;
 pub use process::*;
@@ -57,6 +59,10 @@ pub enum Record {
     Marker(Marker),
     GpuEvent(GpuEvent),
     GpuSample(GpuSample),
+    VramSample(VramSample),
+    GpuFault(GpuFault),
+    Death(Box<Death>),
+    Incident(Box<Incident>),
     Verdict(Verdict),
     ThreadGroup(ThreadGroup),
     Coverage(Coverage),
@@ -102,6 +108,9 @@ impl Record {
             Self::Copy(r) => Some(r.owner),
             Self::Memory(r) => Some(r.owner),
             Self::Marker(r) => Some(r.owner),
+            Self::GpuFault(r) => Some(r.owner),
+            Self::Death(r) => Some(r.owner),
+            Self::Incident(r) => r.owner,
             Self::GpuEvent(r) => r.owner,
             Self::Coverage(r) => r.owner,
             Self::Loss(r) => r.owner,
@@ -111,6 +120,7 @@ impl Record {
             | Self::Clock(_)
             | Self::Agent(_)
             | Self::GpuSample(_)
+            | Self::VramSample(_)
             | Self::Verdict(_)
             | Self::ThreadGroup(_) => None,
         }

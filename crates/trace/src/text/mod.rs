@@ -73,9 +73,15 @@ pub fn word(value: impl Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().into()
 }
 
+/// A time in RFC 3339, to the second: `2026-03-01 14:00:00`.
+pub fn wall_time(time: &str) -> String {
+    time.get(..19).unwrap_or_default().replace('T', " ")
+}
+
 /// A signal: `SIGKILL`.
 pub fn signal_name(signal: i32) -> String {
-    let names = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM";
+    let names = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
+                 CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
     let name = (1..).zip(names.split(' ')).find(|&(number, _)| number == signal);
     name.map_or(format!("signal {signal}"), |(_, name)| format!("SIG{name}"))
 }

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 STAMP_MAGIC = int.from_bytes(b"softgpu", "little")
+ACCESSES = {"read": b"gpuread", "write": b"gpuwrite"}
 SYMBOLS = {
     "add": "vector_add",
     "scale": "_Z5scale5stampPf",
@@ -14,6 +15,7 @@ SYMBOLS = {
     "softmax": "_ZN2nn9attention15softmax_forwardINS0_6configIfLi64EEELb1EEEv5stampPf",
 }
 HOST_TO_DEVICE = 1
+OUT_OF_MEMORY = 2
 
 hip = ctypes.CDLL("libamdhip64.so")
 
@@ -29,17 +31,28 @@ def record(ev: str, **fields: object) -> None:
 
 def allocate(size: int) -> ctypes.c_void_p:
     address = ctypes.c_void_p()
-    check(hip.hipMalloc(ctypes.byref(address), ctypes.c_size_t(size)))
+    status = hip.hipMalloc(ctypes.byref(address), ctypes.c_size_t(size))
+    if status == OUT_OF_MEMORY:
+        raise MemoryError(f"HIP cannot allocate {size} bytes")
+    check(status)
     return address
+
+
+def free(address: ctypes.c_void_p) -> None:
+    check(hip.hipFree(address))
 
 
 def upload(data: bytes) -> None:
     check(hip.hipMemcpy(buffer, data, ctypes.c_size_t(len(data)), HOST_TO_DEVICE))
 
 
-def launch(kernel: str, microseconds: float, tag: int = 0) -> None:
-    """The software GPU takes this long over it, and logs the tag."""
-    stamp = (ctypes.c_uint64 * 3)(STAMP_MAGIC, int(1000 * microseconds), tag)
+def launch(kernel: str, microseconds: float, tag: int = 0, access: str = "") -> None:
+    """The software GPU takes this long over it, and logs the tag.
+
+    With an `access`, the kernel ends by reading or writing the address `tag`.
+    """
+    magic = int.from_bytes(ACCESSES[access], "little") if access else STAMP_MAGIC
+    stamp = (ctypes.c_uint64 * 3)(magic, int(1000 * microseconds), tag)
     arguments = (ctypes.c_void_p * 2)(ctypes.addressof(stamp), ctypes.addressof(buffer))
     check(hip.hipModuleLaunchKernel(kernels[kernel], 1, 1, 1, 64, 1, 1, 0, None, arguments, None))
 

@@ -73,7 +73,7 @@ enum Format {
     Parquet,
 }
 
-fn instant(text: &str) -> Result<SystemTime> {
+pub fn instant(text: &str) -> Result<SystemTime> {
     let text = text.trim();
     // A bare number could be a year, or a date without its dashes.
     let has_unit = text.parse::<f64>().is_err();
@@ -133,7 +133,7 @@ impl Args {
         if self.format == Format::Jsonl {
             return self.read(|line, _| Ok(write_json_line(&mut out, &line)?));
         }
-        let mut listing = Listing::default();
+        let mut listing = Listing::new(&self.dir);
         self.read(|line, _| Ok(listing.add(&line, out)?))?;
         Ok(listing.print(out)?)
     }

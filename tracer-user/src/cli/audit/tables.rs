@@ -3,37 +3,52 @@
 use std::{
     collections::BTreeMap,
     io::{self, Write},
+    path::{Path, PathBuf},
     time::Duration,
 };
 
-use hsatrace_trace::text::{Table, bytes, count, counted, cut, signal_name, write_json_line};
+use hsatrace_trace::text::{
+    Table, bytes, count, counted, cut, printable, short_names, signal_name, wall_time,
+    write_json_line,
+};
 use serde_json::json;
 
 use crate::{
     cli::ps::placement,
-    daemon::audit::{Entry, Gap, Group, Holder, Holdings, Line, Query, State, Timelines},
+    daemon::audit::{
+        Entry, Gap, Group, Holder, Holdings, IncidentEntry, Line, Query, State, Timelines,
+    },
     host::identity::marked,
 };
 
 /// A longer listing comes in several tables, each in order.
 const MAX_ROWS: usize = 50_000;
 const MAX_COMMAND_CHARS: usize = 120;
+const MAX_KERNEL_CHARS: usize = 56;
 
 fn time(text: Option<&String>) -> String {
-    text.and_then(|text| text.get(..19)).unwrap_or_default().replace('T', " ")
+    text.map(|text| wall_time(text)).unwrap_or_default()
 }
 
-#[derive(Default)]
-pub struct Listing(Vec<[String; 10]>);
+pub struct Listing {
+    /// The daemon's, which its incidents' files are named from.
+    dir: PathBuf,
+    /// Each with the lines that follow it.
+    rows: Vec<([String; 10], Vec<String>)>,
+}
 
 impl Listing {
+    pub fn new(dir: &Path) -> Self {
+        Self { dir: dir.into(), rows: Vec::new() }
+    }
+
     pub fn add(&mut self, line: &Line, out: &mut dyn Write) -> io::Result<()> {
         match line {
-            Line::Process(entry) => self.0.push(process_row(entry)),
-            Line::Gap(gap) => self.0.push(gap_row(gap)),
+            Line::Process(entry) => self.rows.push((process_row(entry), self.incidents(entry))),
+            Line::Gap(gap) => self.rows.push((gap_row(gap), Vec::new())),
             Line::Unknown => {}
         }
-        if self.0.len() < MAX_ROWS { Ok(()) } else { self.print(out) }
+        if self.rows.len() < MAX_ROWS { Ok(()) } else { self.print(out) }
     }
 
     #[rustfmt::skip]
@@ -43,10 +58,32 @@ impl Listing {
     ];
 
     pub fn print(&mut self, out: &mut dyn Write) -> io::Result<()> {
-        self.0.sort_by(|a, b| a[0].cmp(&b[0]));
+        self.rows.sort_by(|a, b| a.0[0].cmp(&b.0[0]));
         let mut table = Table::new(&Self::HEADINGS);
-        self.0.drain(..).for_each(|row| table.row(row));
-        if table.is_empty() { Ok(()) } else { write!(out, "{table}") }
+        self.rows.iter().for_each(|row| table.row(&row.0));
+        let notes = [Vec::new()].into_iter().chain(self.rows.drain(..).map(|row| row.1));
+        for (line, notes) in table.to_string().lines().zip(notes).filter(|_| !table.is_empty()) {
+            writeln!(out, "{line}")?;
+            notes.iter().try_for_each(|note| writeln!(out, "  ↳ {}", printable(note)))?;
+        }
+        Ok(())
+    }
+
+    fn incidents(&self, entry: &Entry) -> Vec<String> {
+        let line = |IncidentEntry { time, cause, kernel, line, file }: &IncidentEntry| {
+            let kernel = kernel.iter().map(|name| short_names(&[name], MAX_KERNEL_CHARS).concat());
+            let about = kernel.chain(line.clone()).map(|it| format!(", {it}"));
+            let file = file.as_ref().map(|file| self.dir.join(file));
+            let file = match &file {
+                Some(file) if file.exists() => file.to_string_lossy(),
+                Some(file) => format!("{} (not there)", file.display()).into(),
+                None => "no file, as snapshots_per_hour was used up".into(),
+            };
+            format!("{cause} at {}{}: {file}", wall_time(time), String::from_iter(about))
+        };
+        let bare = (entry.incidents.is_empty() && entry.hangs > 0)
+            .then(|| counted(entry.hangs.into(), "hang", "hangs"));
+        entry.incidents.iter().map(line).chain(bare).collect()
     }
 }
 

@@ -13,7 +13,7 @@ const MAX_ENDED: usize = 1024;
 pub struct QueueIds {
     /// Ids from this on are of queues that were made since we began to watch.
     pub first_new: u64,
-    next: u64,
+    pub next: u64,
     /// How many of those were followed, or have been reported as missed.
     accounted: u64,
     gap_since_ns: Option<u64>,

@@ -2,6 +2,7 @@
 //! that names them. Doorbells and polls both feed it.
 
 mod ids;
+mod last_looks;
 mod polls;
 mod stamps;
 
@@ -9,6 +10,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use hsatrace_trace::{Address, Owner, Record};
 use ids::QueueIds;
+use last_looks::LastLooks;
 use stamps::{Signals, Use};
 use tracer_common::{
     aql::{Packet, PacketKind},
@@ -50,6 +52,7 @@ pub struct Dispatches {
     logged_ns: u64,
     ids: QueueIds,
     signals: Signals,
+    last: LastLooks,
     doorbells_lost_ns: u64,
     /// What the first half of a poll read, and when that began.
     readings: Vec<SignalReading>,
@@ -101,6 +104,7 @@ impl Dispatches {
         tracker.note_lost_doorbells(self.doorbells_lost_ns);
         queue.begin(tracker, self.since_ns);
         self.ids.note(id);
+        self.last.needs_list = true;
         self.queues.insert(id, queue);
         self.namer.prepare();
         let (ring, size) = (Some(Address(ring)), Some(size));
@@ -217,6 +221,9 @@ impl Dispatches {
     pub fn settle(&mut self, now_ns: u64, announce_ns: u64, out: &mut Vec<Record>) {
         self.settle_names(now_ns, out);
         self.report_early(now_ns, out);
+        if now_ns < self.last.held_until_ns {
+            return;
+        }
         let now_ns = if self.expects_log { now_ns.min(self.logged_ns) } else { now_ns };
         let horizon = Horizon { now_ns, announce_ns, expects_doorbells: self.sees_doorbells };
         self.queues.values_mut().for_each(|queue| queue.tracker.settle(horizon, out));
@@ -230,6 +237,7 @@ impl Dispatches {
                 queue.tracker.name(packet.index, kernel);
             }
         });
+        self.describe_heads();
     }
 
     /// Emits all that is left of the queues that are gone and wait for no names, or of all queues
@@ -241,6 +249,7 @@ impl Dispatches {
             self.namer.give_up(u64::MAX);
             self.settle_names(u64::MAX, out);
         }
+        self.describe_heads();
         let is_over = |it: &Queue| is_last || it.is_gone && !it.tracker.awaits_names();
         for (id, mut queue) in self.queues.extract_if(.., |_, it| is_over(it)) {
             if let Some(state) = (end.take_state)(id).filter(|_| !queue.is_broken) {
@@ -248,6 +257,7 @@ impl Dispatches {
                 let cursor = if is_detach { 0 } else { state.cursor };
                 queue.tracker.walked(cursor, state.lost_barriers, state.lost_others);
             }
+            self.last.note_end(&queue);
             queue.end(is_detach, self.sees_doorbells, now_ns, out);
             self.signals.uses.retain(|_, used| used.packet.queue != id);
             self.ids.note_ended(id);

@@ -38,6 +38,9 @@ impl Dispatches {
         out: &mut Vec<Record>,
     ) -> Backlog {
         self.readings = readings.signals;
+        if readings.queues.iter().any(|it| it.indexes.is_some()) {
+            self.last.vanished.clear();
+        }
         self.polled_ns = readings.queues.first().map_or(self.polled_ns, |it| it.span.start_ns);
         let is_urgent = !self.readings.is_empty() || self.namer.awaits_poll();
         let backlogs = readings.queues.iter().filter_map(|reading| {

@@ -34,6 +34,8 @@ pub struct Effects {
     /// Calls are probed for their own records too, and then have no effects.
     pub wants_markers: bool,
     pub wants_memory: bool,
+    /// An allocation has failed, so it matters who holds the GPUs' memory now.
+    pub has_run_out: bool,
 }
 
 impl Effects {
@@ -82,6 +84,7 @@ impl Effects {
                 if !is_nested {
                     self.report_if_unseen(LossKind::Memory, call, out);
                 }
+                self.has_run_out |= hsatrace_analysis::failure::is_out_of_memory(call);
                 self.allocations.called(role, call, is_nested, &self.places, out);
             }
             Role::Copy { .. } if self.wants_memory => {

@@ -46,11 +46,19 @@ impl Tracker {
         let from = self.place(self.announced_below).unwrap_or_else(|place| place);
         let is_due = |held: &&Held| held.seen_ns < horizon.announce_ns && !held.awaits_name();
         for held in self.held.range(from..).take_while(is_due) {
-            let so_far = self.record(held, held.kernel.clone(), held.own.map(|own| own.producer));
-            out.extend(so_far.map(|record| Record::Begun(Box::new(record))));
+            out.extend(self.so_far(held).map(|record| Record::Begun(Box::new(record))));
             self.announced_below = held.index + 1;
         }
         self.report_unknown(out);
+    }
+
+    /// The record of a packet that is held, as far as it is known.
+    pub fn peek(&self, index: u64) -> Option<Record> {
+        self.so_far(&self.held[self.place(index).ok()?])
+    }
+
+    fn so_far(&self, held: &Held) -> Option<Record> {
+        self.record(held, held.kernel.clone(), held.own.map(|own| own.producer))
     }
 
     fn is_front_settled(&mut self, horizon: Horizon) -> bool {

@@ -193,6 +193,10 @@ impl Tracker {
         }
     }
 
+    pub fn awaits_name(&self, index: u64) -> bool {
+        self.place(index).is_ok_and(|place| self.held[place].awaits_name())
+    }
+
     pub fn awaits_names(&self) -> bool {
         self.held.iter().any(Held::awaits_name)
     }

@@ -97,6 +97,11 @@ impl Queue {
         self.written.index
     }
 
+    /// The packet that headed it at the last poll, or the write index.
+    pub fn front_index(&self) -> u64 {
+        self.front.index
+    }
+
     /// Whether a packet headed it at the last poll.
     pub fn has_work(&self) -> bool {
         self.head.is_some_and(|head| self.front.index < head.write_index)

@@ -11,7 +11,9 @@ mod store;
 mod tests;
 
 pub use holdings::{Group, Holder, Holdings, Shares, Timelines};
-pub use hsatrace_formats::audit::{CodeEntry, Entry, FORMAT_VERSION, Gap, Line, State};
+pub use hsatrace_formats::audit::{
+    CodeEntry, Entry, FORMAT_VERSION, Gap, IncidentEntry, Line, State,
+};
 use hsatrace_formats::audit::{rfc3339, time};
 use hsatrace_trace::secrets::mask_command;
 pub use query::{Query, Workload};

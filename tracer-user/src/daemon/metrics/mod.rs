@@ -3,15 +3,18 @@
 mod text;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, VecDeque},
     sync::Arc,
 };
 
-use hsatrace_trace::{Agent, GpuSample, Process, gaps::GapTally, text::cut};
+use hsatrace_trace::{Agent, GpuSample, Incident, Process, gaps::GapTally, text::cut};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use super::account::{Account, GpuUse};
+use super::{
+    account::{Account, GpuUse},
+    audit::{Entry, IncidentEntry},
+};
 
 /// How many pairs of a workload and a GPU have series of their own. Further ones share a series,
 /// except each tenant's first few, so that one tenant cannot push out the others.
@@ -24,6 +27,9 @@ const TOP_KERNELS: usize = 5;
 const MAX_LABEL_CHARS: usize = 160;
 /// How long a series outlives its last process, so that its last values are scraped.
 const LINGER_NS: u64 = 300_000_000_000;
+/// The latest incidents have a series each, for this long.
+const MAX_INCIDENTS: usize = 64;
+const INCIDENTS_KEPT_NS: u64 = 3_600_000_000_000;
 /// The collector sends a `clock` record every second, so this long a silence is a fault.
 const HELD_UP_NS: u64 = 30_000_000_000;
 
@@ -38,6 +44,7 @@ pub struct MetricsState {
     uses: BTreeMap<(u32, Workload), Usage>,
     pub processes_opened: u64,
     pub crashes: u64,
+    incidents: VecDeque<Listed>,
     pub gaps: GapTally,
     snapshots: BTreeMap<&'static str, u64>,
     pub recorder_bytes: usize,
@@ -60,6 +67,14 @@ type Workload = [String; 7];
 const WORKLOAD_LABELS: [&str; 7] =
     ["pod", "namespace", "container", "job_id", "job_user", "job_partition", "claimed"];
 
+struct Listed {
+    pid: Option<u32>,
+    gpu_id: Option<u32>,
+    time_ns: u64,
+    workload: Workload,
+    what: IncidentEntry,
+}
+
 /// One workload on one GPU.
 #[derive(Default)]
 struct Usage {
@@ -77,17 +92,23 @@ struct Usage {
     seen_ns: u64,
 }
 
+fn workload_of(entry: &Entry, partition: Option<&String>) -> Workload {
+    let (process, user) = (&entry.process, entry.user());
+    let container = process.container.as_ref().map(|id| id.chars().take(12).collect());
+    let is_claimed = [process.job_verified, process.pod_verified].contains(&Some(false));
+    let claimed = is_claimed.then(|| "true".into());
+    let Process { pod, namespace, job, .. } = process;
+    let labels = [pod, namespace, &container, job, &user, &partition.cloned(), &claimed];
+    labels.map(|text| cut(text.as_deref().unwrap_or(""), MAX_LABEL_CHARS))
+}
+
 impl MetricsState {
     fn use_of(&mut self, account: &Account, gpu_id: u32) -> &mut Usage {
-        let (process, user) = (&account.entry.process, account.entry.user());
-        let container = process.container.as_ref().map(|id| id.chars().take(12).collect());
-        let is_claimed = [process.job_verified, process.pod_verified].contains(&Some(false));
-        let claimed = is_claimed.then(|| "true".into());
-        let Process { pod, namespace, job, .. } = process;
-        let labels = [pod, namespace, &container, job, &user, &account.partition, &claimed];
-        let mut key =
-            (gpu_id, labels.map(|text| cut(text.as_deref().unwrap_or(""), MAX_LABEL_CHARS)));
-        let tenant = namespace.clone().filter(|_| process.pod_verified == Some(true)).or(user);
+        let Account { entry, partition, .. } = account;
+        let mut key = (gpu_id, workload_of(entry, partition.as_ref()));
+        let namespace = entry.process.namespace.clone();
+        let tenant =
+            namespace.filter(|_| entry.process.pod_verified == Some(true)).or(entry.user());
         let has_room = || {
             self.uses.len() < MAX_USES_OF_ALL_TENANTS
                 && self.uses.values().filter(|of| of.tenant == tenant).count() < TENANTS_USES
@@ -124,6 +145,7 @@ impl MetricsState {
             (of.processes, of.hung, of.vram_bytes) = (0, 0, of.vram_bytes.and(Some(0)));
             now_ns < of.seen_ns + LINGER_NS
         });
+        self.incidents.retain(|it| now_ns < it.time_ns + INCIDENTS_KEPT_NS);
         for account in accounts {
             self.count(account, now_ns);
             for (&gpu_id, gpu) in account.gpus.iter().filter(|(_, gpu)| gpu.is_used || gpu.is_hung)
@@ -139,6 +161,22 @@ impl MetricsState {
     pub fn count_hang(&mut self, account: &Account, gpu_id: u32, now_ns: u64) {
         let of = self.use_of(account, gpu_id);
         (of.hangs, of.seen_ns) = (of.hangs + 1, now_ns);
+    }
+
+    /// It replaces its process's last one of the same cause.
+    pub fn list_incident(
+        &mut self,
+        of: &Incident,
+        what: &IncidentEntry,
+        entry: Option<&Entry>,
+        partition: Option<&String>,
+    ) {
+        let (pid, gpu_id, time_ns) = (of.owner.map(|it| it.pid), of.gpu_id, of.time_ns);
+        self.incidents
+            .retain(|it| (it.pid, it.gpu_id, &it.what.cause) != (pid, gpu_id, &what.cause));
+        self.incidents.truncate(MAX_INCIDENTS - 1);
+        let workload = entry.map(|it| workload_of(it, partition)).unwrap_or_default();
+        self.incidents.push_front(Listed { pid, gpu_id, time_ns, workload, what: what.clone() });
     }
 
     /// `outcome` is `saved`, `failed` or `limited`.

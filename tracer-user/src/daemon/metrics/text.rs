@@ -1,6 +1,10 @@
 //! The metrics in Prometheus's text format.
 
-use std::{collections::BTreeMap, fs};
+use std::{
+    collections::BTreeMap,
+    fs,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use hsatrace_trace::{
     gaps::{LossKind, Lost},
@@ -11,8 +15,8 @@ use rustix::{
     time::{ClockId, clock_gettime},
 };
 
-use super::{MetricsState, TOP_KERNELS, Usage, WORKLOAD_LABELS, Workload};
-use crate::host::clock::now_ns;
+use super::{Listed, MetricsState, TOP_KERNELS, Usage, WORKLOAD_LABELS, Workload, kernel_label};
+use crate::host::clock::{boot_time, now_ns};
 
 /// A series: its labels, as [`labels`] writes them, and its value.
 type Series = (String, f64);
@@ -92,6 +96,31 @@ impl MetricsState {
         let opens = self.processes_opened as f64;
         page.single("opens_total", "Processes that have opened a GPU.", opens);
         page.single("crashes_total", "GPU processes that have crashed.", self.crashes as f64);
+        let incidents = self.incidents.iter().map(|it| self.incident(it));
+        page.family(
+            "incident_timestamp_seconds",
+            "When each of the last hour's incidents was.",
+            incidents,
+        );
+    }
+
+    fn incident(&self, Listed { pid, gpu_id, time_ns, workload, what }: &Listed) -> Series {
+        let shown = |text: &Option<String>| {
+            text.as_deref().filter(|_| !self.hides_kernels).map(kernel_label)
+        };
+        let about = [
+            pid.map(|it| it.to_string()),
+            Some(what.cause.clone()),
+            shown(&what.kernel),
+            shown(&what.line),
+            what.file.clone(),
+        ];
+        let about = about.iter().map(|text| text.as_deref().unwrap_or(""));
+        let names = WORKLOAD_LABELS.into_iter().chain(["pid", "cause", "kernel", "line", "file"]);
+        let gpu = gpu_id.map(|id| self.of_gpu(id)).unwrap_or_default();
+        let time = boot_time() + Duration::from_nanos(*time_ns);
+        let seconds = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        (gpu + &labels(names.zip(workload.iter().map(String::as_str).chain(about))), seconds as f64)
     }
 
     fn devices(&self, page: &mut Page) {

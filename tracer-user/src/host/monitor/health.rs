@@ -11,7 +11,7 @@ use hsatrace_trace::{
     gaps::{CoverageKind, LossKind},
 };
 
-use super::{Event, Options, Subject};
+use super::{Event, Options, Subject, Urgency, vram::Accounts};
 use crate::host::{self, clock::now_ns, gauges, smi, topology, usage};
 
 /// The driver keeps only a few events, so they are read often.
@@ -27,15 +27,15 @@ pub struct Watch<'a> {
 }
 
 impl Watch<'_> {
-    /// Sends to `opened` once the devices are open. It returns when `ended` is closed, or with true
+    /// Sends to `opened` once the devices are open. It returns when `requests` is closed, or with true
     /// when GPUs have been partitioned, added or removed.
-    pub fn run(self, opened: mpsc::Sender<()>, ended: &mpsc::Receiver<()>) -> bool {
+    pub fn run(self, opened: mpsc::Sender<()>, requests: &mpsc::Receiver<Urgency>) -> bool {
         // Our streams keep such a GPU from being partitioned, so they are open only while another
         // process does that anyway.
         let may_be_partitioned =
             self.gpus.iter().any(|gpu| topology::can_be_partitioned(self.root, gpu));
         let (mut events, mut is_listening, mut gauges_at) = (None, None, Instant::now());
-        let (mut opened, mut last_cause) = (Some(&opened), None);
+        let (mut opened, mut last_cause, mut accounts) = (Some(&opened), None, Accounts::default());
         loop {
             let may_listen =
                 self.options.wants_health && (!may_be_partitioned || usage::is_in_use(self.root));
@@ -56,17 +56,43 @@ impl Watch<'_> {
                 if self.options.wants_health && !self.send_gauges() && opened.is_some() {
                     self.cover(CoverageKind::GpuSample, false, "the driver has no gauges in sysfs");
                 }
+                self.options.wants_health.then(|| accounts.want(Urgency::Soon));
             }
+            accounts.read_if_due(&self);
             opened.take().inspect(|opened| _ = opened.send(()));
             let rest = if self.options.wants_health { EVENTS_EVERY } else { GAUGES_EVERY };
-            let has_ended = ended.recv_timeout(rest * self.options.slower)
-                != Err(mpsc::RecvTimeoutError::Timeout);
+            let has_ended = self.rest(rest * self.options.slower, requests, &mut accounts);
             events.iter_mut().for_each(|events| self.send_events(events));
             if has_ended {
                 if self.options.is_lasting {
                     self.cover(CoverageKind::GpuEvent, false, "the devices were closed");
                 }
                 return false;
+            }
+        }
+    }
+
+    /// Reads only the accounts until the time is over, or a request is urgent. Gives whether
+    /// `requests` has been closed.
+    fn rest(
+        &self,
+        time: Duration,
+        requests: &mpsc::Receiver<Urgency>,
+        accounts: &mut Accounts,
+    ) -> bool {
+        let end = Instant::now() + time;
+        loop {
+            let until = accounts.due_at().map_or(end, |at| at.min(end));
+            let request = requests.recv_timeout(until.saturating_duration_since(Instant::now()));
+            request
+                .into_iter()
+                .filter(|_| self.options.wants_health)
+                .for_each(|it| accounts.want(it));
+            accounts.read_if_due(self);
+            match request {
+                Err(mpsc::RecvTimeoutError::Disconnected) => return true,
+                _ if request == Ok(Urgency::Now) || Instant::now() >= end => return false,
+                _ => {}
             }
         }
     }

@@ -2,6 +2,7 @@
 
 mod clocks;
 mod health;
+mod vram;
 
 use std::{
     path::{Path, PathBuf},
@@ -47,6 +48,15 @@ pub enum Subject {
     AnyPid(u32, Arc<[Client]>),
 }
 
+/// Why the driver is to be read before its time.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    /// A process may have allocated or freed memory.
+    Soon,
+    /// One has failed, and its memory is about to be given back. Events are read too.
+    Now,
+}
+
 pub struct Options {
     /// Whether gauges and events are read.
     pub wants_health: bool,
@@ -57,7 +67,8 @@ pub struct Options {
     pub send: Box<dyn Fn(Event) + Send + Sync>,
 }
 
-/// Watching and closing can block, so the collector's loop calls only [`Self::unless_own`].
+/// Watching and closing can block, so the collector's loop calls only [`Self::unless_own`] and
+/// [`Self::read`].
 pub struct GpuMonitor {
     options: Options,
     state: Mutex<State>,
@@ -72,7 +83,7 @@ struct State {
 /// Dropping it ends the thread, which passes on the last events and closes the devices.
 struct Watching {
     root: PathBuf,
-    going_on: mpsc::Sender<()>,
+    going_on: mpsc::Sender<Urgency>,
     /// Has a message once the devices are open, and is closed when they are.
     progress: mpsc::Receiver<()>,
 }
@@ -87,6 +98,13 @@ impl GpuMonitor {
         let (monitor, is_own) = (self.clone(), |it: &Watching| it.root == Path::new("/"));
         if !self.state.try_lock().is_some_and(|state| state.watching.as_ref().is_some_and(is_own)) {
             let _ = spawn("gpus", move || work(&monitor));
+        }
+    }
+
+    /// Has it read who holds the GPUs' memory, unless the devices are being opened or closed.
+    pub fn read(&self, urgency: Urgency) {
+        if let Some(State { watching: Some(watching), .. }) = self.state.try_lock().as_deref() {
+            let _ = watching.going_on.send(urgency);
         }
     }
 

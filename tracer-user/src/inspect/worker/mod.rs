@@ -28,7 +28,9 @@ use crate::{
         self,
         clock::{now_ns, thread_time},
         dispatch_log::DispatchLog,
-        identity, processes,
+        identity,
+        monitor::Urgency,
+        processes,
     },
     probe::{Attachment, FileId},
     process::{
@@ -182,6 +184,10 @@ impl Worker<'_> {
         }
         self.find_execs_and_children();
         let has_changed = self.has_resized() | is_due;
+        if has_changed && self.seen.newest_queue.is_some() {
+            // The runtime reserves addresses for the GPU's memory too.
+            self.config.gpus.read(Urgency::Soon);
+        }
         self.find_open();
         if self.seen.titled_at.is_some_and(|at| at.elapsed() > TITLE_EVERY) {
             self.find_title();

@@ -11,8 +11,15 @@ use super::{
     Python, Recent, Stack,
     frames::{self, Raw},
     layout::{Layout, field},
+    objects::{HANDLERS, Objects},
 };
-use crate::{process::Memory, stack::Copied};
+use crate::{
+    process::{Dump, Memory},
+    stack::{Copied, module::Loaded, native::MAX_DEPTH},
+};
+
+/// More than the fields of a code object take, in any version.
+const CODE_BYTES: u32 = 256;
 
 /// A thread's frames, innermost first.
 #[derive(Default)]
@@ -44,6 +51,15 @@ impl<M: Memory> Memory for Pieces<'_, M> {
             Some((_, word)) => Copied(0, &word.to_le_bytes()).read_into(0, buffer),
             None => self.native.read_into(address, buffer),
         })
+    }
+}
+
+/// A dump, and for the pages of the interpreter that the process had not touched, its file.
+struct WithFile<'a>(&'a Dump, &'a Loaded);
+
+impl Memory for WithFile<'_> {
+    fn read_into(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        self.0.read_into(address, buffer).or_else(|| self.1.read_into(address, buffer))
     }
 }
 
@@ -94,7 +110,24 @@ impl<'a> Python<'a> {
             frame_bytes: layout.frame_bytes() as u32,
             // The pointers to its file, its name and its lines follow each other.
             code_stamp: code.file as u32,
+            code_bytes: CODE_BYTES,
+            code_parts: match layout.minor {
+                11.. => [code.file, code.name, code.lines, HANDLERS, 0],
+                _ => [code.file, code.name, code.lines, 0, code.bytecode],
+            }
+            .map(|offset| offset as u32),
         }
+    }
+
+    /// The frames of the thread state at `state`, or none if that is 0.
+    pub fn dumped(&self, dump: &Dump, state: u64) -> Stack {
+        if state == 0 {
+            return Stack::default();
+        }
+        let (mut objects, mut raws) = (Objects::new(self.objects.layout), Vec::new());
+        let end = frames::walk(dump, &objects.layout, state, &mut { MAX_DEPTH }, &mut raws);
+        let memory = WithFile(dump, &self.file);
+        Stack::named(&raws, end, |raw| objects.call(&memory, raw, &mut { usize::MAX }))
     }
 
     /// The stack is broken at a frame whose code has been freed since the copy.

@@ -33,7 +33,7 @@ const IS_TEXT: u64 = 1 << 28;
 const TEXT_STATE: u64 = 32;
 const BYTES: u64 = 32;
 /// From 3.11.
-const HANDLERS: u64 = 40;
+pub(super) const HANDLERS: u64 = 40;
 /// How far before the bytecode it says where a function's preamble ends.
 const PREAMBLE_BEFORE: u64 = 16;
 

@@ -7,7 +7,7 @@ import { data, legend, report } from "./load.js";
 import { count, counted, duration, instant, percent, processName } from "./text.js";
 
 const FILES_NAMED = 3;
-const GRAVE = ["collective-mismatch", "crash", "gpu-event", "hang"];
+const GRAVE = ["collective-mismatch", "crash", "gpu-event", "hang", "out-of-memory"];
 /** The findings whose moment is a gap in a GPU's work, or a call. */
 const GAPS = ["collective-mismatch", "cpu-starved", "delayed-start", "exposed-copies", "idle-gaps", "launch-bound", "straggler"];
 

@@ -108,6 +108,20 @@ pub(super) fn table_of(record: &Record) -> Option<(&'static str, Columns)> {
             columns!(gpu_id time_ns busy_percent:Real vram_used_bytes power_watts:Real
                 temperature_celsius:Real),
         ),
+        Record::VramSample(_) => ("vram_sample", columns!(gpu_id time_ns bytes holders:Text)),
+        Record::GpuFault(_) => {
+            ("gpu_fault", columns!(pid process time_ns gpu_id address:Text access:Text))
+        }
+        Record::Death(_) => (
+            "death",
+            columns!(pid process time_ns signal oom_killed:Flag from_outside:Flag address:Text tid
+                frames:Text cut:Flag main_frames:Text queues:Text),
+        ),
+        Record::Incident(_) => (
+            "incident",
+            columns!(pid process time_ns time:Text cause:Text gpu_id user:Text text:Text
+                kernel:Text line:Text),
+        ),
         Record::Coverage(_) => {
             ("coverage", columns!(pid process time_ns what:Text covered:Flag cause:Text))
         }

@@ -186,6 +186,25 @@ fn rare(rng: &mut Rng) -> Record {
         },
         9 => Record::Stack(Stack { owner, frames: vec![Frame::default()], ..Stack::default() }),
         10 => Record::Name(Name { owner, name, handle: address(rng), ..Name::default() }),
+        11 if rng.bool() => match rng.u8(..4) {
+            0 => Record::GpuFault(GpuFault {
+                owner,
+                time_ns,
+                address: address(rng),
+                ..GpuFault::default()
+            }),
+            1 => {
+                let queues = vec![LastLook { symbol: Some(name), ..LastLook::default() }];
+                Record::Death(Death { owner, address: ring, queues, ..Death::default() }.into())
+            }
+            2 => {
+                Record::Incident(Incident { owner: some, text: name, ..Default::default() }.into())
+            }
+            _ => {
+                let holders = vec![Holder { pid: owner.pid, name: Some(name), bytes: time_ns }];
+                Record::VramSample(VramSample { holders, ..VramSample::default() })
+            }
+        },
         11 => {
             Record::GpuEvent(GpuEvent { owner: some, time_ns, event: name, ..Default::default() })
         }

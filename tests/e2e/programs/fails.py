@@ -1,0 +1,134 @@
+"""A GPU program that fails in the way that its first argument names.
+
+The tests find a line by the comment at its end.
+"""
+
+import ctypes
+import faulthandler
+import os
+import resource
+import sys
+import threading
+import time
+
+import gpukit
+
+MIB = 1 << 20
+GIB = 1 << 30
+LONG_US = 30e6
+cache = []
+
+
+def warm_up():
+    for _ in range(20):
+        gpukit.launch("scale", 100)
+        gpukit.synchronize()
+
+
+def segv():
+    ctypes.string_at(8)  # segv
+
+
+def abort():
+    os.abort()  # abort
+
+
+def after_a_launch(die):
+    warm_up()
+    gpukit.launch("gemm", LONG_US)  # launch
+    gpukit.launch("softmax", 10)
+    time.sleep(0.002)
+    die()
+
+
+def after_the_end(die):
+    gpukit.launch("gemm", 30_000)
+    gpukit.synchronize()
+    die()
+
+
+def handled():
+    faulthandler.enable()
+    after_a_launch(segv)
+
+
+def in_a_thread():
+    thread = threading.Thread(target=after_a_launch, args=(abort,))
+    thread.start()
+    thread.join()  # join
+
+
+def wait():
+    after_a_launch(gpukit.done)
+
+
+def make_buffer(size):
+    return gpukit.allocate(size)  # allocate
+
+
+def touch(address, access):
+    warm_up()
+    gpukit.record("touch", address=address)
+    gpukit.launch("gemm", 100, address, access)  # touch
+    gpukit.launch("softmax", 10)
+    gpukit.synchronize()  # synchronize
+
+
+def overrun():
+    touch(make_buffer(8 * MIB).value + 8 * MIB + 40, "write")
+
+
+def use_after_free():
+    buffer = make_buffer(8 * MIB)
+    gpukit.free(buffer)  # free
+    touch(buffer.value + MIB, "read")
+
+
+def null():
+    touch(4096, "read")
+
+
+def grow_cache():
+    cache.append(gpukit.allocate(768 * MIB))  # grow
+
+
+def step():
+    activations = gpukit.allocate(GIB)  # activations
+    gpukit.launch("add", 100)
+    grow_cache()
+    gpukit.free(activations)
+
+
+def leak():
+    while True:
+        step()
+        time.sleep(0.005)
+
+
+def recover():
+    try:
+        leak()
+    except MemoryError:
+        while cache:
+            gpukit.free(cache.pop())
+        step()
+    warm_up()
+
+
+def crowd():
+    cache.append(gpukit.allocate(63 * GIB))
+    time.sleep(1.5)
+    gpukit.allocate(2 * GIB)
+
+
+def fill_the_host():
+    while True:
+        cache.append(bytearray(b"x" * 16 * MIB))
+
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+weights = gpukit.allocate(6 * GIB if {"leak", "recover"} & set(sys.argv) else MIB)
+gpukit.ready()
+what, *names = [word for word in sys.argv[1:] if word in globals()]
+globals()[what](*(globals()[name] for name in names))
+gpukit.done()
