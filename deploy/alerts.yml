@@ -10,19 +10,40 @@ groups:
           severity: critical
         annotations:
           summary: "Work has stopped on GPU {{ $labels.gpu_id }} of {{ $labels.hostname }}"
-          description: "Run `hsatrace stuck` there, or `hsatrace report` on the newest file in the daemon's incidents folder."
+          description: >-
+            {{- range printf "topk(3, hsatrace_incident_timestamp_seconds{hostname=%q, cause=~'hang'} > time() - 3600)" $labels.hostname | query -}}
+            Pid {{ .Labels.pid }} of {{ .Labels.job_user }}: {{ .Labels.cause }}
+            {{- with .Labels.kernel }}, kernel {{ . }}{{ end }}{{ with .Labels.line }}, in {{ . }}{{ end }}.
+            {{ end }}Run `hsatrace stuck` or `hsatrace incidents` there.
       - alert: GpuFaultOrReset
         expr: increase(hsatrace_gpu_events_total{event=~"fault|reset"}[10m]) > 0
         labels:
           severity: critical
         annotations:
           summary: "GPU {{ $labels.gpu_id }} of {{ $labels.hostname }} reported a {{ $labels.event }}"
+          description: >-
+            {{- range printf "topk(3, hsatrace_incident_timestamp_seconds{hostname=%q, cause=~'fault'} > time() - 660)" $labels.hostname | query -}}
+            Pid {{ .Labels.pid }} of {{ .Labels.job_user }}: {{ .Labels.cause }}
+            {{- with .Labels.kernel }}, kernel {{ . }}{{ end }}{{ with .Labels.line }}, in {{ . }}{{ end }}.
+            {{ end }}Run `hsatrace incidents` there.
       - alert: GpuProcessCrashed
         expr: increase(hsatrace_crashes_total[10m]) > 0
         labels:
           severity: warning
         annotations:
           summary: "A GPU process crashed on {{ $labels.hostname }}"
+          description: >-
+            {{- range printf "topk(3, hsatrace_incident_timestamp_seconds{hostname=%q, cause=~'crash|fault|out-of-memory'} > time() - 660)" $labels.hostname | query -}}
+            Pid {{ .Labels.pid }} of {{ .Labels.job_user }}: {{ .Labels.cause }}
+            {{- with .Labels.kernel }}, kernel {{ . }}{{ end }}{{ with .Labels.line }}, in {{ . }}{{ end }}.
+            {{ end }}Run `hsatrace incidents` there.
+      - alert: GpuProcessOutOfMemory
+        expr: time() - hsatrace_incident_timestamp_seconds{cause=~"out-of-memory|low-memory"} < 600
+        labels:
+          severity: warning
+        annotations:
+          summary: "Pid {{ $labels.pid }} of {{ $labels.job_user }} ended on {{ $labels.hostname }}: {{ $labels.cause }}"
+          description: "Run `hsatrace incidents` there."
       - alert: GpuHeldIdle
         expr: >-
           hsatrace_vram_bytes > 2^30 and rate(hsatrace_busy_seconds_total[10m]) < 0.01

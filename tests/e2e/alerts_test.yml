@@ -46,3 +46,25 @@ tests:
           - {labels: '{alertname="HsatraceHeldUp"}', value: 1}
           - {labels: '{alertname="HsatraceMissingOpens"}', value: 1}
           - {labels: '{alertname="HsatraceMissingEvents"}', value: 1}
+  - name: a crash's alert has its kernel and its line, and not another machine's
+    interval: 15s
+    input_series:
+      - {series: 'hsatrace_crashes_total{hostname="a"}', values: 0x3 1x8}
+      - series: >-
+          hsatrace_incident_timestamp_seconds{hostname="a", pid="7", job_user="al", cause="fault",
+          kernel="gemm", line="step (train.py:9)"}
+        values: _x4 50x8
+      - series: hsatrace_incident_timestamp_seconds{hostname="b", pid="8", job_user="bo", cause="low-memory"}
+        values: _x4 50x8
+    alert_rule_test:
+      - alertname: GpuProcessCrashed
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {hostname: a, severity: warning}
+            exp_annotations:
+              summary: A GPU process crashed on a
+              description: "Pid 7 of al: fault, kernel gemm, in step (train.py:9). Run `hsatrace incidents` there."
+    promql_expr_test:
+      - expr: count by (pid) (ALERTS{alertname="GpuProcessOutOfMemory"})
+        eval_time: 2m
+        exp_samples: [{labels: '{pid="8"}', value: 1}]

@@ -10,7 +10,7 @@ use super::{
     NO_GPU_OPTIONS, assert_calls_of_both_threads, attach, no_gpu, record, without_the_drivers_btf,
 };
 use crate::support::{
-    Fields, Finished, Recording, Running, audit, built, eventually, hsatrace, logged_ioctls,
+    Fields, Finished, Recording, Running, Signal, audit, built, eventually, hsatrace, logged_ioctls,
 };
 
 #[test]
@@ -96,6 +96,19 @@ fn the_verifier_takes_the_programs_that_copy_stacks_and_a_profile_leaves_no_prob
     let said = profile.stop().tracer.stderr;
     assert!(!said.contains("refused") && runtime_code(target.pid()) == original, "{said}");
     attach(&target, "--stacks").assert_easy_to_verify();
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn a_fatal_signal_gives_its_threads_stack() {
+    let target = no_gpu();
+    let recording = attach(&target, "--trace dispatch");
+    // Its files are opened beside the attach.
+    recording.until_saved(|trace| trace.of("process").count() > 0);
+    target.signal(Signal::SEGV);
+    let trace = recording.wait().succeeded();
+    let death = trace.one("death");
+    assert!(death["from_outside"] == true && death["cut"] == false, "{death}");
 }
 
 #[test]

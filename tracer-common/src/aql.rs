@@ -139,7 +139,8 @@ pub struct FaultEvent {
     /// Not 0 once there has been a fault.
     pub flags: u32,
     id_again: u64,
-    signal_slot: u64,
+    _signal_slot: u64,
+    trigger: u32,
 }
 
 impl FaultEvent {
@@ -154,8 +155,8 @@ impl FaultEvent {
 
     /// Whether it can be such an event. Only signals have ids below 4,096.
     pub fn is_plausible(&self) -> bool {
-        let Self { id, event_type, id_again, signal_slot, .. } = *self;
-        (event_type, id_again, signal_slot) == (8, id.into(), 0) && id >= 4096
+        let Self { id, event_type, id_again, trigger, .. } = *self;
+        (event_type, id_again, trigger) == (8, id.into(), id) && id >= 4096
     }
 }
 

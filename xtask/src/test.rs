@@ -48,7 +48,7 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
             setup::pythons()?;
             setup::pytorch()?;
             let tests = Tests::prepare()?;
-            let selection = ["--ignored", "thread_stacks::", "profiling::"];
+            let selection = ["--ignored", "thread_stacks::", "profiling::", "failures::"];
             let names = tests.list(&["--test", "e2e"], &selection)?;
             tests.run(wanted(names), &["--ignored"])
         }
@@ -82,6 +82,9 @@ const SAME_ON_ANY_ROCM: &[&str] = &[
     "cases::",
     "deploying::",
     "exporting::",
+    "failures::a_signal_from_outside",
+    "failures::the_daemon_says",
+    "failures::twenty_deaths",
     "html_report::",
     "kineto_jobs::",
     "long_runs::under_all_hundreds_of_processes",
@@ -100,6 +103,9 @@ const SAME_ON_ANY_ROCM: &[&str] = &[
 const OLDEST_AND_NEWEST: &[&str] = &[
     "auditing::",
     "containers::",
+    "failures::a_crash_is_told",
+    "failures::a_kernel_that_has_finished",
+    "failures::the_daemon_leads",
     "fleet::",
     "gpu_health::",
     "long_runs::",

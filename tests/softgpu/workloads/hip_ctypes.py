@@ -43,6 +43,7 @@ def main() -> None:
     parser.add_argument("--wait", choices=["stdin"], help="wait for a line before loading HIP")
     parser.add_argument("--pause", action="store_true", help="and again once it is `loaded`")
     parser.add_argument("--hold", action="store_true", help="and again before the exit")
+    parser.add_argument("--quiet", action="store_true", help="accepted, as by every workload")
     options = parser.parse_args()
 
     record("ready")

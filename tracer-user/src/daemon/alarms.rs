@@ -99,9 +99,10 @@ impl Sinks {
         let end = self
             .entry(owner)
             .and_then(|it| it.incidents.last())
-            .filter(|it| !is_alive && it.cause == cause);
+            .filter(|it| !is_alive && it.cause != "hang");
         if let Some(end) = end {
-            return self.send_event(&alarm, end);
+            // Its end has been told, and that file holds this event too.
+            return self.send_event(&alarm, &IncidentEntry { cause: cause.into(), ..end.clone() });
         }
         self.save(&mut alarm, Class::Failure);
         let is_first =

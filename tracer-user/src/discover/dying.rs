@@ -3,7 +3,7 @@
 use hsatrace_trace::{Address, Death, Exit, Record};
 use tracer_common::wire::Delivery;
 
-use super::Tracee;
+use super::{LAST_EVENTS_NS, Tracee};
 use crate::{
     correlate::NAME_TIMEOUT_NS,
     process::Dump,
@@ -69,7 +69,9 @@ impl Tracee {
     /// minutes.
     pub(super) fn tell_crash(&mut self, now_ns: u64) {
         let Dying::Examining(death, lacks_stacks) = &self.dying else { return };
-        let is_whole = !lacks_stacks && !self.correlator.dispatches.awaits_heads();
+        let is_whole = !lacks_stacks
+            && !self.correlator.dispatches.awaits_heads()
+            && now_ns > death.time_ns + LAST_EVENTS_NS;
         if death.tid.is_some() && (is_whole || now_ns > death.time_ns + NAME_TIMEOUT_NS) {
             self.tell_death();
         }

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use hsatrace_trace::{Access, Address, GpuFault};
+use rustc_hash::FxHashSet;
 use tracer_common::aql::FaultEvent;
 
 use super::{
@@ -16,9 +17,11 @@ use super::{
 };
 
 /// A program that has ROCr linked in may have far more variables. They are not searched.
-const MAX_VARIABLE_BYTES: u64 = 1 << 20;
+const MAX_VARIABLE_BYTES: u64 = 4 << 20;
 /// `Runtime` is smaller than this in every release.
 const OBJECT_BYTES: u64 = 2 * PAGE;
+/// ROCr has a few dozen variables that point into the heap.
+const MAX_OBJECTS: usize = 1024;
 const MAX_READS: usize = 1 << 14;
 
 /// The event's address. `variable` is that of any of ROCr's variables.
@@ -28,21 +31,26 @@ pub fn find(memory: &impl Memory, maps: &[Mapping], variable: u64) -> Option<u64
     let file = maps[..=place].iter().rev().take(2).find(|it| it.inode != 0)?;
     let is_rocrs = |it: &Mapping| (it.device, it.inode) == (file.device, file.inode);
     let last = maps.iter().rposition(|it| is_rocrs(it) && it.range.start <= variable)?;
-    let zeroed = maps.get(last + 1).filter(|it| it.range.start == maps[last].range.end);
-    let end = zeroed.filter(|it| it.inode == 0).unwrap_or(&maps[last]).range.end;
-    let start = maps[last].range.start;
-
+    let zeroed =
+        maps.get(last + 1).filter(|it| it.inode == 0 && it.range.start == maps[last].range.end);
+    let variables =
+        zeroed.into_iter().chain([&maps[last]]).flat_map(|Mapping { range, .. }| {
+            words(
+                memory,
+                range.start..range.end.min(range.start.saturating_add(MAX_VARIABLE_BYTES)),
+            )
+        });
     let is_on_heap = |&address: &u64| {
         let mapping = maps::find(maps, address);
         address % 8 == 0 && mapping.is_some_and(|it| it.inode == 0 && &it.permissions == b"rw-p")
     };
-    let has_own_vtable = |&object: &u64| {
-        memory.read(object).and_then(|vtable| maps::find(maps, vtable)).is_some_and(is_rocrs)
-    };
-    let variables = words(memory, start..end.min(start.saturating_add(MAX_VARIABLE_BYTES)));
-    let objects = variables.filter(is_on_heap).take(MAX_READS).filter(has_own_vtable);
+    let objects = variables.filter(is_on_heap).take(MAX_OBJECTS);
     let members = objects.flat_map(|at| words(memory, at..at.saturating_add(OBJECT_BYTES)));
-    members.take(64 * MAX_READS).filter(is_on_heap).take(MAX_READS).find(|&at| is_at(memory, at))
+    let mut tried = FxHashSet::default();
+    members
+        .filter(|at| is_on_heap(at) && tried.insert(*at))
+        .take(MAX_READS)
+        .find(|&at| is_at(memory, at))
 }
 
 pub fn is_at(memory: &impl Memory, address: u64) -> bool {
@@ -99,14 +107,13 @@ mod tests {
                 let event = find(&memory, &maps, [0x2010, 0x3010][seed as usize % 2])?;
                 Some((event, read(&memory, event, &[Place::Host, Place::Gpu(Some(9))])))
             };
-            words.iter_mut().filter(|word| (0x1000..0x3000).contains(*word)).for_each(|it| *it = 0);
             assert_eq!(found(&words), None, "seed {seed}");
 
             let (runtime, event) = (0x6000 + random.usize(..64) * 8, 0xb000);
             words[random.usize(0x2000 / 8..0x4000 / 8)] = runtime as u64;
-            (words[runtime / 8], words[runtime / 8 + random.usize(1..500)]) = (0x1100, event);
+            words[runtime / 8 + random.usize(..500)] = event;
             let mut put = |flags: u32| {
-                let halves = [4100, 8, 1, 0x7000, 0x7f, 3, flags, 4100, 0, 0, 0, 0];
+                let halves = [4100, 8, 1, 0x7000, 0x7f, 3, flags, 4100, 0, 0, 0, 4100];
                 bytemuck::cast_slice_mut(&mut words)[event as usize / 4..][..12]
                     .copy_from_slice(&halves);
                 found(&words)

@@ -1,4 +1,4 @@
-//! What a default `record` costs the system calls of a process that it does not trace.
+//! What a default `record` costs the system calls and signals of a process that it does not trace.
 
 use std::{fs::File, hint::black_box, os::fd::AsRawFd, time::Duration};
 
@@ -22,9 +22,15 @@ pub fn run(rig: &Rig) -> Result<()> {
     let null = File::open("/dev/null")?;
     // SAFETY: the argument has the size that the command gives.
     let ioctl = || unsafe { libc::ioctl(null.as_raw_fd(), GET_VERSION, &mut [0u32; 2]) };
-    let measure = || [call_ns(std::process::id), call_ns(ioctl)];
+    extern "C" fn ignore(_: libc::c_int) {}
+    // SAFETY: the handler does nothing, and the signal is this thread's own.
+    let signal = unsafe {
+        libc::signal(libc::SIGUSR1, ignore as *const () as libc::sighandler_t);
+        || libc::raise(libc::SIGUSR1)
+    };
+    let measure = || [call_ns(std::process::id), call_ns(ioctl), call_ns(signal)];
 
-    let mut figures: [[Rounds; 3]; 2] = Default::default();
+    let mut figures: [[Rounds; 3]; 3] = Default::default();
     for _ in 0..rounds::count() {
         let before = measure();
         let tracer = rig.record(&workload, "")?;
@@ -42,7 +48,7 @@ pub fn run(rig: &Rig) -> Result<()> {
         "{:8}{:24}{:28}noise: after over before",
         "call", "ns with no tracer", "during record, over that"
     );
-    for (name, [alone_ns, ratio, noise]) in ["getpid", "ioctl"].into_iter().zip(figures) {
+    for (name, [alone_ns, ratio, noise]) in ["getpid", "ioctl", "signal"].into_iter().zip(figures) {
         println!("{name:8}{alone_ns:24.0}{ratio:28.3}{noise:.3}");
     }
     Ok(())

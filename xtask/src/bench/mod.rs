@@ -4,6 +4,7 @@
 mod bystander;
 mod collector;
 mod daemon;
+mod death;
 mod hang;
 mod launches;
 mod offline;
@@ -34,6 +35,7 @@ const BENCHES: &[(&str, Bench)] = &[
     ("collector", collector::run),
     ("polling", polling::run),
     ("daemon", daemon::run),
+    ("death", death::run),
     ("hang", hang::run),
     ("offline", offline::run),
     ("soak", collector::soak),

@@ -130,7 +130,7 @@ fn a_crash_comes_first_with_what_ran_and_what_failed() {
     };
     let time_ns = time_ns + 3_000_000;
     records.extend([
-        Record::Call(Call { result: Some(2), ..call }),
+        Record::Call(Call { result: Some(1), ..call }),
         Record::GpuEvent(GpuEvent {
             gpu_id: 100,
             time_ns,
@@ -154,13 +154,14 @@ fn a_crash_comes_first_with_what_ran_and_what_failed() {
     ]);
     let report = report(records);
     assert_eq!(ids(&report.findings), ["crash", "gpu-event", "failed-calls"]);
-    assert_eq!(report.findings[1].symbol.as_deref(), Some("gemm"));
+    // With no `death` record, as in the first release's files, the kernel may have ended unseen.
+    assert_eq!(report.findings[0].symbol, None);
     let text = report.text(10).to_string().split_whitespace().collect::<Vec<_>>().join(" ");
     for part in [
         "cut short",
         "died of SIGABRT",
-        "in flight: gemm. Last retired: add_bias; ncclDevKernel_Generic_1; adam_step.",
-        "hipLaunchKernel failed with hipErrorOutOfMemory in 1 of 1,981 calls",
+        "Not seen to end: gemm. Last retired: add_bias; ncclDevKernel_Generic_1; adam_step.",
+        "hipLaunchKernel failed with hipErrorInvalidValue in 1 of 1,981 calls",
     ] {
         assert!(text.contains(part), "{part}: {text}");
     }

@@ -82,6 +82,36 @@ fn wild_samples(records: &[Record], rng: &mut Rng) -> Vec<Record> {
     added
 }
 
+/// Deaths, faults and failed allocations of the processes among `records`.
+fn wild_failures(records: &[Record], rng: &mut Rng) -> Vec<Record> {
+    let name = Some(format!("\x1b[2J\n{}", "very::long<name> ".repeat(rng.usize(..200))));
+    let frames = vec![Frame { function: name.clone(), file: name.clone(), ..Frame::default() }; 3];
+    let mut added = Vec::new();
+    for record in records.iter().step_by(17) {
+        let Record::Call(call @ Call { owner, start_ns, .. }) = record else { continue };
+        let mut wild = || [0, *start_ns, *start_ns, u64::MAX, rng.u64(..)][rng.usize(..5)];
+        let (owner, time_ns, address) = (*owner, wild(), Address(wild()));
+        let (head, kernel) = (HeadState::Kernel, name.clone());
+        let look =
+            LastLook { time_ns: wild(), pending: wild(), head, kernel, ..LastLook::default() };
+        let queues = vec![LastLook { at_signal: wild() == 0, ..look }];
+        let holders = vec![Holder { pid: owner.pid, name: name.clone(), bytes: wild() }; 2];
+        let (frames, text) = (frames.clone(), name.clone().unwrap_or_default());
+        let choices = [
+            Record::Death(
+                Death { owner, time_ns, tid: Some(1), frames, queues, ..Death::default() }.into(),
+            ),
+            Record::GpuFault(GpuFault { owner, time_ns, address, ..GpuFault::default() }),
+            Record::VramSample(VramSample { gpu_id: 100, time_ns, bytes: wild(), holders }),
+            Record::Incident(Incident { time: text.clone(), text, ..Incident::default() }.into()),
+            Record::Call(Call { result: Some(2), end_ns: Some(time_ns), ..call.clone() }),
+            Record::Exit(Exit { owner, time_ns, code: Some(wild() as i32), ..Exit::default() }),
+        ];
+        added.extend(rng.choice(choices));
+    }
+    added
+}
+
 fn spoilt(rng: &mut Rng) -> Part {
     let fault = rng.choice([Fault::Leak, Fault::Allocation, Fault::Copy, Fault::SlowGpu(0)]);
     let job = Job { ranks: rng.u32(1..3), ..job(VIEWS[rng.usize(..3)], fault) };
@@ -92,6 +122,9 @@ fn spoilt(rng: &mut Rng) -> Part {
     }
     if rng.bool() {
         records.extend(wild_samples(&records, rng));
+    }
+    if rng.bool() {
+        records.extend(wild_failures(&records, rng));
     }
     if rng.u8(..4) == 0 {
         rng.shuffle(&mut records);

@@ -2,6 +2,7 @@
 
 mod changes;
 mod estimates;
+mod failures;
 mod faults;
 mod figures;
 mod hostile;
