@@ -11,7 +11,8 @@ groups:
         annotations:
           summary: "Work has stopped on GPU {{ $labels.gpu_id }} of {{ $labels.hostname }}"
           description: >-
-            {{- range printf "topk(3, hsatrace_incident_timestamp_seconds{hostname=%q, cause=~'hang'} > time() - 3600)" $labels.hostname | query -}}
+            {{- range printf "topk(3, hsatrace_incident_timestamp_seconds{hostname=%q, gpu_id=%q, job_user=%q, job_id=%q, pod=%q, cause='hang'})"
+            $labels.hostname $labels.gpu_id $labels.job_user $labels.job_id $labels.pod | query -}}
             Pid {{ .Labels.pid }} of {{ .Labels.job_user }}: {{ .Labels.cause }}
             {{- with .Labels.kernel }}, kernel {{ . }}{{ end }}{{ with .Labels.line }}, in {{ . }}{{ end }}.
             {{ end }}Run `hsatrace stuck` or `hsatrace incidents` there.
@@ -22,7 +23,8 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu_id }} of {{ $labels.hostname }} reported a {{ $labels.event }}"
           description: >-
-            {{- range printf "topk(3, hsatrace_incident_timestamp_seconds{hostname=%q, cause=~'fault'} > time() - 660)" $labels.hostname | query -}}
+            {{- range printf "topk(3, hsatrace_incident_timestamp_seconds{hostname=%q, gpu_id=%q, cause=%q, pid!=''} > time() - 660)"
+            $labels.hostname $labels.gpu_id $labels.event | query -}}
             Pid {{ .Labels.pid }} of {{ .Labels.job_user }}: {{ .Labels.cause }}
             {{- with .Labels.kernel }}, kernel {{ . }}{{ end }}{{ with .Labels.line }}, in {{ . }}{{ end }}.
             {{ end }}Run `hsatrace incidents` there.

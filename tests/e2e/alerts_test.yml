@@ -46,6 +46,35 @@ tests:
           - {labels: '{alertname="HsatraceHeldUp"}', value: 1}
           - {labels: '{alertname="HsatraceMissingOpens"}', value: 1}
           - {labels: '{alertname="HsatraceMissingEvents"}', value: 1}
+  - name: a hang's alert and a fault's quote no other job's or GPU's incident
+    interval: 15s
+    input_series:
+      - {series: 'hsatrace_hung_processes{hostname="a", gpu_id="1", job_user="al", job_id="5"}', values: 1x40}
+      - {series: 'hsatrace_gpu_events_total{hostname="a", gpu_id="2", event="reset"}', values: 0x20 1x20}
+      - series: >-
+          hsatrace_incident_timestamp_seconds{hostname="a", gpu_id="1", pid="7", job_user="al", job_id="5",
+          cause="hang", kernel="nccl"}
+        values: 1x40
+      - series: >-
+          hsatrace_incident_timestamp_seconds{hostname="a", gpu_id="1", pid="8", job_user="al", job_id="6", cause="hang"}
+        values: 2x40
+      - series: hsatrace_incident_timestamp_seconds{hostname="a", gpu_id="2", pid="9", cause="fault"}
+        values: 3x40
+    alert_rule_test:
+      - alertname: GpuProcessHung
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {hostname: a, gpu_id: "1", job_user: al, job_id: "5", severity: critical}
+            exp_annotations:
+              summary: Work has stopped on GPU 1 of a
+              description: "Pid 7 of al: hang, kernel nccl. Run `hsatrace stuck` or `hsatrace incidents` there."
+      - alertname: GpuFaultOrReset
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {hostname: a, gpu_id: "2", event: reset, severity: critical}
+            exp_annotations:
+              summary: GPU 2 of a reported a reset
+              description: Run `hsatrace incidents` there.
   - name: a crash's alert has its kernel and its line, and not another machine's
     interval: 15s
     input_series:

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     Daemon, Fields, Finished, Machine, PYTHONS, Receiver, Recording, Signal, Trace, Workload,
-    eventually, hsatrace, http, in_checkout, python,
+    compile, eventually, hsatrace, http, in_checkout, python,
 };
 
 const PROGRAM: &str = "tests/e2e/programs/fails.py";
@@ -121,6 +121,35 @@ fn a_crash_is_told_from_before_its_handler_and_from_any_thread() {
     assert_line(&crash["frame"], "abort", "abort");
     assert!(death["tid"] != pid && crash["symbol"] == GEMM, "{death}");
     assert!(crash.text("text").contains("The main thread was in in_a_thread"), "{crash}");
+}
+
+#[test]
+fn a_crash_is_told_from_before_its_handler_however_that_passes_it_on() {
+    let (machine, folder) = (Machine::boot(""), tempfile::tempdir().unwrap());
+    let handlers = folder.path().join("handlers.so");
+    compile("crash_handlers.c", "-shared -fPIC", &handlers);
+    for how in ["by_kill", "by_return", "by_two_handlers"] {
+        let mut command = command(&machine, "python3", how);
+        command.env("HANDLERS", &handlers);
+        let workload = Workload::start(command);
+        let recording = Recording::attach(&workload, "--trace dispatch");
+        workload.wait();
+        let trace = recording.wait().succeeded();
+        let (crash, death) = (&findings(&trace)[0], trace.one("death"));
+        assert_line(&crash["frame"], "segv", "segv");
+        assert!(
+            death["address"] == "0x8" && crash.text("text").contains("Its handler then ran"),
+            "{how}: {crash}"
+        );
+        assert_eq!(death["tid"] != death["pid"], how == "by_kill");
+    }
+}
+
+#[test]
+fn a_function_of_thousands_of_lines_has_its_line_at_a_death() {
+    let (trace, _) = record(&Machine::boot(""), "in_a_long_function", "--trace dispatch");
+    let frames = trace.one("death")["frames"].as_array().unwrap();
+    assert!(frames.iter().any(|it| it["function"] == "long" && it["line"] == 3002), "{frames:?}");
 }
 
 #[test]
@@ -314,6 +343,15 @@ fn running_out_of_memory_gives_the_size_what_was_held_before_and_the_function() 
         );
         assert!(all.iter().all(|it| it["id"] != "failed-calls"));
     }
+}
+
+#[test]
+fn memory_that_has_no_address_is_told_by_its_line() {
+    let (trace, _) = record(&Machine::boot(""), "grow_segments", "--stacks");
+    let finding = &findings(&trace)[0];
+    assert_line(&finding["frame"], "grow_segments", "segment");
+    let made = trace.of("call").filter(|it| it["name"] == "hipMemCreate" && it["result"] == 0);
+    assert_eq!(finding["memory"]["lines"][0]["bytes"], made.count() as u64 * 4 * GIB, "{finding}");
 }
 
 #[test]

@@ -100,7 +100,8 @@ fn nothing_is_placed_in_the_way_of_another_processs_system_calls() {
     let infos: String = files.flat_map(|it| fs::read_to_string(it.path())).collect();
     let values =
         |key| infos.lines().filter_map(move |line: &str| Some(line.strip_prefix(key)?.trim()));
-    let tracepoints = ["sched_process_exec", "sched_process_exit", "sched_process_fork"];
+    let tracepoints =
+        ["sched_process_exec", "sched_process_exit", "sched_process_fork", "signal_deliver"];
     assert_eq!(values("tp_name:").collect::<BTreeSet<_>>(), tracepoints.into());
     // A tracepoint can also be attached to by its type, as BPF_TRACE_RAW_TP.
     assert!(values("attach_type:").all(|it| it != "23"), "{infos}");

@@ -78,7 +78,10 @@ fn a_program_that_ends_at_once_has_the_stacks_of_its_allocations() {
         assert!(stack["frames"][0].text("file").ends_with("/hip-memory"), "{stack}");
         assert!(functions(stack)[0] != "?" && stack["cut"] == false, "{stack}");
     }
-    assert!(trace.of("call").all(|call| call["name"] != "hipFree" || call["stack"].is_null()));
+    assert!(!with_stacks(&trace, "hipFree").is_empty());
+    assert!(
+        trace.of("call").all(|call| call["name"] != "hipGetDeviceCount" || call["stack"].is_null())
+    );
 }
 
 #[test]

@@ -107,6 +107,8 @@ pub struct PythonLayout {
 pub struct QueueList {
     /// Queues from this id on are newer than the list.
     pub next_id: u64,
+    /// How many packets of each are copied.
+    pub slots: u64,
     /// The addresses of their descriptors, up to the first 0.
     pub addresses: [u64; MAX_LISTED_QUEUES],
 }

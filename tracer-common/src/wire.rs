@@ -291,6 +291,11 @@ pub struct Load {
     pub uri: [u8; MAX_URI_BYTES],
 }
 
+/// The most that is copied of one Python object of a dying process.
+pub const DUMPED_OBJECT_BYTES: u64 = 128 << 10;
+/// The most packets that are copied of one of its queues, and of all.
+pub const DUMPED_SLOTS: (u64, u64) = (640, 6400);
+
 /// Some of one page of a dying process. It is sent without its unused end.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -311,6 +316,8 @@ pub struct QueueCopy {
     pub head: QueueHead,
     /// From afterwards, since other threads may still launch.
     pub later: QueueHead,
+    /// The most packets that are copied.
+    pub slots: u64,
 }
 
 impl QueueCopy {
@@ -319,8 +326,9 @@ impl QueueCopy {
     #[inline(always)]
     pub fn packets(&self) -> core::ops::Range<u64> {
         let QueueHead { read_index, .. } = self.head;
-        self.head.first_intact().max(read_index.saturating_sub(128))
-            ..self.head.end_of_slots().min(read_index.saturating_add(512))
+        let retired = self.slots / 5;
+        self.head.first_intact().max(read_index.saturating_sub(retired))
+            ..self.head.end_of_slots().min(read_index.saturating_add(self.slots - retired))
     }
 }
 
@@ -336,6 +344,14 @@ pub struct Delivery {
     pub datum: u64,
     /// The next instruction, and the stack.
     pub registers: StackStart,
+    /// The system call that it is returning from, or -1.
+    pub call: i32,
+    /// The thread.
+    pub tid: u32,
+    /// Its `pthread_t`.
+    pub pthread: u64,
+    /// When it was delivered.
+    pub time_ns: u64,
 }
 
 /// A signal is ending a process.
@@ -344,8 +360,10 @@ pub struct Delivery {
 pub struct Death {
     /// It has no registers if all threads are killed at once.
     pub fatal: Delivery,
-    /// The last signal of a crash that this thread gave to a handler. It may still be in that.
+    /// An earlier signal of a crash, which went to a handler. That may have raised this one.
     pub handled: Delivery,
-    /// The Python states of this thread and of the main one, or 0.
-    pub states: [u64; 2],
+    /// The Python states of the threads of those two and of the main one, or 0.
+    pub states: [u64; 3],
+    /// 1 if time or room ran out before all was copied.
+    pub is_cut: u64,
 }

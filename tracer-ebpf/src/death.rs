@@ -1,7 +1,8 @@
 //! Copies what tells why a target dies, as the fatal signal is delivered: its queues, the runtime's
 //! record of a GPU fault, and the dying thread's stack with all that names its Python frames.
 //!
-//! It runs with interrupts off, so it takes at most `MAX_BYTES`, and only pages that are present.
+//! It runs with interrupts off, so it is bounded in bytes and in time, and takes only pages that
+//! are present.
 
 use aya_ebpf::{
     bindings::{BPF_ANY, BPF_NOEXIST, BPF_RB_AVAIL_DATA},
@@ -11,7 +12,10 @@ use aya_ebpf::{
 use tracer_common::{
     aql::{FaultEvent, Packet},
     maps::{MAX_LISTED_QUEUES, PythonLayout, QueueKey},
-    wire::{CHUNK_BYTES, Death, Delivery, Header, Message, QueueCopy, Region, StackStart, kind},
+    wire::{
+        CHUNK_BYTES, DUMPED_OBJECT_BYTES, DUMPED_SLOTS, Death, Delivery, Header, Message,
+        QueueCopy, Region, StackStart, kind,
+    },
 };
 
 use crate::{
@@ -22,7 +26,6 @@ use crate::{
         QUEUE_LISTS, QUEUES, QUIETLY, setting, shared,
     },
     python::{Cursor, Search, TAGS, find_state},
-    stack,
     task::Task,
 };
 
@@ -31,12 +34,18 @@ const SIGKILL: u32 = 9;
 /// fatal reaches each thread as SIGKILL.
 const DUMPING: u64 = 0b11_1111 << 3 | 1 << 11 | 0b11 << 24 | 1 << 31;
 const SIG_DFL: u64 = 0;
+/// The `si_code` of `kill`. That of `raise` is lower, and that of a fault is higher.
+const SI_USER: i32 = 0;
+/// A handler that prints a stack with symbols can take seconds.
+const HANDLER_NS: u64 = 60_000_000_000;
 /// A container's first process ignores the signals that it has no handler for.
 const SIGNAL_UNKILLABLE: u32 = 0x40;
 
 const MAX_BYTES: u64 = 1 << 20;
 /// The queues leave the rest of `MAX_BYTES` to the stacks.
 const QUEUES_BYTES: u64 = MAX_BYTES / 2;
+/// For the queues, and again for the stacks. Only a ring or a stack in a GPU's memory comes near it.
+const TIMEOUT_NS: u64 = 10_000_000;
 const MAX_PIECES: u32 = 33;
 const STACK_BYTES: u64 = (MAX_PIECES as u64 - 1) * CHUNK_BYTES as u64;
 /// How many queues that are newer than the list are sought among those that the doorbell probe saw.
@@ -51,7 +60,6 @@ const TYPE_NAME: u32 = 24;
 const HEAD_BYTES: u64 = 512;
 /// Enough for the head of a string or of bytes.
 const OBJECT_BYTES: u64 = 80;
-const MAX_OBJECT_BYTES: u64 = 64 << 10;
 /// The most bytes for each item of `PythonLayout::code_parts`. Of bytecode, only the size is needed.
 const ITEM_BYTES: [u64; 5] = [4, 4, 1, 1, 0];
 
@@ -61,6 +69,7 @@ pub struct Copier {
     region: Region,
     end: u64,
     room: u64,
+    deadline_ns: u64,
     queue: Message<QueueCopy>,
     death: Message<Death>,
     python: Cursor,
@@ -99,11 +108,27 @@ fn is_fatal(copier: &mut Copier, signal: u32, info: u64, action: u64) -> bool {
     let user = user_registers();
     fatal.registers = StackStart { ip: user.rip, sp: user.rsp, bp: user.rbp };
     (fatal.signal, fatal.code, fatal.datum) = (signal, member(info, 8), member(info, 16));
-    if member::<u64>(action, 0) != SIG_DFL {
-        let _ = HANDLED.insert(task.global_tid(), &*fatal, BPF_ANY.into());
-        return false;
+    (fatal.call, fatal.tid, fatal.pthread) = (user.orig_rax as i32, task.tid(), task.pthread());
+    fatal.time_ns = now_ns();
+    if member::<u64>(action, 0) == SIG_DFL {
+        return flags & SIGNAL_UNKILLABLE == 0;
     }
-    flags & SIGNAL_UNKILLABLE == 0
+    // One handler may pass its signal on to another.
+    if fatal.code > SI_USER || handled(copier).is_none() {
+        let (process, fatal) = (copier.region.header.process, &copier.death.body.fatal);
+        let _ = HANDLED.insert([process, fatal.tid], fatal, BPF_ANY.into());
+        let _ = HANDLED.insert([process, 0], fatal, BPF_ANY.into());
+    }
+    false
+}
+
+/// The delivery whose handler may have raised the present signal. Any thread can take that of `kill`.
+#[inline(always)]
+fn handled(copier: &Copier) -> Option<&'static mut Delivery> {
+    let present = &copier.death.body.fatal;
+    let tid = if present.code == SI_USER { 0 } else { present.tid };
+    shared(HANDLED.get_ptr_mut([copier.region.header.process, tid]))
+        .filter(|it| present.time_ns.wrapping_sub(it.time_ns) < HANDLER_NS)
 }
 
 #[inline(never)]
@@ -112,10 +137,12 @@ fn send_state(copier: &mut Copier) {
     copier.death.header = Header { time_ns: now_ns(), tid: task.tid(), ..copier.region.header };
     copier.death.header.kind = kind::DEATH;
     (copier.death.body.handled, copier.death.body.states) = Default::default();
-    copier.room = QUEUES_BYTES;
+    (copier.death.body.is_cut, copier.queue.body.slots) = (0, DUMPED_SLOTS.0);
+    (copier.room, copier.deadline_ns) = (QUEUES_BYTES, now_ns() + TIMEOUT_NS);
     repeat(MAX_LISTED_QUEUES as u32, &mut &mut *copier, send_listed_queue);
     repeat(NEWER_QUEUES, &mut &mut *copier, send_newer_queue);
     copier.room += MAX_BYTES - QUEUES_BYTES;
+    copier.deadline_ns = now_ns() + TIMEOUT_NS;
     if let Some(&mut event) = shared(FAULT_EVENTS.get_ptr_mut(process)) {
         copy(copier, event, size_of::<FaultEvent>() as u64);
         if copier.death.body.fatal.registers.sp != 0 {
@@ -130,6 +157,7 @@ extern "C" fn send_listed_queue(place: u64, copier: &mut &mut Copier) -> Flow {
     let Some(list) = shared(QUEUE_LISTS.get_ptr_mut(copier.region.header.process)) else {
         return Flow::Stop;
     };
+    copier.queue.body.slots = list.slots;
     match list.addresses[at_most(place as u32 as usize, MAX_LISTED_QUEUES - 1)] {
         0 => return Flow::Stop,
         address => send_queue(copier, address),
@@ -149,6 +177,9 @@ extern "C" fn send_newer_queue(place: u64, copier: &mut &mut Copier) -> Flow {
 
 #[inline(never)]
 fn send_queue(copier: &mut Copier, address: u64) {
+    if !may_send(copier, 0) {
+        return;
+    }
     let Message { header, body } = &mut copier.queue;
     *header = Header { time_ns: now_ns(), kind: kind::QUEUE_COPY, ..copier.region.header };
     if !read_into(&mut body.head, address) || !body.head.is_plausible() {
@@ -161,30 +192,36 @@ fn send_queue(copier: &mut Copier, address: u64) {
         bytes.min(ring.wrapping_add(u64::from(head.size) * slot_bytes).wrapping_sub(first));
     copy(copier, first, to_wrap);
     copy(copier, ring, bytes - to_wrap);
-    if read_into(&mut copier.queue.body.later, address) && has_room() {
-        let _ = CONTROL.output::<Message<QueueCopy>>(&copier.queue, QUIETLY);
+    if read_into(&mut copier.queue.body.later, address) {
+        // The collector makes room meanwhile, for ranks that die together.
+        let _ = CONTROL.output::<Message<QueueCopy>>(&copier.queue, AT_ONCE);
     }
 }
 
 #[inline(never)]
 fn send_stacks(copier: &mut Copier) {
-    let task = Task::current();
-    if let Some(handled) = shared(HANDLED.get_ptr_mut(task.global_tid())) {
+    if let Some(handled) = handled(copier) {
         copier.death.body.handled = *handled;
     }
+    let (own, other) = (copier.death.body.fatal.pthread, copier.death.body.handled.pthread);
     // A handler may run on a stack of its own.
-    send_stack(copier, copier.death.body.fatal.registers.sp);
-    send_stack(copier, copier.death.body.handled.registers.sp);
+    send_stack(copier, copier.death.body.fatal.registers.sp, own);
+    send_stack(copier, copier.death.body.handled.registers.sp, other);
     let Some(layout) = shared(PYTHONS.get_ptr_mut(copier.region.header.process)) else { return };
-    copier.death.body.states[0] = send_python(copier, layout, task.pthread());
-    if task.leader().0 != task.0 {
-        copier.death.body.states[1] = send_python(copier, layout, task.leader().pthread());
+    copier.death.body.states[0] = send_python(copier, layout, own);
+    if other != own && other != 0 {
+        copier.death.body.states[1] = send_python(copier, layout, other);
+    }
+    let main = Task::current().leader().pthread();
+    if main != own && main != other {
+        copier.death.body.states[2] = send_python(copier, layout, main);
     }
 }
 
+/// A thread's `pthread_t` is at the top of its stack, except for the main thread's.
 #[inline(always)]
-fn send_stack(copier: &mut Copier, sp: u64) {
-    copy(copier, sp, (stack::top(sp) - sp).min(STACK_BYTES));
+fn send_stack(copier: &mut Copier, sp: u64, pthread: u64) {
+    copy(copier, sp, pthread.wrapping_sub(sp).min(STACK_BYTES));
 }
 
 /// Gives the thread's state, or 0 if it is not in Python.
@@ -209,8 +246,8 @@ extern "C" fn send_frame(_: u64, (copier, layout): &mut (&mut Copier, &PythonLay
         send_object(copier, code, layout.code_bytes.into());
         for (&offset, item_bytes) in layout.code_parts.iter().zip(ITEM_BYTES) {
             let part = if offset == 0 { 0 } else { word(code, offset) };
-            let items = word(part, SIZE).min(MAX_OBJECT_BYTES);
-            send_object(copier, part, (OBJECT_BYTES + items * item_bytes).min(MAX_OBJECT_BYTES));
+            let items = word(part, SIZE).min(DUMPED_OBJECT_BYTES);
+            send_object(copier, part, (OBJECT_BYTES + items * item_bytes).min(DUMPED_OBJECT_BYTES));
         }
     }
     copier.python.advance(word(frame, layout.frame_previous))
@@ -227,10 +264,14 @@ fn send_object(copier: &mut Copier, object: u64, bytes: u64) {
     }
 }
 
-/// Half of the ring is left to the forks and exits of other processes.
+/// A quarter of the ring is left to the forks and exits of other processes.
 #[inline(always)]
-fn has_room() -> bool {
-    CONTROL.query(BPF_RB_AVAIL_DATA.into()) < u64::from(CONTROL_BYTES / 2)
+fn may_send(copier: &mut Copier, bytes: u64) -> bool {
+    let may = copier.room >= bytes
+        && CONTROL.query(BPF_RB_AVAIL_DATA.into()) < u64::from(CONTROL_BYTES / 4 * 3)
+        && now_ns() < copier.deadline_ns;
+    copier.death.body.is_cut |= u64::from(!may);
+    may
 }
 
 /// Sends what can be read of a range, unless its address is 0.
@@ -244,13 +285,14 @@ fn copy(mut copier: &mut Copier, address: u64, bytes: u64) {
 
 extern "C" fn send_piece(_: u64, copier: &mut &mut Copier) -> Flow {
     const HEAD: usize = size_of::<Region>() - CHUNK_BYTES;
-    let Copier { region, end, room, .. } = &mut **copier;
-    let to_next_page = CHUNK_BYTES as u64 - region.address % CHUNK_BYTES as u64;
-    let bytes = end.saturating_sub(region.address).min(to_next_page);
-    if bytes == 0 || *room < HEAD as u64 + bytes || !has_room() {
+    let address = copier.region.address;
+    let to_next_page = CHUNK_BYTES as u64 - address % CHUNK_BYTES as u64;
+    let bytes = copier.end.saturating_sub(address).min(to_next_page);
+    if bytes == 0 || !may_send(copier, HEAD as u64 + bytes) {
         return Flow::Stop;
     }
-    *room -= HEAD as u64 + bytes;
+    copier.room -= HEAD as u64 + bytes;
+    let region = &mut copier.region;
     if read_bytes(&mut region.bytes, bytes as usize, region.address) {
         let size = at_most(HEAD + bytes as usize, size_of::<Region>());
         let _ = CONTROL.output::<[u8]>(&bytemuck::bytes_of(region)[..size], QUIETLY);

@@ -56,9 +56,9 @@ pub static SPENT: HashMap<u32, Spent> = HashMap::with_max_entries(1 << 14, BPF_F
 /// The targets whose state has been taken, by number. Only the first of its threads to die does so.
 #[map]
 pub static DYING: LruHashMap<u32, u32> = LruHashMap::with_max_entries(1024, 0);
-/// By thread.
+/// By a target's number and a thread, and again with 0 for the thread.
 #[map]
-pub static HANDLED: LruHashMap<u32, Delivery> = LruHashMap::with_max_entries(1024, 0);
+pub static HANDLED: LruHashMap<[u32; 2], Delivery> = LruHashMap::with_max_entries(1024, 0);
 #[map]
 pub static COPIERS: PerCpuArray<Copier> = PerCpuArray::with_max_entries(1, 0);
 /// The collector gives these two their sizes if launches are sampled.

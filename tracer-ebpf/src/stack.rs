@@ -36,7 +36,7 @@ pub fn send(thread: &mut Thread, ip: u64, sp: u64, bp: u64) -> bool {
 /// A limit for the current thread's stack. glibc puts a thread's descriptor at the top of that, and
 /// other memory may follow.
 #[inline(always)]
-pub fn top(sp: u64) -> u64 {
+fn top(sp: u64) -> u64 {
     let pthread = Task::current().pthread();
     if pthread > sp { pthread } else { u64::MAX }
 }

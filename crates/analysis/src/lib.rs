@@ -12,6 +12,7 @@
 pub mod activity;
 mod attribution;
 mod collect;
+mod communication;
 pub mod diff;
 mod estimates;
 mod evidence;
@@ -39,10 +40,8 @@ mod timeline;
 mod windows;
 mod words;
 
-pub use collect::{
-    Analysis, Selection,
-    kernels::{UNNAMED, is_communication},
-};
+pub use collect::{Analysis, Selection, kernels::UNNAMED};
+pub use communication::is_communication;
 pub use estimates::{Estimates, Estimator, KernelEstimate};
 pub use evidence::Subject;
 pub use findings::Finding;

@@ -7,6 +7,7 @@ import ctypes
 import faulthandler
 import os
 import resource
+import signal
 import sys
 import threading
 import time
@@ -50,6 +51,34 @@ def after_the_end(die):
 def handled():
     faulthandler.enable()
     after_a_launch(segv)
+
+
+def install(handler):
+    address = ctypes.CDLL(os.environ["HANDLERS"])[handler]
+    ctypes.CDLL(None).signal(signal.SIGSEGV, address)
+
+
+def by_kill():
+    install("by_kill")
+    thread = threading.Thread(target=after_a_launch, args=(segv,))
+    thread.start()
+    thread.join()
+
+
+def by_return():
+    install("by_return")
+    after_a_launch(segv)
+
+
+def by_two_handlers():
+    install("by_return")
+    handled()
+
+
+def in_a_long_function():
+    # As the code that torch.compile generates. Its table of lines takes 90 KB.
+    lines = "    a = [die, die, die, die][0]\n" * 3000
+    exec(f"def long(die):\n{lines}    after_a_launch(die)\nlong(segv)", globals())
 
 
 def in_a_thread():
@@ -103,6 +132,15 @@ def leak():
     while True:
         step()
         time.sleep(0.005)
+
+
+def grow_segments():
+    # As PyTorch's expandable_segments. The properties ask for memory on the first GPU.
+    handle, properties = ctypes.c_void_p(), (ctypes.c_int * 8)(1, 0, 1)
+    create, size = gpukit.hip.hipMemCreate, ctypes.c_size_t(4 * GIB)
+    while not create(ctypes.byref(handle), size, properties, ctypes.c_uint64()):  # segment
+        time.sleep(0.005)
+    sys.exit(1)
 
 
 def recover():

@@ -40,7 +40,8 @@ struct Row {
     incident: Incident,
     pid: Option<u32>,
     process: Process,
-    finding: Option<Finding>,
+    /// Those that tell of its cause, the gravest first.
+    findings: Vec<Finding>,
     /// The first sentence of a hang's verdict.
     verdict: Option<String>,
 }
@@ -79,7 +80,8 @@ fn listed(name: &str, path: &Path) -> Vec<Row> {
         Ok(Record::Incident(incident)) => Some((incident.owner.map(|it| it.pid), *incident)),
         _ => None,
     });
-    let mut all = Vec::from_iter(records.map(|(pid, incident)| (incident, pid)));
+    let mut all =
+        Vec::from_iter(records.take(daemon::MAX_IN_FILE).map(|(pid, incident)| (incident, pid)));
     if all.is_empty() {
         all.extend(daemon::from_file_name(name));
     }
@@ -102,7 +104,13 @@ fn examine(path: &Path, rows: &mut [Row]) -> anyhow::Result<()> {
     })?;
     for (row, analysis) in rows.iter_mut().zip(analyses) {
         let Report { findings, verdicts, .. } = Report::new([analysis.finish()?]);
-        row.finding = findings.into_iter().next();
+        let ids: &[&str] = match &*row.incident.cause {
+            "hang" => &["hang", "gpu-event"],
+            "fault" | "reset" => &["gpu-event"],
+            "out-of-memory" | "low-memory" => &["out-of-memory"],
+            _ => &["crash", "gpu-event", "out-of-memory"],
+        };
+        row.findings = findings.into_iter().filter(|it| ids.contains(&it.id)).collect();
         let is_hang = row.incident.cause == "hang";
         let verdict = verdicts
             .into_iter()
@@ -126,8 +134,11 @@ impl Row {
         let mut lines = printable(format!("{} UTC  {cause}  {whose}", wall_time(time)).trim_end())
             .into_owned()
             + "\n";
-        let finding = self.verdict.as_ref().or(self.finding.as_ref().map(|it| &it.text));
-        paragraph(&mut lines, "    ", finding.unwrap_or(text))?;
+        let first = self.verdict.as_ref().or(self.findings.first().map(|it| &it.text));
+        let memory = self.findings.iter().skip(1).filter(|it| it.memory.is_some());
+        for text in [first.unwrap_or(text)].into_iter().chain(memory.map(|it| &it.text)) {
+            paragraph(&mut lines, "    ", text)?;
+        }
         Ok(writeln!(out, "{lines}    {}\n", printable(&path.to_string_lossy()))?)
     }
 
@@ -149,7 +160,7 @@ impl Row {
             "time": time, "cause": cause, "pid": self.pid, "uid": uid, "user": self.user(), "job": job,
             "job_verified": job_verified, "pod": pod, "namespace": namespace, "pod_verified": pod_verified,
             "container": container, "rank": rank, "command": command, "gpu_id": gpu_id, "kernel": kernel,
-            "line": line, "text": Some(text).filter(|it| !it.is_empty()), "finding": self.finding,
+            "line": line, "text": Some(text).filter(|it| !it.is_empty()), "finding": self.findings.first(),
             "file": path.to_string_lossy(),
         })
     }

@@ -44,6 +44,7 @@ pub struct Alarm {
     incident: Incident,
     /// Its name in the folder of incidents.
     file: Option<String>,
+    has_had_event: bool,
 }
 
 impl Sinks {
@@ -52,30 +53,29 @@ impl Sinks {
         let account = self.accounts.running.get_mut(&exit.owner.process);
         let Some(account) = account.filter(|it| !it.fate.is_told) else { return };
         account.fate.is_told = true;
-        let incident =
-            account.fate.incident(exit, death, &self.vram).filter(|_| account.has_had_queues);
+        let is_of_gpu =
+            |it: &Incident| it.cause != "crash" || account.has_had_queues || death.is_some();
+        let incident = account.fate.incident(exit, death, &self.vram).filter(is_of_gpu);
         incident.is_some().then(|| send_start_event(account, &self.exporter));
-        let mut fault_file = None;
         for mut alarm in
             Vec::from_iter(self.waiting.extract_if(.., |it| it.incident.owner == Some(exit.owner)))
         {
             if let Some(end) = incident.as_ref().filter(|it| it.cause == alarm.event) {
-                (alarm.incident.kernel, alarm.incident.line) =
-                    (end.kernel.clone(), end.line.clone());
-                fault_file = alarm.file.clone();
+                alarm.incident.kernel = end.kernel.clone().or(alarm.incident.kernel);
+                alarm.incident.line = end.line.clone();
             }
             self.announce(&alarm);
         }
-        let Some(incident) = incident else { return };
+        let Some(mut incident) = incident else { return };
+        // A process that exits after its fault leaves no dump, and polls have shown the kernel.
+        let earlier = self.entry(incident.owner).into_iter().flat_map(|it| &it.incidents);
+        let kernel =
+            earlier.filter(|it| it.cause == incident.cause).find_map(|it| it.kernel.clone());
+        incident.kernel = incident.kernel.or(kernel);
         let event = if exit.signal.is_some() { "crash" } else { "failure" };
         self.metrics.lock().crashes += u64::from(exit.signal.is_some());
         let mut alarm = self.alarm(event, incident);
-        // The driver's event and the abort are one incident.
-        alarm.file = fault_file.filter(|name| self.incidents.amend(name, &alarm.incident));
-        match alarm.file {
-            Some(_) => log::info!("{}", alarm.incident.text),
-            None => self.save(&mut alarm, Class::Failure),
-        }
+        self.save(&mut alarm, Class::Failure);
         self.announce(&alarm);
     }
 
@@ -141,7 +141,7 @@ impl Sinks {
                 gpu.is_hang_unsaved = class == Class::Stall && alarm.file.is_none();
             }
             self.list(&alarm);
-            self.waiting.extend((class == Class::Stall).then_some(alarm));
+            self.waiting.push(Alarm { has_had_event: class == Class::LastingStall, ..alarm });
         }
     }
 
@@ -177,7 +177,12 @@ impl Sinks {
     fn alarm(&self, event: &'static str, incident: Incident) -> Alarm {
         let (time, user) =
             (rfc3339(incident.time_ns), self.entry(incident.owner).and_then(Entry::user));
-        Alarm { event, incident: Incident { time, user, ..incident }, file: None }
+        Alarm {
+            event,
+            incident: Incident { time, user, ..incident },
+            file: None,
+            has_had_event: false,
+        }
     }
 
     /// Gives it a file, unless the rate limit refuses one.
@@ -200,7 +205,9 @@ impl Sinks {
 
     fn announce(&mut self, alarm: &Alarm) {
         let listed = self.list(alarm);
-        self.send_event(alarm, &listed);
+        if !alarm.has_had_event {
+            self.send_event(alarm, &listed);
+        }
     }
 
     /// Puts it in its process's line of the audit log and in the metrics, in place of an earlier

@@ -5,20 +5,11 @@ use hsatrace_analysis::{
     frames,
 };
 use hsatrace_trace::{
-    Death, Exit, HeadState, Incident, MemoryOp, Record,
+    Death, Exit, HeadState, Incident, Record,
+    gaps::CoverageKind,
     text::{bytes, cut},
 };
 
-/// The signals that a fault raises. ROCr aborts on a GPU's.
-const CRASHES: [i32; 7] = [
-    libc::SIGILL,
-    libc::SIGTRAP,
-    libc::SIGABRT,
-    libc::SIGBUS,
-    libc::SIGFPE,
-    libc::SIGSEGV,
-    libc::SIGSYS,
-];
 const MAX_KERNEL_CHARS: usize = 1000;
 const MAX_LINE_CHARS: usize = 160;
 
@@ -30,6 +21,8 @@ pub struct Fate {
     /// The time and size of its last failed allocation.
     shortage: Option<(u64, Option<u64>)>,
     progress: Progress,
+    has_calls: bool,
+    has_lost_probes: bool,
     /// Whether its end has been judged.
     pub is_told: bool,
 }
@@ -50,13 +43,15 @@ impl Fate {
                 self.progress.launched_ns =
                     self.progress.launched_ns.max(it.packet.submit_ns.unwrap_or(0))
             }
-            Record::Memory(it) if it.op == MemoryOp::Allocate => {
-                self.progress.allocated_ns = self.progress.allocated_ns.max(it.time_ns)
+            Record::Memory(memory) => self.progress.add(memory),
+            Record::Coverage(it) if CoverageKind::of(it) == CoverageKind::Memory => {
+                self.has_lost_probes = !it.covered
             }
             Record::Call(call) if failure::is_out_of_memory(call) => {
                 self.shortage =
                     Some((call.end_ns.unwrap_or(call.start_ns), failure::asked_bytes(call)))
             }
+            Record::Call(_) => self.has_calls = true,
             Record::GpuFault(it) => self.fault = Some(self.fault.flatten().or(it.gpu_id)),
             Record::GpuEvent(it) if it.event == "fault" => self.fault = Some(Some(it.gpu_id)),
             _ => {}
@@ -69,13 +64,13 @@ impl Fate {
         let is_failure = failure::is_failure(exit);
         let has_work = death.is_some_and(|it| it.queues.iter().any(|look| look.pending > 0));
         let is_crash =
-            signal.is_some_and(|it| CRASHES.contains(&it) || it == libc::SIGKILL && has_work);
+            signal.is_some_and(|it| failure::is_crash(it) || it == libc::SIGKILL && has_work);
         let shortage =
             self.shortage.filter(|it| self.progress.outcome(it.0, Some(exit)) == Outcome::Died);
         // Where calls are probed, a failed allocation would have been seen.
         let full = vram
             .nearly_full(owner.pid, time_ns)
-            .filter(|_| is_failure && self.progress.allocated_ns == 0);
+            .filter(|_| is_failure && (!self.has_calls || self.has_lost_probes));
         let (cause, why) = if death.is_some_and(|it| it.oom_killed == Some(true)) {
             ("out-of-memory", ", by Linux's out-of-memory killer".into())
         } else if self.fault.is_some() && is_failure {
@@ -97,10 +92,13 @@ impl Fate {
         });
         let kernel = look.and_then(|it| it.kernel.as_deref()).map(kernel_text);
         let is_sent = death.is_some_and(|it| it.from_outside == Some(true));
-        let line = death.filter(|_| !is_sent).and_then(failure::line).map(line_text);
+        let line_of = if cause == "fault" { failure::line_at_fault } else { failure::line };
+        let line = death.and_then(line_of).map(line_text);
+        let main = death.filter(|_| cause != "fault" && !is_sent).and_then(failure::main_line);
         let mut text = format!("pid {} {}{why}", owner.pid, failure::ending(exit));
         text.extend(is_sent.then_some(", sent from outside"));
         text.extend(line.iter().map(|line| format!(", in {line}")));
+        text.extend(main.map(|it| format!(", with its main thread in {}", line_text(it))));
         text.extend(kernel.iter().map(|kernel| format!(", while {} ran", cut(kernel, 200))));
         text.extend(full.iter().map(|full| format!("; {full}")));
         let gpu_id =

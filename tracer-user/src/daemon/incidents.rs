@@ -8,7 +8,7 @@ use super::settings;
 
 const HOUR_NS: u64 = 3_600_000_000_000;
 /// More than a node has ranks.
-const MAX_IN_FILE: usize = 256;
+pub const MAX_IN_FILE: usize = 256;
 /// A user who makes up names for their jobs has the limits of this many.
 const CLAIMED_WORKLOADS: usize = 4;
 

@@ -24,7 +24,7 @@ use std::{
 };
 
 pub use directory::incident_files;
-pub use incidents::from_file_name;
+pub use incidents::{MAX_IN_FILE, from_file_name};
 pub use service::fetch_snapshot;
 use service::{Request, Service};
 use settings::Settings;

@@ -17,7 +17,8 @@ use crate::host::clock;
 /// The limit for each process. Further records go into the ring, and age with it.
 const MAX_CONTEXT_RECORDS: usize = 8192;
 const MAX_UNFINISHED: usize = 16_384;
-const MAX_ALLOCATIONS: usize = 1 << 16;
+/// For each process. A further one is known only while it is in the ring.
+const MAX_ALLOCATIONS: usize = 1 << 14;
 
 #[derive(Default)]
 pub struct Recorder {
@@ -36,7 +37,7 @@ pub struct Recorder {
     /// What has begun and not ended, however long ago. A hang is made of these.
     unfinished: FxHashMap<Operation, Record>,
     /// The allocations that are live, by process and address. They tell what a fault hit.
-    allocations: BTreeMap<(u32, u64), Memory>,
+    allocations: BTreeMap<u32, BTreeMap<u64, Memory>>,
 }
 
 /// A whole trace, which shares its chunks with the ring.
@@ -88,10 +89,10 @@ impl Recorder {
                 }
             }
             &Record::Memory(memory @ Memory { owner, address: Some(address), op, .. }) => {
-                let key = (owner.process, address.0);
-                self.allocations.remove(&key);
-                if op == MemoryOp::Allocate && self.allocations.len() < MAX_ALLOCATIONS {
-                    self.allocations.insert(key, memory);
+                let live = self.allocations.entry(owner.process).or_default();
+                live.remove(&address.0);
+                if op == MemoryOp::Allocate && live.len() < MAX_ALLOCATIONS {
+                    live.insert(address.0, memory);
                 }
             }
             Record::Exit(exit) => {
@@ -105,7 +106,7 @@ impl Recorder {
     }
 
     fn forget_allocations(&mut self, process: Option<u32>) {
-        self.allocations.retain(|key, _| process.is_some_and(|process| key.0 != process));
+        self.allocations.retain(|&key, _| process.is_some_and(|process| key != process));
     }
 
     /// Keeps the chunk that `step` seals, if it seals one.
@@ -154,7 +155,11 @@ impl Recorder {
         head.extend(self.context.values().flatten().cloned());
         let old_gaps = self.gaps.open_gaps().into_iter().filter(|gap| gap.time_ns <= self.start_ns);
         head.extend(old_gaps.map(Record::Coverage));
-        let older = self.allocations.values().filter(|memory| memory.time_ns < start_ns);
+        let older = self
+            .allocations
+            .values()
+            .flat_map(BTreeMap::values)
+            .filter(|memory| memory.time_ns < start_ns);
         head.extend(older.copied().map(Record::Memory));
         let mut unfinished: Vec<_> = self.unfinished.iter().collect();
         unfinished.sort_unstable_by_key(|(operation, _)| **operation);

@@ -1,6 +1,8 @@
 //! Puts together the `death` record of a program that a signal kills.
 
-use hsatrace_trace::{Address, Death, Exit, Record};
+use std::sync::Arc;
+
+use hsatrace_trace::{Address, Death, Exit, Loss, Record, gaps::LossKind};
 use tracer_common::wire::Delivery;
 
 use super::{LAST_EVENTS_NS, Tracee};
@@ -35,27 +37,39 @@ impl Tracee {
     }
 
     /// A whole dump from before `horizon_ns`. [`Self::examined`] must follow.
-    pub fn take_dump(&mut self, horizon_ns: u64) -> Option<Box<Dump>> {
+    pub fn take_dump(&mut self, horizon_ns: u64) -> Option<Arc<Dump>> {
         let Dying::Dumping(dump) = &mut self.dying else { return None };
-        let dump = (1..=horizon_ns).contains(&dump.time_ns).then(|| std::mem::take(dump))?;
-        let (owner, signal) = (self.owner(), dump.death.fatal.signal as i32);
-        let mut death = Death { owner, time_ns: dump.time_ns, signal, ..Death::default() };
-        let Delivery { signal, code, datum, registers } = first_delivery(&dump);
-        if registers.sp != 0 {
-            let is_own = datum as u32 == self.record.ns_pid.unwrap_or(owner.pid);
+        let mut dump = (1..=horizon_ns).contains(&dump.time_ns).then(|| std::mem::take(dump))?;
+        let (owner, fatal, time_ns) = (self.owner(), dump.death.fatal, dump.time_ns);
+        dump.ns_pid = self.record.ns_pid.unwrap_or(owner.pid);
+        if dump.death.is_cut != 0 {
+            let (start_ns, end_ns) = (Some(time_ns), Some(time_ns));
+            let cause = "time or room ran out as a dying process was copied";
+            self.lose(Loss { start_ns, end_ns, ..LossKind::Stack.because(cause) });
+        }
+        let mut death = Death { owner, time_ns, signal: fatal.signal as i32, ..Death::default() };
+        let Delivery { signal, code, datum, registers, tid, time_ns: first_ns, .. } =
+            first_delivery(&dump);
+        let is_handled = first_ns != fatal.time_ns;
+        if registers.sp != 0 && (is_handled || !dump.is_from_another_thread()) {
+            let is_own = datum as u32 == dump.ns_pid;
+            death.handler_ns = is_handled.then(|| fatal.time_ns.saturating_sub(first_ns));
             // A terminal sends SIGQUIT through the kernel.
             death.from_outside = Some(code <= 0 && !is_own || signal == libc::SIGQUIT as u32);
             let has_address = (1..SI_KERNEL).contains(&code) && signal != libc::SIGSYS as u32;
-            (death.address, death.tid) = (has_address.then_some(Address(datum)), Some(dump.tid));
+            (death.address, death.tid) = (has_address.then_some(Address(datum)), Some(tid));
             death.cut = true;
         }
         self.dying = Dying::Examining(Box::new(death), true);
+        let dump = Arc::from(dump);
+        self.program.target().map(|target| target.dump.set(Arc::clone(&dump)));
         Some(dump)
     }
 
     pub fn examined(&mut self, stacks: Option<LastStacks>) {
         if let Dying::Examining(death, lacks_stacks) = &mut self.dying {
             *lacks_stacks = false;
+            let stacks = stacks.filter(|_| death.tid.is_some());
             let Some(LastStacks { frames, cut, main_frames }) = stacks else { return };
             (death.frames, death.cut, death.main_frames) = (frames, cut, main_frames);
         }

@@ -35,7 +35,7 @@ pub struct Tracee {
     pub is_described: bool,
     pub is_ready: bool,
     /// When it opened a GPU, and whether a record has said so.
-    pub(super) opened_ns: Option<u64>,
+    pub opened_ns: Option<u64>,
     pub(super) is_open_reported: bool,
     /// What its libraries serve, and what it has libraries but no probes for yet.
     served: Vec<Trace>,

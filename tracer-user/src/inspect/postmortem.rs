@@ -2,7 +2,7 @@
 //! the time that a dump is read, so its files are opened, and its Python found, beforehand.
 
 use std::{
-    sync::{atomic::Ordering::Relaxed, mpsc},
+    sync::{Arc, atomic::Ordering::Relaxed, mpsc},
     thread,
     time::Duration,
 };
@@ -11,13 +11,13 @@ use hsatrace_trace::GpuFault;
 
 use super::{Config, Event};
 use crate::{
-    host::clock::now_ns,
+    host::{clock::now_ns, processes},
     process::{
         Dump, Memory, Program,
         agents::{self, Place},
         faults, maps,
     },
-    stack::Profiler,
+    stack::{Pages, Profiler},
 };
 
 /// The driver reports a fault before the runtime's thread has woken for it.
@@ -29,7 +29,7 @@ pub enum Job {
     /// It has a new queue, so ROCr has been started, perhaps anew.
     FindEvent,
     ReadFault,
-    Examine(Box<Dump>),
+    Examine(Arc<Dump>),
 }
 
 struct Examiner<'a> {
@@ -74,6 +74,7 @@ impl Examiner<'_> {
                 self.prepare_once();
             }
             Job::ReadFault => {
+                self.find_event();
                 if !self.tell_fault(target, now_ns()) && !target.has_lost_memory() {
                     thread::sleep(WAKING);
                     self.tell_fault(target, now_ns());
@@ -110,7 +111,8 @@ impl Examiner<'_> {
         let (target, variable) = (self.profiler.target, self.program.loader_state.load(Relaxed));
         let is_there = |it: &(u64, _)| faults::is_at(target, it.0) || target.has_lost_memory();
         self.event = self.event.take().filter(is_there).or_else(|| {
-            let address = faults::find(target, &maps::read(target).ok()?, variable)?;
+            processes::uses_gpu(target.pid).ok()?.then_some(())?;
+            let address = faults::find(&Pages::of(target), &maps::read(target).ok()?, variable)?;
             Some((address, agents::nodes(target).unwrap_or_default()))
         });
         if let Some(maps) = &self.config.targets {

@@ -62,7 +62,8 @@ mod tests {
                 (slot.header, slot.kernarg) = (1 + u16::from(index >= running), index);
             }
             ring.iter_mut().filter(|it| it.header == 0).for_each(|it| it.header = 1);
-            let (mut dump, copy) = (Dump::default(), QueueCopy { head, later: head });
+            let (mut dump, copy) =
+                (Dump::default(), QueueCopy { head, later: head, slots: random.u64(45..=640) });
             let has_ring = random.u8(..8) > 0;
             has_ring.then(|| dump.add(head.ring, bytemuck::cast_slice(&ring)));
 

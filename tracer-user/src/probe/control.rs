@@ -57,7 +57,7 @@ impl Pending {
             Event::QueueCopy(&queue) => dump(table, number)?.queues.push((time_ns, queue)),
             Event::Death(&death) => {
                 let dump = dump(table, number)?;
-                (dump.time_ns, dump.tid, dump.death) = (time_ns, header.tid, death);
+                (dump.time_ns, dump.death) = (time_ns, death);
             }
             Event::AnyExit(&exit) => {
                 table.any_exit(AnyExit { pid, uid, time_ns, exit, is_open_reported: false })

@@ -70,7 +70,9 @@ impl Hooks {
             let program = loader.load("signalled", Hook::RawTracepoint);
             match program.and_then(|program| sys::attach(&program, Some("signal_deliver"))) {
                 Ok(link) => hooks.links.push(link),
-                Err(error) => log::debug!("a crash will have only its last poll: {error}"),
+                Err(error) => log::warn!(
+                    "signals cannot be hooked, which needs Linux 5.17, so a crash will have only its last poll ({error})"
+                ),
             }
         }
         if options.reports_opens {

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use tracer_common::wire::{Death, QueueCopy};
+use tracer_common::wire::{Death, Delivery, QueueCopy};
 
 use super::Memory;
 
 #[derive(Default)]
 pub struct Dump {
     pub time_ns: u64,
-    pub tid: u32,
+    /// The pid that the process knows itself by.
+    pub ns_pid: u32,
     pub death: Death,
     /// Each with the time at which it was read.
     pub queues: Vec<(u64, QueueCopy)>,
@@ -36,6 +37,13 @@ impl Dump {
         fill(&mut run, end);
         self.runs.insert(start, run);
         Some(())
+    }
+
+    /// Whether the process sent the fatal signal to itself with `kill`, from a thread that did not
+    /// take it.
+    pub fn is_from_another_thread(&self) -> bool {
+        let Delivery { code, datum, call, .. } = self.death.fatal;
+        code == libc::SI_USER && datum as u32 == self.ns_pid && i64::from(call) != libc::SYS_kill
     }
 
     /// The bytes from `address` up to the next gap.

@@ -25,6 +25,7 @@ use std::{
         unix::fs::FileExt,
     },
     path::PathBuf,
+    sync::{Arc, OnceLock},
 };
 
 use bytemuck::Pod;
@@ -108,6 +109,8 @@ pub struct Target {
     /// Tied to the address space that the process had when this was opened.
     memory: File,
     pub residence: Residence,
+    /// What is left of its memory, if a signal has killed it.
+    pub dump: OnceLock<Arc<Dump>>,
 }
 
 impl Target {
@@ -117,7 +120,7 @@ impl Target {
         let thread = live_thread(pid)?;
         let memory = File::open(format!("/proc/{thread}/mem"))?;
         let residence = Residence::new(File::open(format!("/proc/{thread}/pagemap"))?);
-        let target = Self { pid, pidfd, thread, memory, residence };
+        let target = Self { pid, pidfd, thread, memory, residence, dump: OnceLock::new() };
         if target.has_exited() { Err(io::ErrorKind::NotFound.into()) } else { Ok(target) }
     }
 

@@ -277,7 +277,7 @@ impl Collector {
             Event::DispatchLog { gpu_id, log } => self.poller.add_log(tracee, gpu_id, log),
             Event::Mapped => {
                 // Most programs that load ROCm on a whole machine never use it.
-                if tracee.has_queues() || !config.watches_opens {
+                if tracee.has_queues() || tracee.opened_ns.is_some() || !config.watches_opens {
                     workers.postmortem(&tracee.program, Job::Prepare);
                 }
                 self.output.stacks.as_mut()?.prepare(tracee)

@@ -78,9 +78,18 @@ impl Processes {
         // A process outside our pid namespace has the pid 0.
         for (pid, time_ns) in opens.into_iter().filter(|it| it.0 != 0 && !kfd_child::is_one(it.0)) {
             if let Some(number) = self.add(pid, Origin::Found { is_rocm: true }) {
-                self.table.opened(number, time_ns);
+                self.opened(number, time_ns);
             }
         }
+    }
+
+    /// As [`ProcessTable::opened`]. From here on, a crash of the program is of interest.
+    fn opened(&mut self, number: u32, time_ns: u64) -> bool {
+        let tracee = self.table.tracees.get(&number);
+        if let Some(tracee) = tracee.filter(|it| it.has_rocm() && it.opened_ns.is_none()) {
+            self.workers.postmortem(&tracee.program, Job::Prepare);
+        }
+        self.table.opened(number, time_ns)
     }
 
     /// Takes the mappings so far. For a program that is gone before its worker has looked, they are
@@ -202,7 +211,7 @@ impl Processes {
             }
             Event::OpenedGpu { has_own_mounts } => {
                 self.take_control();
-                let is_unreported = self.table.opened(number, now_ns);
+                let is_unreported = self.opened(number, now_ns);
                 let opens = self.opens.as_mut().filter(|_| is_unreported)?;
                 opens.note_unreported(has_own_mounts, &mut self.table.out);
             }

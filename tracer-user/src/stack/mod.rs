@@ -33,6 +33,7 @@ use std::{
 use hsatrace_trace::{Address, Frame};
 use rustc_hash::FxHashMap;
 
+pub use self::pages::Pages;
 pub use self::{
     dump::{LastStacks, first_delivery},
     launchers::{Launchers, Whereabouts},

@@ -254,8 +254,7 @@ impl<'a> Profiler<'a> {
 
     fn of_sleeping(&mut self, tid: u32, sleep: Sleep) -> Unnamed {
         let meter = Meter::until(Instant::now() + PATIENCE);
-        let pages =
-            self.python.as_ref().map_or_else(|| Pages::new(self.target, None), Python::memory);
+        let pages = self.python.as_ref().map_or_else(|| Pages::of(self.target), Python::memory);
         let memory = meter.on(pages);
         let stack = self.python.as_mut().map(|it| it.of_sleeping(&memory, tid, &mut self.recent));
         let walk = self.unwinder.walk_top(sleep.registers(), &memory);

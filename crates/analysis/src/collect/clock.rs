@@ -59,6 +59,10 @@ impl Clock {
         self.origin.is_some_and(|origin| time < origin)
     }
 
+    pub fn is_before_selection(&self, time: u64) -> bool {
+        self.is_before_start(time) || time < self.from
+    }
+
     #[inline]
     pub fn selected(&self, start: u64, end: u64) -> Option<(u64, u64)> {
         let is_in =

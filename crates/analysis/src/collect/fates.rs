@@ -23,7 +23,7 @@ pub struct Fates {
     pub all: BTreeMap<usize, Fate>,
     pub shortages: BTreeMap<usize, Shortage>,
     pub vram: Vram,
-    /// The first is the one that the file is named for.
+    /// Only their processes and causes. The first is the one that the file is named for.
     pub incidents: Vec<Incident>,
     deaths: usize,
     /// The process, thread and GPU of the driver's last refusal. That comes before the call around it.
@@ -113,7 +113,9 @@ impl Fates {
     }
 
     pub fn incident(&mut self, incident: &Incident) -> Option<()> {
-        (self.incidents.len() < MAX_INCIDENTS).then(|| self.incidents.push(incident.clone()))
+        let incident =
+            Incident { owner: incident.owner, cause: kept(&incident.cause), ..Incident::default() };
+        (self.incidents.len() < MAX_INCIDENTS).then(|| self.incidents.push(incident))
     }
 
     pub fn sample(&mut self, sample: &VramSample) -> Option<()> {

@@ -41,6 +41,8 @@ pub struct Gaps {
     /// Nothing was watched in full before this.
     pub attached_ns: u64,
     pub has_regions: bool,
+    /// Whether every function of HIP is traced in the processes that are probed.
+    pub has_all_of_hip: bool,
     blind: FxHashMap<(Option<Owner>, Need), Vec<Span>>,
     blind_count: usize,
 }

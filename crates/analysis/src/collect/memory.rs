@@ -5,13 +5,16 @@ use std::collections::VecDeque;
 use hsatrace_trace::{self as trace, Call, Direction, MemoryCopy, MemoryOp, Space, Timing};
 use rustc_hash::FxHashMap;
 
-use super::{Shared, calls::Role};
+use super::{Shared, calls::Role, clock::Clock};
 use crate::{registry::Registry, rows::CopyRow, spill::Event};
 
 const MAX_LIVE: usize = 400_000;
 const MAX_FREED: usize = 1 << 16;
 /// How far apart an allocation and its call may stand among their kind. A call waits for its stack.
 const NEARBY: usize = 4096;
+const BY_HANDLE: [&str; 2] = ["hipMemCreate", "hipMemRelease"];
+/// Set in a handle, where it stands for an address.
+const HANDLE: u64 = 1 << 63;
 
 #[derive(Default)]
 pub struct Memory {
@@ -81,7 +84,11 @@ impl Memory {
         }
         let key = of.address.map(|address| (process, address.0));
         let old = key.and_then(|key| self.live.remove(&key));
-        let Some(time) = time else { return Some(()) };
+        // What is older than the selection or the flight recorder's ring is held, and not counted.
+        let (time, is_counted) = (
+            time.unwrap_or((of.time_ns, of.time_ns)),
+            !shared.clock.is_before_selection(of.time_ns),
+        );
         let new = || Pool { process, gpu_id: of.gpu_id, space: of.space, ..Pool::default() };
         let id = match &old {
             Some(old) if of.op == MemoryOp::Free => old.pool as usize,
@@ -92,13 +99,12 @@ impl Memory {
             old.map(|old| old.bytes).filter(|_| of.op == MemoryOp::Free).or(of.bytes),
         );
         let size = bytes.unwrap_or(0);
-        if of.op == MemoryOp::Free {
+        if is_counted && of.op == MemoryOp::Free {
             pool.frees += 1;
             pool.older_frees +=
-                u64::from(old.is_none_or(|it| shared.clock.is_before_start(it.time_ns)));
+                u64::from(old.is_none_or(|it| shared.clock.is_before_selection(it.time_ns)));
             shared.spill.push(Event::FREE, process, id, time, size);
-        } else if !shared.clock.is_before_start(of.time_ns) {
-            // The flight recorder keeps those that are older and still live.
+        } else if is_counted {
             pool.allocations += 1;
             pool.allocated_bytes += size as f64;
             shared.spill.push(Event::ALLOCATE, process, id, time, size);
@@ -114,19 +120,61 @@ impl Memory {
         let allocation = Allocation { pool: id as u32, time_ns: time.0, bytes: size, origin };
         if of.op == MemoryOp::Free {
             let older = bytes.map(|_| Allocation { time_ns: 0, origin: None, ..allocation });
-            if self.freed.len() == MAX_FREED {
-                self.forgotten_ns = self.freed.pop_front()?.time_ns.max(self.forgotten_ns);
-            }
             let (time_ns, allocation) = (time.0, old.or(older));
-            self.freed.push_back(Freed { process, address, time_ns, origin, allocation });
-            return Some(());
+            return self.free(Freed { process, address, time_ns, origin, allocation });
         }
-        self.credit(origin, size);
+        self.credit(origin.filter(|_| is_counted), size);
+        self.hold(key, allocation)
+    }
+
+    fn hold(&mut self, key: (usize, u64), allocation: Allocation) -> Option<()> {
         (self.live.len() < MAX_LIVE).then(|| self.live.insert(key, allocation)).map(|_| ())
     }
 
+    fn free(&mut self, freed: Freed) -> Option<()> {
+        if self.freed.len() == MAX_FREED {
+            self.forgotten_ns = self.freed.pop_front()?.time_ns.max(self.forgotten_ns);
+        }
+        self.freed.push_back(freed);
+        Some(())
+    }
+
+    /// `hipMemCreate` gives no address, so only its call tells which release is its own.
+    fn by_handle(
+        &mut self,
+        process: usize,
+        call: &Call,
+        origin: Origin,
+        clock: &Clock,
+    ) -> Option<()> {
+        let (address, time_ns) = (call.unsigned_arg("handle")? | HANDLE, call.end_ns?);
+        (call.result == Some(0) && !clock.is_past_selection(time_ns)).then_some(())?;
+        let (old, origin) = (self.live.remove(&(process, address)), Some(origin));
+        let Some(bytes) = call.unsigned_arg("size") else {
+            return self.free(Freed { process, address, time_ns, origin, allocation: old });
+        };
+        let space = Some(Space::Device);
+        let pool = self.pools.id(&(process, None, space), || Pool {
+            process,
+            space,
+            ..Pool::default()
+        })?;
+        self.hold((process, address), Allocation { pool: pool as u32, time_ns, bytes, origin })
+    }
+
     #[inline]
-    pub fn called(&mut self, process: usize, call: &Call, origin: Origin, role: Role) {
+    pub fn called(
+        &mut self,
+        process: usize,
+        call: &Call,
+        (origin, role): (Origin, Role),
+        clock: &Clock,
+    ) {
+        if matches!(role, Role::Allocate | Role::Free) && BY_HANDLE.contains(&&*call.function.name)
+        {
+            self.by_handle(process, call, origin, clock);
+            return;
+        }
         let is_free = matches!(role, Role::Free | Role::ToPool) && origin.path.is_some();
         if !is_free && !matches!(role, Role::Allocate | Role::FromPool) {
             return;
@@ -147,7 +195,7 @@ impl Memory {
         let live = self.live.get_mut(&(process, address)).into_iter();
         let mut all = live.chain(freed.filter_map(|it| it.allocation.as_mut()));
         all.find(|it| it.time_ns == time_ns).into_iter().for_each(|it| it.origin = Some(origin));
-        self.credit(Some(origin), bytes);
+        self.credit(Some(origin).filter(|_| !clock.is_before_selection(time_ns)), bytes);
     }
 
     /// What a process had allocated at a time, with each address. It is whole unless that is before

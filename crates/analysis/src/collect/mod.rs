@@ -17,7 +17,7 @@ pub mod samples;
 pub mod stacks;
 
 pub use clock::Selection;
-use hsatrace_trace::{Call, Dispatch, GpuEvent, MemoryOp, Record, Source};
+use hsatrace_trace::{Call, Dispatch, GpuEvent, Record, Source};
 
 use self::{
     calls::Calls,
@@ -101,9 +101,8 @@ impl Analysis {
             Record::Marker(r) => self.markers.add(context.process(r.owner)?, r, shared)?,
             Record::Memory(r) => {
                 let process = context.process(r.owner)?;
-                if r.op == MemoryOp::Allocate && !shared.clock.is_past_selection(r.time_ns) {
-                    let latest_ns = &mut context.processes[process].progress.allocated_ns;
-                    *latest_ns = r.time_ns.max(*latest_ns);
+                if !shared.clock.is_past_selection(r.time_ns) {
+                    context.processes[process].progress.add(r);
                 }
                 self.memory.add(process, r, shared)?
             }
@@ -132,6 +131,9 @@ impl Analysis {
                 self.gaps.attached_ns = session.attached_ns.unwrap_or(0);
                 let has = |option| session.options.get(option) == Some(&true.into());
                 self.gaps.has_regions = has("selected_regions");
+                let list = |option| session.options.get(option).and_then(|it| it.as_array());
+                self.gaps.has_all_of_hip = list("calls").is_some_and(Vec::is_empty)
+                    && list("trace").is_some_and(|it| it.contains(&"hip".into()));
                 self.stacks.samples_idle = has("profile");
                 shared.launches.is_on |= has("stacks") || has("profile");
             }
@@ -189,7 +191,7 @@ impl Analysis {
         }
         let path = self.stacks.path(process, call.stack);
         let origin = Origin { function: function as u32, path };
-        self.memory.called(process, call, origin, role);
+        self.memory.called(process, call, (origin, role), &self.shared.clock);
         if call.result.is_some_and(|status| status != 0) && self.shared.clock.at(call.start_ns) {
             self.left_out += u64::from(self.fates.failed(process, call, origin).is_none());
         }

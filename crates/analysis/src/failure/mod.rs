@@ -3,7 +3,8 @@
 mod vram;
 
 use hsatrace_trace::{
-    Call, Death, Domain, Exit, ExitReason, Frame, FrameKind, HeadState, LastLook, text::signal_name,
+    Call, Death, Domain, Exit, ExitReason, Frame, FrameKind, HeadState, LastLook, Memory, MemoryOp,
+    Space, text::signal_name,
 };
 use serde::Serialize;
 pub(crate) use vram::listed;
@@ -20,6 +21,12 @@ const RECOVERED_NS: u64 = 10_000_000_000;
 pub fn is_failure(exit: &Exit) -> bool {
     let signal = exit.signal.or(exit.code.map(|code| code.wrapping_sub(128)));
     exit.code != Some(0) && signal.is_some_and(|signal| !REQUESTS_TO_STOP.contains(&signal))
+}
+
+/// Whether a signal is one that a fault raises. ROCr aborts on a GPU's.
+pub fn is_crash(signal: i32) -> bool {
+    // SIGILL to SIGFPE, SIGSEGV and SIGSYS.
+    matches!(signal, 4..=8 | 11 | 31)
 }
 
 /// The exit that follows a death, perhaps after a long core dump.
@@ -82,6 +89,13 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// Takes an allocation or a free. Pinned memory is no sign that there is room on a GPU.
+    pub fn add(&mut self, memory: &Memory) {
+        if memory.op == MemoryOp::Allocate && memory.space != Some(Space::Host) {
+            self.allocated_ns = self.allocated_ns.max(memory.time_ns);
+        }
+    }
+
     /// `failed_ns` is the time of its last failed allocation. One that dies may still launch a few
     /// kernels as it cleans up.
     pub fn outcome(self, failed_ns: u64, exit: Option<&Exit>) -> Outcome {
@@ -115,12 +129,20 @@ pub fn suspects(death: &Death, gpu_id: Option<u32>) -> impl Iterator<Item = &Las
     on_gpu.filter(|it| !matches!(it.head, HeadState::Idle | HeadState::Barrier))
 }
 
-/// The line of the program that the dying thread was in, or else its main thread. The runtime's own
-/// threads have none.
+/// The line of the program that a thread crashed in. The runtime's own threads have none.
 pub fn line(death: &Death) -> Option<&Frame> {
-    let [own, main] = [&death.frames, &death.main_frames].map(|it| Some(&it[frames::line(it)?]));
-    let is_python = |frame: &&Frame| frame.kind == FrameKind::Python;
-    own.filter(is_python).or(main).or(own)
+    Some(&death.frames[frames::line(&death.frames).filter(|_| death.from_outside != Some(true))?])
+}
+
+/// Where the main thread was, if another thread crashed.
+pub fn main_line(death: &Death) -> Option<&Frame> {
+    Some(&death.main_frames[frames::line(&death.main_frames)?])
+}
+
+/// Where the program was as the runtime's thread aborted it for a GPU's fault.
+pub fn line_at_fault(death: &Death) -> Option<&Frame> {
+    let (own, main) = (line(death), main_line(death).filter(|_| death.from_outside != Some(true)));
+    own.filter(|it| it.kind == FrameKind::Python).or(main).or(own)
 }
 
 #[cfg(test)]

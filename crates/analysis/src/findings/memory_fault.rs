@@ -83,6 +83,9 @@ pub fn fault(evidence: &Evidence, process: usize, fate: &Fate) -> Option<Finding
         Some([_]) => format!(". Running then: {kernels}."),
         Some(_) => format!(". Any of these may have caused it, as all were running: {kernels}."),
     };
+    if suspects.is_none() && fate.killed().is_some() {
+        text += &crash::last_work(evidence, process, fate);
+    }
     text += &match fate.fault {
         Some(fault) => address(evidence, process, GpuFault { time_ns: time, ..fault }, &mut facts),
         None => " `dmesg` has the address.".into(),
@@ -99,7 +102,7 @@ pub fn fault(evidence: &Evidence, process: usize, fate: &Fate) -> Option<Finding
         name: Some("fault".into()),
         text,
         symbol: only.and_then(|it| it.symbol.clone()),
-        frame: facts.launched.as_ref().or(death.and_then(failure::line)).cloned(),
+        frame: facts.launched.as_ref().or(death.and_then(failure::line_at_fault)).cloned(),
         fault: Some(Box::new(facts)),
         moment: Some(evidence.moment(time, 0)),
         subject,

@@ -74,9 +74,11 @@ pub struct Finding {
 
 /// Weights above any share of the time: faults come first, and a straggler before its symptoms.
 const DEATH: f64 = 5.0;
-/// Of what may have been the cause of a death.
-const SUSPICION: f64 = 4.5;
 const GPU_FAULT: f64 = 4.0;
+/// Of a death by another's signal. A launcher ends the other ranks when one has failed.
+const KILLED: f64 = 3.8;
+/// Of what may have been the cause of a death.
+const SUSPICION: f64 = 3.7;
 const MISMATCH: f64 = 3.5;
 const HANG: f64 = 3.0;
 /// Of running out of memory, and going on.

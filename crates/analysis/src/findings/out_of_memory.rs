@@ -19,7 +19,8 @@ use crate::{
     words,
 };
 
-const SIGABRT: i32 = 6;
+/// The runtime holds a little on each GPU. It is less than this share of what a program's own holds.
+const IDLE_SHARE: u64 = 32;
 const LINES_TOLD: usize = 4;
 const LINES_KEPT: usize = 64;
 /// A line grows if the last half of the time added this share of what it holds.
@@ -88,8 +89,10 @@ fn nearly_full(evidence: &Evidence, process: usize, fate: &Fate) -> Option<Findi
     let facts = &analysis.context.processes[process];
     let (killed, exit) = (fate.killed(), fate.exit.as_ref());
     let time = killed.map(|it| it.0).or(exit.map(|it| it.time_ns))?;
-    let is_blind = analysis.gaps.blind_for(facts.owner, &[Need::Calls]).any(|it| it.1 >= time);
-    let was_watched = facts.progress.allocated_ns > 0 && facts.calls > 0 && !is_blind;
+    let is_blind =
+        analysis.gaps.blind_for(facts.owner, &[Need::Calls, Need::Memory]).any(|it| it.1 >= time);
+    let has_allocations = analysis.gaps.has_all_of_hip || facts.progress.allocated_ns > 0;
+    let was_watched = has_allocations && facts.calls > 0 && !is_blind;
     (!was_watched && fate.faulted().is_none()).then_some(())?;
     let subject = evidence.subject(process, Some(full.gpu_id));
     let text = format!(
@@ -102,8 +105,8 @@ fn nearly_full(evidence: &Evidence, process: usize, fate: &Fate) -> Option<Findi
     );
     let (gpu_bytes, holders) = (Some(full.gpu_bytes), full.holders.clone());
     let memory = MemoryFacts { gpu_bytes, holders, ..MemoryFacts::new(Outcome::Died, "full-gpu") };
-    // Programs answer a failed allocation with an exit or an abort. Other signals have other causes.
-    let weight = if killed.is_none_or(|it| it.1 == Some(SIGABRT)) { DEATH } else { SUSPICION };
+    // What is known of a crash comes before a guess.
+    let weight = if killed.is_none() { DEATH } else { SUSPICION };
     let moment = Some(evidence.moment(time, 0));
     Some(Finding {
         text,
@@ -134,7 +137,8 @@ fn failed_allocation(
 
     let what = match (pool.is_host, pool.gpu_id) {
         (true, _) => "pinned host memory".into(),
-        (false, Some(id)) => format!("memory on GPU {id}"),
+        (false, Some(id)) if pool.is_sure => format!("memory on GPU {id}"),
+        (false, Some(id)) => format!("GPU memory, probably on GPU {id},"),
         (false, None) => "GPU memory".into(),
     };
     let mut text =
@@ -146,6 +150,12 @@ fn failed_allocation(
     text.extend((failed.count > 1).then(|| format!(", the last of {} that did", failed.count)));
     let later = |ns: u64| duration(ns.saturating_sub(time_ns));
     text += &match (outcome, &exit) {
+        (Outcome::Recovered, Some(exit)) if failure::is_failure(exit) => format!(
+            ". It {}went on. It {} {} later.",
+            pool.released(failed),
+            failure::ending(exit),
+            later(exit.time_ns)
+        ),
         (Outcome::Recovered, _) => format!(". It {}went on.", pool.released(failed)),
         (_, Some(exit)) => format!(". It {} {} later.", failure::ending(exit), later(exit.time_ns)),
         (_, None) => format!(
@@ -175,10 +185,12 @@ struct Pool<'a> {
     pid: u32,
     is_host: bool,
     gpu_id: Option<u32>,
+    /// Whether it can have been no other GPU.
+    is_sure: bool,
 }
 
 impl<'a> Pool<'a> {
-    /// Unless the driver's refusal was seen, it is the GPU on which the process holds most.
+    /// Unless the driver's refusal was seen, the GPU is known only if the process uses just one.
     fn of(evidence: &'a Evidence, process: usize, failed: &Shortage, is_host: bool) -> Self {
         let (analysis, samples) = (evidence.analysis, failed.samples.values().map(AsRef::as_ref));
         let pid = analysis.context.processes[process].owner.pid;
@@ -186,8 +198,13 @@ impl<'a> Pool<'a> {
         let sampled = sampled.filter_map(|it| Some((held_by(it, pid)?, it.gpu_id)));
         let pools = analysis.memory.pools.iter().filter(|it| it.process == process);
         let traced = pools.filter_map(|it| Some((it.allocated_bytes as u64, it.gpu_id?)));
-        let gpu_id = failed.gpu_id.or(sampled.chain(traced).max().map(|it| it.1));
-        Self { evidence, process, pid, is_host, gpu_id: gpu_id.filter(|_| !is_host) }
+        let held = Vec::from_iter(sampled.chain(traced));
+        let (most, gpu_id) = held.iter().copied().max().unzip();
+        let other = held.iter().filter(|it| Some(it.1) != gpu_id).map(|it| it.0).max();
+        let only = gpu_id.filter(|_| other <= most.map(|bytes| bytes / IDLE_SHARE));
+        let (gpu_id, is_sure) =
+            (failed.gpu_id.or(only), failed.gpu_id.is_some() || other.is_none());
+        Self { evidence, process, pid, is_host, gpu_id: gpu_id.filter(|_| !is_host), is_sure }
     }
 
     fn has(&self, allocation: &Allocation) -> bool {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hsatrace_analysis::{Analysis, report::Report};
+use hsatrace_analysis::{Analysis, Selection, report::Report};
 use hsatrace_trace::*;
 use serde_json::{Value as Json, json};
 
@@ -16,7 +16,11 @@ fn owner(pid: u32) -> Owner {
 }
 
 fn findings(records: impl IntoIterator<Item = Record>) -> Vec<Json> {
-    let mut analysis = Analysis::new(Default::default());
+    findings_from(None, records)
+}
+
+fn findings_from(from_ns: Option<u64>, records: impl IntoIterator<Item = Record>) -> Vec<Json> {
+    let mut analysis = Analysis::new(Selection { from_ns, to_ns: None });
     analysis.push(&Record::Session(Session { start_ns: START_NS, ..Session::default() }.into()));
     records.into_iter().for_each(|record| analysis.push(&record));
     analysis.push(&Record::End(End { time_ns: START_NS + 9000 * MS, ..End::default() }));
@@ -89,6 +93,9 @@ fn what_lies_at_a_fault_is_judged_at_its_time() {
         let found = findings(history.iter().cloned().chain([fault(at(10), page)]));
         let buffer = buffer.map(|mib: u64| Address(BASE + mib * MIB));
         let facts = &found[0]["fault"];
+        let narrow =
+            findings_from(Some(8 * MS), history.iter().cloned().chain([fault(at(10), page)]));
+        assert_eq!(&narrow[0]["fault"], facts);
         assert_eq!(
             json!([facts["place"], facts["buffer"]]),
             json!([place, buffer]),
@@ -123,6 +130,12 @@ fn the_first_to_die_comes_first_unless_the_file_is_anothers_incident() {
     let found = findings(deaths.clone());
     assert_eq!(json!([found[0]["pid"], found[0]["symbol"], found.len()]), json!([1, "gemm", 8]));
     assert!(found[7]["text"].as_str().unwrap().contains("12 more processes failed"));
+    let stopped =
+        Death { owner: owner(30), time_ns: START_NS, signal: 15, tid: Some(1), ..Death::default() };
+    assert_eq!(
+        findings([Record::Death(stopped.into())].into_iter().chain(deaths.clone()))[0]["pid"],
+        1
+    );
     let incident =
         Incident { owner: Some(owner(17)), cause: "crash".into(), ..Incident::default() };
     let found = findings([Record::Incident(incident.into())].into_iter().chain(deaths));
@@ -147,8 +160,30 @@ fn a_full_gpu_is_only_a_suspicion_and_none_for_a_process_that_was_stopped() {
         Vec::from_iter(found.iter().map(|it| it["id"].as_str().unwrap().to_owned()))
     };
     assert_eq!(ids(97, Some(1), None), ["out-of-memory"]);
-    assert_eq!(ids(97, None, Some(6)), ["out-of-memory", "crash"]);
-    assert_eq!(ids(97, None, Some(11)), ["crash", "out-of-memory"]);
+    assert_eq!(ids(97, None, Some(6)), ["crash", "out-of-memory"]);
+    assert_eq!(ids(97, None, Some(9)), ["crash", "out-of-memory"]);
     assert_eq!(ids(97, None, Some(15)), ["crash"]);
     assert!(ids(97, Some(0), None).is_empty() && ids(91, Some(1), None).is_empty());
+}
+
+#[test]
+fn the_gpu_that_ran_out_is_named_only_if_the_process_uses_no_other() {
+    let text = |mibs: &[u64]| {
+        let sample = |(gpu_id, mib): (u32, &u64)| {
+            let (bytes, time_ns) = (mib * MIB, START_NS);
+            let holders = vec![Holder { pid: 1, name: None, bytes }];
+            Record::VramSample(VramSample { gpu_id, time_ns, bytes, holders })
+        };
+        let function = Function {
+            domain: Domain::Hip,
+            name: "hipMalloc".into(),
+            ..Call::default().function.as_ref().clone()
+        };
+        let (function, start_ns) = (Arc::new(function), START_NS + MS);
+        let call = Call { owner: owner(1), function, start_ns, result: Some(2), ..Call::default() };
+        findings((7..).zip(mibs).map(sample).chain([Record::Call(call)]))[0]["text"].to_string()
+    };
+    assert!(text(&[20_000]).contains("ran out of memory on GPU 7 at"));
+    assert!(text(&[100, 20_000]).contains("ran out of GPU memory, probably on GPU 8, at"));
+    assert!(text(&[20_000, 5000]).contains("ran out of GPU memory at"));
 }

@@ -160,7 +160,7 @@ fn a_crash_comes_first_with_what_ran_and_what_failed() {
     for part in [
         "cut short",
         "died of SIGABRT",
-        "Not seen to end: gemm. Last retired: add_bias; ncclDevKernel_Generic_1; adam_step.",
+        "Not seen to end: gemm. Last seen to end: add_bias; ncclDevKernel_Generic_1; adam_step.",
         "hipLaunchKernel failed with hipErrorInvalidValue in 1 of 1,981 calls",
     ] {
         assert!(text.contains(part), "{part}: {text}");

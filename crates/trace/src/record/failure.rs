@@ -22,6 +22,8 @@ pub struct Death {
     pub address: Option<Address>,
     /// The thread that took the signal. SIGKILL and the like go to all threads, so have none.
     pub tid: Option<u32>,
+    /// If that went to a handler, how long before `time_ns`.
+    pub handler_ns: Option<u64>,
     /// That thread's stack, innermost first, from where it was before any handler ran.
     pub frames: Vec<Frame>,
     /// Whether some of those frames are missing.

@@ -5,6 +5,7 @@ use hsatrace_trace::{Dispatch, HeadState, LastLook, Record};
 use tracer_common::{
     aql::PacketKind,
     maps::{MAX_LISTED_QUEUES, QueueList},
+    wire::DUMPED_SLOTS,
 };
 
 use super::{Dispatches, see};
@@ -29,7 +30,8 @@ impl Dispatches {
     /// Where the queues are, if that has changed.
     pub fn changed_list(&mut self) -> Option<QueueList> {
         std::mem::take(&mut self.last.needs_list).then_some(())?;
-        let mut list = QueueList { next_id: self.ids.next, addresses: [0; _] };
+        let slots = (DUMPED_SLOTS.1 / (self.queues.len() as u64 + 1)).min(DUMPED_SLOTS.0);
+        let mut list = QueueList { next_id: self.ids.next, slots, addresses: [0; _] };
         let queues = self.queues.values().map(|queue| queue.address.descriptor);
         list.addresses.iter_mut().zip(queues).for_each(|(place, address)| *place = address);
         Some(list)

@@ -58,7 +58,7 @@ impl Watch<'_> {
                 }
                 self.options.wants_health.then(|| accounts.want(Urgency::Soon));
             }
-            accounts.read_if_due(&self);
+            accounts.read_if_due(self.root, &self.gpus, self.options);
             opened.take().inspect(|opened| _ = opened.send(()));
             let rest = if self.options.wants_health { EVENTS_EVERY } else { GAUGES_EVERY };
             let has_ended = self.rest(rest * self.options.slower, requests, &mut accounts);
@@ -88,7 +88,7 @@ impl Watch<'_> {
                 .into_iter()
                 .filter(|_| self.options.wants_health)
                 .for_each(|it| accounts.want(it));
-            accounts.read_if_due(self);
+            accounts.read_if_due(self.root, &self.gpus, self.options);
             match request {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return true,
                 _ if request == Ok(Urgency::Now) || Instant::now() >= end => return false,

@@ -4,18 +4,18 @@ use std::cell::Cell;
 
 use tracer_common::{
     maps::PythonLayout,
-    wire::{PYTHON_FRAME_BYTES, PythonFrame, PythonStart},
+    wire::{DUMPED_OBJECT_BYTES, PYTHON_FRAME_BYTES, PythonFrame, PythonStart},
 };
 
 use super::{
     Python, Recent, Stack,
     frames::{self, Raw},
     layout::{Layout, field},
-    objects::{HANDLERS, Objects},
+    objects::{BYTES, HANDLERS, Objects},
 };
 use crate::{
     process::{Dump, Memory},
-    stack::{Copied, module::Loaded, native::MAX_DEPTH},
+    stack::{Copied, meter::Metered, module::Loaded, native::MAX_DEPTH, pages::Pages},
 };
 
 /// More than the fields of a code object take, in any version.
@@ -125,6 +125,7 @@ impl<'a> Python<'a> {
             return Stack::default();
         }
         let (mut objects, mut raws) = (Objects::new(self.objects.layout), Vec::new());
+        objects.max_table_bytes = DUMPED_OBJECT_BYTES - BYTES;
         let end = frames::walk(dump, &objects.layout, state, &mut { MAX_DEPTH }, &mut raws);
         let memory = WithFile(dump, &self.file);
         Stack::named(&raws, end, |raw| objects.call(&memory, raw, &mut { usize::MAX }))
@@ -142,16 +143,30 @@ impl<'a> Python<'a> {
         }
         let (layout, mut raws) = (self.objects.layout, Vec::new());
         let end = copy.walk(&layout, native, &mut raws);
-        recent.name(self, |python, memory| {
-            let (mut copies, mut room) = (copy.frames.iter(), usize::MAX);
-            Stack::named(&raws, end, |raw| {
+        let named = |python: &mut Self, memory: &Metered<&Pages>, may_skip: bool| {
+            let (mut copies, mut room, mut has_skipped) = (copy.frames.iter(), usize::MAX, false);
+            let mut call = |raw: &Raw| {
                 let stamp = copies.find(|it| it.address == raw.frame)?.stamp;
                 let now: [u64; 4] = field(memory, raw.code, layout.code.file)?;
                 // Until 3.10, the fourth word is a spare frame, which comes and goes.
                 let words = if layout.minor >= 11 { 4 } else { 3 };
                 (now[..words] == stamp[..words]).then_some(())?;
                 python.objects.call(memory, raw, &mut room)
-            })
-        })
+            };
+            let stack = Stack::named(&raws, end, |raw| {
+                call(raw).or_else(|| {
+                    has_skipped = true;
+                    may_skip.then_some(None)
+                })
+            });
+            Stack { is_broken: stack.is_broken || has_skipped, ..stack }
+        };
+        let stack = recent.name(self, |python, memory| named(python, memory, false));
+        if !stack.is_broken || !self.target.has_lost_memory() {
+            return stack;
+        }
+        // The launch of a kernel that faults comes just before the end. Its outer frames are dumped.
+        recent.wait_for_dump(self.target);
+        recent.name(self, |python, memory| named(python, memory, true))
     }
 }

@@ -1,10 +1,13 @@
 //! Python stacks that are read many times a second.
 
-use std::time::{Duration, Instant};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use super::{MAX_DEPTH, Pages, Python, Stack, frames, reads, states::State};
 use crate::{
-    process::Memory,
+    process::{Memory, Target},
     stack::meter::{Meter, Metered},
 };
 
@@ -15,12 +18,17 @@ const KEPT: Duration = Duration::from_millis(100);
 const AT_LEAST: Duration = Duration::from_millis(2);
 /// For naming one stack.
 const TIMEOUT: Duration = Duration::from_millis(500);
+const DUMP_WAIT: Duration = Duration::from_millis(50);
 const ATTEMPTS: u32 = 4;
 const MAX_LINKS: usize = MAX_DEPTH / 64;
 
 /// The pages that frames have lately been named from. They outlast the process.
 #[derive(Default)]
-pub struct Recent<'a>(Option<(Instant, Pages<'a>)>);
+pub struct Recent<'a> {
+    pages: Option<(Instant, Pages<'a>)>,
+    /// When the process was first found to have ended.
+    ended: Option<Instant>,
+}
 
 impl<'a> Recent<'a> {
     pub(super) fn name(
@@ -34,8 +42,21 @@ impl<'a> Recent<'a> {
     }
 
     fn pages(&mut self, python: &Python<'a>, max_age: Duration) -> &Pages<'a> {
-        self.0.take_if(|(read, _)| read.elapsed() > max_age && !python.target.has_lost_memory());
-        &self.0.get_or_insert_with(|| (Instant::now(), python.memory())).1
+        let (read, pages) = self.pages.get_or_insert_with(|| (Instant::now(), python.memory()));
+        if read.elapsed() > max_age && !python.target.has_lost_memory() {
+            pages.renew();
+            *read = Instant::now();
+        }
+        pages
+    }
+
+    /// The process has ended. If a signal killed it, its dump is on the way, with the code objects
+    /// of its last frames.
+    pub(super) fn wait_for_dump(&mut self, target: &Target) {
+        let ended = self.ended.get_or_insert_with(Instant::now);
+        while target.dump.get().is_none() && ended.elapsed() < DUMP_WAIT {
+            thread::sleep(AT_LEAST);
+        }
     }
 }
 

@@ -31,7 +31,7 @@ const TYPE_NAME: u64 = 24;
 const TYPE_FLAGS: u64 = 168;
 const IS_TEXT: u64 = 1 << 28;
 const TEXT_STATE: u64 = 32;
-const BYTES: u64 = 32;
+pub const BYTES: u64 = 32;
 /// From 3.11.
 pub(super) const HANDLERS: u64 = 40;
 /// How far before the bytecode it says where a function's preamble ends.
@@ -111,12 +111,14 @@ pub(super) struct Objects {
     /// By the address of the code and the offset in it. Each costs a pass through two tables.
     calls: FxHashMap<(u64, u32), Call>,
     room: usize,
+    /// A function with a larger table has no lines.
+    pub max_table_bytes: u64,
 }
 
 impl Objects {
     pub fn new(layout: Layout) -> Self {
         let (kinds, codes, calls) = Default::default();
-        Self { layout, kinds, codes, calls, room: MAX_BYTES }
+        Self { layout, kinds, codes, calls, room: MAX_BYTES, max_table_bytes: MAX_TABLE_BYTES }
     }
 
     /// `None` if it is no frame, and `Some(None)` for one that Python leaves out of tracebacks.
@@ -212,7 +214,7 @@ impl Objects {
     fn table(&mut self, memory: &impl Memory, object: u64) -> Option<Option<Vec<u8>>> {
         (self.kind(memory, object)? == Kind::Bytes).then_some(())?;
         match field::<u64>(memory, object, SIZE)? {
-            size @ ..=MAX_TABLE_BYTES => {
+            size if size <= self.max_table_bytes => {
                 memory.read_many(object.checked_add(BYTES)?, size as usize).map(Some)
             }
             _ => Some(None),
