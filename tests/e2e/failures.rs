@@ -295,6 +295,8 @@ fn the_daemon_leads_from_the_event_the_metric_and_the_audit_log_to_the_line() {
         Finished::run(hsatrace(&format!("report --format json {options}")).arg(file))
     };
     assert_eq!(report("").code(0).json()["findings"][0]["pid"], pid);
+    let text = Finished::run(hsatrace("report").arg(file)).code(0).stdout;
+    assert!(text.contains(&format!(" UTC, pid {pid} died of SIGABRT after")), "{text}");
     let narrow = report(&format!("--pid {other}")).code(0).json();
     assert_eq!(
         json!([narrow["processes"][0]["pid"], narrow["processes"][1], narrow["findings"]]),
@@ -346,7 +348,8 @@ fn running_out_of_memory_gives_the_size_what_was_held_before_and_the_function() 
 }
 
 #[test]
-fn memory_that_has_no_address_is_told_by_its_line() {
+#[ignore = "needs ROCm 7 or later"]
+fn newest_rocm_has_the_line_of_memory_without_an_address() {
     let (trace, _) = record(&Machine::boot(""), "grow_segments", "--stacks");
     let finding = &findings(&trace)[0];
     assert_line(&finding["frame"], "grow_segments", "segment");

@@ -73,7 +73,7 @@ pub struct PythonThread {
 /// Where a process's CPython keeps each thread's frames. All but the first two are offsets, named
 /// `struct_member`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[expect(missing_docs, reason = "CPython's own names")]
 pub struct PythonLayout {
     /// The address of the pointer to the first interpreter.
@@ -99,7 +99,13 @@ pub struct PythonLayout {
     pub code_bytes: u32,
     /// The objects that do so with it: its file, name, lines, handlers and bytecode. 0 is none.
     pub code_parts: [u32; 5],
+    /// The code objects of the latest stacks, by a hash. The collector reads them a moment later, so
+    /// BPF copies them if the process dies first.
+    pub recent_codes: [[u64; 2]; CODE_BUCKETS],
 }
+
+/// A power of two.
+pub const CODE_BUCKETS: usize = 128;
 
 /// Where a process's queues are, for the moment of its death.
 #[repr(C)]

@@ -11,7 +11,7 @@ use aya_ebpf::{
 };
 use tracer_common::{
     aql::{FaultEvent, Packet},
-    maps::{MAX_LISTED_QUEUES, PythonLayout, QueueKey},
+    maps::{CODE_BUCKETS, MAX_LISTED_QUEUES, PythonLayout, QueueKey},
     wire::{
         CHUNK_BYTES, DUMPED_OBJECT_BYTES, DUMPED_SLOTS, Death, Delivery, Header, Message,
         QueueCopy, Region, StackStart, kind,
@@ -216,6 +216,10 @@ fn send_stacks(copier: &mut Copier) {
     if main != own && main != other {
         copier.death.body.states[2] = send_python(copier, layout, main);
     }
+    // A stack that lacks one of these is marked as cut by itself.
+    let is_cut = copier.death.body.is_cut;
+    repeat(2 * CODE_BUCKETS as u32, &mut (&mut *copier, &*layout), send_recent_code);
+    copier.death.body.is_cut = is_cut;
 }
 
 /// A thread's `pthread_t` is at the top of its stack, except for the main thread's.
@@ -243,14 +247,34 @@ extern "C" fn send_frame(_: u64, (copier, layout): &mut (&mut Copier, &PythonLay
     copy(copier, frame, layout.frame_bytes.into());
     let code = word(frame, layout.frame_code) & !TAGS;
     if core::mem::replace(&mut copier.last_code, code) != code {
-        send_object(copier, code, layout.code_bytes.into());
-        for (&offset, item_bytes) in layout.code_parts.iter().zip(ITEM_BYTES) {
-            let part = if offset == 0 { 0 } else { word(code, offset) };
-            let items = word(part, SIZE).min(DUMPED_OBJECT_BYTES);
-            send_object(copier, part, (OBJECT_BYTES + items * item_bytes).min(DUMPED_OBJECT_BYTES));
-        }
+        send_code(copier, layout, code);
     }
     copier.python.advance(word(frame, layout.frame_previous))
+}
+
+/// It leaves the ring to the stacks of ranks that die together.
+extern "C" fn send_recent_code(
+    place: u64,
+    (copier, layout): &mut (&mut Copier, &PythonLayout),
+) -> Flow {
+    if CONTROL.query(BPF_RB_AVAIL_DATA.into()) > u64::from(CONTROL_BYTES / 4) {
+        return Flow::Stop;
+    }
+    let code = layout.recent_codes[place as usize / 2 % CODE_BUCKETS][place as usize % 2];
+    if code != 0 {
+        send_code(copier, layout, code);
+    }
+    Flow::Continue
+}
+
+#[inline(always)]
+fn send_code(copier: &mut Copier, layout: &PythonLayout, code: u64) {
+    send_object(copier, code, layout.code_bytes.into());
+    for (&offset, item_bytes) in layout.code_parts.iter().zip(ITEM_BYTES) {
+        let part = if offset == 0 { 0 } else { word(code, offset) };
+        let items = word(part, SIZE).min(DUMPED_OBJECT_BYTES);
+        send_object(copier, part, (OBJECT_BYTES + items * item_bytes).min(DUMPED_OBJECT_BYTES));
+    }
 }
 
 /// Later frames have the same types as the first.

@@ -2,7 +2,7 @@
 //! C call. What they mean differs by version, and is left to the collector.
 
 use tracer_common::{
-    maps::{PythonLayout, PythonThread},
+    maps::{CODE_BUCKETS, PythonLayout, PythonThread},
     wire::{Message, PythonFrame, PythonStart, kind},
 };
 
@@ -60,7 +60,7 @@ pub struct Search<'a> {
 
 struct Walk<'a> {
     thread: &'a mut Thread,
-    layout: &'a PythonLayout,
+    layout: &'a mut PythonLayout,
 }
 
 /// Sends the thread's frames, and then the lead thread's, for which autograd's threads work.
@@ -155,8 +155,14 @@ extern "C" fn copy_frame(_: u64, Walk { thread, layout }: &mut Walk) -> Flow {
         return Flow::Stop;
     }
     let (code, previous) = (field(frame, layout.frame_code), field(frame, layout.frame_previous));
+    let code = code & !TAGS;
+    let hash = code.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+    let bucket = &mut layout.recent_codes[hash as usize % CODE_BUCKETS];
+    if bucket[0] != code {
+        *bucket = [code, bucket[0]];
+    }
     frame.address = address;
-    read_into(&mut frame.stamp, (code & !TAGS).wrapping_add(layout.code_stamp.into()));
+    read_into(&mut frame.stamp, code.wrapping_add(layout.code_stamp.into()));
     batch.head.header.count += 1;
     if batch.head.header.count as usize >= BATCH_FRAMES && !flush(batch) {
         return Flow::Stop;

@@ -48,7 +48,8 @@ pub fn suite(name: &str, filter: Option<&str>) -> Result<()> {
             setup::pythons()?;
             setup::pytorch()?;
             let tests = Tests::prepare()?;
-            let selection = ["--ignored", "thread_stacks::", "profiling::", "failures::"];
+            let selection =
+                ["--ignored", "thread_stacks::", "profiling::", "failures::every_python"];
             let names = tests.list(&["--test", "e2e"], &selection)?;
             tests.run(wanted(names), &["--ignored"])
         }
@@ -82,6 +83,8 @@ const SAME_ON_ANY_ROCM: &[&str] = &[
     "cases::",
     "deploying::",
     "exporting::",
+    "failures::a_crash_is_told_from_before_its_handler_however",
+    "failures::a_function_of",
     "failures::a_signal_from_outside",
     "failures::the_daemon_says",
     "failures::twenty_deaths",

@@ -135,8 +135,11 @@ def leak():
 
 
 def grow_segments():
-    # As PyTorch's expandable_segments. The properties ask for memory on the first GPU.
-    handle, properties = ctypes.c_void_p(), (ctypes.c_int * 8)(1, 0, 1)
+    # As PyTorch's expandable_segments. HIP 6 reordered the properties: pinned, on the first GPU.
+    handle, version = ctypes.c_void_p(), ctypes.c_int()
+    gpukit.hip.hipRuntimeGetVersion(ctypes.byref(version))
+    fields = (1, 0, 1) if version.value >= 60_000_000 else (0, 1, 0, 0, 1)
+    properties = (ctypes.c_int * 8)(*fields)
     create, size = gpukit.hip.hipMemCreate, ctypes.c_size_t(4 * GIB)
     while not create(ctypes.byref(handle), size, properties, ctypes.c_uint64()):  # segment
         time.sleep(0.005)

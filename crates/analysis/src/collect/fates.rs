@@ -23,7 +23,7 @@ pub struct Fates {
     pub all: BTreeMap<usize, Fate>,
     pub shortages: BTreeMap<usize, Shortage>,
     pub vram: Vram,
-    /// Only their processes and causes. The first is the one that the file is named for.
+    /// The first is the one that the file is named for.
     pub incidents: Vec<Incident>,
     deaths: usize,
     /// The process, thread and GPU of the driver's last refusal. That comes before the call around it.
@@ -113,8 +113,12 @@ impl Fates {
     }
 
     pub fn incident(&mut self, incident: &Incident) -> Option<()> {
+        let long = |text: &String| cut(text, MAX_NAME_CHARS);
+        let [time, cause] = [&incident.time, &incident.cause].map(|it| kept(it));
+        let [user, kernel, line] =
+            [&incident.user, &incident.kernel, &incident.line].map(|it| it.as_ref().map(long));
         let incident =
-            Incident { owner: incident.owner, cause: kept(&incident.cause), ..Incident::default() };
+            Incident { time, cause, user, kernel, line, text: long(&incident.text), ..*incident };
         (self.incidents.len() < MAX_INCIDENTS).then(|| self.incidents.push(incident))
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use hsatrace_trace::{self as trace, Call, Direction, MemoryCopy, MemoryOp, Space, Timing};
+use hsatrace_trace::{self as trace, Call, Direction, MemoryCopy, MemoryOp, Space, Timing, Value};
 use rustc_hash::FxHashMap;
 
 use super::{Shared, calls::Role, clock::Clock};
@@ -147,7 +147,8 @@ impl Memory {
         origin: Origin,
         clock: &Clock,
     ) -> Option<()> {
-        let (address, time_ns) = (call.unsigned_arg("handle")? | HANDLE, call.end_ns?);
+        let Value::Address(handle) = call.arg("handle")? else { return None };
+        let (address, time_ns) = (handle.0 | HANDLE, call.end_ns?);
         (call.result == Some(0) && !clock.is_past_selection(time_ns)).then_some(())?;
         let (old, origin) = (self.live.remove(&(process, address)), Some(origin));
         let Some(bytes) = call.unsigned_arg("size") else {

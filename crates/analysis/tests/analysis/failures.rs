@@ -177,7 +177,8 @@ fn the_gpu_that_ran_out_is_named_only_if_the_process_uses_no_other() {
         let function = Function {
             domain: Domain::Hip,
             name: "hipMalloc".into(),
-            ..Call::default().function.as_ref().clone()
+            params: Vec::new(),
+            returns_status: true,
         };
         let (function, start_ns) = (Arc::new(function), START_NS + MS);
         let call = Call { owner: owner(1), function, start_ns, result: Some(2), ..Call::default() };

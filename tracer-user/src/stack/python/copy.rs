@@ -97,6 +97,7 @@ impl<'a> Python<'a> {
         PythonLayout {
             interpreters: self.runtime.wrapping_add(layout.interpreters),
             lead: Default::default(),
+            recent_codes: [[0; 2]; _],
             interpreter_next: interpreter.next as u32,
             interpreter_states: interpreter.states as u32,
             state_next: state.next as u32,
@@ -165,7 +166,7 @@ impl<'a> Python<'a> {
         if !stack.is_broken || !self.target.has_lost_memory() {
             return stack;
         }
-        // The launch of a kernel that faults comes just before the end. Its outer frames are dumped.
+        // The launch of a kernel that faults comes just before the end.
         recent.wait_for_dump(self.target);
         recent.name(self, |python, memory| named(python, memory, true))
     }

@@ -51,7 +51,7 @@ impl<'a> Recent<'a> {
     }
 
     /// The process has ended. If a signal killed it, its dump is on the way, with the code objects
-    /// of its last frames.
+    /// of its last stacks.
     pub(super) fn wait_for_dump(&mut self, target: &Target) {
         let ended = self.ended.get_or_insert_with(Instant::now);
         while target.dump.get().is_none() && ended.elapsed() < DUMP_WAIT {
