@@ -11,30 +11,31 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 import gpukit
 
 MIB = 1 << 20
 GIB = 1 << 30
 LONG_US = 30e6
-cache = []
+cache: list[ctypes.c_void_p] = []
 
 
-def warm_up():
+def warm_up() -> None:
     for _ in range(20):
         gpukit.launch("scale", 100)
         gpukit.synchronize()
 
 
-def segv():
+def segv() -> None:
     ctypes.string_at(8)  # segv
 
 
-def abort():
+def abort() -> None:
     os.abort()  # abort
 
 
-def after_a_launch(die):
+def after_a_launch(die: Callable[[], None]) -> None:
     warm_up()
     gpukit.launch("gemm", LONG_US)  # launch
     gpukit.launch("softmax", 10)
@@ -42,60 +43,60 @@ def after_a_launch(die):
     die()
 
 
-def after_the_end(die):
+def after_the_end(die: Callable[[], None]) -> None:
     gpukit.launch("gemm", 30_000)
     gpukit.synchronize()
     die()
 
 
-def handled():
+def handled() -> None:
     faulthandler.enable()
     after_a_launch(segv)
 
 
-def install(handler):
+def install(handler: str) -> None:
     address = ctypes.CDLL(os.environ["HANDLERS"])[handler]
     ctypes.CDLL(None).signal(signal.SIGSEGV, address)
 
 
-def by_kill():
+def by_kill() -> None:
     install("by_kill")
     thread = threading.Thread(target=after_a_launch, args=(segv,))
     thread.start()
     thread.join()
 
 
-def by_return():
+def by_return() -> None:
     install("by_return")
     after_a_launch(segv)
 
 
-def by_two_handlers():
+def by_two_handlers() -> None:
     install("by_return")
     handled()
 
 
-def in_a_long_function():
+def in_a_long_function() -> None:
     # As the code that torch.compile generates. Its table of lines takes 90 KB.
     lines = "    a = [die, die, die, die][0]\n" * 3000
-    exec(f"def long(die):\n{lines}    after_a_launch(die)\nlong(segv)", globals())
+    exec(f"def long(die):\n{lines}    after_a_launch(die)\nlong(segv)", globals())  # noqa: S102
 
 
-def in_a_thread():
+def in_a_thread() -> None:
     thread = threading.Thread(target=after_a_launch, args=(abort,))
     thread.start()
     thread.join()  # join
 
 
-def wait():
+def wait() -> None:
     after_a_launch(gpukit.done)
 
 
-def make_buffer(size):
-    return gpukit.allocate(size)  # allocate
+def make_buffer(size: int) -> int:
+    return gpukit.allocate(size).value or 0  # allocate
 
 
-def touch(address, access):
+def touch(address: int, access: str) -> None:
     warm_up()
     gpukit.record("touch", address=address)
     gpukit.launch("gemm", 100, address, access)  # touch
@@ -103,38 +104,38 @@ def touch(address, access):
     gpukit.synchronize()  # synchronize
 
 
-def overrun():
-    touch(make_buffer(8 * MIB).value + 8 * MIB + 40, "write")
+def overrun() -> None:
+    touch(make_buffer(8 * MIB) + 8 * MIB + 40, "write")
 
 
-def use_after_free():
+def use_after_free() -> None:
     buffer = make_buffer(8 * MIB)
-    gpukit.free(buffer)  # free
-    touch(buffer.value + MIB, "read")
+    gpukit.free(ctypes.c_void_p(buffer))  # free
+    touch(buffer + MIB, "read")
 
 
-def null():
+def null() -> None:
     touch(4096, "read")
 
 
-def grow_cache():
+def grow_cache() -> None:
     cache.append(gpukit.allocate(768 * MIB))  # grow
 
 
-def step():
+def step() -> None:
     activations = gpukit.allocate(GIB)  # activations
     gpukit.launch("add", 100)
     grow_cache()
     gpukit.free(activations)
 
 
-def leak():
+def leak() -> None:
     while True:
         step()
         time.sleep(0.005)
 
 
-def grow_segments():
+def grow_segments() -> None:
     # As PyTorch's expandable_segments. HIP 6 reordered the properties: pinned, on the first GPU.
     handle, version = ctypes.c_void_p(), ctypes.c_int()
     gpukit.hip.hipRuntimeGetVersion(ctypes.byref(version))
@@ -146,7 +147,7 @@ def grow_segments():
     sys.exit(1)
 
 
-def recover():
+def recover() -> None:
     try:
         leak()
     except MemoryError:
@@ -156,15 +157,16 @@ def recover():
     warm_up()
 
 
-def crowd():
+def crowd() -> None:
     cache.append(gpukit.allocate(63 * GIB))
     time.sleep(1.5)
     gpukit.allocate(2 * GIB)
 
 
-def fill_the_host():
+def fill_the_host() -> None:
+    pages = []
     while True:
-        cache.append(bytearray(b"x" * 16 * MIB))
+        pages.append(bytearray(b"x" * 16 * MIB))
 
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -24,7 +24,11 @@ fn findings_from(from_ns: Option<u64>, records: impl IntoIterator<Item = Record>
     analysis.push(&Record::Session(Session { start_ns: START_NS, ..Session::default() }.into()));
     records.into_iter().for_each(|record| analysis.push(&record));
     analysis.push(&Record::End(End { time_ns: START_NS + 9000 * MS, ..End::default() }));
-    Report::new([analysis.finish().unwrap()]).findings.iter().map(|it| json!(it)).collect()
+    Report::new([analysis.finish().expect("an analysis")])
+        .findings
+        .iter()
+        .map(|it| json!(it))
+        .collect()
 }
 
 /// At `BASE` and some MiB. With no size, it is a free.
