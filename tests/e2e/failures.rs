@@ -24,11 +24,15 @@ fn start(machine: &Machine, how: &str) -> Workload {
     Workload::start(command(machine, "python3", how))
 }
 
-/// Requires that `frame` is the line of the program that ends in this comment.
+/// The line of the program that ends in this comment.
+fn line_of(comment: &str) -> u64 {
+    let source = fs::read_to_string(in_checkout(PROGRAM)).unwrap();
+    source.lines().position(|it| it.ends_with(&format!("# {comment}"))).unwrap() as u64 + 1
+}
+
 #[track_caller]
 fn assert_line(frame: &Value, function: &str, comment: &str) {
-    let source = fs::read_to_string(in_checkout(PROGRAM)).unwrap();
-    let line = source.lines().position(|it| it.ends_with(&format!("# {comment}"))).unwrap() + 1;
+    let line = line_of(comment);
     assert_eq!(json!([frame["function"], frame["line"]]), json!([function, line]), "{frame}");
 }
 
@@ -258,7 +262,9 @@ fn the_daemon_leads_from_the_event_the_metric_and_the_audit_log_to_the_line() {
         json!([finding["fault"]["access"], finding["fault"]["place"]]),
         json!(["write", null])
     );
-    assert_line(&finding["frame"], "touch", "synchronize");
+    // The main thread runs on from the launch until the runtime aborts.
+    let reached = line_of("touch")..=line_of("synchronize");
+    assert!(reached.contains(&finding["frame"].number("line")), "{finding}");
     let (kernel, line) = (incident.text("kernel"), incident.text("line"));
     assert!(kernel.contains("gemm") && line.starts_with("touch (fails.py:"), "{incident}");
 
