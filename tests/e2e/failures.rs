@@ -202,6 +202,13 @@ fn a_signal_from_outside_blames_no_line_and_a_poll_is_not_the_moment_itself() {
     }
 }
 
+/// ROCr aborts on a fault, unless HIP is new enough to return it as an error.
+fn is_aborted(ended: &Finished) -> bool {
+    let is_aborted = ended.stderr.contains("Memory access fault by GPU");
+    assert!(is_aborted || ended.stderr.contains("HIP gave error 700"), "{}", ended.stderr);
+    is_aborted
+}
+
 #[test]
 fn a_gpu_fault_is_one_finding_with_its_kernel_its_buffer_and_their_lines() {
     let machine = Machine::boot("");
@@ -211,7 +218,7 @@ fn a_gpu_fault_is_one_finding_with_its_kernel_its_buffer_and_their_lines() {
         ("null", "nothing", "read"),
     ] {
         let (trace, ended) = record(&machine, how, "--stacks");
-        assert!(ended.stderr.contains("Memory access fault by GPU"), "{}", ended.stderr);
+        let is_aborted = is_aborted(&ended);
         let (all, touched) = (findings(&trace), ended.records().one("touch").number("address"));
         let grave = all.iter().filter(|it| ["crash", "gpu-event", "hang"].contains(&it.text("id")));
         let (finding, fault) = (&all[0], &all[0]["fault"]);
@@ -228,7 +235,14 @@ fn a_gpu_fault_is_one_finding_with_its_kernel_its_buffer_and_their_lines() {
         );
         assert_eq!(fault["address"], format!("{:#x}", touched & !4095));
         assert_eq!(finding["gpu_id"], machine.truth().one("gpu")["gpu_id"]);
-        assert!(finding.text("text").contains("died of SIGABRT"), "{finding}");
+        assert!(
+            finding.text("text").contains(if is_aborted {
+                "died of SIGABRT"
+            } else {
+                "exited with status 1"
+            }),
+            "{finding}"
+        );
         assert_line(&finding["frame"], "touch", "touch");
         if how != "null" {
             assert_eq!(fault["buffer_bytes"], 8 << 20);
@@ -251,7 +265,7 @@ fn the_daemon_leads_from_the_event_the_metric_and_the_audit_log_to_the_line() {
     let (workload, bystander) = (start(&machine, "overrun"), start(&machine, "wait"));
     let (pid, other) = (workload.pid(), bystander.pid());
     [&workload, &bystander].into_iter().for_each(|it| until_known(&daemon, it));
-    workload.wait();
+    let is_aborted = is_aborted(&workload.wait());
     let incident = incident(&daemon, pid);
     let (finding, file) = (&incident["finding"], incident.text("file"));
     assert_eq!(
@@ -264,12 +278,16 @@ fn the_daemon_leads_from_the_event_the_metric_and_the_audit_log_to_the_line() {
     );
     // The main thread runs on from the launch until the runtime aborts.
     let reached = line_of("touch")..=line_of("synchronize");
-    assert!(reached.contains(&finding["frame"].number("line")), "{finding}");
-    let (kernel, line) = (incident.text("kernel"), incident.text("line"));
-    assert!(kernel.contains("gemm") && line.starts_with("touch (fails.py:"), "{incident}");
+    assert_eq!(
+        finding["frame"]["line"].as_u64().is_some_and(|it| reached.contains(&it)),
+        is_aborted
+    );
+    let (kernel, line) = (incident.text("kernel"), incident["line"].as_str());
+    assert!(kernel.contains("gemm"), "{incident}");
+    assert_eq!(line.is_some_and(|it| it.starts_with("touch (fails.py:")), is_aborted, "{incident}");
 
     let mut events = Vec::new();
-    while !["fault", "crash"].iter().all(|name| {
+    while !["fault", if is_aborted { "crash" } else { "failure" }].iter().all(|name| {
         events
             .iter()
             .any(|it: &Value| it["event"] == format!("hsatrace.{name}") && it["pid"] == pid)
@@ -283,9 +301,10 @@ fn the_daemon_leads_from_the_event_the_metric_and_the_audit_log_to_the_line() {
         );
         assert!(file.ends_with(event.text("file")), "{event}");
     }
+    let line = line.map(|it| format!(r#",line="{it}""#)).unwrap_or_default();
     let page = http(&daemon.address(), "GET /metrics").1;
     assert!(
-        page.contains(&format!(r#"pid="{pid}",cause="fault",kernel="{kernel}",line="{line}""#)),
+        page.contains(&format!(r#"pid="{pid}",cause="fault",kernel="{kernel}"{line}"#)),
         "{page}"
     );
     let entry = daemon.entry(pid, |entry| entry["state"] == "ended");
@@ -302,7 +321,8 @@ fn the_daemon_leads_from_the_event_the_metric_and_the_audit_log_to_the_line() {
     };
     assert_eq!(report("").code(0).json()["findings"][0]["pid"], pid);
     let text = Finished::run(hsatrace("report").arg(file)).code(0).stdout;
-    assert!(text.contains(&format!(" UTC, pid {pid} died of SIGABRT after")), "{text}");
+    let ending = if is_aborted { "died of SIGABRT" } else { "exited with status 1" };
+    assert!(text.contains(&format!(" UTC, pid {pid} {ending} after")), "{text}");
     let narrow = report(&format!("--pid {other}")).code(0).json();
     assert_eq!(
         json!([narrow["processes"][0]["pid"], narrow["processes"][1], narrow["findings"]]),
@@ -331,7 +351,11 @@ fn running_out_of_memory_gives_the_size_what_was_held_before_and_the_function() 
         let failed =
             trace.of("call").find(|it| it["name"] == "hipMalloc" && it["result"] == 2).unwrap();
         assert_eq!(memory["bytes"], failed["args"]["size"]);
-        assert_eq!(memory.number("earlier_bytes") / (GIB / 16), 6 * 16, "{finding}");
+        // From ROCm 6, the runtime holds 141 MiB of its own.
+        assert!(
+            (6 * GIB..6 * GIB + GIB / 6).contains(&memory.number("earlier_bytes")),
+            "{finding}"
+        );
         assert_line(&finding["frame"], "grow_cache", "grow");
         let (grown, cache) = (&memory["lines"][0], 768 << 20);
         assert!(
@@ -342,11 +366,9 @@ fn running_out_of_memory_gives_the_size_what_was_held_before_and_the_function() 
             grown.number("growth_bytes") > 10 * GIB
                 && memory["lines"][1]["growth_bytes"].as_u64().unwrap_or(0) == 0
         );
-        let other = format!("pid {} (python3) 6.0", neighbour.pid());
+        let other = format!("pid {} (python3) 6.", neighbour.pid());
         assert!(
-            ["already held 6.0", "grow_cache (fails.py:", &other]
-                .iter()
-                .all(|it| text.contains(it)),
+            ["already held 6.", "grow_cache (fails.py:", &other].iter().all(|it| text.contains(it)),
             "{text}"
         );
         assert!(all.iter().all(|it| it["id"] != "failed-calls"));
@@ -354,8 +376,7 @@ fn running_out_of_memory_gives_the_size_what_was_held_before_and_the_function() 
 }
 
 #[test]
-#[ignore = "needs ROCm 7 or later"]
-fn newest_rocm_has_the_line_of_memory_without_an_address() {
+fn memory_that_has_no_address_is_told_by_its_line() {
     let (trace, _) = record(&Machine::boot(""), "grow_segments", "--stacks");
     let finding = &findings(&trace)[0];
     assert_line(&finding["frame"], "grow_segments", "segment");

@@ -86,6 +86,8 @@ const SAME_ON_ANY_ROCM: &[&str] = &[
     "failures::a_crash_is_told_from_before_its_handler_however",
     "failures::a_function_of",
     "failures::a_signal_from_outside",
+    // A later HIP's `hipMemCreate` fails on the software GPU.
+    "failures::memory_that_has_no_address",
     "failures::the_daemon_says",
     "failures::twenty_deaths",
     "html_report::",

@@ -3,6 +3,7 @@
 The tests find a line by the comment at its end.
 """
 
+import atexit
 import ctypes
 import faulthandler
 import os
@@ -99,6 +100,8 @@ def make_buffer(size: int) -> int:
 def touch(address: int, access: str) -> None:
     warm_up()
     gpukit.record("touch", address=address)
+    # A framework that is given the error takes a while to exit.
+    atexit.register(time.sleep, 0.2)
     gpukit.launch("gemm", 100, address, access)  # touch
     gpukit.launch("softmax", 10)
     gpukit.synchronize()  # synchronize

@@ -28,6 +28,8 @@ const MAX_SPANS: usize = 256;
 const SAME_POLL_NS: u64 = 1_000_000;
 /// A busy machine can keep a program from its next launch for nearly this long.
 const MIN_REST_NS: u64 = 200_000_000;
+/// The daemon may see a packet retire this long after it did.
+const SEEN_WITHIN_NS: u64 = 300_000_000;
 
 #[derive(Default)]
 pub struct Tracker {
@@ -59,6 +61,8 @@ pub(super) struct Queue {
     /// How many packets were lost since the last advance, if any were. Some losses have no count.
     pub lost: Option<u64>,
     progress: Progress,
+    /// That of its last sample, even if it has ended since.
+    last_head: Option<u64>,
     /// The time of its latest sample or packet. It is 0 while the queue is new.
     pub seen_ns: u64,
     /// When it last finished a packet, and about the longest of its last few pauses.
@@ -103,6 +107,7 @@ impl Tracker {
                 let queue = self.queues.get_mut(&sample.queue)?;
                 queue.progress.sample(sample.index, sample.start_ns, sample.end_ns);
                 queue.seen_ns = queue.seen_ns.max(sample.end_ns);
+                queue.last_head = sample.index;
                 queue.samples.push(*sample);
             }
             Record::Coverage(coverage) => self.is_distrusted |= coverage.distrusted().is_some(),
@@ -188,12 +193,18 @@ impl Tracker {
         activity::hang(queues.chain(self.gpus.get(&gpu_id).map(|gpu| (0, gpu.forgotten))), limit_ns)
     }
 
-    /// The kernel that has headed a queue of a GPU since before `time_ns`, if there is just one, and
-    /// nothing has retired there since.
+    /// The kernel that a sample after `time_ns` showed on a GPU, if there is just one, and nothing has
+    /// retired there since.
     pub fn stopped_at(&self, gpu_id: u32, time_ns: u64) -> Option<&str> {
         let on_gpu = || self.queues.iter().filter(|(_, queue)| queue.gpu_id == gpu_id);
-        on_gpu().all(|(_, queue)| queue.progress.retired_ns <= time_ns).then_some(())?;
-        let heads = on_gpu().filter_map(|(&id, queue)| Some(self.head(id, queue.progress.head?)));
+        let is_fresh = |it: &Progress| it.sampled_ns >= time_ns;
+        let has_stayed = |it: &Progress| {
+            it.retired_ns <= time_ns.saturating_add(SEEN_WITHIN_NS)
+                && (it.head.is_none() || is_fresh(it))
+        };
+        on_gpu().all(|(_, queue)| has_stayed(&queue.progress)).then_some(())?;
+        let sampled = on_gpu().filter(|(_, queue)| is_fresh(&queue.progress));
+        let heads = sampled.filter_map(|(&id, queue)| Some(self.head(id, queue.last_head?)));
         match Vec::from_iter(heads.filter(|head| head.0 != Head::Barrier))[..] {
             [(Head::Kernel, name)] if name != UNNAMED => Some(name),
             _ => None,

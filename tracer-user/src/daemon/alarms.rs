@@ -29,7 +29,7 @@ use crate::host::{
 /// As long as the alert in `deploy/alerts.yml` waits.
 const LASTING_NS: u64 = 300_000_000_000;
 /// By this long after a fault, the process has died, or the record of its kernel has come.
-const KERNEL_NS: u64 = 600_000_000;
+const KERNEL_NS: u64 = 1_000_000_000;
 /// A hang's event waits no longer than this for its line.
 const LINE_NS: u64 = 3_000_000_000;
 /// How many of a process's incidents its line of the audit log has: the latest.
@@ -60,6 +60,7 @@ impl Sinks {
         for mut alarm in
             Vec::from_iter(self.waiting.extract_if(.., |it| it.incident.owner == Some(exit.owner)))
         {
+            self.find_kernel(&mut alarm);
             if let Some(end) = incident.as_ref().filter(|it| it.cause == alarm.event) {
                 alarm.incident.kernel = end.kernel.clone().or(alarm.incident.kernel);
                 alarm.incident.line = end.line.clone();
@@ -148,17 +149,14 @@ impl Sinks {
     /// Announces the hangs that have got their lines, and the faults that have got their kernels.
     pub(super) fn announce_due(&mut self, now_ns: u64) {
         for mut alarm in std::mem::take(&mut self.waiting) {
-            let Incident { owner, time_ns, gpu_id, kernel, line, .. } = &mut alarm.incident;
+            self.find_kernel(&mut alarm);
+            let Incident { owner, time_ns, line, .. } = &mut alarm.incident;
             let (owner, age_ns) = (owner.unwrap_or_default(), now_ns.saturating_sub(*time_ns));
             let is_due = if alarm.event == "hang" {
                 let found = self.verdicts.line(owner.pid).filter(|_| alarm.file.is_some());
                 *line = found.clone().flatten();
                 found.is_some() || alarm.file.is_none() || age_ns > LINE_NS
             } else {
-                let account = self.accounts.running.get(&owner.process).zip(*gpu_id);
-                *kernel = account
-                    .and_then(|(it, gpu_id)| it.tracker.stopped_at(gpu_id, *time_ns))
-                    .map(kernel_text);
                 age_ns > KERNEL_NS
             };
             if is_due {
@@ -167,6 +165,15 @@ impl Sinks {
             } else {
                 self.waiting.push(alarm);
             }
+        }
+    }
+
+    /// Gives a fault the kernel that its process's queues have stopped at.
+    fn find_kernel(&self, Alarm { event, incident, .. }: &mut Alarm) {
+        let account = incident.owner.and_then(|it| self.accounts.running.get(&it.process));
+        if let Some((account, gpu_id)) = account.zip(incident.gpu_id).filter(|_| *event == "fault")
+        {
+            incident.kernel = account.tracker.stopped_at(gpu_id, incident.time_ns).map(kernel_text);
         }
     }
 

@@ -4,6 +4,7 @@ use std::{
     fs::File,
     io::{self, Read, Write},
     mem,
+    os::fd::{AsFd, BorrowedFd},
     path::Path,
     time::{Duration, Instant},
 };
@@ -102,6 +103,10 @@ impl Events {
         }
         events.sort_by_key(|(_, event)| event.time_ns);
         events
+    }
+
+    pub fn fault_streams(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.streams.iter().filter(|it| it.ids == GROUPS[0]).map(|it| it.file.as_fd())
     }
 
     /// The GPUs whose buffer looked full since this was last asked, so that events may be missing:

@@ -4,7 +4,7 @@
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed, mpsc},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use hsatrace_trace::GpuFault;
@@ -20,8 +20,9 @@ use crate::{
     stack::{Pages, Profiler},
 };
 
-/// The driver reports a fault before the runtime's thread has woken for it.
-const WAKING: Duration = Duration::from_millis(50);
+/// The driver reports a fault before the runtime's thread has woken for it. The event is read for
+/// this long, this often.
+const WAKING: (Duration, Duration) = (Duration::from_millis(50), Duration::from_millis(1));
 
 pub enum Job {
     /// Its code has changed.
@@ -75,9 +76,9 @@ impl Examiner<'_> {
             }
             Job::ReadFault => {
                 self.find_event();
-                if !self.tell_fault(target, now_ns()) && !target.has_lost_memory() {
-                    thread::sleep(WAKING);
-                    self.tell_fault(target, now_ns());
+                let began = Instant::now();
+                while !self.tell_fault(target, now_ns()) && began.elapsed() < WAKING.0 {
+                    thread::sleep(WAKING.1);
                 }
             }
             Job::Examine(dump) => {

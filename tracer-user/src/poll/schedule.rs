@@ -51,6 +51,12 @@ impl Schedule {
         Some(SampleTime { time_ns, late_ns, is_held_up: late_ns > self.usual_late_ns + WAKE_UP_NS })
     }
 
+    /// The next poll is at once, and is a sample.
+    pub fn sample_now(&mut self, now_ns: u64) {
+        self.next_sample_ns = self.next_sample_ns.min(now_ns);
+        self.next_poll_ns = self.next_poll_ns.min(now_ns);
+    }
+
     /// Whether a poll that found this may leave its packets to a later one.
     pub fn may_defer(&self, backlog: Backlog, now_ns: u64) -> bool {
         backlog == Backlog::Growing && now_ns < self.deferred_until_ns

@@ -230,6 +230,8 @@ impl Collector {
                 Action::StopWorker { pid } => workers.stop(pid),
                 Action::ReadGpus => workers.config.gpus.read(Urgency::Now),
                 Action::ReadFault { number } => {
+                    // Its queues have stopped at the kernel that faulted.
+                    self.poller.schedule.sample_now(now_ns());
                     let tracee = table.tracees.get(&number);
                     tracee.inspect(|it| workers.postmortem(&it.program, Job::ReadFault));
                 }

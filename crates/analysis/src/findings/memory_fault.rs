@@ -73,6 +73,9 @@ pub fn fault(evidence: &Evidence, process: usize, fate: &Fate) -> Option<Finding
         let later = later.map(|ns| format!(" {} later", duration(ns))).unwrap_or_default();
         format!(", and died of {}{later}", signal.map_or("a signal".into(), signal_name))
     }));
+    let exit = fate.exit.as_ref().filter(|it| it.code.is_some() && failure::is_failure(it));
+    text.extend(exit.map(|it| format!(", and {}", failure::ending(it))));
+    let has_died = fate.killed().is_some() || exit.is_some();
     let kernels = suspects.iter().flatten().map(|it| running::described(evidence, process, it));
     let kernels = words::some_of(kernels, MOST, "; ");
     text += &match suspects.as_deref() {
@@ -83,7 +86,7 @@ pub fn fault(evidence: &Evidence, process: usize, fate: &Fate) -> Option<Finding
         Some([_]) => format!(". Running then: {kernels}."),
         Some(_) => format!(". Any of these may have caused it, as all were running: {kernels}."),
     };
-    if suspects.is_none() && fate.killed().is_some() {
+    if suspects.is_none() && has_died {
         text += &crash::last_work(evidence, process, fate);
     }
     text += &match fate.fault {
@@ -106,7 +109,7 @@ pub fn fault(evidence: &Evidence, process: usize, fate: &Fate) -> Option<Finding
         fault: Some(Box::new(facts)),
         moment: Some(evidence.moment(time, 0)),
         subject,
-        weight: if fate.killed().is_some() { DEATH } else { GPU_FAULT },
+        weight: if has_died { DEATH } else { GPU_FAULT },
         ..Finding::default()
     })
 }
@@ -135,7 +138,11 @@ fn suspects(
     }
     let end_ns = fate.exit.as_ref().map_or(evidence.analysis.shared.clock.latest, |it| it.time_ns);
     let heads = own.iter().filter_map(|it| running::unfinished(evidence, it.0));
-    (end_ns > time.saturating_add(POLL_NS)).then(|| heads.collect())
+    let mut busy =
+        own.iter().filter_map(|it| Some((it.1.unfinished?.index, it.1.progress))).peekable();
+    let is_sampled = busy.peek().is_some()
+        && busy.all(|(index, it)| it.head == Some(index) && it.sampled_ns >= time);
+    (is_sampled || end_ns > time.saturating_add(POLL_NS)).then(|| heads.collect())
 }
 
 /// Says what the GPU did, and what lies there.

@@ -1,6 +1,7 @@
 //! The thread that reads the GPUs' gauges and events, and notices a change of their topology.
 
 use std::{
+    os::fd::BorrowedFd,
     path::Path,
     sync::{Arc, mpsc},
     time::{Duration, Instant},
@@ -11,7 +12,11 @@ use hsatrace_trace::{
     gaps::{CoverageKind, LossKind},
 };
 
-use super::{Event, Options, Subject, Urgency, vram::Accounts};
+use super::{
+    Event, Options, Subject, Urgency,
+    requests::{Receiver, Wake},
+    vram::Accounts,
+};
 use crate::host::{self, clock::now_ns, gauges, smi, topology, usage};
 
 /// The driver keeps only a few events, so they are read often.
@@ -29,13 +34,14 @@ pub struct Watch<'a> {
 impl Watch<'_> {
     /// Sends to `opened` once the devices are open. It returns when `requests` is closed, or with true
     /// when GPUs have been partitioned, added or removed.
-    pub fn run(self, opened: mpsc::Sender<()>, requests: &mpsc::Receiver<Urgency>) -> bool {
+    pub fn run(self, opened: mpsc::Sender<()>, requests: &Receiver) -> bool {
         // Our streams keep such a GPU from being partitioned, so they are open only while another
         // process does that anyway.
         let may_be_partitioned =
             self.gpus.iter().any(|gpu| topology::can_be_partitioned(self.root, gpu));
         let (mut events, mut is_listening, mut gauges_at) = (None, None, Instant::now());
         let (mut opened, mut last_cause, mut accounts) = (Some(&opened), None, Accounts::default());
+        let mut wake = Wake::Timeout;
         loop {
             let may_listen =
                 self.options.wants_health && (!may_be_partitioned || usage::is_in_use(self.root));
@@ -61,9 +67,12 @@ impl Watch<'_> {
             accounts.read_if_due(self.root, &self.gpus, self.options);
             opened.take().inspect(|opened| _ = opened.send(()));
             let rest = if self.options.wants_health { EVENTS_EVERY } else { GAUGES_EVERY };
-            let has_ended = self.rest(rest * self.options.slower, requests, &mut accounts);
+            // A process soon ends after its fault. A storm of them is read at the usual pace.
+            let awaited = events.iter().filter(|_| !matches!(wake, Wake::Event));
+            let faults = Vec::from_iter(awaited.flat_map(smi::Events::fault_streams));
+            wake = self.rest(rest * self.options.slower, requests, &faults, &mut accounts);
             events.iter_mut().for_each(|events| self.send_events(events));
-            if has_ended {
+            if let Wake::Closed = wake {
                 if self.options.is_lasting {
                     self.cover(CoverageKind::GpuEvent, false, "the devices were closed");
                 }
@@ -72,27 +81,27 @@ impl Watch<'_> {
         }
     }
 
-    /// Reads only the accounts until the time is over, or a request is urgent. Gives whether
-    /// `requests` has been closed.
+    /// Reads only the accounts until the time is over, a request is urgent or one of `faults` can be
+    /// read.
     fn rest(
         &self,
         time: Duration,
-        requests: &mpsc::Receiver<Urgency>,
+        requests: &Receiver,
+        faults: &[BorrowedFd],
         accounts: &mut Accounts,
-    ) -> bool {
+    ) -> Wake {
         let end = Instant::now() + time;
         loop {
             let until = accounts.due_at().map_or(end, |at| at.min(end));
-            let request = requests.recv_timeout(until.saturating_duration_since(Instant::now()));
-            request
-                .into_iter()
-                .filter(|_| self.options.wants_health)
-                .for_each(|it| accounts.want(it));
-            accounts.read_if_due(self.root, &self.gpus, self.options);
-            match request {
-                Err(mpsc::RecvTimeoutError::Disconnected) => return true,
-                _ if request == Ok(Urgency::Now) || Instant::now() >= end => return false,
+            let wake = requests.wait(faults, until.saturating_duration_since(Instant::now()));
+            match wake {
+                Wake::Event | Wake::Closed => return wake,
+                Wake::Request(urgency) if self.options.wants_health => accounts.want(urgency),
                 _ => {}
+            }
+            accounts.read_if_due(self.root, &self.gpus, self.options);
+            if matches!(wake, Wake::Request(Urgency::Now)) || Instant::now() >= end {
+                return wake;
             }
         }
     }

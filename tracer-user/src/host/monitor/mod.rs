@@ -2,6 +2,7 @@
 
 mod clocks;
 mod health;
+mod requests;
 mod vram;
 
 use std::{
@@ -14,6 +15,7 @@ pub use clocks::Clocks;
 use health::Watch;
 use hsatrace_trace::{Agent, AgentType, GpuEvent, Record};
 use parking_lot::Mutex;
+pub use requests::Urgency;
 
 use super::{
     spawn,
@@ -48,15 +50,6 @@ pub enum Subject {
     AnyPid(u32, Arc<[Client]>),
 }
 
-/// Why the driver is to be read before its time.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Urgency {
-    /// A process may have allocated or freed memory.
-    Soon,
-    /// One has failed, and its memory is about to be given back. Events are read too.
-    Now,
-}
-
 pub struct Options {
     /// Whether gauges and events are read.
     pub wants_health: bool,
@@ -83,7 +76,7 @@ struct State {
 /// Dropping it ends the thread, which passes on the last events and closes the devices.
 struct Watching {
     root: PathBuf,
-    going_on: mpsc::Sender<Urgency>,
+    going_on: requests::Sender,
     /// Has a message once the devices are open, and is closed when they are.
     progress: mpsc::Receiver<()>,
 }
@@ -104,7 +97,7 @@ impl GpuMonitor {
     /// Has it read who holds the GPUs' memory, unless the devices are being opened or closed.
     pub fn read(&self, urgency: Urgency) {
         if let Some(State { watching: Some(watching), .. }) = self.state.try_lock().as_deref() {
-            let _ = watching.going_on.send(urgency);
+            watching.going_on.send(urgency);
         }
     }
 
@@ -135,7 +128,7 @@ impl GpuMonitor {
             agents.iter().filter(|it| it.agent_type == AgentType::Gpu).cloned().collect();
         let clocks = Clocks::start(root.clone(), gpus.clone(), CLOCKS_EVERY * self.options.slower);
         (self.options.send)(Event::Agents { agents, clocks, is_new_topology });
-        let ((going_on, ended), (opened, progress)) = (mpsc::channel(), mpsc::channel());
+        let ((going_on, ended), (opened, progress)) = (requests::channel().ok()?, mpsc::channel());
         let (monitor, its_root) = (self.clone(), root.clone());
         let run = move || {
             let watch = Watch { root: &its_root, gpus, generation, options: &monitor.options };
