@@ -72,7 +72,10 @@ impl Sinks {
         let earlier = self.entry(incident.owner).into_iter().flat_map(|it| &it.incidents);
         let kernel =
             earlier.filter(|it| it.cause == incident.cause).find_map(|it| it.kernel.clone());
-        incident.kernel = incident.kernel.or(kernel);
+        if let (None, Some(kernel)) = (&incident.kernel, kernel) {
+            incident.text += &format!("; {} was running", cut(&kernel, 200));
+            incident.kernel = Some(kernel);
+        }
         let event = if exit.signal.is_some() { "crash" } else { "failure" };
         self.metrics.lock().crashes += u64::from(exit.signal.is_some());
         let mut alarm = self.alarm(event, incident);
