@@ -9,6 +9,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 use hsatrace_analysis::{
     UNNAMED,
     activity::{self, Hang, Head, Progress},
+    failure::SEEN_WITHIN_NS,
 };
 use hsatrace_trace::{Kernel, Packet, QueueSample, Record, gaps::LossKind};
 
@@ -28,8 +29,6 @@ const MAX_SPANS: usize = 256;
 const SAME_POLL_NS: u64 = 1_000_000;
 /// A busy machine can keep a program from its next launch for nearly this long.
 const MIN_REST_NS: u64 = 200_000_000;
-/// The daemon may see a packet retire this long after it did.
-const SEEN_WITHIN_NS: u64 = 300_000_000;
 
 #[derive(Default)]
 pub struct Tracker {

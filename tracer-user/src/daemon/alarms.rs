@@ -163,7 +163,9 @@ impl Sinks {
                 age_ns > KERNEL_NS
             };
             if is_due {
-                alarm.file.as_ref().map(|name| self.incidents.amend(name, &alarm.incident));
+                if let Some(name) = &alarm.file {
+                    self.incidents.amend(name, &alarm.incident);
+                }
                 self.announce(&alarm);
             } else {
                 self.waiting.push(alarm);

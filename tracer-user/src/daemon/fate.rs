@@ -39,10 +39,7 @@ impl Fate {
     #[inline]
     pub fn add(&mut self, record: &Record) {
         match record {
-            Record::Dispatch(it) => {
-                self.progress.launched_ns =
-                    self.progress.launched_ns.max(it.packet.submit_ns.unwrap_or(0))
-            }
+            Record::Dispatch(it) => self.progress.launched(it.packet.submit_ns),
             Record::Memory(memory) => self.progress.add(memory),
             Record::Coverage(it) if CoverageKind::of(it) == CoverageKind::Memory => {
                 self.has_lost_probes = !it.covered
@@ -61,19 +58,16 @@ impl Fate {
     /// It lacks its wall-clock time and its user. A signal's `exit` may be yet to come.
     pub fn incident(&self, exit: &Exit, death: Option<&Death>, vram: &Vram) -> Option<Incident> {
         let Exit { owner, time_ns, signal, .. } = *exit;
-        let is_failure = failure::is_failure(exit);
         let has_work = death.is_some_and(|it| it.queues.iter().any(|look| look.pending > 0));
         let is_crash =
             signal.is_some_and(|it| failure::is_crash(it) || it == libc::SIGKILL && has_work);
         let shortage =
             self.shortage.filter(|it| self.progress.outcome(it.0, Some(exit)) == Outcome::Died);
         // Where calls are probed, a failed allocation would have been seen.
-        let full = vram
-            .nearly_full(owner.pid, time_ns)
-            .filter(|_| is_failure && (!self.has_calls || self.has_lost_probes));
+        let full = vram.nearly_full(exit).filter(|_| !self.has_calls || self.has_lost_probes);
         let (cause, why) = if death.is_some_and(|it| it.oom_killed == Some(true)) {
             ("out-of-memory", ", by Linux's out-of-memory killer".into())
-        } else if self.fault.is_some() && is_failure {
+        } else if self.fault.is_some() && failure::is_failure(exit) {
             ("fault", " after a GPU's memory fault".into())
         } else if let Some((_, size)) = shortage {
             let size = size.map_or("memory".into(), bytes);

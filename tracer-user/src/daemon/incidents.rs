@@ -102,10 +102,11 @@ impl Incidents {
         Some(&file.name)
     }
 
-    /// More is known of an incident. Gives false if its file is no longer pending.
-    pub fn amend(&mut self, name: &str, incident: &Incident) -> bool {
-        let file = self.pending.iter_mut().find(|it| it.name == name);
-        file.map(|file| file.add(incident)).is_some()
+    /// More is known of an incident. That goes into its file, if that is still pending.
+    pub fn amend(&mut self, name: &str, incident: &Incident) {
+        if let Some(file) = self.pending.iter_mut().find(|it| it.name == name) {
+            file.add(incident);
+        }
     }
 
     pub fn take_due(&mut self, now_ns: u64, limits: &settings::Recorder) -> Vec<Pending> {

@@ -33,11 +33,11 @@ use std::{
 use hsatrace_trace::{Address, Frame};
 use rustc_hash::FxHashMap;
 
-pub use self::pages::Pages;
 pub use self::{
     dump::{LastStacks, first_delivery},
     launchers::{Launchers, Whereabouts},
     native::{Native, Walk},
+    pages::Pages,
     profiler::{Capture, Profiler, Unnamed, python_layout},
     python::Wait,
     tids::Tids,

@@ -162,7 +162,7 @@ impl Context {
 impl ProcessFacts {
     #[inline]
     pub fn launched(&mut self, tid: Option<u32>, submit_ns: Option<u64>) {
-        self.progress.launched_ns = self.progress.launched_ns.max(submit_ns.unwrap_or(0));
+        self.progress.launched(submit_ns);
         if let Some(tid) = tid
             && !self.launchers.contains(&tid)
             && self.launchers.len() < MAX_THREADS

@@ -82,11 +82,9 @@ impl Fates {
     }
 
     pub fn exit(&mut self, process: usize, exit: &Exit) {
-        let fullness =
-            failure::is_failure(exit).then(|| self.vram.nearly_full(exit.owner.pid, exit.time_ns));
+        let fullness = self.vram.nearly_full(exit);
         let fate = self.of(process);
-        (fate.exit, fate.fullness) =
-            (Some(exit.clone()), fate.fullness.take().or(fullness.flatten()));
+        (fate.exit, fate.fullness) = (Some(exit.clone()), fate.fullness.take().or(fullness));
     }
 
     pub fn death(&mut self, process: usize, death: &Death) -> Option<()> {
@@ -104,11 +102,10 @@ impl Fates {
             LastLook { symbol, kernel, ..*it }
         };
         let queues = death.queues.iter().take(MAX_QUEUES).map(look).collect();
-        let fullness = self.vram.nearly_full(death.owner.pid, death.time_ns);
-        let is_failure = failure::is_failure(&failure::exit_of(death));
+        let fullness = self.vram.nearly_full(&failure::exit_of(death));
         let fate = self.of(process);
         fate.death = Some(Box::new(Death { frames, main_frames, queues, ..*death }));
-        fate.fullness = fullness.filter(|_| is_failure);
+        fate.fullness = fullness;
         Some(())
     }
 

@@ -16,6 +16,8 @@ use crate::{frames, is_communication};
 const REQUESTS_TO_STOP: [i32; 3] = [1, 2, 15];
 /// A process that has launched kernels this long after a failed allocation has got over it.
 const RECOVERED_NS: u64 = 10_000_000_000;
+/// The daemon may see a packet end this long after it did.
+pub const SEEN_WITHIN_NS: u64 = 300_000_000;
 
 /// Whether a process ended with an error, other than by being asked to stop.
 pub fn is_failure(exit: &Exit) -> bool {
@@ -89,6 +91,12 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// Takes a launch, if its time is known.
+    #[inline]
+    pub fn launched(&mut self, submit_ns: Option<u64>) {
+        self.launched_ns = self.launched_ns.max(submit_ns.unwrap_or(0));
+    }
+
     /// Takes an allocation or a free. Pinned memory is no sign that there is room on a GPU.
     pub fn add(&mut self, memory: &Memory) {
         if memory.op == MemoryOp::Allocate && memory.space != Some(Space::Host) {

@@ -7,10 +7,9 @@ use std::{
 };
 
 use hsatrace_trace::{
-    Agent, Holder, VramSample,
+    Agent, Exit, Holder, VramSample,
     text::{bytes, cut, duration},
 };
-use serde::Serialize;
 
 const MAX_GPUS: usize = 256;
 const MAX_SAMPLES: usize = 64;
@@ -32,18 +31,15 @@ struct Gpu {
 }
 
 /// A GPU that was nearly full as one of its processes ended.
-#[derive(Clone, Debug, Serialize)]
-#[expect(missing_docs, reason = "the fields are the JSON's, which the manual describes")]
+#[derive(Clone, Debug)]
 pub struct Fullness {
-    #[serde(skip)]
+    /// The GPU.
     pub gpu_id: u32,
-    #[serde(skip)]
     pid: u32,
-    #[serde(skip)]
     age_ns: u64,
-    pub gpu_bytes: u64,
-    pub used_bytes: u64,
-    pub holders: Vec<Holder>,
+    pub(crate) gpu_bytes: u64,
+    used_bytes: u64,
+    pub(crate) holders: Vec<Holder>,
 }
 
 impl Vram {
@@ -84,8 +80,9 @@ impl Vram {
         self.0.values().flat_map(|gpu| &gpu.latest)
     }
 
-    /// The fullest of a process's GPUs as it ended, if that was nearly full.
-    pub fn nearly_full(&self, pid: u32, end_ns: u64) -> Option<Fullness> {
+    /// The fullest of a process's GPUs as it ended, if it failed and that was nearly full.
+    pub fn nearly_full(&self, exit: &Exit) -> Option<Fullness> {
+        let (pid, end_ns) = super::is_failure(exit).then_some((exit.owner.pid, exit.time_ns))?;
         let of_gpu = |gpu: &Gpu| {
             // A sample holds until the next.
             let is_recent = |it: &&Arc<VramSample>| it.time_ns.saturating_add(ENDING_NS) > end_ns;

@@ -13,7 +13,8 @@ use crate::{
         gaps::Need,
         memory::{Allocation, Freed, Origin},
     },
-    failure, words,
+    failure::{self, SEEN_WITHIN_NS},
+    words,
 };
 
 /// The driver gives only the start of the page.
@@ -22,8 +23,6 @@ const PAGE: u64 = 4096;
 const GRANULE: u64 = 2 << 20;
 /// The lowest addresses are never mapped.
 const NULL_BYTES: u64 = 1 << 20;
-/// The daemon may see a packet end this long after it did.
-const POLL_NS: u64 = 300_000_000;
 
 /// The fields are the JSON's, which the manual describes.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -69,7 +68,7 @@ pub fn fault(evidence: &Evidence, process: usize, fate: &Fate) -> Option<Finding
     let (whose, gpu) = (subject.process(), subject.gpu().replacen("The", "a", 1));
     let mut text = format!("{whose} had a memory fault on {gpu} by {}", evidence.when(time));
     text.extend(fate.killed().map(|(killed_ns, signal)| {
-        let later = Some(killed_ns.saturating_sub(time)).filter(|&ns| ns > POLL_NS);
+        let later = Some(killed_ns.saturating_sub(time)).filter(|&ns| ns > SEEN_WITHIN_NS);
         let later = later.map(|ns| format!(" {} later", duration(ns))).unwrap_or_default();
         format!(", and died of {}{later}", signal.map_or("a signal".into(), signal_name))
     }));
@@ -127,7 +126,7 @@ fn suspects(
     let own = queues.queues.iter().enumerate().filter(|it| it.1.process == process);
     let own = Vec::from_iter(own.filter(|it| gpu_id.is_none() || it.1.gpu_id == gpu_id));
     let has_moved = own.iter().any(|(_, it)| {
-        it.ended_ns > time.saturating_add(POLL_NS)
+        it.ended_ns > time.saturating_add(SEEN_WITHIN_NS)
             || it.unfinished.is_some_and(|it| it.sent_ns > time)
     });
     (!own.is_empty() && !has_moved && !queues.distrusted.contains(&process)).then_some(())?;
@@ -142,7 +141,7 @@ fn suspects(
         own.iter().filter_map(|it| Some((it.1.unfinished?.index, it.1.progress))).peekable();
     let is_sampled = busy.peek().is_some()
         && busy.all(|(index, it)| it.head == Some(index) && it.sampled_ns >= time);
-    (is_sampled || end_ns > time.saturating_add(POLL_NS)).then(|| heads.collect())
+    (is_sampled || end_ns > time.saturating_add(SEEN_WITHIN_NS)).then(|| heads.collect())
 }
 
 /// Says what the GPU did, and what lies there.

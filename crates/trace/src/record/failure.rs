@@ -59,8 +59,6 @@ pub struct LastLook {
     pub grid: Option<[u32; 3]>,
     /// In work-items.
     pub workgroup: Option<[u32; 3]>,
-    /// The call that launched it.
-    pub correlation: Option<u64>,
 }
 
 /// What a queue was at.
@@ -119,7 +117,7 @@ pub struct Incident {
     pub time_ns: u64,
     /// The same on the wall clock.
     pub time: String,
-    /// `hang`, `crash`, `fault`, `reset` or `out-of-memory`.
+    /// `hang`, `crash`, `fault`, `reset`, `out-of-memory` or `low-memory`.
     pub cause: String,
     /// The GPU.
     pub gpu_id: Option<u32>,

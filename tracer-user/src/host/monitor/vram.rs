@@ -1,9 +1,11 @@
 //! Reads who holds each GPU's memory: with the gauges, and sooner when that may have changed.
 
-use std::time::{Duration, Instant};
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use hsatrace_trace::{Agent, Record};
-use std::path::Path;
 
 use super::{Event, Options, Urgency};
 use crate::host::{clock::thread_time, usage};
