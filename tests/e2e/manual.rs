@@ -4,7 +4,6 @@ use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use clap::error::ErrorKind;
 use hsatrace_analysis::synthetic::Job;
-use hsatrace_trace::Record;
 use hsatrace_trace::Writer;
 use tempfile::TempDir;
 
@@ -166,17 +165,7 @@ fn names(cell: &str) -> BTreeSet<&str> {
 #[test]
 fn each_kind_of_record_has_the_documented_fields() {
     let released = Finished::run(hsatrace("dump").arg(sample("trace.hsat"))).code(0).stdout;
-    let newer = [
-        Record::ThreadSample(Default::default()),
-        Record::LaunchSample(Default::default()),
-        Record::IdleSample(Default::default()),
-        Record::VramSample(Default::default()),
-        Record::GpuFault(Default::default()),
-        Record::Death(Default::default()),
-        Record::Incident(Default::default()),
-        Record::Verdict(Default::default()),
-        Record::ThreadGroup(Default::default()),
-    ];
+    let newer = hsatrace_trace::testing::newer_kinds();
     let newer = newer.map(|record| format!("{}\n", serde_json::json!(record))).concat();
     let dumped = crate::support::Records::parse(&(released + &newer));
     let page = Page::read(in_checkout("docs/records.md"));

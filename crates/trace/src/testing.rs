@@ -6,6 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use crate::Record;
+
 /// The seeds of a property test: `count` of them, unless `HSATRACE_SEEDS=FIRST..END` gives others.
 pub fn cases(count: u64) -> Range<u64> {
     let Ok(seeds) = env::var("HSATRACE_SEEDS") else { return 0..count };
@@ -14,6 +16,21 @@ pub fn cases(count: u64) -> Range<u64> {
         Some(first.parse().ok()?..end.parse().ok()?)
     };
     range().expect("HSATRACE_SEEDS is FIRST..END")
+}
+
+/// An empty record of each kind that the first release, and so the tests' samples, do not have.
+pub fn newer_kinds() -> [Record; 9] {
+    [
+        Record::ThreadSample(Default::default()),
+        Record::LaunchSample(Default::default()),
+        Record::IdleSample(Default::default()),
+        Record::VramSample(Default::default()),
+        Record::GpuFault(Default::default()),
+        Record::Death(Default::default()),
+        Record::Incident(Default::default()),
+        Record::Verdict(Default::default()),
+        Record::ThreadGroup(Default::default()),
+    ]
 }
 
 /// A file of the real traces and topologies, which lie beside the checkout.

@@ -238,10 +238,11 @@ fn babeltrace2_reads_begins_ends_losses_and_the_wall_clock() {
 
 #[test]
 fn parquet_has_every_field_of_every_record() {
-    let inputs = job();
+    let mut inputs = job();
+    inputs[1].extend(hsatrace_trace::testing::newer_kinds());
     let exported = Exported::directory(&inputs, export::parquet);
     let kinds = exported.names();
-    assert_eq!(kinds.len(), 23);
+    assert_eq!(kinds.len(), 32);
     let table = |kind| {
         format!(
             "select '{kind}', to_json(t)::text from read_parquet('{kind}/host=node-b/*/*', hive_partitioning = false) t"

@@ -115,7 +115,7 @@ pub(super) fn table_of(record: &Record) -> Option<(&'static str, Columns)> {
         Record::Death(_) => (
             "death",
             columns!(pid process time_ns signal oom_killed:Flag from_outside:Flag address:Text tid
-                frames:Text cut:Flag main_frames:Text queues:Text),
+                handler_ns frames:Text cut:Flag main_frames:Text queues:Text),
         ),
         Record::Incident(_) => (
             "incident",
