@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     Daemon, Fields, Finished, Machine, PYTHONS, Receiver, Recording, Signal, Trace, Workload,
-    compile, eventually, hsatrace, http, in_checkout, python,
+    compile, eventually, hsatrace, http, in_checkout, line_of, python,
 };
 
 const PROGRAM: &str = "tests/e2e/programs/fails.py";
@@ -25,14 +25,13 @@ fn start(machine: &Machine, how: &str) -> Workload {
 }
 
 /// The line of the program that ends in this comment.
-fn line_of(comment: &str) -> u64 {
-    let source = fs::read_to_string(in_checkout(PROGRAM)).unwrap();
-    source.lines().position(|it| it.ends_with(&format!("# {comment}"))).unwrap() as u64 + 1
+fn marked(comment: &str) -> u64 {
+    line_of("fails.py", &format!("# {comment}\n"))
 }
 
 #[track_caller]
 fn assert_line(frame: &Value, function: &str, comment: &str) {
-    let line = line_of(comment);
+    let line = marked(comment);
     assert_eq!(json!([frame["function"], frame["line"]]), json!([function, line]), "{frame}");
 }
 
@@ -277,7 +276,7 @@ fn the_daemon_leads_from_the_event_the_metric_and_the_audit_log_to_the_line() {
         json!(["write", null])
     );
     // The main thread runs on from the launch until the runtime aborts.
-    let reached = line_of("touch")..=line_of("synchronize");
+    let reached = marked("touch")..=marked("synchronize");
     assert_eq!(
         finding["frame"]["line"].as_u64().is_some_and(|it| reached.contains(&it)),
         is_aborted

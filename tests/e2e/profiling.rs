@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::support::{
     Fields, Finished, Machine, PYTHONS, Recording, Records, Signal, Trace, Workload, conda_prefix,
-    hsatrace, in_checkout, python,
+    hsatrace, in_checkout, line_of, python,
 };
 
 const PROGRAM: &str = "shared_kernels.py";
@@ -86,12 +86,6 @@ fn assert_idle_shares(trace: &Trace, truth: &Records, log: &Records) {
         let share = of_function(&report, function, "idle_percent");
         assert!((share - real).abs() <= 10.0, "{function} has {real}%\n{}", trace.tracer.stdout);
     }
-}
-
-/// The number of the line of a program that has `text`.
-fn line_of(program: &str, text: &str) -> u64 {
-    let source = fs::read_to_string(in_checkout("tests/e2e/programs").join(program)).unwrap();
-    source.lines().position(|line| line.contains(text)).expect(text) as u64 + 1
 }
 
 /// Each stack of the `folded` export, outermost frame first.

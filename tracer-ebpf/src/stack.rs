@@ -33,17 +33,11 @@ pub fn send(thread: &mut Thread, ip: u64, sp: u64, bp: u64) -> bool {
     true
 }
 
-/// A limit for the current thread's stack. glibc puts a thread's descriptor at the top of that, and
-/// other memory may follow.
-#[inline(always)]
-fn top(sp: u64) -> u64 {
-    let pthread = Task::current().pthread();
-    if pthread > sp { pthread } else { u64::MAX }
-}
-
 #[inline(never)]
 fn send_pages(header: &Header, mut address: u64) {
-    let end = top(address);
+    // glibc puts a thread's descriptor at the top of its stack, and other memory may follow that.
+    let pthread = Task::current().pthread();
+    let end = if pthread > address { pthread } else { u64::MAX };
     for _ in 0..MAX_PAGES {
         if address >= end {
             return;

@@ -19,6 +19,12 @@ pub fn line(frame: &Frame) -> String {
     frames::brief(frame, 2 * NAME_IN_SENTENCE)
 }
 
+/// A dispatch's sizes: `grid 64×1×1, workgroup 64×1×1`.
+pub fn shape(grid: [u32; 3], workgroup: [u32; 3]) -> String {
+    let [grid, workgroup] = [grid, workgroup].map(|[x, y, z]| format!("{x}×{y}×{z}"));
+    format!("grid {grid}, workgroup {workgroup}")
+}
+
 pub fn time(ns: f64) -> String {
     text::duration(ns.abs() as u64)
 }

@@ -21,6 +21,7 @@ mod tracer;
 mod workload;
 
 use std::{
+    fs,
     path::{Path, PathBuf},
     thread,
     time::{Duration, Instant},
@@ -65,6 +66,13 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 /// A file of the checkout.
 pub fn in_checkout(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(name)
+}
+
+/// The number of the first line of a program in `tests/e2e/programs` that has `text`.
+pub fn line_of(program: &str, text: &str) -> u64 {
+    let source =
+        fs::read_to_string(in_checkout("tests/e2e/programs").join(program)).expect(program);
+    source[..source.find(text).expect(text)].matches('\n').count() as u64 + 1
 }
 
 /// Where `cargo xtask` installs an environment of conda-forge's, such as `python-3.12`.

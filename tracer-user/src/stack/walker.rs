@@ -167,7 +167,7 @@ impl<'a> Walker<'a> {
             let stat = Stat::of(pid, &format!("task/{tid}/stat")).ok_or(io::ErrorKind::NotFound)?;
             let kernel = kernel::frames(pid, tid, stat.field(3), sleep.syscall);
             let memory =
-                self.python.as_ref().map_or_else(|| Pages::new(self.target, None), Python::memory);
+                self.python.as_ref().map_or_else(|| Pages::of(self.target), Python::memory);
             let memory = meter.on(memory);
             let native = self.unwinder.walk(sleep.registers(), &memory);
             let is_late = native.cut && meter.is_spent();

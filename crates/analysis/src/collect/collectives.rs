@@ -117,9 +117,7 @@ impl Collectives {
             let launch = self.unsettled((process, call.correlation));
             (launch.parent, launch.moves) = (Some(parent), moves);
         }
-        if call.function.domain != Domain::Rccl
-            || clock.clip(call.start_ns, call.start_ns).is_none()
-        {
+        if call.function.domain != Domain::Rccl || !clock.at(call.start_ns) {
             return Some(());
         }
         let id = self.groups.id(&(process, call.tid), Group::default)?;

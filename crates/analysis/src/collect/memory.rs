@@ -78,36 +78,32 @@ pub struct Origin {
 
 impl Memory {
     pub fn add(&mut self, process: usize, of: &trace::Memory, shared: &mut Shared) -> Option<()> {
-        let time = shared.clock.clip(of.time_ns, of.time_ns);
-        if shared.clock.is_past_selection(of.time_ns) {
+        let time_ns = of.time_ns;
+        shared.clock.saw(time_ns);
+        if shared.clock.is_past_selection(time_ns) {
             return Some(());
         }
         let key = of.address.map(|address| (process, address.0));
         let old = key.and_then(|key| self.live.remove(&key));
         // What is older than the selection or the flight recorder's ring is held, and not counted.
-        let (time, is_counted) = (
-            time.unwrap_or((of.time_ns, of.time_ns)),
-            !shared.clock.is_before_selection(of.time_ns),
-        );
+        let is_counted = !shared.clock.is_before_selection(time_ns);
         let new = || Pool { process, gpu_id: of.gpu_id, space: of.space, ..Pool::default() };
         let id = match &old {
             Some(old) if of.op == MemoryOp::Free => old.pool as usize,
             _ => self.pools.id(&(process, of.gpu_id, of.space), new)?,
         };
-        let (pool, bytes) = (
-            &mut self.pools[id],
-            old.map(|old| old.bytes).filter(|_| of.op == MemoryOp::Free).or(of.bytes),
-        );
+        let pool = &mut self.pools[id];
+        let bytes = old.map(|old| old.bytes).filter(|_| of.op == MemoryOp::Free).or(of.bytes);
         let size = bytes.unwrap_or(0);
         if is_counted && of.op == MemoryOp::Free {
             pool.frees += 1;
             pool.older_frees +=
                 u64::from(old.is_none_or(|it| shared.clock.is_before_selection(it.time_ns)));
-            shared.spill.push(Event::FREE, process, id, time, size);
+            shared.spill.push(Event::FREE, process, id, (time_ns, time_ns), size);
         } else if is_counted {
             pool.allocations += 1;
             pool.allocated_bytes += size as f64;
-            shared.spill.push(Event::ALLOCATE, process, id, time, size);
+            shared.spill.push(Event::ALLOCATE, process, id, (time_ns, time_ns), size);
         }
         let Some(key @ (_, address)) = key else { return Some(()) };
         // A free's call is of use only for its stack.
@@ -115,12 +111,12 @@ impl Memory {
         let call = of.correlation.filter(|_| is_wanted).map(|correlation| (process, correlation));
         let origin = call.and_then(|call| take(&mut self.origins, call));
         if let (Some(call), None) = (call, origin) {
-            remember(&mut self.addresses, (call, (address, time.0, size)));
+            remember(&mut self.addresses, (call, (address, time_ns, size)));
         }
-        let allocation = Allocation { pool: id as u32, time_ns: time.0, bytes: size, origin };
+        let allocation = Allocation { pool: id as u32, time_ns, bytes: size, origin };
         if of.op == MemoryOp::Free {
             let older = bytes.map(|_| Allocation { time_ns: 0, origin: None, ..allocation });
-            let (time_ns, allocation) = (time.0, old.or(older));
+            let allocation = old.or(older);
             return self.free(Freed { process, address, time_ns, origin, allocation });
         }
         self.credit(origin.filter(|_| is_counted), size);

@@ -134,7 +134,12 @@ pub fn running(death: &Death) -> Option<&LastLook> {
 /// not known. Only if there is just one is it the one that faulted.
 pub fn suspects(death: &Death, gpu_id: Option<u32>) -> impl Iterator<Item = &LastLook> {
     let on_gpu = death.queues.iter().filter(move |it| gpu_id.is_none() || it.gpu_id == gpu_id);
-    on_gpu.filter(|it| !matches!(it.head, HeadState::Idle | HeadState::Barrier))
+    on_gpu.filter(|it| may_run_kernel(it))
+}
+
+/// A packet that could not be read may be a kernel too.
+pub(crate) fn may_run_kernel(look: &LastLook) -> bool {
+    !matches!(look.head, HeadState::Idle | HeadState::Barrier)
 }
 
 /// The line of the program that a thread crashed in. The runtime's own threads have none.

@@ -1,7 +1,7 @@
 //! A process that a signal killed: where its thread was, and what its GPUs were running.
 
 use hsatrace_trace::{
-    Death, FrameKind, HeadState, LastLook,
+    Death, FrameKind, LastLook,
     text::{counted, duration, signal_name},
 };
 
@@ -103,8 +103,7 @@ pub fn main_thread(death: &Death) -> String {
 fn queues(evidence: &Evidence, process: usize, death: &Death) -> String {
     let (exact, stale): (Vec<_>, Vec<_>) = death.queues.iter().partition(|it| it.at_signal);
     let in_flight = |looks: &[&LastLook]| {
-        let busy =
-            looks.iter().filter(|it| !matches!(it.head, HeadState::Idle | HeadState::Barrier));
+        let busy = looks.iter().filter(|it| failure::may_run_kernel(it));
         let describe = |look: &&LastLook| {
             let mut text = running::described(evidence, process, look);
             text.extend(look.gpu_id.map(|id| format!(", on GPU {id}")));

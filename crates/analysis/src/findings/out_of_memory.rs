@@ -277,7 +277,7 @@ impl<'a> Pool<'a> {
             format!("{place} {} in {count}{}", bytes(line.bytes), growth.unwrap_or_default())
         };
         if !lines.is_empty() {
-            let all = bytes(total(self.held_at(time_ns)));
+            let all = bytes(lines.iter().map(|it| it.bytes).fold(0, u64::saturating_add));
             let told = words::some_of(lines.iter().map(told), LINES_TOLD, "; ");
             text += &format!(" Its traced allocations held {all}: {told}.");
         }

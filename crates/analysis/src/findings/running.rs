@@ -43,8 +43,7 @@ pub fn described(evidence: &Evidence, process: usize, look: &LastLook) -> String
         _ => return format!("whatever queue {} was at, which could not be told", look.queue),
     };
     if let Some((grid, workgroup)) = look.grid.zip(look.workgroup) {
-        let [grid, workgroup] = [grid, workgroup].map(|[x, y, z]| format!("{x}×{y}×{z}"));
-        text += &format!(" (grid {grid}, workgroup {workgroup})");
+        text += &format!(" ({})", words::shape(grid, workgroup));
     }
     text.extend(
         launcher(evidence, process, look).map(|it| format!(", launched in {}", words::line(it))),

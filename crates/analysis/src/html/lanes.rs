@@ -3,7 +3,7 @@
 use hsatrace_trace::{Domain, Owner, status_name, text::bytes};
 use serde::Serialize;
 
-use crate::{collect::context::kept, registry::Registry};
+use crate::{collect::context::kept, registry::Registry, words};
 
 /// What a lane's spans are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -77,9 +77,8 @@ pub enum Detail {
 
 impl Detail {
     pub fn text(&self) -> String {
-        let size = |[x, y, z]: [u32; 3]| format!("{x}×{y}×{z}");
         match *self {
-            Self::Shape(grid, group) => format!("grid {}, workgroup {}", size(grid), size(group)),
+            Self::Shape(grid, group) => words::shape(grid, group),
             Self::Status(domain, status) => match status_name(domain, status) {
                 Some(name) => format!("failed with {name}"),
                 None => format!("failed with status {status}"),
